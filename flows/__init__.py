@@ -1,0 +1,1 @@
+"""Prefect flows, the run configuration, recipes and the command line."""

@@ -1,0 +1,1 @@
+"""The outside world: storage, image files, devices, Ray, MLflow and local services."""

@@ -1,0 +1,146 @@
+"""Manifests: the record that a stage's output is complete, and of what it was made from.
+
+An output is a folder. Its files are named after their content, so two writers can waste work
+but never overwrite each other with different bytes. `manifest.json` is written last: no
+manifest, no output. Paths are relative, so a storage root can be moved or copied whole.
+"""
+
+import dataclasses
+import hashlib
+import json
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from infra import storage
+from infra.errors import UserError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+def digest(value: Any) -> str:
+    """A stable 24-digit hash of any JSON value."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def stage_key(
+    kind: str, version: int, inputs: Mapping[str, str], settings: Mapping[str, Any]
+) -> str:
+    """The name of a stage's output.
+
+    `version` is the algorithm's: raise it when the same inputs would give another result.
+    `inputs` are content digests. `settings` are those that change the result, and no others.
+    """
+    return digest([kind, version, dict(inputs), dict(settings)])
+
+
+def file_sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class File:
+    """A stored file. In memory `url` is absolute; in a manifest it is relative."""
+
+    url: str
+    size: int
+    sha256: str
+
+    def read(self) -> bytes:
+        try:
+            data = storage.read_bytes(self.url)
+        except FileNotFoundError:
+            raise DamagedError(self.url, "is missing") from None
+        if hashlib.sha256(data).hexdigest() != self.sha256:
+            raise DamagedError(self.url, "does not match its checksum")
+        return data
+
+
+class DamagedError(UserError):
+    """A stored file is not what its manifest says."""
+
+    def __init__(self, url: str, problem: str) -> None:
+        super().__init__(url, problem)
+        self.url, self.problem = url, problem
+
+    def __str__(self) -> str:
+        return (
+            f"{self.url} {self.problem}. Restore it, or delete the folders whose "
+            f"{MANIFEST} names it so that they are made again."
+        )
+
+
+def store(folder: str, name: str, content: bytes | Path) -> File:
+    """Write bytes or a local file into an output folder, as `name` with its hash added."""
+    if isinstance(content, Path):
+        size, sha256 = content.stat().st_size, file_sha256(content)
+    else:
+        size, sha256 = len(content), hashlib.sha256(content).hexdigest()
+    stem, suffix = posixpath.splitext(name.replace("/", "-"))
+    url = storage.join(folder, f"{stem}-{sha256[:16]}{suffix}")
+    if isinstance(content, Path):
+        storage.upload(content, url)
+    else:
+        storage.write_bytes(url, content)
+    return File(url, size, sha256)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A finished output. `files` may point into other outputs under the same storage root."""
+
+    uri: str
+    kind: str
+    key: str
+    inputs: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, File] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def commit(self) -> "Manifest":
+        """Publish the output. Every file must be stored already."""
+        content = dataclasses.asdict(self) | {"format": FORMAT}
+        del content["uri"]
+        for entry in content["files"].values():
+            entry["path"] = storage.relative(entry.pop("url"), self.uri)
+        storage.write_json(storage.join(self.uri, MANIFEST), content)
+        return self
+
+    @classmethod
+    def find(cls, uri: str) -> "Manifest | None":
+        """The output at `uri`, or None if it was never finished."""
+        uri = storage.absolute(uri)
+        url = storage.join(uri, MANIFEST)
+        try:
+            content = storage.read_json(url)
+            version = content.pop("format")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            raise DamagedError(url, "is not a Tessera manifest") from None
+        if version > FORMAT:
+            raise UserError(
+                f"{url} has format {version}, and this Tessera reads up to {FORMAT}. "
+                "Upgrade Tessera to open it."
+            )
+        content["files"] = {
+            name: File(storage.join(uri, entry["path"]), entry["size"], entry["sha256"])
+            for name, entry in content["files"].items()
+        }
+        return cls(uri=uri, **content)
+
+    @classmethod
+    def load(cls, uri: str, *kinds: str) -> "Manifest":
+        """The output at `uri`, which must exist and, if `kinds` are given, be one of them."""
+        manifest = cls.find(uri)
+        if manifest is None:
+            raise UserError(f"There is no finished output at {uri}: it has no {MANIFEST}.")
+        if kinds and manifest.kind not in kinds:
+            raise UserError(f"{uri} holds {manifest.kind}, not {' or '.join(kinds)}.")
+        return manifest

@@ -1,0 +1,76 @@
+"""Progress on stderr: a bar with the time remaining on a terminal, occasional lines elsewhere."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
+from rich.progress import Progress as RichProgress
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class Progress(Protocol):
+    """Told how much is done. `total` is None while it is not known."""
+
+    def __call__(self, done: int, total: int | None, note: str = "") -> None: ...
+
+
+def no_progress(done: int, total: int | None, note: str = "") -> None:
+    """For callers that nobody watches."""
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+class _Remaining:
+    """Time left, from the rate since the first report: a resumed job does not start at zero."""
+
+    def __init__(self) -> None:
+        self._first: tuple[float, int] | None = None
+
+    def __call__(self, done: int, total: int | None) -> str:
+        now = time.monotonic()
+        if self._first is None or done < self._first[1]:
+            self._first = now, done
+        since, base = self._first
+        if total is None or done <= base:
+            return ""
+        return f"{clock((total - done) * (now - since) / (done - base))} left"
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    remaining = _Remaining()
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    last_line = time.monotonic()
+    with RichProgress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as bar:
+        row = bar.add_task(label, total=None, note="")
+
+        def report(done: int, total: int | None, note: str = "") -> None:
+            nonlocal last_line
+            note = "  ".join(filter(None, [remaining(done, total), note]))
+            bar.update(row, completed=done, total=total, note=note)
+            if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                console.print(f"{label}: {done}/{'?' if total is None else total}  {note}")
+
+        yield report

@@ -1,0 +1,138 @@
+"""Whole-object reads and writes on any fsspec URL.
+
+A write is all or nothing, so a killed process never leaves half a file under a final name.
+Object stores give that for whole-object uploads; on a local disk a temporary file stands in.
+"""
+
+import contextlib
+import json
+import os
+import posixpath
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.core import split_protocol
+
+from infra.errors import UserError, missing_extra
+
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
+_WEB = ("http", "https")
+
+
+def home() -> Path:
+    """The folder for the embedded databases, the download cache and the default storage."""
+    return Path(os.environ.get("TESSERA_HOME") or "~/.tessera").expanduser().absolute()
+
+
+def is_local(url: str) -> bool:
+    return split_protocol(url)[0] in (None, "file", "local")
+
+
+def absolute(url: str) -> str:
+    """The form of `url` that means the same in any process: local paths become absolute."""
+    if is_local(url):
+        return os.path.normpath(Path(split_protocol(url)[1]).expanduser().absolute())
+    return url.rstrip("/")
+
+
+def join(url: str, *parts: str) -> str:
+    """Append path parts, resolving `..`, which object stores would take literally."""
+    protocol, separator, path = url.rpartition("://")
+    return protocol + separator + posixpath.normpath(posixpath.join(path, *parts))
+
+
+def relative(url: str, start: str) -> str:
+    """The path from the folder `start` to `url`, on the same file system."""
+    return posixpath.relpath(*("/" + each.rpartition("://")[2] for each in (url, start)))
+
+
+def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system of `url` and the path in it. Listings are never cached: they change."""
+    protocol = split_protocol(url)[0]
+    options = {} if is_local(url) or protocol in _WEB else {"use_listings_cache": False}
+    try:
+        return fsspec.core.url_to_fs(url, **options)
+    except ImportError as error:
+        if protocol in _EXTRAS:
+            raise missing_extra(f"the {protocol}:// file system", _EXTRAS[protocol]) from error
+        raise UserError(f"Cannot open {url}: {error}") from error
+    except ValueError as error:
+        raise UserError(f"Cannot open {url}: {error}") from error
+
+
+def exists(url: str) -> bool:
+    fs, path = filesystem(url)
+    return fs.exists(path)
+
+
+def list_names(url: str) -> list[str]:
+    """The sorted names directly inside a folder; none if there is no such folder."""
+    fs, path = filesystem(url)
+    try:
+        return sorted(posixpath.basename(each.rstrip("/")) for each in fs.ls(path, detail=False))
+    except FileNotFoundError:
+        return []
+
+
+def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    fs, path = filesystem(url)
+    return fs.cat_file(path, start=start, end=end)
+
+
+def read_json(url: str) -> Any:
+    return json.loads(read_bytes(url))
+
+
+def write_bytes(url: str, data: bytes) -> None:
+    fs, path = filesystem(url)
+    if is_local(url):
+        with replacing(Path(path)) as temporary:
+            temporary.write_bytes(data)
+    else:
+        fs.pipe_file(path, data)
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, indent=1, sort_keys=True).encode() + b"\n"
+
+
+def write_json(url: str, value: Any) -> None:
+    write_bytes(url, to_json(value))
+
+
+def upload(file: Path, url: str) -> None:
+    fs, path = filesystem(url)
+    if is_local(url):
+        with replacing(Path(path)) as temporary:
+            shutil.copyfile(file, temporary)
+    else:
+        fs.put_file(str(file), path)
+
+
+def download(url: str, file: Path) -> None:
+    fs, path = filesystem(url)
+    with replacing(file) as temporary:
+        fs.get_file(path, str(temporary))
+
+
+def remove(url: str) -> None:
+    """Delete a file or a whole folder, if it is there."""
+    fs, path = filesystem(url)
+    with contextlib.suppress(FileNotFoundError):
+        fs.rm(path, recursive=True)
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A temporary path that becomes `file` if the block finishes."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    temporary = file.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        yield temporary
+        temporary.replace(file)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""One module per pipeline stage, over the work in `data`, `training` and `metrics`."""

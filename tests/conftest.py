@@ -1,0 +1,42 @@
+"""Every test runs in a private home, behind a guard that refuses all but loopback."""
+
+import os
+import runpy
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from infra import telemetry
+
+_GUARD = Path(__file__).parent / "guard"
+_SCRATCH = Path(tempfile.mkdtemp(prefix="tessera-tests-"))
+_CONNECTIONS = _SCRATCH / "connections.log"
+
+
+def pytest_configure(config):
+    for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "TESSERA_ALLOW_PIPE"):
+        os.environ.pop(name, None)
+    os.environ.update(
+        TESSERA_HOME=str(_SCRATCH / "home"),
+        TESSERA_TEST_CONNECTIONS=str(_CONNECTIONS),
+        PYTHONPATH=os.pathsep.join(filter(None, [str(_GUARD), os.environ.get("PYTHONPATH")])),
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    )
+    _CONNECTIONS.touch()
+    runpy.run_path(str(_GUARD / "sitecustomize.py"))
+    telemetry.switch_off()
+
+
+def pytest_unconfigure(config):
+    shutil.rmtree(_SCRATCH, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def only_loopback():
+    """Fail the test during which any process tried to reach another host."""
+    yield
+    attempts = _CONNECTIONS.read_text()
+    _CONNECTIONS.write_text("")
+    assert not attempts

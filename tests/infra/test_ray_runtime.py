@@ -1,0 +1,55 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from infra.errors import UserError
+from infra.ray_runtime import map_shards, ray_session
+
+
+@pytest.fixture(scope="module")
+def ray(tmp_path_factory):
+    """One Ray for the module, started beside a user's own `models.py`."""
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "models.py").write_text("raise SystemExit('the wrong models')")
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        with ray_session() as ray:
+            assert signal.getsignal(signal.SIGTERM) is handler
+            yield ray
+
+
+def test_no_items_start_no_ray(capsys):
+    assert list(map_shards(lambda: str, [])) == []
+    assert "Ray" not in capsys.readouterr().err
+
+
+def test_results_keep_their_order_and_survive_a_dead_actor(ray, tmp_path):
+    def work(number):
+        if number == 3 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return number * number
+
+    assert list(map_shards(lambda: work, range(9))) == [n * n for n in range(9)]
+    assert (tmp_path / "died").exists()
+
+
+def test_workers_have_our_packages_and_the_real_home(ray):
+    def work(_):
+        import models
+
+        return Path(models.__file__).name, Path.home()
+
+    assert list(map_shards(lambda: work, [0])) == [("__init__.py", Path.home())]
+
+
+def test_a_users_mistake_arrives_as_itself(ray):
+    def make_worker():
+        raise UserError("no such model")
+
+    with pytest.raises(UserError) as caught:
+        list(map_shards(make_worker, [0]))
+    assert str(caught.value) == "no such model"

@@ -1,0 +1,50 @@
+"""Helpers that several test folders share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESSERA = str(Path(sys.executable).with_name("tessera"))
+
+
+def tessera(*arguments, env=None, cwd=None, status=0):
+    """Run the installed command as a user would, and check how it exits."""
+    result = subprocess.run(
+        [TESSERA, *map(str, arguments)],
+        env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def tessera_json(*arguments, **options):
+    return json.loads(tessera(*arguments, "--json", **options).stdout)
+
+
+def hub_model(name, patterns=("*.json", "*.txt", "*.model", "model.safetensors")):
+    """The local folder of a Hugging Face model, fetched outside the loopback guard.
+
+    Without the download the test is skipped, except in CI, where it fails.
+    """
+    script = (
+        "import sys; from huggingface_hub import snapshot_download;"
+        "print(snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, name, *patterns],
+        env=os.environ | {"TESSERA_TEST_CONNECTIONS": ""},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode and not os.environ.get("CI"):
+        pytest.skip(f"{name} could not be downloaded")
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip())
