@@ -1,0 +1,151 @@
+"""The one way in which an image file becomes the square of pixels that a model sees.
+
+Registered models carry a copy of this file, so it imports nothing from our other modules.
+"""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 80_000_000
+
+# Pillow knows more, but some of those (EPS) are decoded by running another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8", b"II*\0", b"MM\0*")
+
+
+class ImageError(ValueError):
+    """An image that cannot be used. `reason` is "truncated", "too large" or "not an image"."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class ImagePolicy:
+    """How any picture is made square. `background` shows through transparency and pads."""
+
+    size: int
+    channels: int = 3
+    fit: Literal["crop", "pad"] = "crop"
+    background: tuple[int, int, int] = (255, 255, 255)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "background", tuple(self.background))  # JSON gives a list.
+        if self.size < 1 or self.channels not in (1, 3) or self.fit not in ("crop", "pad"):
+            raise ValueError(f"{self} needs a positive size, 1 or 3 channels, and crop or pad.")
+        if len(self.background) != 3 or not all(0 <= each <= 255 for each in self.background):
+            raise ValueError(f"The background is three numbers up to 255, not {self.background}.")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size, self.size, self.channels
+
+
+def load_image(data: bytes, policy: ImagePolicy, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+    """An image file's pixels under the policy: uint8 [size, size, channels]."""
+    return fit_image(decode_image(open_image(data, max_pixels), policy), policy)
+
+
+def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """Read a file's header and no more. The format comes from the content, never the name."""
+    if not data:
+        raise ImageError("truncated", "the file is empty")
+    with _image_errors():
+        try:
+            image = Image.open(io.BytesIO(data), formats=_formats())
+        except UnidentifiedImageError:
+            if data.startswith(_SIGNATURES):
+                raise ImageError("truncated", "the header is cut short or damaged") from None
+            raise ImageError("not an image", f"it starts with {data[:24]!r}") from None
+    if image.width * image.height > max_pixels:
+        raise ImageError("too large", f"{image.width}x{image.height} is over {max_pixels:,} pixels")
+    return image
+
+
+def decode_image(image: Image.Image, policy: ImagePolicy) -> Image.Image:
+    """An opened image, upright and opaque, in 8-bit RGB or grey, with its aspect ratio kept."""
+    with _image_errors():
+        # JPEG can skip most of the work of a large reduction. Twice the size keeps the detail.
+        image.draft(None, (2 * policy.size, 2 * policy.size))
+        image.load()
+        with contextlib.suppress(Exception):  # Broken EXIF is common and spoils no pixel.
+            ImageOps.exif_transpose(image, in_place=True)
+        image = _to_eight_bits(image)
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, policy.background)
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        mode = "RGB" if policy.channels == 3 else "L"
+        return image if image.mode == mode else image.convert("RGB").convert(mode)
+
+
+def fit_image(image: Image.Image, policy: ImagePolicy) -> np.ndarray:
+    """Crop the middle of a decoded image, or pad it: uint8 [size, size, channels]."""
+    size = policy.size
+    if policy.fit == "crop":
+        side = min(image.size)
+        left, top = (image.width - side) // 2, (image.height - side) // 2
+        square = _resize(image.crop((left, top, left + side, top + side)), size, size)
+    else:
+        width, height = (max(1, round(each * size / max(image.size))) for each in image.size)
+        square = Image.new("RGB", (size, size), policy.background).convert(image.mode)
+        square.paste(_resize(image, width, height), ((size - width) // 2, (size - height) // 2))
+    return np.array(square).reshape(policy.shape)
+
+
+def encode_png(picture: np.ndarray | Image.Image) -> bytes:
+    """A PNG file of an image, or of uint8 [height, width] or [height, width, channels]."""
+    if isinstance(picture, np.ndarray):
+        grey = picture.ndim == 3 and picture.shape[-1] == 1
+        picture = Image.fromarray(picture[..., 0] if grey else picture)
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _resize(image: Image.Image, width: int, height: int) -> Image.Image:
+    return image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep greys, which Pillow's own conversion would clip to white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    if image.mode == "F":
+        white = 1 if values.max() <= 1 else 255
+    else:
+        white = max(65535, int(values.max()))
+    grey = Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
+    return grey
+
+
+@contextlib.contextmanager
+def _image_errors() -> Iterator[None]:
+    """Pillow's decoders answer bad bytes with many kinds of exception, and with warnings."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (ImageError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise ImageError("too large", str(error)) from None
+    except Exception as error:
+        raise ImageError("truncated", f"cut short or damaged ({error})") from None

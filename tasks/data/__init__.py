@@ -1,0 +1,1 @@
+"""Reading, sharding and streaming captioned images."""
