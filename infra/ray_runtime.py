@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import secrets
 import signal
 import site
 import tempfile
@@ -25,6 +26,8 @@ _CALLS_IN_FLIGHT_PER_ACTOR = 2
 _ACTOR_RESTARTS = 3
 # Only work orders and small results pass through Ray; the data go through storage.
 _OBJECT_STORE_BYTES = 512 * 2**20
+# Keeps other users of the machine out of an embedded Ray, which reads it once in each process.
+_TOKEN = secrets.token_hex(32)
 
 
 def map_shards(
@@ -138,7 +141,8 @@ def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
     # `pip install --user` put its packages.
     (temp / "ray_bootstrap_config.yaml").write_text("{}")
     worker_environment = {"env_vars": {"HOME": str(Path.home())}}
-    with _environment({"HOME": str(temp), "PYTHONUSERBASE": site.getuserbase()}):
+    private = {"HOME": str(temp), "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN": _TOKEN}
+    with _environment(private):
         ray.init(
             "local",
             num_cpus=num_cpus,
