@@ -1,0 +1,88 @@
+"""What the formats share: the example that writers take, and careful reading and writing."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from infra import storage
+from infra.errors import UserError
+
+MAX_RECORD_BYTES = 64 * 2**20
+_SHARD_BYTES = 2**30
+_CHUNK_BYTES = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One picture to write: an encoded image file and at least one caption."""
+
+    key: str
+    image: bytes
+    captions: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.captions, str) or not self.captions:
+            raise ValueError(f"{self.key} needs a tuple of captions, not {self.captions!r}.")
+
+    @property
+    def extension(self) -> str:
+        """The image's format, judged by its first bytes."""
+        if self.image.startswith(b"\xff\xd8"):
+            return "jpg"
+        if self.image.startswith(b"\x89PNG"):
+            return "png"
+        if self.image[8:12] == b"WEBP":
+            return "webp"
+        raise UserError(f"The image of {self.key} is not JPEG, PNG or WebP. Convert it first.")
+
+
+def in_shards(examples: Iterable[Example], shard_size: int) -> Iterator[Iterator[Example]]:
+    """Cut a stream into shards of `shard_size` examples or about 1 GiB, holding none of them."""
+    if shard_size < 1:
+        raise UserError(f"A shard holds at least one example, not {shard_size}.")
+    stream = iter(examples)
+
+    def shard(first: Example) -> Iterator[Example]:
+        size = 0
+        for example in itertools.chain([first], itertools.islice(stream, shard_size - 1)):
+            yield example
+            if (size := size + len(example.image)) >= _SHARD_BYTES:
+                return
+
+    return map(shard, stream)
+
+
+@contextlib.contextmanager
+def publishing(url: str) -> Iterator[IO[bytes]]:
+    """A file that appears at `url` whole if the block finishes, and otherwise not at all."""
+    if storage.is_local(url):
+        with storage.replacing(Path(storage.absolute(url))) as path, path.open("wb") as file:
+            yield file
+        return
+    with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
+        path = Path(folder, "shard")
+        with path.open("wb") as file:
+            yield file
+        storage.upload(path, url)
+
+
+def read_fully(stream: IO[bytes], size: int) -> bytes:
+    """`size` bytes, or fewer only where the stream ends: sockets return what they have."""
+    data = stream.read(size) if size else b""
+    if len(data) == size or not data:
+        return data
+    pieces = bytearray(data)
+    while len(pieces) < size and (data := stream.read(size - len(pieces))):
+        pieces += data
+    return bytes(pieces)
+
+
+def skip(stream: IO[bytes], size: int) -> bool:
+    """Pass over `size` bytes without keeping them. False if the stream ends first."""
+    while size and (data := stream.read(min(size, _CHUNK_BYTES))):
+        size -= len(data)
+    return not size

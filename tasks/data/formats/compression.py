@@ -1,0 +1,63 @@
+"""Compressed streams, known by their first bytes whatever the file is called."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable
+from typing import IO, Any
+
+from tasks.data.formats.common import read_fully
+
+_HEAD_BYTES = 512
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+
+
+class DamagedStreamError(Exception):
+    """Compressed bytes that end early or do not decode."""
+
+
+def decompressed(stream: IO[bytes], is_plain: Callable[[bytes], bool]) -> IO[bytes]:
+    """The content of a stream that may be gzip, bzip2 or xz.
+
+    `is_plain` recognises the content's own first bytes, which could pass for a signature.
+    """
+    head = read_fully(stream, _HEAD_BYTES)
+    whole = _Rejoined(head, stream)
+    for signature, opener in _OPENERS.items():
+        if head.startswith(signature) and not is_plain(head):
+            return _Decompressing(opener(whole), whole)  # type: ignore[return-value]
+    return whole  # type: ignore[return-value]
+
+
+class _Rejoined:
+    """A stream with its first bytes put back, which remembers whether the transport failed."""
+
+    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+        self.failed = False
+
+    def read(self, size: int) -> bytes:
+        try:
+            return self._head.read(size) or self._rest.read(size)
+        except Exception:
+            self.failed = True
+            raise
+
+
+class _Decompressing:
+    def __init__(self, file: io.BufferedIOBase, source: _Rejoined) -> None:
+        self._file, self._source = file, source
+
+    def read(self, size: int) -> bytes:
+        try:
+            return self._file.read1(size)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if self._source.failed:
+                raise
+            raise DamagedStreamError(str(error)) from None

@@ -1,0 +1,76 @@
+"""Which files of a tar make a sample, judged by their names alone.
+
+WebDataset's rule is that a key ends at the first dot of a base name. That keeps `7.seg.png` with
+`7.jpg`, but it would also make one sample of `photo.1.jpg` and `photo.2.jpg`. So files that share
+a key by that rule are only a family, and `split` finds the samples in it.
+"""
+
+import posixpath
+from collections.abc import Iterable, Sequence
+
+IMAGE_EXTENSIONS = ("jpg", "png", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "ppm", "avif", "jp2")
+TEXT_EXTENSIONS = ("text", "txt", "caption")
+
+# In `7.image.jpg` and `7.caption.txt`, the middle word says what the file is, not whose.
+_ROLES = ("image", "img", "caption", "text")
+_LITTER_FOLDERS = ("__macosx", "@eadir", ".appledouble", ".ipynb_checkpoints", ".git", ".trashes")
+_LITTER_FILES = ("thumbs.db", "ehthumbs.db", "desktop.ini")
+
+
+def clean(name: str) -> str:
+    """A member's name without `./` and backslashes."""
+    return posixpath.normpath(name.replace("\\", "/"))
+
+
+def family(name: str) -> str | None:
+    """WebDataset's key for a clean name, or None for a file that belongs to no sample."""
+    folder, slash, base = name.rpartition("/")
+    key, dot, _ = base.partition(".")
+    if not key or not dot or base.lower() in _LITTER_FILES or base.endswith(("~", "Identifier")):
+        return None
+    for part in folder.lower().split("/") if folder else ():
+        if part in _LITTER_FOLDERS or part.startswith("paxheader"):
+            return None
+    top = name.partition("/")[0]
+    return None if top.startswith("__") and top.endswith("__") else folder + slash + key
+
+
+def has_image(fields: Iterable[str]) -> bool:
+    return any(field.rpartition(".")[2] in IMAGE_EXTENSIONS for field in fields)
+
+
+def has_text(fields: Iterable[str]) -> bool:
+    return any(field.rpartition(".")[2] in TEXT_EXTENSIONS for field in fields)
+
+
+def split(key: str, names: Sequence[str]) -> list[tuple[str, dict[str, int]]]:
+    """The samples of one family: each one's key, and its fields as positions in `names`."""
+    stems = [name.rpartition(".")[0] for name in names]
+    extensions = [name.rpartition(".")[2].lower() for name in names]
+    described = set(stems).intersection(names)  # `a.jpg`, where there is an `a.jpg.txt`.
+    groups: dict[str, list[dict[str, int]]] = {}
+    for position, (name, stem, field) in enumerate(zip(names, stems, extensions, strict=True)):
+        if name in described:
+            stem = name
+        elif stem[len(key) + 1 :].lower() in _ROLES:
+            stem = key
+        _add(groups.setdefault(stem, []), field, position)
+
+    # Files that are no sample by themselves are further fields of the family's one picture.
+    if len(owners := groups.get(key, [])) == 1 and has_image(owners[0]):
+        for stem in [stem for stem in groups if stem != key]:
+            first, *repeats = groups[stem]
+            if not repeats and not (has_image(first) and (has_text(first) or "json" in first)):
+                qualifier = stem[len(key) + 1 :].lower()
+                owners[0] |= {f"{qualifier}.{field}": at for field, at in first.items()}
+                del groups[stem]
+    return [(stem, fields) for stem, samples in groups.items() for fields in samples]
+
+
+def _add(samples: list[dict[str, int]], field: str, position: int) -> None:
+    """A repeated name starts another sample: the nth image goes with the nth caption."""
+    for fields in samples:
+        if field not in fields:
+            fields[field] = position
+            return
+    samples.append({field: position})

@@ -1,0 +1,164 @@
+"""WebDataset: tars in which the files that share a name are one sample."""
+
+import io
+import json
+import re
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+from infra import storage
+from tasks.data.formats import grouping, tar
+from tasks.data.formats.common import MAX_RECORD_BYTES, Example, in_shards, publishing
+from tasks.data.sources.base import MISSING, TOO_LARGE, Reject
+
+_MEMORY_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The files of one sample, by lower-case extension: "jpg", "txt", "seg.png"."""
+
+    where: str
+    key: str
+    files: dict[str, bytes]
+
+
+def write(examples: Iterable[Example], dest: str, *, shard_size: int = 10_000) -> list[str]:
+    """Write `00000.tar` and so on. KEY.txt has the first caption, and KEY.json has them all."""
+    urls = []
+    for number, shard in enumerate(in_shards(examples, shard_size)):
+        urls.append(url := storage.join(dest, f"{number:05}.tar"))
+        with publishing(url) as file, tarfile.open(fileobj=file, mode="w") as archive:
+            for example in shard:
+                # Other readers end a key at its first dot, and an unpacked one must stay put.
+                key = re.sub(r"[^\w-]", lambda match: f"%{ord(match[0]):02X}", example.key)
+                captions = json.dumps({"captions": example.captions}, ensure_ascii=False)
+                files = {
+                    example.extension: example.image,
+                    "json": captions.encode(),
+                    "txt": example.captions[0].encode(),
+                }
+                for extension, data in files.items():
+                    member = tarfile.TarInfo(f"{key}.{extension}")
+                    member.size = len(data)
+                    archive.addfile(member, io.BytesIO(data))
+    return urls
+
+
+def read(
+    stream: IO[bytes], name: str, *, max_bytes: int = MAX_RECORD_BYTES, eager: bool = False
+) -> Iterator[Sample | Reject]:
+    """The samples of the shard called `name`, whatever the order of its members.
+
+    A sample's last file may be the shard's last, so files wait on disk until the end. With
+    `eager`, a picture with its caption is yielded as soon as another key comes, and whatever
+    else turns up for it later is dropped. Then only the files that are out of order wait.
+    """
+    with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as spool:
+        waiting = _Waiting(name, spool, max_bytes, eager)
+        current, damage = None, None
+        try:
+            for member in tar.members(stream, max_bytes):
+                path = grouping.clean(member.name)
+                if (family := grouping.family(path)) is None:
+                    continue
+                if eager and current is not None and family != current:
+                    yield from waiting.release(current, only_complete=True)
+                waiting.add(current := family, path, member)
+        except tar.TarError as error:
+            damage = Reject(name, error.reason, error.detail)
+        for family in list(waiting.families):
+            yield from waiting.release(family, only_complete=False)
+        if damage:
+            yield damage
+
+
+def image_field(files: Iterable[str]) -> str | None:
+    """The field with a sample's picture: "jpg" rather than "seg.png"."""
+    return _first(list(files), grouping.IMAGE_EXTENSIONS)
+
+
+def text_field(files: Iterable[str]) -> str | None:
+    return _first(list(files), grouping.TEXT_EXTENSIONS)
+
+
+def metadata(sample: Sample) -> dict[str, Any]:
+    """The object in a sample's JSON file. Empty if there is none, or if it does not parse."""
+    try:
+        value = json.loads(sample.files.get("json", b"{}"))
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {"captions": value}
+
+
+def _first(fields: list[str], extensions: tuple[str, ...]) -> str | None:
+    for extension in extensions:
+        if extension in fields:
+            return extension
+    return min((each for each in fields if each.rpartition(".")[2] in extensions), default=None)
+
+
+class _File(NamedTuple):
+    name: str
+    size: int
+    content: bytes | int | None
+    """The bytes, their offset in the spool, or None if there are none to be had."""
+
+
+class _Waiting:
+    """Files whose sample may not be whole yet."""
+
+    def __init__(self, shard: str, spool: IO[bytes], max_bytes: int, eager: bool) -> None:
+        self.families: dict[str, list[_File]] = {}
+        self._shard, self._spool, self._max_bytes = shard, spool, max_bytes
+        # The usual sample is released at once, and then its bytes need never be copied.
+        self._room = _MEMORY_BYTES if eager else 0
+        self._spooled: dict[str, _File] = {}
+        self._released: set[str] = set()
+
+    def add(self, family: str, name: str, member: tar.Member) -> None:
+        file = _File(name, member.size, member.data)
+        if member.link and (target := self._spooled.get(grouping.clean(member.link))):
+            file = target._replace(name=name)
+        elif member.data is not None and member.size < self._room:
+            self._room -= member.size
+        elif member.data is not None:
+            file = self._spooled[name] = file._replace(content=self._spool.seek(0, io.SEEK_END))
+            self._spool.write(member.data)
+        self.families.setdefault(family, []).append(file)
+
+    def release(self, family: str, *, only_complete: bool) -> Iterator[Sample | Reject]:
+        files = self.families[family]
+        if only_complete and len(files) > 64:
+            return  # A family this large is many samples: splitting it each time is quadratic.
+        samples = grouping.split(family, [file.name for file in files])
+        if only_complete and not all(
+            grouping.has_image(fields) and grouping.has_text(fields) for _, fields in samples
+        ):
+            return
+        del self.families[family]
+        self._room += sum(file.size for file in files if isinstance(file.content, bytes))
+        for key, fields in samples:
+            if key not in self._released or grouping.has_image(fields):
+                yield self._sample(key, {field: files[at] for field, at in fields.items()})
+        if only_complete:
+            self._released.update(key for key, _ in samples)
+
+    def _sample(self, key: str, files: dict[str, _File]) -> Sample | Reject:
+        where = f"{self._shard}:{key}"
+        size = sum(file.size for file in files.values())
+        if size > self._max_bytes:
+            return Reject(where, TOO_LARGE, f"{size:,} bytes is over {self._max_bytes:,}")
+        contents = {}
+        for field, file in files.items():
+            if file.content is None:
+                return Reject(where, MISSING, f"{file.name} is a link: pack the file itself")
+            if isinstance(file.content, int):
+                self._spool.seek(file.content)
+                contents[field] = self._spool.read(file.size)
+            else:
+                contents[field] = file.content
+        return Sample(where, key, contents)
