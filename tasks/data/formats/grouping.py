@@ -6,7 +6,7 @@ a key by that rule are only a family, and `split` finds the samples in it.
 """
 
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 IMAGE_EXTENSIONS = ("jpg", "png", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "ppm", "avif", "jp2")
 TEXT_EXTENSIONS = ("text", "txt", "caption")
@@ -15,6 +15,7 @@ TEXT_EXTENSIONS = ("text", "txt", "caption")
 _ROLES = ("image", "img", "caption", "text")
 _LITTER_FOLDERS = ("__macosx", "@eadir", ".appledouble", ".ipynb_checkpoints", ".git", ".trashes")
 _LITTER_FILES = ("thumbs.db", "ehthumbs.db", "desktop.ini")
+_NOTICES = ("readme", "license", "licence", "copying", "md5sums", "sha256sums")
 
 
 def clean(name: str) -> str:
@@ -33,6 +34,17 @@ def family(name: str) -> str | None:
             return None
     top = name.partition("/")[0]
     return None if top.startswith("__") and top.endswith("__") else folder + slash + key
+
+
+def is_complete(fields: Collection[str]) -> bool:
+    """Whether a sample can go ahead: "seg.png" is its own, but "2.jpg" may yet get a caption."""
+    words = all(field.rpartition(".")[0].isalpha() for field in fields if "." in field)
+    return words and has_image(fields) and has_text(fields)
+
+
+def is_notice(key: str, fields: Iterable[str]) -> bool:
+    """Whether this is a README or the like, and not the caption of a picture called that."""
+    return posixpath.basename(key).lower() in _NOTICES and not has_image(fields)
 
 
 def has_image(fields: Iterable[str]) -> bool:

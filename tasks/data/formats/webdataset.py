@@ -135,14 +135,13 @@ class _Waiting:
         if only_complete and len(files) > 64:
             return  # A family this large is many samples: splitting it each time is quadratic.
         samples = grouping.split(family, [file.name for file in files])
-        if only_complete and not all(
-            grouping.has_image(fields) and grouping.has_text(fields) for _, fields in samples
-        ):
+        if only_complete and not all(grouping.is_complete(fields) for _, fields in samples):
             return
         del self.families[family]
         self._room += sum(file.size for file in files if isinstance(file.content, bytes))
         for key, fields in samples:
-            if key not in self._released or grouping.has_image(fields):
+            late = key in self._released and not grouping.has_image(fields)
+            if not late and not grouping.is_notice(key, fields):
                 yield self._sample(key, {field: files[at] for field, at in fields.items()})
         if only_complete:
             self._released.update(key for key, _ in samples)
