@@ -1,0 +1,21 @@
+"""Tensors in, tensors out. The public name is `Bundle`.
+
+Imports within this package are relative, because a registered model carries it under another
+name.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .bundle import Bundle
+
+__all__ = ["Bundle"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that reading `models.config` does not import torch.
+    if name == "Bundle":
+        from .bundle import Bundle
+
+        return Bundle
+    raise AttributeError(name)

@@ -1,0 +1,124 @@
+"""Settings of the models. Plain dataclasses: the run configuration nests and validates them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+BUNDLE_FORMAT = 1
+
+
+class ModelError(ValueError):
+    """A request or a file that a model cannot take. The message names the cause."""
+
+
+def check_bundle_format(contents: dict[str, Any], where: str) -> None:
+    if contents["format"] > BUNDLE_FORMAT:
+        raise ModelError(
+            f"{where} has bundle format {contents['format']}, and this Tessera reads up to "
+            f"{BUNDLE_FORMAT}. Upgrade Tessera to open it."
+        )
+
+
+@dataclass(frozen=True)
+class VaeConfig:
+    stages: tuple[tuple[int, int], ...] = ((2, 64), (2, 128), (3, 256))
+    """[layers, channels] for each stage. A stage halves the picture's side."""
+    stack_factor: int = field(default=1, metadata={"ge": 1})
+    """Fold squares of this side into channels before the first stage: a cheap reduction."""
+    quantizer: Literal["fsq", "gumbel"] = "fsq"
+    """Finite scalar quantization, which has no codebook to collapse, or Gumbel-softmax."""
+    levels: tuple[int, ...] = (8, 5, 5, 5)
+    """FSQ: the levels of each latent channel. Their product is the number of codes."""
+    num_codes: int = field(default=512, metadata={"ge": 2})
+    """Gumbel: the number of codes."""
+    code_dim: int = field(default=64, metadata={"ge": 1})
+    """Gumbel: the width of a code's vector."""
+    hard: bool = True
+    """Gumbel: train on one code per cell (straight-through) instead of a soft mixture."""
+    eval_hard: bool = True
+    """Gumbel: the same for the held-out loss. Tokens and PSNR always use one code per cell."""
+    temperature: float = field(default=1.0, metadata={"gt": 0})
+    """Gumbel: the softmax temperature, once annealed."""
+    temperature_start: float | None = field(default=None, metadata={"gt": 0})
+    """Gumbel: anneal linearly from this temperature."""
+    anneal_steps: int | None = field(default=None, metadata={"ge": 1})
+    """Gumbel: the steps that annealing takes; by default the whole of training."""
+    kl_weight: float = field(default=0.0, metadata={"ge": 0})
+    """Gumbel: the weight of the KL divergence from a uniform choice of code."""
+
+    def __post_init__(self) -> None:
+        if not self.stages or min(min(stage) for stage in self.stages) < 1:
+            raise ModelError("stages needs at least one [layers, channels] pair, both positive")
+        if not self.levels or min(self.levels) < 2:
+            raise ModelError("levels needs at least one number, each 2 or more")
+
+    @property
+    def reduction(self) -> int:
+        """Pixels along the side of one token."""
+        return self.stack_factor * 2 ** len(self.stages)
+
+    @property
+    def vocab_size(self) -> int:
+        return math.prod(self.levels) if self.quantizer == "fsq" else self.num_codes
+
+    def temperature_at(self, step: int, progress: float) -> float:
+        if self.temperature_start is None:
+            return self.temperature
+        done = min(1.0, step / self.anneal_steps if self.anneal_steps else progress)
+        return self.temperature_start + done * (self.temperature - self.temperature_start)
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    width: int = field(default=512, metadata={"ge": 8})
+    """The width of the residual stream."""
+    num_layers: int = field(default=8, metadata={"ge": 1})
+    """The number of blocks."""
+    num_heads: int = field(default=8, metadata={"ge": 1})
+    """Attention heads. `width / num_heads` must be even and at least 8; 128 suits TPUs."""
+    mlp_width: int | None = field(default=None, metadata={"ge": 1})
+    """The gated MLP's inner width; by default 8/3 of `width`, rounded up to 64."""
+    embed_dropout: float = field(default=0.0, metadata={"ge": 0, "lt": 1})
+    """Dropout on the embeddings."""
+    attention_dropout: float = field(default=0.0, metadata={"ge": 0, "lt": 1})
+    """Dropout on the attention weights."""
+    residual_dropout: float = field(default=0.0, metadata={"ge": 0, "lt": 1})
+    """Dropout on each branch's output."""
+    sandwich_norm: bool = False
+    """Normalise each branch's output as well as its input, for stability at scale."""
+    z_loss: float = field(default=0.0, metadata={"ge": 0})
+    """The weight of the squared log-normaliser of the logits, which keeps them small."""
+
+    def __post_init__(self) -> None:
+        if self.width % (2 * self.num_heads) or self.head_dim < 8:
+            raise ModelError(
+                f"width {self.width} does not split into {self.num_heads} heads of an even size "
+                "of at least 8; change width or num_heads"
+            )
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.num_heads
+
+    @property
+    def inner_width(self) -> int:
+        return self.mlp_width or math.ceil(self.width * 8 / 3 / 64) * 64
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    guidance: float = field(default=3.0, metadata={"ge": 0})
+    """Classifier-free guidance: 1 is none, and more follows the prompt more closely."""
+    temperature: float = field(default=1.0, metadata={"ge": 0})
+    """Below 1 is safer and less varied; 0 always takes the likeliest token."""
+    top_k: int = field(default=0, metadata={"ge": 0})
+    """Draw among this many likeliest tokens; 0 is all of them."""
+    top_p: float = field(default=1.0, metadata={"ge": 0, "le": 1})
+    """Draw among the likeliest tokens that reach this probability; 1 or 0 is all of them."""
+
+    def __post_init__(self) -> None:
+        for name in ("guidance", "temperature", "top_k"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise ModelError(f"{name} must be 0 or more, not {getattr(self, name)}")
+        if not 0 <= self.top_p <= 1:
+            raise ModelError(f"top_p must be between 0 and 1, not {self.top_p}")

@@ -1,0 +1,189 @@
+"""How captions and picture codes become the token sequences that the transformer reads.
+
+A position is (time, row, column). A picture's cells are at time 0, in rows and columns counted
+from 1. Everything else is in row and column 0, at its distance in time from the picture, so a
+sequence means the same wherever padding puts it.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_VOCAB_MULTIPLE = 128  # Any mesh axis up to this size divides the tables.
+_NUM_CONTROLS = 16  # Spare ones let a later task be added to an existing model.
+
+
+class Control(enum.IntEnum):
+    END = 0
+    START = 1
+    IMAGE = 2
+    TEXT = 3
+
+
+# Without its text, each layout begins START IMAGE image. That is the unconditional sequence
+# which guidance needs, so one example can teach it together with captioning.
+LAYOUTS: dict[str, tuple[Control | str, ...]] = {
+    "text_to_image": (Control.START, "text", Control.IMAGE, "image"),
+    "image_to_text": (Control.START, Control.IMAGE, "image", Control.TEXT, "text"),
+}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Input ids are text ids, then controls, then picture codes.
+
+    The text head predicts text ids and END; the image head predicts codes counted from 0.
+    """
+
+    text_size: int
+    image_size: int
+    grid: int
+    """Codes along a picture's side."""
+
+    def control(self, control: Control) -> int:
+        return self.text_size + control
+
+    @property
+    def image_offset(self) -> int:
+        return padded(self.text_size + _NUM_CONTROLS)
+
+    @property
+    def num_cells(self) -> int:
+        return self.grid**2
+
+    def cell_positions(self) -> np.ndarray:
+        cells = np.arange(self.num_cells)
+        return np.stack([0 * cells, cells // self.grid + 1, cells % self.grid + 1], -1)
+
+
+def padded(size: int) -> int:
+    return math.ceil(size / _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+
+
+@dataclass(frozen=True)
+class Example:
+    task: str
+    text: Sequence[int]
+    codes: np.ndarray | None = None
+    """[cells]. None in a prompt whose picture is yet to be drawn."""
+    text_weight: float = 0.0
+    """The weight of the text's mean loss beside the picture's."""
+
+
+class Sequences(NamedTuple):
+    """A batch to learn from. Rows are padded on the right, where causal attention never looks."""
+
+    ids: Tensor  # [batch, length]
+    positions: Tensor  # [batch, length, 3]
+    image_at: Tensor  # [batch, cells]: the slot that predicts each code
+    image_targets: Tensor  # [batch, cells]
+    text_at: Tensor  # [batch, text length]
+    text_targets: Tensor  # [batch, text length]
+    text_mask: Tensor  # [batch, text length]: 1 where there is a target
+    text_weight: Tensor  # [batch]
+    # Flat indices of what is not padding. None means compute everything.
+    real: Tensor | None
+    real_text: Tensor | None
+
+
+class Prompts(NamedTuple):
+    """Sequences up to the part that is to be sampled, padded on the left to end together."""
+
+    ids: Tensor  # [batch, length]
+    positions: Tensor  # [batch, length, 3]
+    mask: Tensor  # [batch, length]: False on padding
+
+
+class _Row(NamedTuple):
+    ids: np.ndarray
+    positions: np.ndarray
+    starts: dict[str, int]
+
+
+def _lay_out(example: Example, vocabulary: Vocabulary, until: str | None = None) -> _Row:
+    pieces: list[np.ndarray] = []
+    starts = {}
+    for part in LAYOUTS[example.task]:
+        if isinstance(part, Control):
+            pieces.append(np.array([vocabulary.control(part)]))
+            continue
+        starts[part] = sum(map(len, pieces))
+        if part == until:
+            break
+        if part == "text":
+            pieces.append(np.asarray(example.text, np.int64))
+        else:
+            assert example.codes is not None
+            pieces.append(example.codes.astype(np.int64) + vocabulary.image_offset)
+    ids = np.concatenate(pieces)
+    first, after = starts["image"], starts["image"] + vocabulary.num_cells
+    positions = np.zeros((len(ids), 3), np.int64)
+    positions[:first, 0] = np.arange(-first, 0)
+    if until != "image":
+        positions[first:after] = vocabulary.cell_positions()
+        positions[after:, 0] = np.arange(1, len(ids) - after + 1)
+    return _Row(ids, positions, starts)
+
+
+def build_sequences(
+    examples: Sequence[Example], vocabulary: Vocabulary, fixed_text_length: int | None = None
+) -> Sequences:
+    """With `fixed_text_length`, every batch has the same shapes, for compilers that need it."""
+    rows = [_lay_out(example, vocabulary) for example in examples]
+    lengths = np.array([len(row.ids) for row in rows])
+    text_lengths = np.array([len(e.text) + 1 if e.text_weight else 0 for e in examples])
+    length, text_length = lengths.max(), text_lengths.max()
+    if fixed_text_length is not None:
+        num_controls = max(len(layout) for layout in LAYOUTS.values()) - 2
+        length = vocabulary.num_cells + fixed_text_length + num_controls
+        text_length = fixed_text_length + 1
+    ids = np.zeros((len(rows), length), np.int64)
+    positions = np.zeros((len(rows), length, 3), np.int64)
+    text_targets = np.zeros((len(rows), text_length), np.int64)
+    for n, (example, row) in enumerate(zip(examples, rows, strict=True)):
+        ids[n, : lengths[n]], positions[n, : lengths[n]] = row.ids, row.positions
+        if text_lengths[n]:
+            text_targets[n, : text_lengths[n]] = [*example.text, vocabulary.control(Control.END)]
+    codes = np.stack([example.codes for example in examples if example.codes is not None])
+    if codes.min() < 0 or codes.max() >= vocabulary.image_size:  # XLA would not notice.
+        raise ValueError(f"Codes must be below {vocabulary.image_size}, not {codes.max()}")
+
+    def slots(part: str, count: int) -> np.ndarray:
+        return np.array([[row.starts[part] - 1] for row in rows]) + np.arange(count)
+
+    text_mask = np.arange(text_length) < text_lengths[:, None]
+    mask = np.arange(length) < lengths[:, None]
+    trim = fixed_text_length is None
+    return Sequences(
+        ids=torch.from_numpy(ids),
+        positions=torch.from_numpy(positions),
+        image_at=torch.from_numpy(slots("image", vocabulary.num_cells)),
+        image_targets=torch.from_numpy(codes.astype(np.int64)),
+        text_at=torch.from_numpy(slots("text", text_length) * text_mask),
+        text_targets=torch.from_numpy(text_targets),
+        text_mask=torch.from_numpy(text_mask).float(),
+        text_weight=torch.tensor([example.text_weight for example in examples]),
+        real=torch.from_numpy(np.flatnonzero(mask)) if trim and not mask.all() else None,
+        real_text=torch.from_numpy(np.flatnonzero(text_mask)) if trim else None,
+    )
+
+
+def build_prompts(
+    examples: Sequence[Example], vocabulary: Vocabulary, until: str, min_length: int = 0
+) -> Prompts:
+    """Each example's sequence up to its "image" or its "text"."""
+    rows = [_lay_out(example, vocabulary, until) for example in examples]
+    length = max(min_length, *(len(row.ids) for row in rows))
+    ids = np.zeros((len(rows), length), np.int64)
+    positions = np.zeros((len(rows), length, 3), np.int64)
+    mask = np.zeros((len(rows), length), bool)
+    for n, row in enumerate(rows):
+        start = length - len(row.ids)
+        ids[n, start:], positions[n, start:], mask[n, start:] = row.ids, row.positions, True
+    return Prompts(*map(torch.from_numpy, (ids, positions, mask)))

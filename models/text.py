@@ -1,0 +1,50 @@
+"""The text tokenizer: byte-level BPE trained on the captions, or a Hugging Face tokenizer."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, trainers
+from tokenizers.models import BPE
+
+
+class TextTokenizer:
+    """Text to ids and back. No text, whatever it looks like, becomes a special token."""
+
+    def __init__(self, definition: str, max_tokens: int) -> None:
+        """`definition` is the content of a `tokenizer.json`."""
+        self.definition = definition
+        self.max_tokens = max_tokens
+        self._tokenizer = Tokenizer.from_str(definition)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = True
+        self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
+
+    @classmethod
+    def train(cls, captions: Iterable[str], vocab_size: int, max_tokens: int) -> "TextTokenizer":
+        """Letter case and spacing are folded, so that "A  Cat" draws what "a cat" draws."""
+        tokenizer = Tokenizer(BPE())
+        tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        tokenizer.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=2,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(map(_tidy, captions), trainer)
+        return cls(json.dumps(json.loads(tokenizer.to_str()), sort_keys=True), max_tokens)
+
+    def encode(self, texts: Sequence[str], *, cut: bool = True) -> list[list[int]]:
+        limit = self.max_tokens if cut else None
+        encode = self._tokenizer.encode
+        return [encode(_tidy(text), add_special_tokens=False).ids[:limit] for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids)).strip()
+
+
+def _tidy(text: str) -> str:
+    # A lone surrogate, as from a badly encoded argument, is not text to the tokenizer.
+    return " ".join(text.encode(errors="replace").decode().split())

@@ -1,0 +1,141 @@
+"""The decoder-only transformer over text and picture tokens."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import Attention, KvCache, Packing, rotary_angles
+from .config import TransformerConfig
+from .sequences import Sequences, Vocabulary, padded
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.gate = nn.Linear(config.width, config.inner_width, bias=False)
+        self.up = nn.Linear(config.width, config.inner_width, bias=False)
+        self.out = nn.Linear(config.inner_width, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(F.silu(self.gate(x)) * self.up(x))
+
+
+def _norm(config: TransformerConfig, wanted: bool = True) -> nn.Module:
+    # LayerNorm has a fused kernel on every device; RMSNorm has none on the CPU.
+    return nn.LayerNorm(config.width, bias=False) if wanted else nn.Identity()
+
+
+class Block(nn.Module):
+    def __init__(self, config: TransformerConfig, layer: int) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = _norm(config), Attention(config, layer)
+        self.mlp_norm, self.mlp = _norm(config), Mlp(config)
+        self.after_attention_norm = _norm(config, config.sandwich_norm)
+        self.after_mlp_norm = _norm(config, config.sandwich_norm)
+        self.dropout = nn.Dropout(config.residual_dropout)
+
+    def forward(
+        self, x: Tensor, turn: Tensor, packing: Packing | None, cache: KvCache | None
+    ) -> Tensor:
+        mixed = self.attention(self.attention_norm(x), turn, packing, cache)
+        x = x + self.dropout(self.after_attention_norm(mixed))
+        return x + self.dropout(self.after_mlp_norm(self.mlp(self.mlp_norm(x))))
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: TransformerConfig, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.config, self.vocabulary = config, vocabulary
+        text_size, image_size = vocabulary.image_offset, padded(vocabulary.image_size)
+        self.embedding = nn.Embedding(text_size + image_size, config.width)
+        # Rotary positions are relative; this tells a token where in the picture it is.
+        self.cell_embedding = nn.Embedding(padded(vocabulary.num_cells + 1), config.width)
+        self.dropout = nn.Dropout(config.embed_dropout)
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
+        self.norm = _norm(config)
+        self.text_head = nn.Linear(config.width, text_size, bias=False)
+        self.image_head = nn.Linear(config.width, image_size, bias=False)
+
+    def blocks(self) -> list[nn.Module]:
+        """The units that a backend may recompute or shard."""
+        return list(self.layers)
+
+    def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        if "norm" in name:
+            return torch.ones(shape)
+        std = 0.5 / math.sqrt(shape[1])
+        if name.endswith(".out.weight"):  # Two branches a layer add to the residual stream.
+            std /= math.sqrt(2 * self.config.num_layers)
+        return torch.randn(shape, generator=generator) * (2 * std if "embedding" in name else std)
+
+    def forward(self, batch: Sequences) -> dict[str, Tensor]:
+        """Losses for each example, in nats per token.
+
+        They are means within an example, so a batch's loss does not depend on how it is split
+        into microbatches or across devices.
+        """
+        hidden = self._hidden(batch.ids, batch.positions, real=batch.real)
+        image, image_z = self._losses(_take(hidden, batch.image_at), batch.image_targets, "image")
+        text_hidden, targets = _take(hidden, batch.text_at), batch.text_targets
+        if batch.real_text is None:
+            text, text_z = self._losses(text_hidden, targets, "text")
+        else:
+            real, zeros = batch.real_text, torch.zeros_like(batch.text_mask).flatten()
+            found = self._losses(text_hidden.flatten(0, 1)[real], targets.flatten()[real], "text")
+            text, text_z = (zeros.index_copy(0, real, each).view_as(targets) for each in found)
+        share = batch.text_mask / batch.text_mask.sum(1, keepdim=True).clamp(min=1)
+        return {
+            "loss": (image + image_z).mean(1)
+            + batch.text_weight * ((text + text_z) * share).sum(1),
+            "image_loss": image.mean(1),
+            "text_loss": (text * share).sum(1),
+        }
+
+    def next_logits(
+        self, ids: Tensor, positions: Tensor, modality: str, cache: KvCache | None = None
+    ) -> Tensor:
+        """[batch, vocabulary] logits of the "image" or "text" token that follows `ids`."""
+        return self._logits(self._hidden(ids, positions, cache=cache)[:, -1], modality)
+
+    def _hidden(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        real: Tensor | None = None,
+        cache: KvCache | None = None,
+    ) -> Tensor:
+        packing = None if real is None else Packing.of(ids, real)
+        if packing is not None:
+            ids, positions = packing.pack(ids), packing.pack(positions)
+        if cache is not None:
+            cache.advance(ids.shape[1])
+        _, row, column = positions.unbind(-1)
+        cell = (row - 1).clamp(min=0) * self.vocabulary.grid + column
+        x = self.dropout(self.embedding(ids) + self.cell_embedding(cell))
+        angles = rotary_angles(positions, self.config.head_dim)
+        turn = torch.stack([angles.cos(), angles.sin()], -1)
+        for layer in self.layers:
+            x = layer(x, turn, packing, cache)
+        x = self.norm(x)
+        return x if packing is None else packing.unpack(x)
+
+    def _logits(self, hidden: Tensor, modality: str) -> Tensor:
+        """The ids that only pad a table are cut off, so they are never scored or sampled."""
+        if modality == "image":
+            return self.image_head(hidden)[..., : self.vocabulary.image_size].float()
+        return self.text_head(hidden)[..., : self.vocabulary.text_size + 1].float()
+
+    def _losses(self, hidden: Tensor, targets: Tensor, modality: str) -> tuple[Tensor, Tensor]:
+        """Each target's cross-entropy and its weighted z-loss."""
+        logits = self._logits(hidden, modality)
+        losses = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
+        losses = losses.view_as(targets)
+        if not self.config.z_loss:
+            return losses, torch.zeros_like(losses)
+        return losses, self.config.z_loss * logits.logsumexp(-1).square()
+
+
+def _take(hidden: Tensor, slots: Tensor) -> Tensor:
+    return hidden.gather(1, slots[..., None].expand(-1, -1, hidden.shape[-1]))

@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from models.config import ModelError, SamplingConfig
+from models.sampling import Sampler, choose, noise_keys
+from models.sequences import build_prompts
+from tests.models.tiny import VOCABULARY, examples, transformer
+
+PROBABILITIES = torch.tensor([0.05, 0.5, 0.15, 0.3])
+
+
+@torch.no_grad()
+def decode_plainly(model, example, draw, config):
+    """One picture, with no cache and no batch: every token reads the whole sequence again."""
+    cells, codes = torch.from_numpy(VOCABULARY.cell_positions()), torch.zeros(0, dtype=torch.long)
+
+    def logits(example):
+        ids, positions, _ = build_prompts([example], VOCABULARY, "image")
+        ids = torch.cat([ids, codes[None] + VOCABULARY.image_offset], 1)
+        return model.next_logits(ids, torch.cat([positions, cells[None, : len(codes)]], 1), "image")
+
+    for key in noise_keys([draw], len(cells)):
+        guided = torch.lerp(logits(replace(example, text=())), logits(example), config.guidance)
+        codes = torch.cat([codes, choose(guided, key, config)])
+    return codes.view(3, 3)
+
+
+@pytest.mark.parametrize("fixed_text_length", [None, 9])
+@pytest.mark.parametrize(
+    "config",
+    [
+        SamplingConfig(guidance=1.0, temperature=0.3),
+        SamplingConfig(guidance=3.0, temperature=0),
+        SamplingConfig(guidance=5.0, temperature=0.5, top_k=9, top_p=0.8),
+    ],
+)
+def test_cached_batched_decoding_equals_uncached(config, fixed_text_length):
+    model, batch = transformer(), examples([6, 0, 1, 3])
+    draws = [(7, index) for index in range(4)]
+    expected = [decode_plainly(model, *each, config) for each in zip(batch, draws, strict=True)]
+    found = Sampler(model, fixed_text_length).images(batch, draws, config)
+    assert torch.equal(found, torch.stack(expected))
+
+
+def test_seed_and_index_each_change_the_picture():
+    draws = [(0, 0), (0, 0), (0, 1), (1, 0), (-1, 0)]
+    codes = Sampler(transformer()).images(examples([3]) * 5, draws, SamplingConfig())
+    assert torch.equal(codes[0], codes[1])
+    assert len(codes.unique(dim=0)) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, PROBABILITIES),
+        ({"top_p": 0}, PROBABILITIES),
+        ({"top_k": 99}, PROBABILITIES),
+        ({"temperature": 0.5}, PROBABILITIES**2),
+        ({"temperature": 0}, [0, 1.0, 0, 0]),
+        ({"top_k": 2}, [0, 0.5, 0, 0.3]),
+        ({"top_p": 0.9}, [0, 0.5, 0.15, 0.3]),
+        ({"top_p": 0.01}, [0, 1.0, 0, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1.0, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_frequencies(options, weights):
+    keys, weights = noise_keys([(0, 0)], 40_000)[:, 0], torch.as_tensor(weights)
+    tokens = choose(PROBABILITIES.log().expand(len(keys), 4), keys, SamplingConfig(**options))
+    shares = tokens.bincount(minlength=4) / len(keys)
+    torch.testing.assert_close(shares, weights / weights.sum(), atol=0.01, rtol=0)
+    assert torch.equal(shares == 0, weights == 0)
+
+
+@pytest.mark.parametrize("options", [{"top_p": 2}, {"temperature": -1}, {"guidance": torch.nan}])
+def test_impossible_settings_are_refused(options):
+    with pytest.raises(ModelError, match=next(iter(options))):
+        SamplingConfig(**options)

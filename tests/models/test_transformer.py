@@ -1,0 +1,76 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from models.attention import rotate, rotate_plainly
+from models.config import ModelError, TransformerConfig
+from models.sequences import LAYOUTS, build_prompts, build_sequences
+from tests.models.tiny import VOCABULARY, examples, transformer
+
+
+def gradients(model, batch):
+    losses = model(batch)
+    return losses, torch.autograd.grad(losses["loss"].sum(), list(model.parameters()))
+
+
+@pytest.mark.parametrize("options", [{}, {"sandwich_norm": True, "z_loss": 0.01}])
+def test_padding_changes_neither_losses_nor_gradients(options):
+    model = transformer(**options)
+    batch = examples([5, 0, 2]) + examples([1, 6], "image_to_text")
+    packed = gradients(model, build_sequences(batch, VOCABULARY))
+    padded = gradients(model, build_sequences(batch, VOCABULARY, fixed_text_length=11))
+    torch.testing.assert_close(packed, padded)
+    alone = [model(build_sequences([each], VOCABULARY))["loss"] for each in batch]
+    torch.testing.assert_close(torch.cat(alone), packed[0]["loss"])
+
+
+def test_padding_is_not_computed():
+    model, rows = transformer(), {}
+    for name in ("layers.0.mlp", "text_head"):
+        model.get_submodule(name).register_forward_hook(
+            lambda _, inputs, __, name=name: rows.update({name: inputs[0].shape[:-1].numel()})
+        )
+    model(build_sequences(examples([7, 1]), VOCABULARY))
+    assert rows == {"layers.0.mlp": (7 + 11) + (1 + 11), "text_head": 8 + 2}
+
+
+@pytest.mark.parametrize("task", LAYOUTS)
+def test_each_loss_is_that_of_predicting_a_token_from_those_before_it(task):
+    """Fails if attention can see ahead, or if any target is off by one."""
+    model, (example,) = transformer(), examples([4], task)
+    batch = build_sequences([example], VOCABULARY)
+    targets = {"image": example.codes.tolist(), "text": [*example.text, VOCABULARY.text_size]}
+    for part, wanted in targets.items():
+        start = {"text_to_image": [6, 1], "image_to_text": [2, 12]}[task][part == "text"]
+        logits = [
+            model.next_logits(batch.ids[:, :end], batch.positions[:, :end], part)
+            for end in range(start, start + len(wanted))
+        ]
+        expected = F.cross_entropy(torch.cat(logits), torch.tensor(wanted))
+        torch.testing.assert_close(model(batch)[f"{part}_loss"][0], expected)
+
+
+def test_ids_that_pad_the_tables_have_no_logits():
+    model, prompts = transformer(), build_prompts(examples([3]), VOCABULARY, "image")
+    assert model.image_head.out_features == 128
+    assert model.next_logits(prompts.ids, prompts.positions, "image").shape == (1, 30)
+    assert model.next_logits(prompts.ids, prompts.positions, "text").shape == (1, 21)
+
+
+def test_the_complex_rotation_equals_the_plain_one():
+    x, angles = torch.randn(5, 8), torch.randn(5, 4)
+    turn = torch.stack([angles.cos(), angles.sin()], -1)
+    torch.testing.assert_close(rotate(x, turn), rotate_plainly(x.view(5, 4, 2), turn).flatten(1))
+
+
+def test_codes_out_of_range_are_refused():
+    (example,) = examples([3])
+    with pytest.raises(ValueError, match="below 30"):
+        build_sequences([replace(example, codes=example.codes + 30)], VOCABULARY)
+
+
+def test_heads_must_divide_the_width():
+    with pytest.raises(ModelError, match="does not split into 3 heads"):
+        TransformerConfig(width=64, num_heads=3)

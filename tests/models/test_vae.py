@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from models.config import VaeConfig
+from models.quantizers import QUANTIZERS, Fsq
+from models.vae import Vae
+from tests.models.tiny import randomised
+
+ONE = torch.tensor(1.0)
+
+
+def vae(channels=3, **changes):
+    options = {"stages": ((2, 24),), "stack_factor": 2, "num_codes": 32, "code_dim": 8} | changes
+    return randomised(Vae(VaeConfig(**options), channels))
+
+
+def blocks(count=8, side=16, channels=3):
+    generator = torch.Generator().manual_seed(0)
+    small = 200 * torch.randint(2, (count, side // 4, side // 4, channels), generator=generator)
+    return (small + 20).repeat_interleave(4, 1).repeat_interleave(4, 2).to(torch.uint8)
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS)
+@pytest.mark.parametrize(("side", "channels"), [(16, 3), (24, 1)])
+def test_any_divisible_size_makes_the_round_trip(quantizer, side, channels):
+    model, pixels = vae(channels, quantizer=quantizer), blocks(2, side, channels)
+    codes = model.encode(pixels)
+    assert codes.shape == (2, side // 4, side // 4)
+    assert (model.decode(codes).shape, model.decode(codes).dtype) == (pixels.shape, torch.uint8)
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS)
+def test_the_decoder_is_trained_on_what_the_codes_stand_for(quantizer):
+    model = vae(quantizer=quantizer).quantizer
+    features = 3 * torch.randn(4, model.input_dim, 5, 5)
+    torch.testing.assert_close(model(features, ONE)[0], model.vectors(model.codes(features)))
+
+
+def test_fsq_reaches_every_code_and_no_other():
+    fsq = Fsq(VaeConfig(levels=(4, 3, 2)))
+    features = torch.randn(1, 3, 60, 60) * torch.logspace(-1, 3, 60)
+    assert fsq.codes(features).unique().tolist() == list(range(24))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"quantizer": "gumbel"}, {"quantizer": "gumbel", "hard": False, "kl_weight": 1e-3}],
+)
+def test_it_learns(options):
+    torch.manual_seed(0)
+    model, pixels = vae(**options).train(), blocks()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for step in range(120):
+        model(pixels, ONE * 0.98**step)["loss"].mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    error = model.decode(model.encode(pixels)).float() - pixels
+    assert error.square().mean() < 0.25 * pixels.float().var()
+
+
+def test_the_kl_term_is_zero_for_a_uniform_choice_and_log_n_for_a_certain_one():
+    gumbel, features = vae(quantizer="gumbel", kl_weight=1.0).quantizer, torch.zeros(2, 32, 1, 1)
+    features[1, 0] = 100
+    torch.testing.assert_close(gumbel(features, ONE)[1], torch.tensor([1.0, 32]).log())
+
+
+def test_the_temperature_anneals_over_its_steps_or_the_whole_run():
+    config = VaeConfig(temperature_start=1, temperature=0.2, anneal_steps=10)
+    assert [config.temperature_at(s, 0) for s in (0, 5, 99)] == pytest.approx([1, 0.6, 0.2])
+    assert VaeConfig(temperature_start=2).temperature_at(3, 0.5) == 1.5

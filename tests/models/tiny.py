@@ -1,0 +1,30 @@
+"""Small models with random weights."""
+
+import numpy as np
+import torch
+
+from models.config import TransformerConfig
+from models.sequences import Example, Vocabulary
+from models.transformer import Transformer
+
+VOCABULARY = Vocabulary(text_size=20, image_size=30, grid=3)
+
+
+def randomised(model, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(model.initial_value(name, parameter.shape, generator))
+    return model.eval()
+
+
+def transformer(**changes):
+    config = TransformerConfig(**{"width": 32, "num_layers": 2, "num_heads": 2} | changes)
+    return randomised(Transformer(config, VOCABULARY))
+
+
+def examples(lengths, task="text_to_image", seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        Example(task, rng.integers(20, size=n).tolist(), rng.integers(30, size=9), 0.5 * (n > 0))
+        for n in lengths
+    ]
