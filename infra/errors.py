@@ -1,4 +1,4 @@
-"""The one exception that means "you can fix this"."""
+"""The errors that are reported by their message alone."""
 
 import importlib
 from types import ModuleType
@@ -9,6 +9,10 @@ class UserError(ValueError):
 
     The command line prints it without a traceback and exits 2, and nothing retries it.
     """
+
+
+class InterruptedRunError(RuntimeError):
+    """Work was stopped from outside. Running it again goes on from where it was."""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,0 +1,49 @@
+"""Child processes that cannot outlive their parent, however it dies.
+
+A child's standard input is a pipe from the parent, which closes when the parent goes, even by
+SIGKILL. Run as a module, this file is the child's side.
+"""
+
+import contextlib
+import os
+import runpy
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def child(
+    module: str, *arguments: str, grace_seconds: float, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run `python -m module`. On leaving, it gets SIGTERM and then, after the grace, SIGKILL.
+
+    `options` are Popen's. By default its output goes to our stderr, keeping stdout for results.
+    """
+    # -P keeps the working folder off the path, where a user's `tasks.py` would hide ours. In a
+    # session of its own, the child hears of Ctrl-C only from us.
+    command = [sys.executable, "-P", "-m", "infra.processes", module, *arguments]
+    options = {"stdout": 2} | options
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **options) as run:
+        try:
+            yield run
+        finally:
+            try:
+                run.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    run.wait(grace_seconds)
+            finally:
+                run.kill()
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

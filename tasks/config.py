@@ -1,0 +1,53 @@
+"""Settings of the stages that train and evaluate."""
+
+from dataclasses import dataclass, field
+
+from models.config import TransformerConfig, VaeConfig
+from tasks.keys import UNKEYED
+from tasks.training.config import TrainConfig
+
+
+@dataclass(frozen=True)
+class VaeSettings:
+    reuse: str | None = None
+    """Train no VAE, and take that of this registry version (`models:/NAME/3`) or URL."""
+    model: VaeConfig = field(default_factory=VaeConfig)
+    """The VAE's architecture."""
+    train: TrainConfig = field(default_factory=TrainConfig)
+    """How the VAE is trained."""
+    min_code_usage: float = field(default=0.01, metadata={"ge": 0, "le": 1} | UNKEYED)
+    """Stop before the transformer if held-out pictures use a smaller share of the codes."""
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    tokenizer: str | None = None
+    """A Hugging Face tokenizer's name, folder or file. By default one is trained on captions."""
+    vocab_size: int = field(default=8192, metadata={"ge": 256})
+    """The most tokens that a trained tokenizer may have."""
+    max_tokens: int = field(default=128, metadata={"ge": 1})
+    """Longer captions and prompts are cut to this many tokens."""
+
+
+@dataclass(frozen=True)
+class DalleSettings:
+    model: TransformerConfig = field(default_factory=TransformerConfig)
+    """The transformer's architecture."""
+    text: TextConfig = field(default_factory=TextConfig)
+    """How captions become tokens."""
+    train: TrainConfig = field(default_factory=TrainConfig)
+    """How the transformer is trained."""
+    caption_dropout: float = field(default=0.1, metadata={"ge": 0, "lt": 1})
+    """The share of pictures shown without their caption, which guidance needs."""
+    text_loss_weight: float = field(default=0.125, metadata={"ge": 0})
+    """The weight of predicting a caption from its own beginning, beside the picture's loss."""
+
+
+@dataclass(frozen=True)
+class EvaluateConfig:
+    prompts: tuple[str, ...] = ()
+    """Prompts for previews and the sample sheet. By default, some held-out captions."""
+    samples_per_prompt: int = field(default=8, metadata={"ge": 1})
+    """Pictures for each prompt on the sample sheet."""
+    max_samples: int = field(default=2048, metadata={"ge": 1})
+    """Held-out samples behind the transformer's final figures."""

@@ -1,0 +1,83 @@
+"""What a running job says about itself, written to its folder from a background thread.
+
+`heartbeat.json` has the progress and, at the end, how the attempt ended. `curves.json` has every
+point so far. `pictures/` has previews.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from PIL import Image
+
+from infra import storage
+from infra.images import encode_png
+from tasks.jobs.job import Job
+
+HEARTBEAT, CURVES, PICTURES = "heartbeat.json", "curves.json", "pictures"
+
+_log = logging.getLogger(__name__)
+
+
+class Journal:
+    """Keeps nothing: for hosts other than the first, and for benchmarks."""
+
+    def progress(self, done: int, total: int | None) -> None: ...
+
+    def curves(self, points: Sequence[dict[str, Any]]) -> None: ...
+
+    def picture(self, name: str, image: Image.Image) -> None: ...
+
+    def close(self, outcome: str, message: str = "") -> None:
+        """`outcome` is "finished", "stopped", "refused" (a user's mistake) or "failed"."""
+
+
+class StoredJournal(Journal):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._status: dict[str, Any] = {"outcome": None, "done": 0, "total": None}
+        self._unwritten: dict[str, Any] = {}
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="journal", daemon=True)
+        self._thread.start()
+
+    def progress(self, done: int, total: int | None) -> None:
+        self._status = self._status | {"done": done, "total": total}
+
+    def curves(self, points: Sequence[dict[str, Any]]) -> None:
+        self._unwritten[CURVES] = list(points)
+
+    def picture(self, name: str, image: Image.Image) -> None:
+        self._unwritten[f"{PICTURES}/{name}.png"] = image
+
+    def close(self, outcome: str, message: str = "") -> None:
+        self._closing.set()
+        self._thread.join()
+        self._status = self._status | {"outcome": outcome, "message": message}
+        self._write()
+
+    def _beat(self) -> None:
+        # Object stores limit how often one object may be rewritten.
+        seconds = 1 if storage.is_local(self._job.root) else 10
+        self._write()
+        while not self._closing.wait(seconds):
+            self._write()
+
+    def _write(self) -> None:
+        try:
+            for name in list(self._unwritten):
+                self._write_entry(name)
+            storage.write_json(self._job.url(HEARTBEAT), self._status | {"time": time.time()})
+        except Exception as error:  # Whatever the store raises, training matters more.
+            _log.warning("Could not write the job's progress, and will try again: %s", error)
+
+    def _write_entry(self, name: str) -> None:
+        value = self._unwritten.pop(name)
+        data = encode_png(value) if isinstance(value, Image.Image) else storage.to_json(value)
+        try:
+            storage.write_bytes(self._job.url(name), data)
+        except Exception:
+            self._unwritten.setdefault(name, value)
+            raise

@@ -1,0 +1,52 @@
+"""How faithfully a VAE gives pictures back, and how much of its codebook it uses."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_WINDOW, _SIGMA = 11, 1.5
+_C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
+_MAX_PSNR = 100.0  # For a perfect copy, since infinity is not JSON.
+
+
+def ssim(first: Tensor, second: Tensor) -> Tensor:
+    """The structural similarity (Wang et al., 2004) of each pair of uint8 pictures."""
+    x, y = (each.movedim(-1, 1).flatten(0, 1)[:, None].float() for each in (first, second))
+    size = min(_WINDOW, *x.shape[2:])
+    bell = (-((torch.arange(size) - (size - 1) / 2) ** 2) / (2 * _SIGMA**2)).softmax(0)
+
+    def blur(z: Tensor) -> Tensor:
+        return F.conv2d(F.conv2d(z, bell.view(1, 1, -1, 1)), bell.view(1, 1, 1, -1))
+
+    mean_x, mean_y = blur(x), blur(y)
+    squares, product = mean_x**2 + mean_y**2, mean_x * mean_y
+    light = (2 * product + _C1) / (squares + _C1)
+    structure = (2 * (blur(x * y) - product) + _C2) / (blur(x * x + y * y) - squares + _C2)
+    return (light * structure).reshape(len(first), -1).mean(1)
+
+
+class ReconstructionMetrics:
+    def __init__(self, vocab_size: int) -> None:
+        self._counts = torch.zeros(vocab_size, dtype=torch.int64)
+        self._squared_error = self._ssim = 0.0
+        self._num_pictures = 0
+
+    def add(self, pictures: Tensor, copies: Tensor, codes: Tensor) -> None:
+        self._squared_error += (pictures.double() - copies).square().mean((1, 2, 3)).sum().item()
+        self._ssim += ssim(pictures, copies).sum().item()
+        self._counts += codes.flatten().bincount(minlength=len(self._counts))
+        self._num_pictures += len(pictures)
+
+    def result(self) -> dict[str, float]:
+        """PSNR is of the pooled squared error. Usage is of the codes that could have appeared."""
+        error = self._squared_error / self._num_pictures
+        num_tokens, num_used = int(self._counts.sum()), int(self._counts.count_nonzero())
+        return {
+            "psnr": min(_MAX_PSNR, 10 * math.log10(255**2 / error)) if error else _MAX_PSNR,
+            "ssim": self._ssim / self._num_pictures,
+            "codes_used": num_used,
+            "code_usage": num_used / min(len(self._counts), num_tokens),
+            "code_perplexity": torch.special.entr(self._counts / num_tokens).sum().exp().item(),
+        }

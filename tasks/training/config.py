@@ -1,0 +1,60 @@
+"""Settings of the training loop."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tasks.keys import UNKEYED
+
+LENGTHS = ("steps", "epochs", "hours")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = field(default=None, metadata={"ge": 1})
+    """Length in steps. Of several lengths the shortest holds; with none, 10,000 steps."""
+    epochs: float | None = field(default=None, metadata={"gt": 0})
+    """Length in passes over the training data."""
+    hours: float | None = field(default=None, metadata={"gt": 0})
+    """Length in hours of training, summed over restarts. The result depends on the machine."""
+    batch_size: int = field(default=64, metadata={"ge": 1})
+    """Samples in a step, over all devices."""
+    microbatch_size: int | None = field(default=None, metadata={"ge": 1} | UNKEYED)
+    """Samples that a device takes at once. Gradients accumulate up to `batch_size`."""
+    lr: float = field(default=3e-4, metadata={"gt": 0})
+    """The peak learning rate."""
+    warmup_steps: int = field(default=200, metadata={"ge": 0})
+    """Steps over which the rate rises from zero, but never more than a fifth of the run."""
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls over the run."""
+    final_lr_fraction: float = field(default=0.1, metadata={"ge": 0, "le": 1})
+    """The last learning rate, as a share of `lr`."""
+    optimizer: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    beta1: float = field(default=0.9, metadata={"ge": 0, "lt": 1})
+    """The decay of the gradient's running mean."""
+    beta2: float = field(default=0.95, metadata={"ge": 0, "lt": 1})
+    """The decay of the squared gradient's running mean."""
+    epsilon: float = field(default=1e-8, metadata={"gt": 0})
+    """Added to the update's denominator."""
+    weight_decay: float = field(default=0.01, metadata={"ge": 0})
+    """Decoupled weight decay. Norms and biases have none."""
+    clip_norm: float | None = field(default=1.0, metadata={"gt": 0})
+    """The limit on the whole gradient's norm."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on accelerators, fp16 with loss scaling on older GPUs, fp32 on the CPU."""
+    activation_checkpointing: bool = field(default=False, metadata=UNKEYED)
+    """Compute activations again on the way back: less memory, about a third more work."""
+    max_skipped_steps: int = field(default=10, metadata={"ge": 0, "lt": 100} | UNKEYED)
+    """Stop if more of the last 100 steps than this were skipped as not finite."""
+    log_every: int = field(default=50, metadata={"ge": 1} | UNKEYED)
+    """Steps between points on the curves. The host waits for the device only then."""
+    eval_every: int = field(default=1000, metadata={"ge": 1} | UNKEYED)
+    """Steps between held-out losses and preview pictures."""
+    eval_samples: int = field(default=512, metadata={"ge": 1} | UNKEYED)
+    """Held-out samples behind each of those losses."""
+    checkpoint_every: int = field(default=5000, metadata={"ge": 1} | UNKEYED)
+    """Steps between checkpoints."""
+    checkpoint_minutes: float = field(default=10.0, metadata={"gt": 0} | UNKEYED)
+    """Also save when the last checkpoint is this old."""
+    keep_checkpoints: int = field(default=2, metadata={"ge": 2} | UNKEYED)
+    """How many to keep. With two, a damaged one is no disaster."""

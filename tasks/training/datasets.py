@@ -1,0 +1,58 @@
+"""Random access to one split of stored pictures or tokens, by (shard, row) pairs."""
+
+import functools
+
+import numpy as np
+import pyarrow as pa
+
+from infra.cache import local_path
+from infra.manifest import Manifest
+from tasks.data.shards import ShardSet, read_images, read_index
+from tasks.training.order import WINDOW_SHARDS, Order
+
+
+class Dataset:
+    shard_sizes: list[int]
+
+    def __len__(self) -> int:
+        return sum(self.shard_sizes)
+
+    def spread(self, count: int) -> np.ndarray:
+        """Up to `count` samples from across the split, the same ones whatever the seed."""
+        return Order(self.shard_sizes, seed=0)[range(min(count, len(self)))]
+
+
+class Pictures(Dataset):
+    def __init__(self, shards: ShardSet, split: str) -> None:
+        self._shards, self._policy = shards.shards(split), shards.policy
+        self.shard_sizes = [shard.num_samples for shard in self._shards]
+
+    def __getitem__(self, samples: np.ndarray) -> np.ndarray:
+        """uint8 [samples, height, width, channels]."""
+        pixels = np.empty((len(samples), *self._policy.shape), np.uint8)
+        for shard in np.unique(samples[:, 0]).tolist():
+            here = samples[:, 0] == shard
+            pixels[here] = read_images(self._shards[shard], samples[here, 1].tolist(), self._policy)
+        return pixels
+
+
+class Tokens(Dataset):
+    def __init__(self, tokens: Manifest, split: str) -> None:
+        self._files, self._split = tokens.files, split
+        self.shard_sizes = tokens.details["shard_sizes"][split]
+        self._open = functools.lru_cache(maxsize=2 * WINDOW_SHARDS)(self._read)
+
+    def __getitem__(self, samples: np.ndarray) -> list[tuple[np.ndarray, list[str]]]:
+        """The codes [cells] and the captions of each sample."""
+        found = []
+        for shard, row in samples.tolist():
+            codes, records, captions = self._open(shard)
+            found.append((codes[records[row]].reshape(-1), captions[row].as_py()))
+        return found
+
+    def _read(self, shard: int) -> tuple[np.ndarray, np.ndarray, pa.ChunkedArray]:
+        name = f"{self._split}/{shard:05}"
+        index = read_index(self._files[f"{name}.parquet"])
+        # Read whole, since a mapped file would hold one of few descriptors; it is a few MB.
+        codes = np.load(local_path(self._files[f"{name}.npy"], verify=True), allow_pickle=False)
+        return codes, index["record"].to_numpy(), index["captions"]

@@ -1,0 +1,125 @@
+"""The training loop, for every model and device."""
+
+import contextlib
+import logging
+import statistics
+import time
+from collections.abc import Callable
+
+from torch import Tensor
+
+from infra.backends import Backend
+from tasks.jobs.journal import Journal
+from tasks.training.checkpoints import Checkpoints, DivergedError
+from tasks.training.config import TrainConfig
+from tasks.training.feed import Feed
+from tasks.training.objective import Objective
+from tasks.training.schedule import Schedule
+from tasks.training.state import Model, TrainState, initialise
+from tasks.training.step import train_step
+
+_log = logging.getLogger(__name__)
+
+_RECENT_STEPS = 100
+
+
+class StoppedError(Exception):
+    """Training was asked to stop, and has saved a checkpoint."""
+
+
+class Trainer:
+    def __init__(
+        self,
+        objective: Objective,
+        config: TrainConfig,
+        seed: int,
+        backend: Backend,
+        checkpoints: Checkpoints,
+        journal: Journal,
+    ) -> None:
+        self._objective, self._config, self._seed = objective, config, seed
+        self._backend, self._checkpoints, self._journal = backend, checkpoints, journal
+        self._schedule = Schedule(config, objective.num_samples)
+        self._unlogged: list[dict[str, Tensor]] = []
+        self._logged_at = 0.0
+
+    def train(self, model: Model, should_stop: Callable[[], bool]) -> TrainState:
+        """Train a model that is on the meta device, from the last checkpoint if there is one."""
+        state = TrainState.allocate(model, self._config, self._backend)
+        if self._checkpoints.restore(state):
+            _log.info("Resuming from the checkpoint at step %d.", state.record.step)
+        else:
+            initialise(model, self._seed, self._backend)
+        self._backend.end_step()
+        feed = Feed(self._objective, self._schedule, self._config, self._backend)
+        try:
+            with contextlib.closing(feed):
+                self._run(state, feed, should_stop)
+        finally:
+            self._checkpoints.wait()
+        model.eval()
+        return state
+
+    def _run(self, state: TrainState, feed: Feed, should_stop: Callable[[], bool]) -> None:
+        config, schedule, record = self._config, self._schedule, state.record
+        started = time.monotonic() - record.seconds
+        saved_at = self._logged_at = record.seconds
+        finished = schedule.progress(record.step, record.seconds) == 1
+        self._journal.curves(record.curves)
+        while not finished:
+            lr = schedule.lr(record.step, record.seconds)
+            batch = feed.next(record)
+            self._unlogged.append(train_step(state, batch, lr, config, self._backend, self._seed))
+            record.seconds, stop = self._backend.agree([time.monotonic() - started, should_stop()])
+            self._journal.progress(record.step, schedule.total_steps(record.step, record.seconds))
+
+            finished = schedule.progress(record.step, record.seconds) == 1
+            evaluate = finished or record.step % config.eval_every == 0
+            overdue = record.seconds - saved_at >= 60 * config.checkpoint_minutes
+            save = finished or stop or overdue or record.step % config.checkpoint_every == 0
+            if evaluate or save or record.step % config.log_every == 0:
+                self._log(state, lr, evaluate)
+            if save:
+                self._checkpoints.save(state)
+                saved_at = record.seconds
+            if stop:
+                raise StoppedError(f"Stopped at step {record.step}, with a checkpoint.")
+
+    def _log(self, state: TrainState, lr: float, evaluate: bool) -> None:
+        """Add a point to the curves. This is where the host waits for the device."""
+        record = state.record
+        steps = [{k: value.cpu().item() for k, value in each.items()} for each in self._unlogged]
+        self._unlogged.clear()
+        skipped = [bool(step.pop("skipped")) for step in steps]
+        self._count_skipped(state, skipped)
+        good = [step for step, was_skipped in zip(steps, skipped, strict=True) if not was_skipped]
+        point: dict[str, float] = {"step": record.step, "lr": lr, "skipped": record.num_skipped}
+        if good:
+            point |= {name: statistics.fmean(step[name] for step in good) for name in good[0]}
+        num_samples = len(steps) * self._config.batch_size
+        point["samples_per_second"] = num_samples / (record.seconds - self._logged_at)
+        self._logged_at = record.seconds
+        if evaluate:
+            state.model.eval()
+            losses = self._objective.held_out(state.model, self._config.eval_samples)
+            point |= {f"held_out_{name}": value for name, value in losses.items()}
+            self._journal.picture(f"step-{record.step:09}", self._objective.preview(state.model))
+            state.model.train()
+        record.curves.append(point)
+        self._journal.curves(record.curves)
+
+    def _count_skipped(self, state: TrainState, skipped: list[bool]) -> None:
+        record = state.record
+        first = record.step - len(skipped)
+        for step in (first + n for n, was_skipped in enumerate(skipped) if was_skipped):
+            record.num_skipped += 1
+            recent = [each for each in record.recently_skipped if each > step - _RECENT_STEPS]
+            record.recently_skipped = [*recent, step]
+            if len(record.recently_skipped) > self._config.max_skipped_steps:
+                raise DivergedError(
+                    f"Training diverged: by step {step + 1}, {len(record.recently_skipped)} recent "
+                    "steps had a loss or gradient that was not finite. They were skipped and no "
+                    "bad weights were saved. Lower the lr, or set the precision to fp32."
+                )
+        if any(skipped):
+            _log.warning("Skipped %d steps that were not finite.", sum(skipped))

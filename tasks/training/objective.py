@@ -1,0 +1,59 @@
+"""What the loop needs to know about the thing that it trains."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+
+from infra.backends import Backend
+from tasks.training.config import TrainConfig
+from tasks.training.state import Model
+from tasks.training.step import Inputs
+
+
+class Objective(Protocol):
+    num_samples: int
+
+    def batch(self, step: int, rows: range, progress: float) -> Inputs:
+        """Some rows of the batch at `step`, on the host. Depends on nothing that came before."""
+
+    def held_out(self, model: Model, count: int) -> dict[str, float]:
+        """Mean losses over up to `count` held-out samples."""
+
+    def preview(self, model: Model) -> Image.Image: ...
+
+
+def held_out_batches(
+    count: int, config: TrainConfig, backend: Backend
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Split `count` samples into batches of one size: this host's rows, and how many are new.
+
+    The last batch is filled up with repeats, which its count leaves out.
+    """
+    size = config.batch_size
+    if config.microbatch_size:
+        size = min(size, config.microbatch_size * backend.num_replicas)
+    for start in range(0, count, size):
+        rows = np.array(backend.own_rows(range(start, start + size)))
+        yield rows % count, min(size, count - start)
+
+
+@torch.no_grad()
+def mean_losses(
+    model: Model,
+    inputs: Callable[[np.ndarray], Inputs],
+    count: int,
+    config: TrainConfig,
+    backend: Backend,
+) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for rows, num_new in held_out_batches(count, config, backend):
+        with backend.autocast():
+            losses = model(*backend.put(inputs(rows)))
+        backend.end_step()
+        for name, each in losses.items():
+            total = backend.collect(each)[:num_new].double().sum().item()
+            totals[name] = totals.get(name, 0.0) + total
+    return {name: total / count for name, total in totals.items()}

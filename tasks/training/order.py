@@ -1,0 +1,48 @@
+"""The order of samples: a pure function of the seed, the shards' sizes and a position."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+WINDOW_SHARDS = 64
+"""Shards whose samples are mixed together, and so must be at hand together."""
+
+
+class Order:
+    """An endless sequence of epochs, each visiting every sample once.
+
+    Each epoch deals the shards at random into windows, then shuffles the samples of each window.
+    Any position is found without replaying those before it.
+    """
+
+    def __init__(self, shard_sizes: Sequence[int], seed: int) -> None:
+        self._sizes = np.asarray(shard_sizes, np.int64)
+        self._seed = seed
+        self.num_samples = int(self._sizes.sum())
+        self._windows = functools.lru_cache(maxsize=4)(self._deal)
+        self._samples = functools.lru_cache(maxsize=4)(self._shuffle)
+
+    def __getitem__(self, positions: Sequence[int]) -> np.ndarray:
+        """[positions, 2]: the shard and the row of each."""
+        found = np.empty((len(positions), 2), np.int64)
+        epochs, places = np.divmod(np.asarray(positions, np.int64), self.num_samples)
+        for n, (epoch, place) in enumerate(zip(epochs.tolist(), places.tolist(), strict=True)):
+            _, starts = self._windows(epoch)
+            window = int(np.searchsorted(starts, place, side="right")) - 1
+            found[n] = self._samples(epoch, window)[place - starts[window]]
+        return found
+
+    def _deal(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each window's shards, and the place in the epoch at which it starts."""
+        shards = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._sizes))
+        windows = np.array_split(shards, math.ceil(len(shards) / WINDOW_SHARDS))
+        return windows, np.cumsum([0] + [self._sizes[window].sum() for window in windows])
+
+    def _shuffle(self, epoch: int, window: int) -> np.ndarray:
+        shards = self._windows(epoch)[0][window]
+        rows = np.concatenate([np.arange(size) for size in self._sizes[shards]])
+        samples = np.stack([np.repeat(shards, self._sizes[shards]), rows], 1)
+        shuffle = np.random.default_rng([self._seed, 1, epoch, window]).permutation(len(samples))
+        return samples[shuffle]

@@ -1,0 +1,75 @@
+"""The training state: everything that a checkpoint holds."""
+
+import functools
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infra.backends import Backend
+from models.transformer import Transformer
+from models.vae import Vae
+from models.weights import Box, StoredTensors
+from tasks.training.config import TrainConfig
+from tasks.training.optimizers import OPTIMIZERS, AdamW
+
+Model = Vae | Transformer
+
+_FIRST_LOSS_SCALE = 2.0**12
+
+
+@dataclass
+class Record:
+    """The part of the state that is JSON."""
+
+    step: int = 0
+    seconds: float = 0.0
+    num_skipped: int = 0
+    recently_skipped: list[int] = field(default_factory=list)
+    curves: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class TrainState:
+    model: Model
+    optimizer: AdamW
+    loss_scale: Tensor
+    """Used in float16 alone, where small gradients would vanish."""
+    record: Record = field(default_factory=Record)
+
+    @classmethod
+    def allocate(cls, model: Model, config: TrainConfig, backend: Backend) -> "TrainState":
+        """The state of a model that is on the meta device. Its weights have no values yet."""
+        backend.prepare(model, model.blocks(), config.activation_checkpointing)
+        optimizer = OPTIMIZERS[config.optimizer](dict(model.named_parameters()), config, backend)
+        return cls(model, optimizer, torch.tensor(_FIRST_LOSS_SCALE).to(backend.device))
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self.model.named_parameters())
+
+    def other_tensors(self) -> dict[str, Tensor]:
+        return self.optimizer.state | {"loss_scale": self.loss_scale}
+
+
+def derive_seed(*numbers: int) -> int:
+    """A 32-bit seed for one purpose, unrelated to that of any other."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
+def initialise(model: Model, seed: int, backend: Backend) -> None:
+    """Each tensor comes from the seed and its own name, so the mesh makes no difference."""
+
+    def read(name: str, shape: torch.Size, box: Box) -> Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(seed, zlib.crc32(name.encode())))
+        return model.initial_value(name, shape, generator)[box]
+
+    for name, parameter in model.named_parameters():
+        backend.fill(parameter, functools.partial(read, name, parameter.shape))
+
+
+def fill_from(stored: StoredTensors, tensors: dict[str, Tensor], backend: Backend) -> None:
+    for name, tensor in tensors.items():
+        backend.fill(tensor, functools.partial(stored.read, name, tensor.shape))

@@ -1,0 +1,27 @@
+import torch
+
+from infra.backends import Backend
+from tasks.training.config import TrainConfig
+from tasks.training.state import TrainState
+from tasks.training.step import train_step
+from tests.models.tiny import randomised, transformer
+from tests.training.toy import ToyObjective
+
+
+def test_the_fused_step_equals_plain_clipping_and_adamw():
+    config, backend = TrainConfig(batch_size=8, clip_norm=0.3, weight_decay=0.2), Backend.on("cpu")
+    state, model = TrainState.allocate(transformer(), config, backend), transformer()
+    randomised(state.model)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.2},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, 0.01, (0.9, 0.95), foreach=False)
+    for step in range(5):
+        inputs = ToyObjective(config, backend).batch(step, range(8), 0)
+        train_step(state, [inputs], 0.01, config, backend, seed=0)
+        model(*inputs)["loss"].mean().backward()
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3) > 0.3
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(state.weights(), dict(model.named_parameters()), atol=5e-5, rtol=0)

@@ -1,0 +1,29 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tasks.training.order import WINDOW_SHARDS, Order
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=200).filter(any), st.integers(0, 99))
+def test_every_epoch_visits_every_sample_once(sizes, epoch):
+    total = sum(sizes)
+    visited = Order(sizes, seed=1)[range(epoch * total, (epoch + 1) * total)].tolist()
+    assert sorted(visited) == [[shard, row] for shard, n in enumerate(sizes) for row in range(n)]
+
+
+def test_a_position_does_not_depend_on_those_asked_before_it():
+    sizes, positions = [7] * 150, np.random.default_rng(0).permutation(5000)[:300]
+    assert np.array_equal(Order(sizes, 3)[positions], Order(sizes, 3)[range(5000)][positions])
+
+
+def test_seeds_and_epochs_have_orders_of_their_own():
+    orders = [Order([50], seed)[range(at, at + 50)] for seed, at in [(0, 0), (0, 50), (1, 0)]]
+    assert len(np.unique(orders, axis=0)) == 3
+
+
+def test_data_sorted_by_class_give_mixed_batches_from_few_shards():
+    shards = Order([100] * 1000, seed=0)[range(6000)][:, 0]
+    assert len(set(shards)) <= WINDOW_SHARDS
+    assert min(len(set(batch // 100)) for batch in shards.reshape(-1, 60)) >= 8
