@@ -1,12 +1,14 @@
 """The `tessera` command. Commands import their work when they run, so `--help` is instant."""
 
+import signal
 import sys
 
 import typer
 
-from flows.cli import data
+from flows.cli import data, generate, train
 from infra import telemetry
-from infra.errors import UserError
+from infra.errors import InterruptedRunError, UserError
+from models.config import ModelError
 
 app = typer.Typer(
     help="Turn captioned images into a registered text-to-image model.",
@@ -14,13 +16,16 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.add_typer(data.app)
+for commands in (train, generate, data):
+    app.add_typer(commands.app)
 
 
 def main() -> None:
     telemetry.switch_off()
+    # An exception, so that what was started is stopped and training saves a checkpoint.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
-    except UserError as error:
+    except (UserError, ModelError, InterruptedRunError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, InterruptedRunError) else 2)

@@ -1,6 +1,10 @@
 """What every command shares. Like all of `flows.cli`, it imports nothing slow at the top."""
 
 import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,3 +18,11 @@ SetOption = Annotated[
 
 def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result, allow_nan=False))
+
+
+def program(name: str) -> str:
+    """How to call one of this environment's programs, whether or not it is activated."""
+    path = Path(sys.executable).with_name(name)
+    if not path.exists() or shutil.which(name) == str(path):
+        return name
+    return shlex.quote(str(path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path))

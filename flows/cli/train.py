@@ -1,0 +1,89 @@
+"""Commands that train a model."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from flows.cli.common import JsonFlag, SetOption, print_json, program
+
+app = typer.Typer()
+
+ConfigArgument = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A recipe, such as small, or a config file.")
+]
+DataOption = Annotated[
+    str | None, typer.Option(metavar="SOURCE", help="The captioned images: a folder, glob or URL.")
+]
+
+
+@app.command()
+def run(
+    config: ConfigArgument,
+    data: DataOption = None,
+    name: Annotated[str | None, typer.Option(help="Register the model under this name.")] = None,
+    until: Annotated[
+        str, typer.Option(metavar="STAGE", help="Stop after this stage.")
+    ] = "register",
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Shard, train, evaluate and register. Run it again to resume."""
+    result = _run_pipeline(config, data, name, overrides or [], until)
+    if as_json:
+        print_json(result)
+        return
+    from infra.manifest import Manifest
+
+    last = list(result["stages"].values())[-1]
+    if "evaluate" in result["stages"]:
+        evaluation = Manifest.load(result["stages"]["evaluate"]["uri"])
+        print(f"Samples: {evaluation.files['samples.png'].url}")
+    if result["model"]:
+        print(f"Model:   {result['model']}{' (now the champion)' * result['promoted']}")
+        print(f'Next:    {program("tessera")} generate {result["model"]} "a prompt"')
+    else:
+        print(f"Output:  {last['uri']}")
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the pictures.")] = Path("samples"),
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a model on drawn shapes in a few minutes, and show what it learned."""
+    result = _run_pipeline("demo", None, None, overrides or [], "register")
+
+    from tasks.demo.show import show
+
+    result |= show(result["model"], out)
+    if as_json:
+        print_json(result)
+        return
+    from infra.tracking import tracking_uri
+
+    trained, held_out = (result["correct"][pairs] for pairs in ("trained", "held_out"))
+    print(
+        f"\nRight colour and shape: {trained:.0%} of samples, and {held_out:.0%} for pairs never "
+        f"seen in training.\nThe pictures are in {result['sheet']}\n\nTry next:\n"
+        f'  {program("tessera")} generate {result["model"]} "a purple diamond" -n 8\n'
+        f"  {program('tessera')} run small --data FOLDER_OF_YOUR_PICTURES\n"
+        f"  {program('mlflow')} ui --backend-store-uri {tracking_uri()}"
+    )
+
+
+def _run_pipeline(
+    config: str, data: str | None, name: str | None, overrides: list[str], until: Any
+) -> dict[str, Any]:
+    from flows.config import load_config
+    from flows.preflight import check
+    from infra.services import prefect_api
+
+    # The flow does the same, but only after Prefect has taken seconds to start.
+    check(load_config(config, data, name, overrides), until)
+    with prefect_api():
+        from flows.pipeline import allowing_pipes, pipeline
+
+        with allowing_pipes(any("pipe:" in typed for typed in [data or "", *overrides])):
+            return pipeline(config, data, name, overrides, until)

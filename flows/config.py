@@ -1,0 +1,103 @@
+"""The run configuration: the YAML schema and the `--set` keys."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+import yaml
+
+from flows import settings
+from infra import storage
+from infra.compute import ComputeConfig
+from infra.errors import UserError
+from models.config import SamplingConfig
+from tasks.config import DalleSettings, EvaluateConfig, VaeSettings
+from tasks.data.config import DataConfig
+
+_RECIPES = Path(__file__).with_name("recipes")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+class RunConfig(pydantic.BaseModel):
+    model_config = settings.STRICT
+
+    name: str = "tessera"
+    """The name of the registered model and of its MLflow experiment."""
+    seed: int = pydantic.Field(default=0, ge=0)
+    """Seeds the first weights, the order of samples and all noise."""
+    storage: str | None = None
+    """Any fsspec URL for what the run makes. By default, `storage` in `TESSERA_HOME`."""
+    data: DataConfig = DataConfig()
+    """The pictures and captions."""
+    vae: VaeSettings = VaeSettings()
+    """The picture tokenizer."""
+    dalle: DalleSettings = DalleSettings()
+    """The transformer."""
+    sampling: SamplingConfig = SamplingConfig()
+    """How the model draws in previews, in evaluation, and by default once registered."""
+    evaluate: EvaluateConfig = EvaluateConfig()
+    """What is measured and shown after training."""
+    compute: ComputeConfig = ComputeConfig()
+    """Where training runs."""
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if not _NAME.fullmatch(self.name):
+            raise ValueError(
+                f"The name {self.name!r} should be letters, digits, dots, dashes and underscores."
+            )
+        size, step = self.data.image_size, self.vae.model.reduction
+        if size % step and not self.vae.reuse:
+            raise ValueError(
+                f"data.image_size is {size}, but the VAE makes a token of every {step} pixels "
+                f"each way. Use a multiple of {step}, such as {-(-size // step) * step}."
+            )
+        return self
+
+    @property
+    def root(self) -> str:
+        return storage.absolute(self.storage or str(storage.home() / "storage"))
+
+
+def recipes() -> list[str]:
+    return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
+
+
+def load_config(
+    config: str, data: str | None = None, name: str | None = None, overrides: Sequence[str] = ()
+) -> RunConfig:
+    """`config` is a recipe's name or a YAML file. The other arguments are laid over it."""
+    values = _read(config)
+    if data:
+        values = settings.merge(values, {"data": {"source": data}})
+    if name:
+        values["name"] = name
+    return settings.build(RunConfig, values, overrides)
+
+
+def _read(config: str) -> dict[str, Any]:
+    url = str(_RECIPES / f"{config}.yaml") if config in recipes() else storage.absolute(config)
+    try:
+        values = yaml.safe_load(storage.read_bytes(url))
+    except (FileNotFoundError, IsADirectoryError):
+        near = "".join(
+            f" Did you mean {n}?" for n in difflib.get_close_matches(config, recipes(), 1)
+        )
+        raise UserError(
+            f"{config} is neither a file nor a recipe ({', '.join(recipes())}).{near} Data are "
+            "given with --data."
+        ) from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{config} is not valid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{config} should hold settings such as `name: birds`, one to a line.")
+    # A heading with everything under it commented out reads as null.
+    values = {key: value for key, value in values.items() if value is not None}
+    base = values.pop("recipe", None)
+    if base is not None and base not in recipes():
+        raise UserError(f"{config} builds on {base!r}, but the recipes are {', '.join(recipes())}.")
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(url).stem).strip("_.-") or "tessera"
+    return settings.merge(_read(base) if base else {}, {"name": stem} | values)

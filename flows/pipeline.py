@@ -1,0 +1,104 @@
+"""The main flow: captioned images in, a registered model out."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from prefect import flow
+
+from flows.config import RunConfig, load_config
+from flows.preflight import Stage, check
+from flows.report import run_report
+from infra import tracking
+from infra.manifest import digest
+from tasks.data.shards import ShardSet
+from tasks.encode import encode
+from tasks.evaluate import evaluate
+from tasks.jobs.targets import create_target
+from tasks.keys import keyed
+from tasks.register import register
+from tasks.reporting import publish_markdown
+from tasks.shard import shard
+from tasks.stage import Context, StageResult
+from tasks.train_dalle import train_dalle
+from tasks.train_vae import train_vae
+
+# Not a parameter, since anyone who can fill in the Prefect form can choose those.
+_pipes_allowed = contextvars.ContextVar("pipes_allowed", default=False)
+
+
+@contextlib.contextmanager
+def allowing_pipes(allowed: bool) -> Iterator[None]:
+    token = _pipes_allowed.set(allowed)
+    try:
+        yield
+    finally:
+        _pipes_allowed.reset(token)
+
+
+@flow(name="pipeline", persist_result=False)
+def pipeline(
+    config: str = "small",
+    data: str | None = None,
+    name: str | None = None,
+    overrides: list[str] | None = None,
+    until: Stage = "register",
+) -> dict[str, Any]:
+    """Train a text-to-image model and register it. Finished stages are not done again.
+
+    Args:
+        config: A recipe's name, or the path or URL of a YAML file.
+        data: The captioned images: a folder, file, glob or URL.
+        name: The name to register the model under. By default, that of the config.
+        overrides: Settings to change, each as KEY=VALUE.
+        until: The last stage to run.
+    """
+    run = load_config(config, data, name, overrides or [])
+    check(run, until)
+    result: dict[str, Any] = {"model": None, "promoted": False}
+    stages: dict[str, StageResult] = {}
+    with contextlib.ExitStack() as resources:
+        for stage, outcome in _stages(run, resources, result):
+            stages[stage] = outcome
+            if stage == until:
+                break
+    result["stages"] = {stage: dataclasses.asdict(each) for stage, each in stages.items()}
+    publish_markdown("report", run_report(run.name, result))
+    return result
+
+
+def _stages(
+    run: RunConfig, resources: contextlib.ExitStack, result: dict[str, Any]
+) -> Iterator[tuple[Stage, StageResult]]:
+    """Run each stage when it is asked for. Registration is noted in `result`."""
+    shards = shard(run.data, run.root, _pipes_allowed.get())
+    yield "shard", shards
+    mlflow_run = resources.enter_context(_open_tracking(run, ShardSet.open(shards.uri)))
+    target = resources.enter_context(contextlib.closing(create_target(run.compute)))
+    context = Context(run.name, run.root, run.seed, target, mlflow_run)
+    vae = train_vae(context, shards.uri, run.vae)
+    yield "train_vae", vae
+    tokens = encode(context, shards.uri, vae.uri)
+    yield "encode", tokens
+    dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, run.evaluate, run.sampling)
+    yield "train_dalle", dalle
+    sources = {"dalle": dalle.uri, "vae": vae.uri, "tokens": tokens.uri}
+    yield "evaluate", evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
+    registration = register(context, dalle.uri, run.sampling)
+    result.update(model=registration.model, promoted=registration.promoted)
+    yield "register", registration.stage
+
+
+@contextlib.contextmanager
+def _open_tracking(run: RunConfig, shards: ShardSet) -> Iterator[tracking.Run]:
+    """One MLflow run for one request, however often it is interrupted or repeated."""
+    settings = [keyed(each) for each in (run.vae, run.dalle, run.sampling, run.evaluate)]
+    key = digest([shards.pixels_digest, shards.captions_digest, run.seed, settings])
+    values = run.model_dump(mode="json")
+    with tracking.open_run(run.name, key, values) as mlflow_run:
+        mlflow_run.file("", "config.yaml", yaml.safe_dump(values, sort_keys=False).encode())
+        mlflow_run.metrics("data", shards.manifest.metrics)
+        yield mlflow_run

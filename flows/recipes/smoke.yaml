@@ -1,0 +1,12 @@
+# Seconds of training, to see that every stage runs. The model learns next to nothing.
+data:
+  source: demo:shapes
+  image_size: 32
+vae:
+  model: {stages: [[1, 16], [2, 32]], stack_factor: 2, levels: [5, 5, 5]}
+  train: {steps: 40, batch_size: 16, lr: 3.0e-3, log_every: 10, eval_samples: 32}
+dalle:
+  model: {width: 64, num_layers: 2, num_heads: 4}
+  text: {vocab_size: 512, max_tokens: 32}
+  train: {steps: 40, batch_size: 16, lr: 3.0e-3, log_every: 10, eval_samples: 32}
+evaluate: {samples_per_prompt: 4, max_samples: 128}

@@ -1,0 +1,34 @@
+"""The Markdown report on a pipeline run's page."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from infra.progress import clock
+from tasks.reporting import figure
+
+_FIGURES = {
+    "psnr": ("PSNR (dB)", "How faithfully the VAE gives pictures back. Higher is better."),
+    "ssim": ("SSIM", "The same for structure, up to 1."),
+    "code_usage": ("Code usage", "The share of the VAE's codes that held-out pictures use."),
+    "image_loss": ("Image loss", "Nats for each picture token. Lower is better."),
+    "shuffled_loss": ("With shuffled captions", "The same, each picture given another's caption."),
+    "caption_gain": ("Caption gain", "The difference. At 0, the model ignores its captions."),
+}
+
+
+def run_report(name: str, result: Mapping[str, Any]) -> str:
+    stages = result["stages"]
+    lines = [f"# `{name}`", ""]
+    if result["model"]:
+        decision = ", which is now the champion" if result["promoted"] else ""
+        lines += [f"The model is `{result['model']}`{decision}. To draw with it:", ""]
+        lines += [f'    tessera generate {result["model"]} "a prompt"', ""]
+    metrics = {key: value for stage in stages.values() for key, value in stage["metrics"].items()}
+    if rows := [(*text, figure(metrics[key])) for key, text in _FIGURES.items() if key in metrics]:
+        lines += ["## On held-out data", "", "| Figure | Value | Meaning |", "|---|---|---|"]
+        lines += [f"| {label} | {value} | {meaning} |" for label, meaning, value in rows]
+    lines += ["", "## Stages", "", "| Stage | Status | Time | Output |", "|---|---|---|---|"]
+    for stage, each in stages.items():
+        uri = each["uri"].replace("`", "%60").replace("|", "%7C")
+        lines.append(f"| `{stage}` | {each['status']} | {clock(each['seconds'])} | `{uri}` |")
+    return "\n".join(lines)

@@ -1,0 +1,111 @@
+"""The MLflow model registry."""
+
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from infra import storage, tracking
+from infra.errors import UserError
+from infra.manifest import digest
+
+CHAMPION = "champion"
+_URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<number>\d+))")
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    number: int
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.number}"
+
+
+def is_registry_uri(uri: str) -> bool:
+    return uri.startswith("models:")
+
+
+def resolve(uri: str) -> Version:
+    """The version that `models:/NAME@ALIAS` or `models:/NAME/NUMBER` means now."""
+    match = _URI.fullmatch(uri)
+    if match is None:
+        raise UserError(f"{uri} should look like models:/NAME@{CHAMPION} or models:/NAME/3.")
+    name, client = match["name"], tracking.client()
+    if match["alias"]:
+        found = _or_none(lambda: client.get_model_version_by_alias(name, match["alias"]))
+    else:
+        found = _or_none(lambda: client.get_model_version(name, match["number"]))
+    if found is None:
+        names = ", ".join(model.name for model in client.search_registered_models(max_results=20))
+        raise UserError(
+            f"The registry has no {uri}. Its models are: {names or 'none yet'}. TESSERA_HOME and "
+            "MLFLOW_TRACKING_URI choose the registry."
+        )
+    return Version(name, int(found.version))
+
+
+def find(name: str, key: str) -> Version | None:
+    """The version that was registered under `key`."""
+    query = f"name = '{name}' and tags.`{tracking.KEY_TAG}` = '{key}'"
+    found = tracking.client().search_model_versions(query)
+    return Version(name, int(found[0].version)) if found else None
+
+
+def add(name: str, key: str, folder: Path, run: tracking.Run, tags: Mapping[str, str]) -> Version:
+    """Register a saved MLflow model. Hold `tracking.lock()` from `find` until this returns."""
+    client = tracking.client()
+    experiment_id = client.get_run(run.id).info.experiment_id
+    model = client.create_logged_model(experiment_id, name.replace(".", "_"), run.id)
+    client.log_model_artifacts(model.model_id, str(folder))
+    client.finalize_logged_model(model.model_id, "READY")
+    if _or_none(lambda: client.get_registered_model(name)) is None:
+        client.create_registered_model(name)
+    tags = {**tags, tracking.KEY_TAG: key}
+    version = client.create_model_version(
+        name, model.artifact_location, run.id, tags, model_id=model.model_id
+    )
+    return Version(name, int(version.version))
+
+
+def tags(version: Version) -> dict[str, str]:
+    return tracking.client().get_model_version(version.name, str(version.number)).tags
+
+
+def set_tag(version: Version, name: str, value: str) -> None:
+    tracking.client().set_model_version_tag(version.name, str(version.number), name, value)
+
+
+def promote(version: Version) -> None:
+    tracking.client().set_registered_model_alias(version.name, CHAMPION, str(version.number))
+
+
+def download(version: Version) -> Path:
+    """A local folder with the version's MLflow model. A remote one is downloaded once."""
+    from mlflow.artifacts import download_artifacts
+
+    source = tracking.client().get_model_version_download_uri(version.name, str(version.number))
+    if source.startswith(("/", "file:")):
+        return Path(download_artifacts(source))
+    folder = storage.home() / "cache" / "models" / digest([tracking.tracking_uri(), source])
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+            uri, part = tracking.tracking_uri(), f"{temporary}/part"
+            Path(download_artifacts(source, dst_path=part, tracking_uri=uri)).rename(folder)
+    return folder
+
+
+def _or_none(get: Callable[[], Any]) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return get()
+    except MlflowException as error:
+        # A missing alias is reported as an invalid parameter.
+        if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            return None
+        raise

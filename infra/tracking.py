@@ -1,0 +1,145 @@
+"""MLflow runs: in SQLite under `TESSERA_HOME`, or on the server at `MLFLOW_TRACKING_URI`."""
+
+import contextlib
+import functools
+import logging
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from infra import storage, telemetry
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+KEY_TAG = "tessera.key"
+_MAX_PARAMETER_LENGTH = 6000
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or _embedded_uri()
+
+
+def _embedded_uri() -> str:
+    return f"sqlite:///{storage.home() / 'mlflow.db'}"
+
+
+def client() -> "MlflowClient":
+    return _client(tracking_uri())
+
+
+def lock() -> FileLock:
+    """Held by whoever on this machine looks for something in MLflow in order to create it."""
+    storage.home().mkdir(parents=True, exist_ok=True)
+    return FileLock(storage.home() / "mlflow.lock", is_singleton=True)
+
+
+@functools.cache
+def _client(uri: str) -> "MlflowClient":
+    telemetry.switch_off()
+    from mlflow import MlflowClient
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    for name in ("mlflow", "alembic"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with lock():
+        database = storage.home() / "mlflow.db"
+        if uri == _embedded_uri() and not database.exists():
+            # Made aside, since a database whose creation was cut short can never be opened.
+            with storage.replacing(database) as temporary:
+                artifacts = (storage.home() / "artifacts").as_uri()
+                SqlAlchemyStore(f"sqlite:///{temporary}", artifacts).engine.dispose()
+        return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+
+
+@dataclass(frozen=True)
+class Run:
+    """An MLflow run. Logging the same thing again, as a resumed flow does, adds nothing."""
+
+    id: str
+
+    def metrics(self, prefix: str, values: Mapping[str, float]) -> None:
+        logged = client().get_run(self.id).data.metrics
+        new = {name: v for name, v in values.items() if logged.get(f"{prefix}/{name}") != v}
+        self._log(prefix, [new | {"step": 0}])
+
+    def curves(self, prefix: str, points: Sequence[Mapping[str, float]]) -> None:
+        """Log those points, each with a `step`, that come after the last one logged."""
+        tag = f"tessera.logged.{prefix}"
+        last = int(client().get_run(self.id).data.tags.get(tag, -1))
+        if new := [point for point in points if point["step"] > last]:
+            self._log(prefix, new)
+            client().set_tag(self.id, tag, new[-1]["step"])
+
+    def file(self, folder: str, name: str, content: bytes) -> None:
+        with tempfile.TemporaryDirectory() as temporary:
+            Path(temporary, name).write_bytes(content)
+            client().log_artifact(self.id, str(Path(temporary, name)), folder or None)
+
+    def file_names(self, folder: str) -> set[str]:
+        return {Path(each.path).name for each in client().list_artifacts(self.id, folder)}
+
+    def _log(self, prefix: str, points: Sequence[Mapping[str, float]]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(f"{prefix}/{name}", value, now, int(point["step"]))
+            for point in points
+            for name, value in point.items()
+            if name != "step" and math.isfinite(value)
+        ]
+        client().log_batch(self.id, metrics)
+
+
+@contextlib.contextmanager
+def open_run(experiment: str, key: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
+    """The run for `key`, new or continued. Nested parameters are logged under dotted names."""
+    from mlflow.entities import Param
+
+    mlflow = client()
+    with lock():
+        experiment_id = _experiment_id(experiment)
+        found = mlflow.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)
+        run = found[0] if found else mlflow.create_run(experiment_id, tags={KEY_TAG: key})
+        if not run.data.params:
+            flat = [Param(k, str(v)[:_MAX_PARAMETER_LENGTH]) for k, v in _flatten(parameters)]
+            mlflow.log_batch(run.info.run_id, params=flat)
+    mlflow.update_run(run.info.run_id, "RUNNING")
+    status = "KILLED"
+    try:
+        yield Run(run.info.run_id)
+        status = "FINISHED"
+    except Exception:
+        status = "FAILED"
+        raise
+    finally:
+        # The client would print links to stdout, which is for results.
+        with contextlib.redirect_stdout(None):
+            mlflow.set_terminated(run.info.run_id, status)
+
+
+def _experiment_id(name: str) -> str:
+    experiment = client().get_experiment_by_name(name)
+    if experiment is None:
+        local = tracking_uri().startswith("sqlite:")  # MLflow would use the working folder.
+        artifacts = (storage.home() / "artifacts" / name).as_uri() if local else None
+        return client().create_experiment(name, artifacts)
+    if experiment.lifecycle_stage == "deleted":  # Its name cannot be used by a new one.
+        client().restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

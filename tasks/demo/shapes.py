@@ -1,0 +1,81 @@
+"""Captioned shapes, drawn on the spot.
+
+Places differ by whole tokens of the demo's VAE, and there are few sizes. That keeps the variety
+within what a few minutes of training can learn cleanly.
+"""
+
+import itertools
+import json
+import math
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from infra import storage
+from infra.images import encode_png
+
+SOURCE = "demo:shapes"
+SIDE = 48
+COLOURS = {
+    "red": (220, 40, 40),
+    "orange": (245, 140, 20),
+    "yellow": (235, 215, 30),
+    "green": (40, 165, 70),
+    "blue": (40, 90, 220),
+    "purple": (150, 60, 190),
+}
+_ARM = 0.36
+_CROSS_CORNER = [(1, -_ARM), (1, _ARM), (_ARM, _ARM)]
+OUTLINES = {
+    "circle": [(math.cos(n * math.tau / 96), math.sin(n * math.tau / 96)) for n in range(96)],
+    "square": [(-1, -1), (1, -1), (1, 1), (-1, 1)],
+    "triangle": [(0, -1), (1, 1), (-1, 1)],
+    "diamond": [(0, -1), (1, 0), (0, 1), (-1, 0)],
+    "cross": [
+        ((turned := complex(x, y) * 1j**quarter).real, turned.imag)
+        for quarter in range(4)
+        for x, y in _CROSS_CORNER
+    ],
+}
+HELD_OUT = (("red", "triangle"), ("green", "circle"), ("blue", "cross"))
+"""Pairs that are never drawn, to see whether a model can combine what it learned apart."""
+TRAINED = tuple(pair for pair in itertools.product(COLOURS, OUTLINES) if pair not in HELD_OUT)
+
+_CENTRES = (16, 24, 32)
+_RADII = (11, 15)
+_VERSION = 1  # Raise it when the pictures change.
+_OVERSAMPLING = 4
+
+
+def caption(colour: str, shape: str) -> str:
+    return f"{'an' if colour[0] in 'aeiou' else 'a'} {colour} {shape}"
+
+
+def coverage(shape: str, x: float, y: float, radius: float, side: int = SIDE) -> np.ndarray:
+    """[side, side]: how much of each pixel the shape covers, from 0 to 1."""
+    scale = _OVERSAMPLING
+    mask = Image.new("L", (side * scale, side * scale))
+    reach = radius * scale - 0.5  # Pillow's coordinates name pixel centres.
+    middle = x * scale - 0.5, y * scale - 0.5
+    points = [(middle[0] + reach * a, middle[1] + reach * b) for a, b in OUTLINES[shape]]
+    ImageDraw.Draw(mask).polygon([(round(a), round(b)) for a, b in points], fill=255)
+    return np.asarray(mask.reduce(scale)) / 255
+
+
+def draw(colour: str, shape: str, x: float, y: float, radius: float) -> np.ndarray:
+    cover = coverage(shape, x, y, radius)[..., None]
+    return (cover * COLOURS[colour] + (1 - cover) * 255).round().astype(np.uint8)
+
+
+def write_dataset(parent: str) -> str:
+    """Write the pictures into a folder under `parent`, unless they are there, and return it."""
+    folder = storage.join(parent, f"shapes-{_VERSION}")
+    captions = storage.join(folder, "captions.jsonl")
+    if not storage.exists(captions):
+        lines = []
+        for (colour, shape), *place in itertools.product(TRAINED, _CENTRES, _CENTRES, _RADII):
+            name = "-".join(map(str, [colour, shape, *place])) + ".png"
+            storage.write_bytes(storage.join(folder, name), encode_png(draw(colour, shape, *place)))
+            lines.append(json.dumps({"image_path": name, "caption": caption(colour, shape)}))
+        storage.write_bytes(captions, "\n".join([*lines, ""]).encode())
+    return folder

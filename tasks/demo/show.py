@@ -1,0 +1,29 @@
+"""The demo's last step: draw every pair, check the pictures, and put some on a sheet."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tasks.demo import shapes
+from tasks.demo.checker import read_picture
+from tasks.gallery import Gallery
+from tasks.stored_models import find_model
+
+_SAMPLES_PER_PAIR = 12
+_SHOWN_PER_PAIR = 4
+
+
+def show(model: str, folder: Path) -> dict[str, Any]:
+    bundle, gallery = find_model(model).open(), Gallery(folder, model)
+    correct = {}
+    for group, pairs in {"trained": shapes.TRAINED, "held_out": shapes.HELD_OUT}.items():
+        verdicts = []
+        for seed, pair in enumerate(pairs):  # A seed each: one seed gives all the same places.
+            prompt = shapes.caption(*pair)
+            images = bundle.generate(prompt, _SAMPLES_PER_PAIR, seed=seed)
+            verdicts += [read_picture(np.asarray(i.convert("RGB"))).shows(*pair) for i in images]
+            note = " (never seen in training)" * (group == "held_out")
+            gallery.show(prompt + note, images[:_SHOWN_PER_PAIR])
+        correct[group] = float(np.mean(verdicts))
+    return {"correct": correct, "sheet": str(gallery.write_sheet().absolute())}

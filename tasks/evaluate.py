@@ -1,0 +1,52 @@
+"""The evaluate stage: figures and pictures from held-out data."""
+
+import dataclasses
+import logging
+
+from infra.manifest import Manifest
+from models.config import SamplingConfig
+from tasks.bundles import content_digest, select
+from tasks.config import DalleSettings, EvaluateConfig
+from tasks.jobs.launch import run_job
+from tasks.keys import keyed
+from tasks.reporting import publish_picture, say
+from tasks.stage import Context, StageResult, Stopwatch, stage_task
+
+_VERSION = 1
+_PICTURES = {
+    "samples": "What the model draws for each prompt",
+    "reconstructions": "Held-out pictures above what the VAE makes of them",
+}
+
+
+@stage_task
+def evaluate(
+    context: Context,
+    sources: dict[str, str],
+    settings: DalleSettings,
+    config: EvaluateConfig,
+    sampling: SamplingConfig,
+) -> StageResult:
+    """`sources` has the URIs of the "dalle", the "vae" and the "tokens"."""
+    stopwatch = Stopwatch("evaluate")
+    dalle, tokens = Manifest.load(sources["dalle"]), Manifest.load(sources["tokens"])
+    parts = {"stage": settings, "evaluate": config, "sampling": sampling}
+    job = context.job(
+        "evaluation",
+        _VERSION,
+        inputs={"model": content_digest(select(dalle.files)), "tokens": tokens.key},
+        settings={"evaluate": keyed(config), "sampling": keyed(sampling)},
+        sources=sources,
+        config={name: dataclasses.asdict(part) for name, part in parts.items()},
+    )
+    output, ran = run_job(job, "Evaluating", context.target, context.tracking)
+    for name, description in _PICTURES.items():
+        publish_picture(name, output.files[f"{name}.png"].read(), description)
+    result = stopwatch.result(output, ran, "image_loss", "caption_gain")
+    if output.metrics["caption_gain"] <= 0:
+        say(
+            "The model does as well with shuffled captions, so it is not using them. Train it "
+            "for longer, and check that the captions describe their pictures.",
+            logging.WARNING,
+        )
+    return result

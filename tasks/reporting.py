@@ -1,0 +1,64 @@
+"""Telling people how a stage is going, on the terminal and on the Prefect run's page."""
+
+import base64
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Mapping
+
+from prefect import artifacts
+from prefect.context import FlowRunContext
+from prefect.logging import get_run_logger
+
+from infra.progress import Progress, console, progress_bar
+
+_SECONDS_BETWEEN_UPDATES = 5
+
+
+def say(message: str, level: int = logging.INFO) -> None:
+    console.print(message, style="yellow" if level > logging.INFO else None)
+    if FlowRunContext.get():
+        get_run_logger().log(level, message)
+
+
+@contextlib.contextmanager
+def stage_progress(label: str) -> Iterator[Progress]:
+    """A progress bar in both places. Prefect's appears once there is progress to show."""
+    artifact, updated = None, 0.0
+
+    def report(done: int, total: int | None, note: str = "") -> None:
+        nonlocal artifact, updated
+        bar(done, total, note)
+        if total and FlowRunContext.get() and time.monotonic() > updated + _SECONDS_BETWEEN_UPDATES:
+            updated, percent = time.monotonic(), min(100.0, 100 * done / total)
+            if artifact is None:
+                artifact = artifacts.create_progress_artifact(percent, description=label)
+            else:
+                artifacts.update_progress_artifact(artifact, percent)
+
+    with progress_bar(label) as bar:
+        yield report
+    if artifact is not None:
+        artifacts.update_progress_artifact(artifact, 100.0)
+
+
+def publish_markdown(key: str, markdown: str) -> None:
+    """`key` is lower-case letters, digits and dashes."""
+    if FlowRunContext.get():
+        artifacts.create_markdown_artifact(markdown, key=key)
+
+
+def publish_picture(key: str, png: bytes, description: str) -> None:
+    """The picture travels inside the artifact, since a browser may not reach the storage."""
+    if FlowRunContext.get():
+        url = "data:image/png;base64," + base64.b64encode(png).decode()
+        artifacts.create_image_artifact(url, key=key, description=description)
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value == round(value) or abs(value) >= 1000 else f"{value:.4g}"
+
+
+def figures(metrics: Mapping[str, float], *names: str) -> str:
+    """Those of the named metrics that there are, as one line of text."""
+    return ", ".join(f"{n.replace('_', ' ')} {figure(metrics[n])}" for n in names if n in metrics)

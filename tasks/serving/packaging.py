@@ -1,0 +1,86 @@
+"""Saving a bundle as an MLflow model that runs without Tessera."""
+
+import base64
+import re
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infra.images import encode_png
+from infra.manifest import File, digest
+from tasks.bundles import BUNDLE_IN_MODEL, write_bundle
+
+_REQUIREMENTS = ("mlflow", "numpy", "pandas", "pillow", "safetensors", "tokenizers", "torch")
+_ROOT = Path(__file__).parents[2]
+
+
+def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: Path) -> Path:
+    """Returns the model's folder, inside `scratch`. No weights are loaded and nothing pickled."""
+    import mlflow.pyfunc
+
+    bundle, model = scratch / Path(BUNDLE_IN_MODEL).name, scratch / "model"
+    write_bundle(files, sampling, bundle)
+    package = _write_code(scratch)
+    signature, example = _interface(sampling) if "transformer.json" in files else _vae_interface()
+    mlflow.pyfunc.save_model(
+        model,
+        loader_module=f"{package.name}.pyfunc",
+        data_path=str(bundle),
+        code_paths=[str(package)],
+        signature=signature,
+        input_example=example,
+        # A local label such as +cpu names a build that a package index does not have.
+        pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
+    )
+    return model
+
+
+def _write_code(scratch: Path) -> Path:
+    """Copy the code into a package named after its content.
+
+    It then clashes neither with a user's `models.py` nor with another version in one process.
+    """
+    paths = [*(_ROOT / "models").glob("*.py"), _ROOT / "infra" / "images.py"]
+    code = {path.relative_to(_ROOT).as_posix(): path.read_text("utf-8") for path in paths}
+    loader = Path(__file__).with_name("pyfunc.py").read_text("utf-8")
+    code["pyfunc.py"] = re.sub(r"^from (models|infra)\b", r"from .\1", loader, flags=re.MULTILINE)
+    code["__init__.py"] = code["infra/__init__.py"] = ""
+    package = scratch / f"tessera_{digest(code)[:12]}"
+    for name, text in code.items():
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        (package / name).write_text(text, "utf-8")
+    return package
+
+
+def _interface(sampling: Mapping[str, Any]) -> tuple[Any, Any]:
+    import pandas as pd
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+    signature = ModelSignature(
+        Schema([ColSpec("string", "prompt"), ColSpec("long", "seed", required=False)]),
+        Schema([ColSpec("string", "prompt"), ColSpec("long", "seed"), ColSpec("string", "image")]),
+        ParamSchema(
+            [
+                ParamSpec("count", "long", 1),
+                ParamSpec("guidance", "double", float(sampling["guidance"])),
+                ParamSpec("temperature", "double", float(sampling["temperature"])),
+                ParamSpec("top_k", "long", sampling["top_k"]),
+                ParamSpec("top_p", "double", float(sampling["top_p"])),
+            ]
+        ),
+    )
+    return signature, pd.DataFrame({"prompt": ["a red circle"], "seed": [0]})
+
+
+def _vae_interface() -> tuple[Any, Any]:
+    import pandas as pd
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, Schema
+
+    schemas = (Schema([ColSpec("string", name)]) for name in ("input_image", "image"))
+    black = base64.b64encode(encode_png(np.zeros((8, 8, 3), np.uint8))).decode()
+    return ModelSignature(*schemas), pd.DataFrame({"input_image": [black]})

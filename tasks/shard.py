@@ -1,0 +1,23 @@
+"""The shard stage: a source becomes WebDataset tars of pictures at the model's size."""
+
+import dataclasses
+
+from infra import storage
+from tasks.data.config import DataConfig
+from tasks.data.report import data_report
+from tasks.data.sharding import shard_dataset
+from tasks.demo import shapes
+from tasks.reporting import publish_markdown, stage_progress
+from tasks.stage import StageResult, Stopwatch, stage_task
+
+
+@stage_task
+def shard(config: DataConfig, root: str, allow_pipe: bool) -> StageResult:
+    stopwatch = Stopwatch("shard")
+    if config.source == shapes.SOURCE:
+        folder = shapes.write_dataset(storage.join(root, "datasets"))
+        config = dataclasses.replace(config, source=folder)
+    with stage_progress("Sharding") as progress:
+        output, ran = shard_dataset(config, root, allow_pipe=allow_pipe, progress=progress)
+    publish_markdown("data-report", data_report(output))
+    return stopwatch.result(output, ran, "read", "kept", "rejected")

@@ -1,0 +1,68 @@
+"""What the pipeline's stages have in common."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+
+from infra.manifest import Manifest, stage_key
+from infra.progress import clock
+from infra.tracking import Run
+from tasks.jobs.job import Job
+from tasks.jobs.targets import Target
+from tasks.reporting import figures, say
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def stage_task(function: Function) -> Task[..., Any]:
+    """Manifests are the cache. Prefect's own would hash every input, and know less."""
+    return task(function, cache_policy=NO_CACHE, persist_result=False)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every stage after sharding is told about the run."""
+
+    name: str
+    root: str
+    seed: int
+    target: Target
+    tracking: Run
+
+    def job(
+        self,
+        kind: str,
+        version: int,
+        inputs: dict[str, str],
+        settings: dict[str, Any],
+        sources: dict[str, str],
+        config: dict[str, Any],
+    ) -> Job:
+        settings, config = settings | {"seed": self.seed}, config | {"seed": self.seed}
+        key = stage_key(kind, version, inputs, settings)
+        return Job(self.root, kind, key, inputs, settings, sources, config, self.target.compute)
+
+
+@dataclass(frozen=True)
+class StageResult:
+    status: Literal["ran", "cached"]
+    uri: str
+    seconds: float
+    metrics: dict[str, float]
+
+
+class Stopwatch:
+    """Times a stage, and announces its result."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage, self._started = stage, time.monotonic()
+
+    def result(self, output: Manifest, ran: bool, *headline: str) -> StageResult:
+        seconds = round(time.monotonic() - self._started, 2)
+        how = f"ran in {clock(seconds)}" if ran else "cached"
+        say(f"{self._stage:<12}{how:<16}{figures(output.metrics, *headline)}".rstrip())
+        return StageResult("ran" if ran else "cached", output.uri, seconds, output.metrics)

@@ -1,0 +1,60 @@
+"""Finding a model by what a user calls it: a registry version, a bundle, or a checkpoint."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from infra import registry, storage
+from infra.errors import UserError
+from infra.manifest import MANIFEST, File, Manifest
+from models.config import SamplingConfig, check_bundle_format
+from tasks.bundles import BUNDLE_IN_MODEL, locator, select
+
+if TYPE_CHECKING:
+    from models.bundle import Bundle
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    uri: str
+    """Pinned: an alias or a folder of checkpoints is resolved to what it means now."""
+    files: dict[str, File]
+    sampling: dict[str, Any]
+
+    def open(self, device: str = "auto") -> "Bundle":
+        from models.bundle import open_bundle
+
+        if "transformer.json" not in self.files:
+            raise UserError(f"{self.uri} is a VAE alone, and has no transformer to draw with.")
+        return open_bundle(locator(self.files), SamplingConfig(**self.sampling), device)
+
+
+def find_model(model: str) -> StoredModel:
+    if registry.is_registry_uri(model):
+        version = registry.resolve(model)
+        return _from_folder(str(registry.download(version) / BUNDLE_IN_MODEL), version.uri)
+    uri = storage.absolute(model)
+    names = storage.list_names(uri)
+    if "bundle.json" in names:
+        return _from_folder(uri, uri)
+    if "MLmodel" in names:
+        return _from_folder(storage.join(uri, BUNDLE_IN_MODEL), uri)
+    steps = [storage.join(uri, name) for name in reversed(names) if name.startswith("step-")]
+    for manifest in filter(None, map(Manifest.find, [uri, *steps])):
+        if "vae.json" not in manifest.files:
+            raise UserError(f"{uri} holds {manifest.kind}, not a model.")
+        sampling = manifest.details.get("sampling", {})
+        return StoredModel(manifest.uri, select(manifest.files), sampling)
+    raise UserError(
+        f"There is no model at {uri}: no bundle.json, {MANIFEST} or finished checkpoint. A "
+        "registered model is written models:/NAME@champion or models:/NAME/3."
+    )
+
+
+def _from_folder(folder: str, uri: str) -> StoredModel:
+    try:
+        contents = storage.read_json(storage.join(folder, "bundle.json"))
+    except FileNotFoundError:
+        raise UserError(f"{uri} is not a Tessera model: it has no bundle.json.") from None
+    check_bundle_format(contents, uri)
+    files = {name: File(storage.join(folder, name), **f) for name, f in contents["files"].items()}
+    return StoredModel(uri, files, contents["sampling"])

@@ -1,0 +1,78 @@
+"""The train_dalle stage: train the transformer on captions and codes."""
+
+import dataclasses
+import json
+import logging
+
+from infra.errors import UserError
+from infra.manifest import Manifest
+from models.config import SamplingConfig, VaeConfig
+from tasks.bundles import content_digest, vae_digest
+from tasks.config import DalleSettings, EvaluateConfig
+from tasks.jobs.job import Job
+from tasks.jobs.launch import run_job
+from tasks.keys import keyed
+from tasks.reporting import say
+from tasks.stage import Context, StageResult, Stopwatch, stage_task
+from tasks.tokenizer import prepare_tokenizer
+
+_VERSION = 1
+
+
+@stage_task
+def train_dalle(
+    context: Context,
+    tokens_uri: str,
+    vae_uri: str,
+    settings: DalleSettings,
+    evaluate: EvaluateConfig,
+    sampling: SamplingConfig,
+) -> StageResult:
+    """`evaluate` and `sampling` shape only the previews."""
+    stopwatch = Stopwatch("train_dalle")
+    tokens, vae = Manifest.load(tokens_uri, "tokens"), Manifest.load(vae_uri, "vae")
+    job = dalle_job(context, tokens, vae, settings, evaluate, sampling)
+    output, ran = run_job(job, "Training the transformer", context.target, context.tracking)
+    return stopwatch.result(output, ran, "loss", "parameters")
+
+
+def dalle_job(
+    context: Context,
+    tokens: Manifest,
+    vae: Manifest,
+    settings: DalleSettings,
+    evaluate: EvaluateConfig,
+    sampling: SamplingConfig,
+) -> Job:
+    if tokens.inputs["vae"] != vae_digest(vae):
+        raise UserError(
+            f"The tokens at {tokens.uri} were made by another VAE than the one at {vae.uri}, "
+            "which would draw nonsense from them. Encode the data with this VAE."
+        )
+    tokenizer = prepare_tokenizer(settings.text, tokens, context.root)
+    if num_cut := tokenizer.metrics["captions_cut"]:
+        limit = settings.text.max_tokens
+        say(f"{num_cut} captions are cut to dalle.text.max_tokens={limit}.", logging.WARNING)
+    description = json.loads(vae.files["vae.json"].read())
+    vae_config = VaeConfig(**description["model"])
+    transformer = {
+        "model": dataclasses.asdict(settings.model),
+        "vocabulary": {
+            "text_size": tokenizer.metrics["vocab_size"],
+            "image_size": vae_config.vocab_size,
+            "grid": description["image"]["size"] // vae_config.reduction,
+        },
+        "max_text_tokens": settings.text.max_tokens,
+        "longest_caption": tokenizer.metrics["longest_caption"],
+        "tasks": ["text_to_image"],
+        "vae": vae_digest(vae),
+    }
+    parts = {"stage": settings, "evaluate": evaluate, "sampling": sampling}
+    return context.job(
+        "dalle",
+        _VERSION,
+        inputs={"tokens": tokens.key, "tokenizer": content_digest(tokenizer.files)},
+        settings=keyed(settings) | {"text": {"max_tokens": settings.text.max_tokens}},
+        sources={"tokens": tokens.uri, "vae": vae.uri, "tokenizer": tokenizer.uri},
+        config={k: dataclasses.asdict(v) for k, v in parts.items()} | {"transformer": transformer},
+    )

@@ -1,0 +1,71 @@
+"""The train_vae stage: train the picture tokenizer, or take one that exists, and assess it."""
+
+import dataclasses
+import json
+
+from infra import storage
+from infra.cache import local_path
+from infra.errors import UserError
+from infra.images import ImagePolicy
+from infra.manifest import Manifest, store
+from tasks.bundles import content_digest, select
+from tasks.config import VaeSettings
+from tasks.data.shards import ShardSet
+from tasks.jobs.job import Job
+from tasks.jobs.launch import run_job
+from tasks.keys import keyed
+from tasks.stage import Context, StageResult, Stopwatch, stage_task
+from tasks.stored_models import find_model
+
+_VERSION = 1
+
+
+@stage_task
+def train_vae(context: Context, shards_uri: str, settings: VaeSettings) -> StageResult:
+    stopwatch = Stopwatch("train_vae")
+    job = vae_job(context, ShardSet.open(shards_uri), settings)
+    label = "Assessing the VAE" if settings.reuse else "Training the VAE"
+    output, ran = run_job(job, label, context.target, context.tracking)
+    result = stopwatch.result(output, ran, "psnr", "ssim", "codes_used")
+    check_codebook(output, settings.min_code_usage)
+    return result
+
+
+def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
+    inputs, sources = {"pixels": shards.pixels_digest}, {"shards": shards.manifest.uri}
+    key_settings = {"model": keyed(settings.model), "train": keyed(settings.train)}
+    if settings.reuse:
+        reused = _copy_in(settings.reuse, shards.policy, context.root)
+        inputs["vae"], sources["reuse"], key_settings = reused.key, reused.uri, {}
+    key_settings["image"] = keyed(shards.policy)
+    config = {"stage": dataclasses.asdict(settings)}
+    return context.job("vae", _VERSION, inputs, key_settings, sources, config)
+
+
+def _copy_in(model: str, policy: ImagePolicy, root: str) -> Manifest:
+    """Copy a model's VAE under the storage root, where jobs can reach it and it cannot vanish."""
+    files = select(find_model(model).files, "vae")
+    image = json.loads(files["vae.json"].read())["image"]
+    if (image["size"], image["channels"]) != (policy.size, policy.channels):
+        raise UserError(
+            f"The VAE of {model} is for other pictures. To reuse it, set "
+            f"data.image_size={image['size']} and data.channels={image['channels']}."
+        )
+    key = content_digest(files)
+    uri = storage.join(root, "reused-vae", key)
+    if found := Manifest.find(uri):
+        return found
+    copies = {name: store(uri, name, local_path(file, verify=True)) for name, file in files.items()}
+    return Manifest(uri, "vae", key, files=copies, details={"origin": model}).commit()
+
+
+def check_codebook(vae: Manifest, min_usage: float) -> None:
+    num_used, usage = vae.metrics["codes_used"], vae.metrics["code_usage"]
+    if min_usage and (num_used < 2 or usage < min_usage):
+        raise UserError(
+            f"The VAE's codebook has collapsed: held-out pictures use {num_used:.0f} codes, "
+            f"{usage:.1%} of those they could, so the transformer was not trained. See "
+            f"{vae.files['reconstructions.png'].url}. Lower vae.train.lr, use "
+            "vae.model.quantizer=fsq or raise vae.model.kl_weight. If the pictures really are "
+            "that plain, set vae.min_code_usage=0."
+        )
