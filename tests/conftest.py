@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from infra import telemetry
+from infra.services import prefect_api
 
 _GUARD = Path(__file__).parent / "guard"
 _SCRATCH = Path(tempfile.mkdtemp(prefix="tessera-tests-"))
@@ -20,6 +21,7 @@ def pytest_configure(config):
         os.environ.pop(name, None)
     os.environ.update(
         TESSERA_HOME=str(_SCRATCH / "home"),
+        PREFECT_HOME=str(_SCRATCH / "prefect"),
         TESSERA_TEST_CONNECTIONS=str(_CONNECTIONS),
         PYTHONPATH=os.pathsep.join(filter(None, [str(_GUARD), os.environ.get("PYTHONPATH")])),
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
@@ -40,3 +42,13 @@ def only_loopback():
     attempts = _CONNECTIONS.read_text()
     _CONNECTIONS.write_text("")
     assert not attempts
+
+
+@pytest.fixture(scope="session")
+def services():
+    """One Prefect server for flows and commands, since starting one takes many seconds.
+
+    `PREFECT_API_URL` names it from then on. MLflow is the SQLite store in `TESSERA_HOME`.
+    """
+    with prefect_api():
+        yield

@@ -1,0 +1,48 @@
+# Every target installs what it needs into .venv. `make install EXTRAS=gcs,tpu` adds extras.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
+
+.PHONY: install demo test lint interop constraints
+
+install: .venv/installed
+ifdef EXTRAS
+	$(INSTALL) -e '.[$(EXTRAS)]'
+endif
+
+demo: .venv/installed
+	$(BIN)/tessera demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+interop: .venv/installed-dev
+	tests/interop/run
+
+# Pins what pyproject.toml has gained, for every platform, and keeps the other pins.
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile -q pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-annotate --no-header -o constraints.txt
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))' || { \
+		echo "Tessera needs Python 3.11 to 3.13, and $(PYTHON) is $$($(PYTHON) -V 2>&1)."; \
+		echo "Get one with 'brew install python@3.12', 'apt install python3.12-venv' or"; \
+		echo "'uv python install 3.12', then run: make $(MAKECMDGOALS) PYTHON=python3.12"; \
+		exit 1; } >&2
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt uv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -e '.[dev]'
+	@touch $@ .venv/installed
