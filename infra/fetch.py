@@ -1,17 +1,59 @@
-"""Reading the files of a dataset, which may lie on a disk, in a bucket, in a zip or on the web."""
+"""Reading the files of a dataset, which may lie on a disk, in a bucket, in a zip or on the web.
+
+A file that is gone raises `FileNotFoundError`. Trouble that may pass is tried again, and then
+raises `UnreachableError`, so that no caller can mistake an outage for a missing file.
+"""
 
 import contextlib
+import functools
+import io
+import itertools
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from typing import IO
+import threading
+import time
+import zipfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 from infra import storage
 from infra.errors import UserError
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 PIPE = "pipe:"
 _ZIP = "zip://"
 _SIGPIPE_STATUSES = (141, -13)
+_PASSING_STATUSES = (408, 425, 429)
+_WAITS = (0.2, 0.5, 1.5, 4.0, 8.0)  # Seconds between tries.
+_LONGEST_WAIT = 60
+_TIMEOUTS = (10, 30)  # Seconds to connect, and between two reads.
+_THREADS = 32
+
+_local = threading.local()
+_archive_lock = threading.Lock()
+
+
+class UnreachableError(UserError):
+    """A server kept failing in a way that says nothing about the file."""
+
+
+class TooLargeError(Exception):
+    """A file has more bytes than the caller allows."""
+
+
+class _BusyError(Exception):
+    def __init__(self, status: int, retry_after: str) -> None:
+        super().__init__(f"HTTP {status}")
+        self.seconds = min(int(retry_after), _LONGEST_WAIT) if retry_after.isdecimal() else 0
+
+
+def is_web(url: str) -> bool:
+    return url[:8].lower().startswith(("http://", "https://"))
 
 
 def member_url(archive: str, member: str) -> str:
@@ -19,16 +61,152 @@ def member_url(archive: str, member: str) -> str:
     return f"{_ZIP}{member}::{archive}"
 
 
+def split_member(url: str) -> tuple[str, str] | None:
+    """The archive and the member in what `member_url` made; None for any other URL."""
+    if not url.startswith(_ZIP):
+        return None
+    member, _, archive = url.removeprefix(_ZIP).rpartition("::")
+    return archive, member
+
+
+def open_archive(url: str) -> zipfile.ZipFile:
+    """A zip, shared and left open: reading its directory costs far more than a member does."""
+    version = Path(url).stat().st_ctime_ns if "://" not in url else 0
+    with _archive_lock:
+        return _open_archive(url, version)
+
+
+def close_archives() -> None:
+    _open_archive.cache_clear()
+
+
+@functools.lru_cache(maxsize=4)
+def _open_archive(url: str, version: int) -> zipfile.ZipFile:
+    return zipfile.ZipFile(url if "://" not in url else _open_file(url))
+
+
+def read_bytes(url: str, max_bytes: int) -> bytes:
+    """A whole file. This never runs a command, so `url` may come from a dataset's rows."""
+
+    def read() -> bytes:
+        if is_web(url):
+            _get(url, file := io.BytesIO(), max_bytes)
+            return file.getvalue()
+        if "://" in url and not split_member(url):
+            data = storage.read_bytes(url)  # One request. Its size was checked in the listing.
+        else:
+            with _open_file(url) as stream:
+                # In pieces, as asking for `max_bytes` at once would allocate that much.
+                pieces = iter(lambda: stream.read(2**16), b"")
+                data = b"".join(itertools.islice(pieces, max_bytes // 2**16 + 1))
+        if len(data) > max_bytes:
+            raise TooLargeError(url)
+        return data
+
+    return retrying(url, read)
+
+
 @contextlib.contextmanager
 def open_stream(url: str) -> Iterator[IO[bytes]]:
     """Open a URL, a member of a zip, or a `pipe:`. The caller has checked that pipes may run."""
-    if url.startswith(PIPE):
-        with _open_pipe(url.removeprefix(PIPE)) as stream:
-            yield stream
-    else:
-        fs, path = storage.filesystem(url)
-        with fs.open(path, "rb") as stream:
-            yield stream
+    opened = _open_pipe(url.removeprefix(PIPE)) if url.startswith(PIPE) else _open_file(url)
+    with opened as stream:
+        yield stream
+
+
+def web_headers(url: str) -> Mapping[str, str]:
+    """The headers that come with a file on the web. Not by HEAD, which signed URLs refuse."""
+
+    def ask() -> Mapping[str, str]:
+        with _request(url) as response:
+            return response.headers
+
+    return retrying(url, ask)
+
+
+def retrying(url: str, attempt: Callable[[], Result]) -> Result:
+    """Call `attempt` until it works, if `url` is remote and the error is of a passing kind."""
+    archive = (split_member(url) or (url,))[0]
+    if "://" not in archive:
+        return attempt()
+    waits = iter(_WAITS)
+    while True:
+        try:
+            return attempt()
+        except (FileNotFoundError, TooLargeError, UserError, zipfile.BadZipFile):
+            raise
+        except PermissionError as error:
+            raise UserError(f"{url} may not be read ({error}). Check your credentials.") from None
+        except Exception as error:  # Each file system has errors of its own.
+            if (wait := next(waits, None)) is None:
+                raise UnreachableError(
+                    f"{url} could not be fetched in {len(_WAITS) + 1} tries ({error}). "
+                    "Run again when it answers: finished shards are kept."
+                ) from None
+            time.sleep(max(wait, error.seconds if isinstance(error, _BusyError) else 0))
+
+
+def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` on threads, for work that waits on a network. It reads only a little ahead."""
+    pool = ThreadPoolExecutor(_THREADS)
+    calls: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            calls.append(pool.submit(function, item))
+            if len(calls) >= 2 * _THREADS:
+                yield calls.popleft().result()
+        while calls:
+            yield calls.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _open_file(url: str) -> IO[bytes]:
+    if "://" not in url:
+        return Path(url).open("rb")
+    if inside := split_member(url):
+        try:
+            return open_archive(inside[0]).open(inside[1])
+        except KeyError:
+            raise FileNotFoundError(url) from None
+    if is_web(url):
+        # Many servers cannot send part of a file, and a copy can be fetched again if it breaks.
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        retrying(url, lambda: _get(url, copy))
+        copy.seek(0)
+        return copy
+    fs, path = storage.filesystem(url)
+    return retrying(url, lambda: fs.open(path, "rb"))
+
+
+def _get(url: str, file: IO[bytes], max_bytes: float = float("inf")) -> None:
+    file.seek(0)
+    file.truncate()
+    with _request(url) as response:
+        if int(response.headers.get("Content-Length", 0)) > max_bytes:
+            raise TooLargeError(url)
+        for piece in response.iter_content(2**16):
+            file.write(piece)
+            if file.tell() > max_bytes:
+                raise TooLargeError(url)
+
+
+def _request(url: str) -> Any:
+    import requests
+
+    if not hasattr(_local, "session"):
+        _local.session = requests.Session()
+        _local.session.headers["User-Agent"] = "tessera-dalle"
+    try:
+        response = _local.session.get(url, stream=True, timeout=_TIMEOUTS)
+    except (ValueError, requests.TooManyRedirects) as error:  # An invalid URL is a ValueError.
+        raise FileNotFoundError(str(error)) from None
+    if (status := response.status_code) >= 400:
+        response.close()
+        if status >= 500 or status in _PASSING_STATUSES:
+            raise _BusyError(status, response.headers.get("Retry-After", ""))
+        raise FileNotFoundError(f"HTTP {status}")
+    return response
 
 
 @contextlib.contextmanager
@@ -39,7 +217,8 @@ def _open_pipe(command: str) -> Iterator[IO[bytes]]:
         ) as process:
             assert process.stdout is not None
             yield process.stdout
-            finished = not process.stdout.read(1)
+            # An archive's reader leaves the padding at its end unread.
+            finished = len(process.stdout.read(2**16)) < 2**16
         # A command whose reader stopped early fails in ways of its own, and that is no fault.
         if finished and process.returncode not in (0, *_SIGPIPE_STATUSES):
             errors.seek(0)

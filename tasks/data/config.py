@@ -49,6 +49,15 @@ class DataConfig:
     caption_template: str | None = None
     """A caption made of columns: "{colour} {title}". Class folders get "a photo of a {label}"."""
 
+    format: str | None = None
+    """The source's format, for a folder that holds several. It is detected without this."""
+
+    encoding: str | None = None
+    """The encoding of text files that are not Unicode, such as cp1251. By default, detected."""
+
+    skip_unreachable: bool = False
+    """Reject an image URL whose server keeps failing, instead of stopping."""
+
     max_caption_length: int = field(default=2000, metadata={"ge": 1})
     """Captions with more characters than this are cut, and counted."""
 

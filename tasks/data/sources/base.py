@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Protocol
 
+from infra import fetch
 from tasks.data.config import DataConfig
 
 # Why something was rejected. `infra.images` adds "not an image".
@@ -28,6 +29,13 @@ NO_CAPTION = "no caption"
 NO_IMAGE = "no image"
 TOO_LARGE = "too large"
 TRUNCATED = "truncated"
+UNREACHABLE = "unreachable"
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif"),
+    *(".jpe", ".ppm", ".pgm", ".jp2"),
+    *(".heic", ".heif", ".jxl", ".svg"),  # These cannot be decoded, and a reject says so.
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +51,6 @@ class SourceFile:
 
     def open(self) -> contextlib.AbstractContextManager[IO[bytes]]:
         """A stream of the content, which can seek unless it comes from a pipe."""
-        from infra import fetch
-
         return fetch.open_stream(self.url)
 
     def read(self) -> bytes:
@@ -105,6 +111,15 @@ class Listing(Protocol):
 
     def beside(self, file: SourceFile, path: str) -> SourceFile | None:
         """The file at `path` from the folder of `file`, in the source or not, if there is one."""
+
+    def candidates(self, file: SourceFile, path: str) -> list[SourceFile]:
+        """What `beside` finds, or else the files that differ only in case or an image suffix."""
+
+    def subfolders(self, file: SourceFile, path: str) -> list[str]:
+        """The names of the first few folders and zips in the folder at `path` from `file`."""
+
+    def note(self, text: str) -> None:
+        """Tell the user of a choice that was made for them, such as a file's encoding."""
 
 
 class Format(Protocol):

@@ -1,0 +1,145 @@
+"""The account of one reading of a dataset: every row, and what became of it."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from infra.cache import local_path
+from infra.manifest import File, Manifest, store
+from tasks.data.config import DataConfig
+from tasks.data.decoding import HASH_DIGITS
+from tasks.data.parts import TABLES, Tar, tars_of
+from tasks.data.rows import stored_captions
+from tasks.data.scratch import insert, printable, rank, read_rows, write_rows
+from tasks.data.sources.base import Container, Record, Reject, SourceFile
+
+# `held_out` marks rows from `eval_source`. A row has a `url` or comes from a container's `unit`.
+# It ends with either a `content` or a `reason`. `parts.TABLES` describes the other three tables.
+_SCHEMA = """
+CREATE TABLE rows (held_out INT, rank INT, place TEXT, name TEXT, captions TEXT, cut INT, grp TEXT,
+    url TEXT, stamp TEXT, size INT, unit TEXT, content TEXT, reason TEXT, detail TEXT);
+CREATE TABLE seen (url TEXT, stamp TEXT, content TEXT, PRIMARY KEY (url, stamp)) WITHOUT ROWID;
+CREATE TABLE packed (unit TEXT, place TEXT, name TEXT, captions TEXT, cut INT, grp TEXT,
+    content TEXT, reason TEXT, detail TEXT);
+CREATE INDEX packed_by_unit ON packed (unit);
+CREATE TABLE contents (content TEXT PRIMARY KEY, picture TEXT, width INT, height INT, tar TEXT,
+    record INT, offset INT, size INT, reason TEXT, detail TEXT) WITHOUT ROWID;
+CREATE VIEW rejects AS
+    SELECT rows.rowid AS number, place, coalesce(rows.reason, contents.reason) AS reason,
+        coalesce(rows.detail, iif(place = name, '', name || ': ') || contents.detail) AS detail
+    FROM rows LEFT JOIN contents USING (content) WHERE picture IS NULL;
+"""
+
+
+class Ledger:
+    def __init__(self, db: sqlite3.Connection, config: DataConfig) -> None:
+        self.db, self.config = db, config
+        db.executescript(_SCHEMA)
+        self.containers: list[tuple[bool, Container]] = []
+        self.tars: dict[str, Tar] = {}
+        """By name, oldest first."""
+        self.formats: list[str] = []
+        self.notes: list[str] = []
+
+    def one(self, query: str, *values: object) -> int:
+        """The single number that a query gives."""
+        return self.db.execute(query, values).fetchone()[0] or 0
+
+    def add_scan(self, items: Iterable[Record | Reject | Container], held_out: bool) -> None:
+        def rows() -> Iterator[tuple[object, ...]]:
+            for item in items:
+                if isinstance(item, Container):
+                    self.containers.append((held_out, item))
+                    continue
+                place = printable(item.where)
+                if isinstance(item, Reject):
+                    reject = item.reason, printable(item.detail)
+                    yield held_out, rank(place), place, place, None, 0, *[None] * 6, *reject
+                    continue
+                file = item.image
+                assert isinstance(file, SourceFile), "Only containers hold an image's bytes."
+                yield (
+                    *(held_out, rank(file.name), place, file.name),
+                    *stored_captions(item.captions, self.config.max_caption_length),
+                    *(item.group, file.url, file.stamp, file.size, None, None, None, None),
+                )
+
+        insert(self.db, "rows", rows())
+
+    def add_packed(self, unit: str, held_out: bool) -> None:
+        """Make rows of a container's records, which `absorb` has loaded."""
+        self.db.create_function("rank_of", 1, rank, deterministic=True)
+        self.db.execute(
+            "INSERT INTO rows SELECT ?, rank_of(name), place, name, captions, cut, grp, NULL, NULL,"
+            " NULL, unit, content, reason, detail FROM packed WHERE unit = ? ORDER BY rowid",
+            [held_out, unit],
+        )
+
+    def keep_lowest_ranks(self, count: int) -> None:
+        """Cut each source down to `count` names. The draw stays put as the data grow."""
+        for held_out in (False, True):
+            self.db.execute(
+                "DELETE FROM rows WHERE held_out = ?1 AND rank >= (SELECT DISTINCT rank FROM rows "
+                "WHERE held_out = ?1 ORDER BY rank LIMIT 1 OFFSET ?2)",
+                [held_out, count],
+            )
+
+    def match_files(self) -> None:
+        """Give each row whose file has been read, with the stamp that it has now, its content."""
+        self.db.execute(
+            "UPDATE rows SET content = (SELECT content FROM seen WHERE seen.url = rows.url "
+            "AND seen.stamp = rows.stamp) WHERE url IS NOT NULL AND content IS NULL"
+        )
+
+    def absorb(self, part: Manifest) -> None:
+        self.tars |= {tar.name: tar for tar in tars_of(part)}
+        for name in TABLES.keys() & part.files.keys():
+            insert(self.db, name, read_rows(local_path(part.files[name], verify=True)))
+
+    def forget(self, lost: set[File]) -> None:
+        """Drop what lay in tars that are gone, so that it is read again."""
+        for tar in [tar for tar in self.tars.values() if tar.file in lost]:
+            del self.tars[tar.name]
+            self.db.execute("DELETE FROM contents WHERE tar = ?", [tar.name])
+        if lost:
+            gone = "content NOT IN (SELECT content FROM contents) AND content IS NOT NULL"
+            self.db.execute(f"DELETE FROM seen WHERE {gone}")
+            self.db.execute(
+                f"DELETE FROM packed WHERE unit IN (SELECT unit FROM packed WHERE {gone})"
+            )
+
+    def write_known(self, path: Path) -> Path | None:
+        """Write the sorted hashes in `contents` as an array, if there are any."""
+        if not (count := self.one("SELECT count(*) FROM contents")):
+            return None
+        with path.open("wb") as file:
+            header = {"descr": f"|S{HASH_DIGITS}", "fortran_order": False, "shape": (count,)}
+            np.lib.format.write_array_header_1_0(file, header)
+            for (content,) in self.db.execute("SELECT content FROM contents ORDER BY content"):
+                file.write(content.encode())
+        return path
+
+    def store_history(self, folder: str, temp: Path, tars: set[str]) -> dict[str, File]:
+        """Store what the next run can build on: all that is known of the pictures in `tars`."""
+        self.db.execute("CREATE TABLE live (tar TEXT PRIMARY KEY)")
+        insert(self.db, "live", ([name] for name in tars))
+        self.db.execute(
+            "DELETE FROM contents WHERE iif(tar IS NULL, content NOT IN "
+            "(SELECT content FROM rows WHERE content IS NOT NULL), tar NOT IN live)"
+        )
+        # Two files can give one sample, and then the second's tar may not be live.
+        usable = "content IN (SELECT content FROM contents)"
+        queries = {
+            "seen": "SELECT DISTINCT url, stamp, content FROM rows "
+            f"WHERE url NOT NULL AND {usable}",
+            "packed": "SELECT * FROM packed WHERE unit IN (SELECT unit FROM rows) AND unit NOT IN "
+            f"(SELECT unit FROM packed WHERE content NOT NULL AND NOT {usable}) ORDER BY rowid",
+            "contents": "SELECT * FROM contents",
+        }
+        paths = {
+            name: write_rows(temp / f"{name}.parquet", TABLES[name], self.db.execute(query))
+            for name, query in queries.items()
+        }
+        return {name: store(folder, path.name, path) for name, path in paths.items()}

@@ -1,0 +1,62 @@
+"""A part is what one unit of work leaves in storage: tars, and tables of what it read.
+
+A source's history has the same form, so a run starts by loading it like any other part.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from infra import fetch, folders
+from infra.manifest import File, Manifest
+
+PART_KIND = "shard-part"
+
+_TEXT, _NUMBER = pa.string(), pa.int64()
+TABLES = {
+    # What a file held when it had this stamp. `content` is a hash of its bytes.
+    "seen": pa.schema({"url": _TEXT, "stamp": _TEXT, "content": _TEXT}),
+    # The records of a container. `captions` is a JSON list.
+    "packed": pa.schema(
+        {"unit": _TEXT, "place": _TEXT, "name": _TEXT, "captions": _TEXT, "cut": _NUMBER}
+        | {"grp": _TEXT, "content": _TEXT, "reason": _TEXT, "detail": _TEXT}
+    ),
+    # What some bytes decoded to: a picture (a hash of its pixels) in a tar, or a reject.
+    "contents": pa.schema(
+        {"content": _TEXT, "picture": _TEXT, "width": _NUMBER, "height": _NUMBER, "tar": _TEXT}
+        | {"record": _NUMBER, "offset": _NUMBER, "size": _NUMBER, "reason": _TEXT, "detail": _TEXT}
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Tar:
+    """`name` is what `contents` calls it. It is given before the tar's hash is known."""
+
+    name: str
+    file: File
+    num_records: int
+
+
+def describe_tars(tars: Iterable[Tar]) -> tuple[dict[str, File], list[dict[str, Any]]]:
+    """The files, and the `tars` detail, for a part's manifest."""
+    tars = list(tars)
+    details = [{"name": tar.name, "records": tar.num_records} for tar in tars]
+    return {tar.name: tar.file for tar in tars}, details
+
+
+def tars_of(part: Manifest) -> list[Tar]:
+    return [Tar(e["name"], part.files[e["name"]], e["records"]) for e in part.details["tars"]]
+
+
+def lost_files(files: Iterable[File]) -> set[File]:
+    """Those that are gone, or not of their size."""
+
+    def is_lost(file: File) -> bool:
+        entry = folders.describe(file.url)
+        return entry is None or entry.size != file.size
+
+    files = list(files)
+    return {f for f, lost in zip(files, fetch.concurrently(is_lost, files), strict=True) if lost}

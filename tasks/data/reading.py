@@ -1,0 +1,267 @@
+"""Reading a dataset into a ledger: list it, scan it, and have workers decode what is new."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from infra import fetch, storage
+from infra.errors import UserError
+from infra.manifest import File, Manifest, digest, store
+from infra.progress import Progress, no_progress
+from infra.ray_runtime import map_shards
+from tasks.data.config import DataConfig
+from tasks.data.decoding import Decoder, Draw, Job, Payload, Unit
+from tasks.data.ledger import Ledger
+from tasks.data.parts import lost_files
+from tasks.data.scratch import scratch_database
+from tasks.data.sources import registry
+from tasks.data.sources.base import IMAGE_SUFFIXES, Container
+from tasks.data.sources.catalog import Catalog
+from tasks.data.sources.listing import Source, expand, list_source
+
+VERSION = 1  # Raise it when the same files would be read or decoded differently.
+
+Mapper = Callable[[Callable[[], Callable[[Unit], int]], Iterable[Unit]], Iterator[int]]
+
+# With `max_samples`: how many containers to open, and how many records to look at in all.
+_CONTAINERS_DRAWN = 64
+_RECORDS_LOOKED_AT = 100_000
+_SECONDS_WORTH_RAY = 20
+_PICTURE_SETTINGS = ("max_pixels", "max_record_bytes", "skip_unreachable")
+_CAPTION_SETTINGS = (
+    *("image_column", "caption_column", "caption_template", "group_column"),
+    *("max_caption_length", "encoding", "format"),
+)
+
+
+def map_here(
+    make_worker: Callable[[], Callable[[Unit], int]], units: Iterable[Unit]
+) -> Iterator[int]:
+    """A `Mapper` that works in this process."""
+    return map(make_worker(), units)
+
+
+def map_here_then_on_ray(
+    make_worker: Callable[[], Callable[[Unit], int]], units: Iterable[Unit]
+) -> Iterator[int]:
+    """A `Mapper` that starts Ray only once the work has proved long enough to pay for that."""
+    units, deadline = iter(units), time.monotonic() + _SECONDS_WORTH_RAY
+    for result in map_here(make_worker, units):
+        yield result
+        if time.monotonic() > deadline:
+            yield from map_shards(make_worker, units)
+
+
+def picture_settings(config: DataConfig) -> dict[str, object]:
+    """The settings that decide what an image file becomes."""
+    limits = {name: getattr(config, name) for name in _PICTURE_SETTINGS}
+    return limits | {"policy": dataclasses.asdict(config.policy)}
+
+
+def caption_settings(config: DataConfig) -> dict[str, object]:
+    """The settings that decide what a row's fields become."""
+    return {name: getattr(config, name) for name in _CAPTION_SETTINGS}
+
+
+def entries_of(config: DataConfig) -> list[list[str]]:
+    """What the source, and then `eval_source` if there is one, expand to."""
+    if config.source is None:
+        raise UserError("No data were given. Pass --data SOURCE, or set data.source.")
+    try:
+        _ = config.policy
+    except ValueError as error:
+        raise UserError(f"Check data.image_size, channels, fit and background. {error}") from None
+    return [expand(each) for each in (config.source, config.eval_source) if each is not None]
+
+
+@contextlib.contextmanager
+def open_reading(config: DataConfig, folder: str, *, allow_pipe: bool) -> Iterator["Reading"]:
+    """List the sources. Parts will be written under `folder`."""
+    with contextlib.closing(scratch_database()) as db, tempfile.TemporaryDirectory() as temp:
+        try:
+            catalog, numbers = Catalog(db), itertools.count()
+            ours = {folder, storage.join(folder, ".."), str(storage.home())}
+            version = "" if config.version is None else str(config.version)
+            sources = [
+                list_source(
+                    catalog, each, numbers, allow_pipe=allow_pipe, version=version, skip=ours
+                )
+                for each in entries_of(config)
+            ]
+            yield Reading(Ledger(db, config), catalog, sources, folder, Path(temp))
+        finally:
+            fetch.close_archives()
+
+
+@dataclasses.dataclass
+class Reading:
+    ledger: Ledger
+    catalog: Catalog
+    sources: list[Source]
+    folder: str
+    temp: Path
+    num_units: int = 0
+    """Units that were given to a worker, not counting those found finished."""
+    num_decoded: int = 0
+
+    def scan(self, progress: Progress = no_progress) -> None:
+        """Fill the ledger with a row for each picture's file, and with the containers."""
+        ledger, config = self.ledger, self.ledger.config
+        progress(0, None, "reading captions")
+        self.catalog.index()
+        for held_out, source in enumerate(self.sources):
+            for listing in source.listings:
+                if not listing.count() and source.missing:  # A glob that is among the missing.
+                    continue
+                name = registry.detect(listing, config)
+                ledger.add_scan(registry.FORMATS[name].scan(listing, config), bool(held_out))
+                ledger.formats = list(dict.fromkeys([*ledger.formats, name]))
+                ledger.notes += listing.notes
+                if name in ("manifest", "coco"):
+                    self._note_unnamed(listing.count(*IMAGE_SUFFIXES), listing.label)
+            ledger.add_scan(source.missing, bool(held_out))
+            if source.missing:
+                names = ", ".join(each.where for each in source.missing[:10])
+                ledger.notes.append(
+                    f"{len(source.missing):,} of the source's files are missing: {names}"
+                )
+        if config.max_samples and not ledger.containers:
+            ledger.keep_lowest_ranks(config.max_samples)
+
+    def decode(self, payload: Payload, mapper: Mapper, progress: Progress = no_progress) -> None:
+        """Give every row its content, decoding only what the ledger does not know yet."""
+        ledger, config = self.ledger, self.ledger.config
+        job = Job(config, storage.join(self.folder, "parts"), payload, None, str(Path.cwd()))
+        run = functools.partial(self._run, job, mapper, progress)
+        ledger.match_files()
+        run(*self._file_units())
+        ledger.match_files()
+        for effort in (2**power for power in itertools.count()):
+            units = [
+                unit
+                for held_out in (False, True)
+                for unit in _container_units(ledger, held_out, effort)
+            ]
+            new = {
+                unit.name: unit
+                for unit in units
+                if not ledger.one("SELECT EXISTS (SELECT 1 FROM packed WHERE unit = ?)", unit.name)
+            }
+            run(len(new), new.values())
+            if self._are_enough(units):
+                break
+        for unit in units:
+            ledger.add_packed(unit.name, unit.held_out)
+        if config.max_samples and units:
+            ledger.keep_lowest_ranks(config.max_samples)
+
+    def _note_unnamed(self, num_images: int, label: str) -> None:
+        named = self.ledger.one("SELECT count(DISTINCT coalesce(url, place)) FROM rows")
+        if num_images > named:
+            self.ledger.notes.append(
+                f"At least {num_images - named:,} of the images in {label} are named by no row."
+            )
+
+    def _file_units(self) -> tuple[int, Iterator[Unit]]:
+        """Files go by the hash of their name, which mixes classes and ignores the rows' order."""
+        db, size = self.ledger.db, self.ledger.config.pictures_per_shard
+        db.execute(
+            "CREATE TABLE todo AS SELECT min(held_out) AS held_out, url, stamp, size, "
+            "min(grp) AS grp FROM rows WHERE url NOT NULL AND content IS NULL "
+            "GROUP BY url ORDER BY 1, min(rank)"
+        )
+        counts = db.execute("SELECT held_out, count(*) FROM todo GROUP BY 1 ORDER BY 1").fetchall()
+
+        def units() -> Iterator[Unit]:
+            query = "SELECT url, stamp, size, grp FROM todo WHERE rowid > ? AND rowid <= ?"
+            first = 0
+            for held_out, count in counts:
+                for start in range(first, first + count, size):
+                    files = db.execute(query, [start, min(start + size, first + count)]).fetchall()
+                    yield Unit(digest(files), bool(held_out), tuple(files))
+                first += count
+
+        return sum(math.ceil(count / size) for _, count in counts), units()
+
+    def _run(
+        self, job: Job, mapper: Mapper, progress: Progress, total: int, units: Iterable[Unit]
+    ) -> None:
+        """Have each unit's part made, unless a killed run finished it, and load them in order."""
+        if not total:
+            return
+        config, known = job.config, self._store_known()
+        context = [VERSION, job.payload, picture_settings(config), config.pictures_per_shard]
+        context += [config.eval_source is None and config.eval_fraction, known and known.sha256]
+        uris: list[str] = []
+        done = 0
+
+        def unfinished() -> Iterator[Unit]:
+            nonlocal done
+            for unit in units:
+                unit = dataclasses.replace(unit, key=digest([context, unit.key, unit.held_out]))
+                uris.append(storage.join(job.folder, unit.key))
+                part = Manifest.find(uris[-1])
+                if part is None or lost_files(part.files.values()):
+                    yield unit
+                else:
+                    done += 1
+
+        progress(0, total, "decoding")
+        make_worker = functools.partial(Decoder, dataclasses.replace(job, known=known))
+        results = mapper(make_worker, unfinished())
+        try:
+            for num_decoded in results:
+                done, self.num_units = done + 1, self.num_units + 1
+                self.num_decoded += num_decoded
+                progress(done, total, f"{self.num_decoded:,} decoded")
+        finally:
+            getattr(results, "close", lambda: None)()  # This stops Ray.
+        for uri in uris:
+            self.ledger.absorb(Manifest.load(uri))
+
+    def _store_known(self) -> File | None:
+        path = self.ledger.write_known(self.temp / "known.npy")
+        return path and store(storage.join(self.folder, "known"), path.name, path)
+
+    def _are_enough(self, units: list[Unit]) -> bool:
+        """Whether each source has given `max_samples` records, or all that it has."""
+        for held_out in (False, True):
+            own = [
+                (unit.draw, unit.name) for unit in units if unit.held_out == held_out and unit.draw
+            ]
+            query = "SELECT count(*) FROM packed WHERE unit = ?"
+            counts = [(self.ledger.one(query, name), draw.keep) for draw, name in own if draw]
+            if not counts or sum(n for n, _ in counts) >= (self.ledger.config.max_samples or 0):
+                continue
+            num_containers = sum(side == held_out for side, _ in self.ledger.containers)
+            if len(own) < num_containers or any(count >= keep for count, keep in counts):
+                return False
+        return True
+
+
+def _container_units(ledger: Ledger, held_out: bool, effort: int) -> Iterator[Unit]:
+    """A unit for each container; with `max_samples`, for an even spread of them."""
+    config = ledger.config
+    containers = [each for side, each in ledger.containers if side == held_out]
+    draws: list[Draw | None] = [None] * len(containers)
+    if config.max_samples and containers:
+        count = min(len(containers), effort * max(_CONTAINERS_DRAWN, config.max_samples // 500))
+        containers = [containers[n * len(containers) // count] for n in range(count)]
+        sizes = [each.file.size or 1 for each in containers]
+        wanted = 1.1 * effort * config.max_samples / sum(sizes)
+        draws = [Draw(math.ceil(wanted * size), _RECORDS_LOOKED_AT // count) for size in sizes]
+    for container, draw in zip(containers, draws, strict=True):
+        name = _unit_name(container, draw, config)
+        yield Unit(name, held_out, container=container, name=name, draw=draw)
+
+
+def _unit_name(container: Container, draw: Draw | None, config: DataConfig) -> str:
+    file = container.file
+    drawn = draw and dataclasses.astuple(draw)
+    return digest([file.name, file.url, file.stamp, drawn, caption_settings(config)])

@@ -1,0 +1,69 @@
+"""What was read, in words: Markdown for a run's page, and plain text for a terminal."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from infra.manifest import Manifest
+
+_SPREADS = {
+    "width": "Width in pixels",
+    "height": "Height in pixels",
+    "caption_length": "Caption length",
+    "captions_per_sample": "Captions per sample",
+}
+
+
+def data_report(manifest: Manifest) -> str:
+    """Markdown about the shard stage's output, in which names and captions stay text."""
+    counts, details = manifest.metrics, manifest.details
+    lines = ["## Data", "", "| | |", "|---|---|"]
+    lines += [f"| {name} | {_escape(value)} |" for name, value in _facts(counts, details)]
+    if details["notes"]:
+        lines += ["", *(f"- {_escape(note)}" for note in details["notes"])]
+    if details["rejects"]:
+        lines += ["", "| Rejected | Reason | Detail |", "|---|---|---|"]
+        lines += ["| " + " | ".join(map(_escape, row)) + " |" for row in details["rejects"]]
+        lines += ["", f"Every reject is in {_escape(manifest.files['rejects'].url)}"]
+    return "\n".join(lines) + "\n"
+
+
+def plain_report(counts: Mapping[str, float], details: Mapping[str, Any]) -> str:
+    facts = list(_facts(counts, details))
+    width = max(len(name) for name, _ in facts)
+    lines = [f"{name:<{width}}  {value}" for name, value in facts]
+    return "\n".join(map(one_line, [*lines, *(f"Note: {note}" for note in details["notes"])]))
+
+
+def one_line(text: str) -> str:
+    """A file's name can hold line ends, and the codes that steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
+
+
+def _facts(counts: Mapping[str, float], details: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in details["reasons"].items())
+    yield "Format", ", ".join(details["formats"])
+    yield "Read", f"{counts['read']:,}"
+    yield "Kept", f"{counts['kept']:,}"
+    yield "Rejected", f"{counts['rejected']:,}" + (f" ({reasons})" if reasons else "")
+    yield "Samples", f"{counts['num_train']:,} to train on, {counts['num_eval']:,} held out"
+    example = "".join(f" (such as {' = '.join(same)})" for same in details["duplicates"][:1])
+    yield "Duplicates", f"{counts['duplicates']:,}{example}"
+    yield "In both splits", f"{counts['overlap']:,}"
+    yield "Captions cut", f"{counts['captions_cut']:,}"
+    for name, label in _SPREADS.items():
+        if name in details["spreads"]:
+            least, median, most = details["spreads"][name]
+            yield (
+                label,
+                f"{least:,} to {most:,}, median {median:,}" if least < most else f"{most:,}",
+            )
+
+
+def _escape(text: str) -> str:
+    """Entities, which no dialect of Markdown or HTML takes for markup or for a link."""
+    return re.sub(r"[\\`*_\[\]<>&|~#!$@]|:(?=\S)|(?<=www)\.", _entity, one_line(text)[:500])
+
+
+def _entity(match: re.Match[str]) -> str:
+    return f"&#{ord(match[0])};"

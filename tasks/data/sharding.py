@@ -1,0 +1,191 @@
+"""The shard stage: from a source to tars and indexes, at a cost in proportion to what changed.
+
+Under `shards/`, `KEY/` is an output, `parts/` holds the tars that outputs point to, and
+`sources/` holds each source's history: what its files were when they were last read.
+"""
+
+import dataclasses
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pyarrow as pa
+
+from infra import storage
+from infra.errors import UserError
+from infra.manifest import File, Manifest, digest, file_sha256, stage_key, store
+from infra.progress import Progress, no_progress
+from infra.ray_runtime import map_shards
+from tasks.data import samples
+from tasks.data.config import DataConfig
+from tasks.data.ledger import Ledger
+from tasks.data.parts import TABLES, Tar, describe_tars, lost_files
+from tasks.data.reading import (
+    VERSION,
+    Mapper,
+    Reading,
+    caption_settings,
+    entries_of,
+    open_reading,
+    picture_settings,
+)
+from tasks.data.scratch import insert, write_rows
+from tasks.data.shards import INDEX_SCHEMA, KIND, SPLITS
+
+HISTORY_KIND = "shard-source"
+REJECTS_SCHEMA = pa.schema(dict.fromkeys(["where", "reason", "detail"], pa.string()))
+
+_SHARD_NUMBER = re.compile(r"\d+(?=[^/]*\.(tar|tgz|tfrecords?|parquet)\b[^/]*$)")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Index:
+    split: str
+    tar: Tar
+    path: Path
+    num_samples: int
+
+
+def shard_dataset(
+    config: DataConfig,
+    root: str,
+    *,
+    allow_pipe: bool = False,
+    progress: Progress = no_progress,
+    mapper: Mapper = map_shards,
+) -> tuple[Manifest, bool]:
+    """The shards of `config.source` under `root`, and whether anything had to be made."""
+    folder = storage.join(storage.absolute(root), "shards")
+    with open_reading(config, folder, allow_pipe=allow_pipe) as reading:
+        ledger, history_uri = reading.ledger, storage.join(folder, "sources", _source_key(config))
+        history = Manifest.find(history_uri)
+        previous = history and Manifest.find(storage.join(folder, history.details["output"]))
+        lost: set[File] = set()
+        if history and previous:
+            lost = lost_files({*history.files.values(), *previous.files.values()})
+            if not lost and _is_unchanged(reading, history):
+                return previous, False
+            if not lost.intersection(history.files[name] for name in TABLES):
+                ledger.absorb(history)
+                ledger.forget(lost)
+
+        reading.scan(progress)
+        if not ledger.containers:
+            _check_rejects(ledger)  # Wrong columns show without any decoding.
+        reading.decode("pixels", mapper, progress)
+        _check_rejects(ledger)
+        summary = samples.make_samples(ledger)
+        samples.require_both_splits(ledger, summary)
+
+        indexes = _write_indexes(ledger, reading.temp)
+        reusable = set(previous.files.values()) - lost if previous else set()
+        output, is_new = _publish(reading, summary, indexes, reusable)
+        _record_history(reading, history_uri, output, {index.tar.name for index in indexes})
+        return output, is_new or reading.num_units > 0
+
+
+def _source_key(config: DataConfig) -> str:
+    """Runs with the same key build on each other. Captions and the split may differ among them."""
+    settings = picture_settings(config)
+    settings |= {"max_samples": config.max_samples, "shard_size": config.pictures_per_shard}
+    return stage_key(HISTORY_KIND, VERSION, {"source": digest(_patterns(config))}, settings)
+
+
+def _patterns(config: DataConfig) -> list[list[str]]:
+    """The sources without the numbers of shards, so that a range may grow."""
+    return [
+        sorted({_SHARD_NUMBER.sub("#", each) for each in entries}) for entries in entries_of(config)
+    ]
+
+
+def _request(reading: Reading) -> str:
+    """A digest of every file's stamp and every setting: if it is the same, so is the output."""
+    config = reading.ledger.config
+    settings = [caption_settings(config), config.eval_fraction, config.max_reject_rate]
+    return digest([reading.catalog.fingerprint(), entries_of(config), config.version, settings])
+
+
+def _is_unchanged(reading: Reading, history: Manifest) -> bool:
+    if (folders := history.details["folders"]) is None:
+        return False
+    for folder in folders:
+        reading.catalog.look_in(folder)
+    return _request(reading) == history.details["request"]
+
+
+def _check_rejects(ledger: Ledger) -> None:
+    if problem := samples.too_many_rejects(ledger):
+        raise UserError(problem)
+
+
+def _write_indexes(ledger: Ledger, temp: Path) -> list[_Index]:
+    """An index for each tar and split that have samples in common, oldest tar first."""
+    ledger.db.execute("CREATE TABLE tars (tar TEXT PRIMARY KEY, age INT)")
+    insert(ledger.db, "tars", zip(ledger.tars, itertools.count()))
+    rows = ledger.db.execute(
+        "SELECT held_out, tar, id, captions, origin, record, offset, size "
+        "FROM samples JOIN tars USING (tar) ORDER BY held_out, age, record, id"
+    )
+    indexes = []
+    for (held_out, tar), group in itertools.groupby(rows, lambda row: row[:2]):
+        # Sorted captions, so that the order of rows and of lists changes no byte.
+        table = [(row[2], sorted(json.loads(row[3])), *row[4:]) for row in group]
+        path = write_rows(temp / f"{held_out}-{tar}.parquet", INDEX_SCHEMA, table)
+        indexes.append(_Index(SPLITS[held_out], ledger.tars[tar], path, len(table)))
+    return indexes
+
+
+def _publish(
+    reading: Reading, summary: samples.Summary, indexes: list[_Index], reusable: set[File]
+) -> tuple[Manifest, bool]:
+    """The output, and whether it is new. Its key is a digest of what it holds."""
+    config = reading.ledger.config
+    rejects = reading.temp / "rejects.parquet"
+    write_rows(rejects, REJECTS_SCHEMA, samples.all_rejects(reading.ledger))
+    hashes = {path: file_sha256(path) for path in [rejects, *(each.path for each in indexes)]}
+    layout = [[each.split, each.tar.file.sha256, hashes[each.path]] for each in indexes]
+    inputs = {"pixels": summary.pixels_digest, "captions": summary.captions_digest}
+    inputs |= {"layout": digest(layout), "rejects": hashes[rejects][:24]}
+    inputs["source"] = digest([entries_of(config), summary.counts])
+    settings = {"policy": json.loads(json.dumps(dataclasses.asdict(config.policy)))}
+    key = stage_key(KIND, VERSION, inputs, settings)
+    uri = storage.join(reading.folder, key)
+    metrics = {**summary.counts, "decoded": reading.num_decoded}
+    if (found := Manifest.find(uri)) and not lost_files(found.files.values()):
+        tars = {each.tar.file for each in indexes}
+        if tars <= set(found.files.values()):
+            return dataclasses.replace(found, metrics=dict(metrics)), False
+
+    stored = {file.sha256: file for file in reusable}
+    files = {"rejects": store(uri, rejects.name, rejects)}
+    shards: dict[str, list[dict[str, object]]] = {split: [] for split in SPLITS}
+    for each in indexes:
+        name = f"{each.split}/{len(shards[each.split]):05}"
+        tar, index = f"{name}.tar", f"{name}.parquet"
+        files[tar] = each.tar.file
+        files[index] = stored.get(hashes[each.path]) or store(uri, index, each.path)
+        shards[each.split].append(
+            {
+                "tar": tar,
+                "index": index,
+                "samples": each.num_samples,
+                "records": each.tar.num_records,
+            }
+        )
+    details = summary.details | {"shards": shards, "config": dataclasses.asdict(config)}
+    details = json.loads(json.dumps(details))  # As it will be when it is loaded.
+    return Manifest(uri, KIND, key, inputs, settings, files, dict(metrics), details).commit(), True
+
+
+def _record_history(reading: Reading, uri: str, output: Manifest, live: set[str]) -> None:
+    files, tars = describe_tars(tar for tar in reading.ledger.tars.values() if tar.name in live)
+    files |= reading.ledger.store_history(uri, reading.temp, live)
+    details = {
+        "output": output.key,
+        "tars": tars,
+        "request": _request(reading),
+        "folders": reading.catalog.folders_looked_in(),
+    }
+    key = uri.rpartition("/")[2]
+    Manifest(uri, HISTORY_KIND, key, files=files, details=details).commit()
