@@ -1,6 +1,7 @@
 """Prefect for the length of one command: embedded on loopback, or at `PREFECT_API_URL`."""
 
 import contextlib
+import importlib
 import os
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from infra.progress import console
 
 _START_SECONDS = 300
 _STOP_SECONDS = 10
+_SLOW_IMPORTS = ("prefect.flow_engine", "mlflow.store.tracking.sqlalchemy_store")
 
 
 @contextlib.contextmanager
@@ -86,8 +88,8 @@ def _embedded_server(folder: Path) -> Iterator[str]:
             process = running.enter_context(server)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
             listener.close()
-            import prefect.flows  # noqa: F401 - It takes seconds, and the server is busy anyway.
-
+            for module in _SLOW_IMPORTS:  # While the server is busy with its own.
+                importlib.import_module(module)
             _wait_until_healthy(url, process, log)
             created.touch()
         yield url

@@ -35,3 +35,6 @@ def _audit(event, arguments):
 
 
 sys.addaudithook(_audit)
+
+if os.environ.get("TESSERA_TEST_FAULT"):
+    import faults  # noqa: F401

@@ -1,0 +1,67 @@
+"""A small judge for datasets whose captions name classes. It shares nothing with the models."""
+
+import itertools
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from infra.images import ImagePolicy
+from tasks.data.config import DataConfig
+from tasks.data.sharding import shard_dataset
+from tasks.data.shards import SPLITS, ShardSet, read_images, read_index
+
+_BATCH_SIZE = 128
+_EPOCHS = 3
+
+
+def read_labelled(source: str, policy: ImagePolicy, root: str) -> tuple[Tensor, list[str]]:
+    """Every picture of a source as uint8 [count, side, side, channels], and its caption."""
+    config = DataConfig(source, image_size=policy.size, channels=policy.channels)
+    shards = ShardSet(shard_dataset(config, root)[0])
+    parts = [shard for split in SPLITS for shard in shards.shards(split)]
+    pictures = [read_images(shard, range(shard.num_samples), policy) for shard in parts]
+    captions = [row[0] for s in parts for row in read_index(s.index)["captions"].to_pylist()]
+    return torch.from_numpy(np.concatenate(pictures)), captions
+
+
+class Classifier:
+    def __init__(self, pictures: Tensor, captions: list[str]) -> None:
+        torch.manual_seed(0)
+        self.classes = sorted(set(captions))
+        labels = torch.tensor([self.classes.index(caption) for caption in captions])
+        widths = [pictures.shape[-1], 24, 48, 96]
+        layers: list[nn.Module] = []
+        for thin, wide in itertools.pairwise(widths):
+            layers += [nn.Conv2d(thin, wide, 3, 2, 1), nn.BatchNorm2d(wide), nn.ReLU()]
+        layers += [
+            nn.AdaptiveAvgPool2d(4),
+            nn.Flatten(),
+            nn.Linear(16 * widths[-1], 128),
+            nn.ReLU(),
+        ]
+        self._features, self._head = nn.Sequential(*layers), nn.Linear(128, len(self.classes))
+        network = nn.Sequential(self._features, self._head)
+        batches = [
+            b for _ in range(_EPOCHS) for b in torch.randperm(len(labels)).split(_BATCH_SIZE)
+        ]
+        optimizer = torch.optim.AdamW(network.parameters())
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, len(batches))
+        for batch in batches:
+            F.cross_entropy(network(_scaled(pictures[batch])), labels[batch]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        network.eval().requires_grad_(False)
+
+    def features(self, pictures: Tensor) -> Tensor:
+        return torch.cat([self._features(_scaled(part)) for part in pictures.split(_BATCH_SIZE)])
+
+    def agreement(self, pictures: Tensor, captions: list[str]) -> float:
+        found = [self.classes[n] for n in self._head(self.features(pictures)).argmax(1).tolist()]
+        return float(np.mean([a == b for a, b in zip(found, captions, strict=True)]))
+
+
+def _scaled(pictures: Tensor) -> Tensor:
+    return pictures.movedim(-1, 1).float() / 255

@@ -1,0 +1,219 @@
+"""One real run, with everything embedded, and what later runs make of it."""
+
+import base64
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from infra import tracking
+from infra.manifest import Manifest
+from models import Bundle
+from tests.support import tessera, tessera_json
+
+SETTINGS = [
+    "vae.train.checkpoint_every=10",
+    "dalle.train.checkpoint_every=10",
+    "dalle.model.residual_dropout=0.1",
+]
+STAGES = ["shard", "train_vae", "encode", "train_dalle", "evaluate", "register"]
+
+
+def command(data, *overrides, name="spine", until="register"):
+    options = [part for each in [*SETTINGS, *overrides] for part in ("--set", each)]
+    return ["run", "smoke", "--data", data, "--name", name, "--until", until, *options]
+
+
+def ran(result):
+    return [name for name, stage in result["stages"].items() if stage["status"] == "ran"]
+
+
+def weights(result, stage):
+    (file,) = Path(result["stages"][stage]["uri"]).glob("*.safetensors")
+    return file.read_bytes()
+
+
+def survivors(mark):
+    """Processes that inherited the mark and are still there after a moment."""
+    found = [p for p in psutil.process_iter(["environ"]) if mark in (p.info["environ"] or {})]
+    alive = psutil.wait_procs(found, timeout=20)[1]
+    return [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.fixture(scope="module")
+def first(pictures, tmp_path_factory):
+    """Run from a folder with the user's own modules under our packages' names."""
+    project, mark = tmp_path_factory.mktemp("project"), f"MARK_{uuid.uuid4().hex}"
+    for name in ("models", "tasks", "flows", "infra"):
+        (project / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    data = shutil.copytree(pictures, project / "data")
+    env = {"PREFECT_API_URL": "", mark: 1}
+    result = tessera_json(*command(data), cwd=project, env=env)
+    return SimpleNamespace(result=result, data=data, project=project, mark=mark)
+
+
+@pytest.fixture(scope="module")
+def drawn(first):
+    """Two pictures from the command line."""
+    out = first.project / "out"
+    arguments = ["models:/spine@champion", "a red circle", "-n", 2, "--seed", 7, "--out", out]
+    tessera("generate", *arguments, cwd=first.project)
+    rows = [json.loads(line) for line in (out / "manifest.jsonl").read_text().splitlines()]
+    return rows, np.stack([Image.open(out / row["file"]) for row in rows])
+
+
+def test_every_stage_runs_and_nothing_is_left_running(first):
+    assert (first.result["model"], first.result["promoted"]) == ("models:/spine/1", True)
+    assert ran(first.result) == STAGES
+    metrics = {name: stage["metrics"] for name, stage in first.result["stages"].items()}
+    assert metrics["train_vae"]["psnr"] > 12
+    assert metrics["train_dalle"]["loss"] < np.log(125)
+    assert {"psnr", "ssim", "code_usage", "loss", "caption_gain"} <= metrics["evaluate"].keys()
+    assert survivors(first.mark) == []
+    made = {path.name for path in first.project.iterdir() if path.suffix != ".py"}
+    assert made <= {"data", "out"}
+
+
+def test_mlflow_has_the_parameters_curves_pictures_and_both_models(first):
+    client = tracking.client()
+    run = client.get_run(client.get_model_version("spine", "1").run_id)
+    assert (run.info.status, run.data.params["dalle.model.width"]) == ("FINISHED", "64")
+    for curve in ("train_vae/loss", "train_dalle/loss"):
+        steps = sorted(point.step for point in client.get_metric_history(run.info.run_id, curve))
+        assert steps == [10, 20, 30, 40]
+    logged = tracking.Run(run.info.run_id)
+    assert logged.file_names("evaluation") == {"samples.png", "reconstructions.png"}
+    assert logged.file_names("dalle/previews") == {"step-000000040.png"}
+    assert client.get_model_version("spine-vae", "1").run_id == run.info.run_id
+
+
+def test_the_registered_models_work_in_a_process_without_tessera(first, drawn):
+    script = """
+import sys, json, mlflow.pyfunc, pandas as pd
+load = mlflow.pyfunc.load_model
+table = pd.DataFrame({"prompt": ["a red circle"], "seed": [7]})
+images = load("models:/spine@champion").predict(table, {"count": 2})["image"]
+copies = load("models:/spine-vae/1").predict(pd.DataFrame({"input_image": images}))["image"]
+assert not {"models", "infra", "tasks", "prefect", "ray"} & sys.modules.keys()
+print(json.dumps([list(images), list(copies)]))
+"""
+    env = os.environ | {"MLFLOW_TRACKING_URI": tracking.tracking_uri()}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=first.project, env=env)
+    images, copies = (
+        np.stack([Image.open(io.BytesIO(base64.b64decode(text))) for text in texts])
+        for texts in json.loads(output)
+    )
+    rows, pixels = drawn
+    assert np.array_equal(images, pixels)
+    assert not np.array_equal(*pixels)
+    assert copies.shape == pixels.shape
+    assert [(row["prompt"], row["seed"], row["model"]) for row in rows] == [
+        ("a red circle", 7, "models:/spine/1")
+    ] * 2
+
+
+def test_a_bundle_or_a_checkpoint_draws_the_same_in_any_batch(first, drawn):
+    from tasks.stored_models import find_model
+
+    dalle = Manifest.load(first.result["stages"]["train_dalle"]["uri"])
+    checkpoints = Path(dalle.uri).parents[1] / "jobs" / f"dalle-{dalle.key}" / "checkpoints"
+    folder = Path(find_model("models:/spine/1").files["vae.json"].url).parent
+    places = [first.result["stages"]["register"]["uri"], str(checkpoints)]
+    for bundle in [Bundle.load(folder), *(find_model(place).open() for place in places)]:
+        images = bundle.generate(["two blue squares", "a red circle"], 3, seed=7, batch_size=4)
+        # Convolutions round differently for another batch size.
+        assert np.abs(np.stack(images[3:5]).astype(int) - drawn[1]).max() <= 1
+
+
+def test_the_same_command_again_does_nothing(first, services):
+    again = tessera(*command(first.data, "dalle.train.log_every=7"), "--json")
+    result = json.loads(again.stdout)
+    assert (ran(result), result["model"], result["promoted"]) == ([], "models:/spine/1", False)
+    assert "Ray" not in again.stderr
+    client = tracking.client()
+    assert len(client.search_runs([client.get_experiment_by_name("spine").experiment_id])) == 1
+
+
+def test_prefect_has_the_tasks_the_report_and_the_pictures(first, services):
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        artifacts = client.read_artifacts()
+    by_key = {artifact.key: artifact.data for artifact in artifacts}
+    assert "| `train_dalle` |" in by_key["report"]
+    assert by_key["samples"].startswith("data:image/png;base64,")
+    assert "data-report" in by_key
+    assert 100 in [artifact.data for artifact in artifacts if artifact.type == "progress"]
+
+
+def test_a_transformer_setting_reuses_the_shards_the_vae_and_the_tokens(first, services):
+    result = tessera_json(*command(first.data, "dalle.train.steps=2", until="train_dalle"))
+    assert (ran(result), result["model"]) == (["train_dalle"], None)
+
+
+def test_an_edited_caption_is_noticed_and_keeps_the_vae(first, services, tmp_path):
+    captions = shutil.copytree(first.data, tmp_path / "data") / "captions.jsonl"
+    captions.write_text(captions.read_text().replace("a red circle", "a red square", 1))
+    result = tessera_json(*command(captions.parent, until="train_dalle"))
+    assert ran(result) == ["shard", "encode", "train_dalle"]
+    assert result["stages"]["encode"]["metrics"]["encoded"] == 0
+
+
+def test_a_reused_vae_is_not_trained_and_keeps_its_tokens(first, services):
+    overrides = ["vae.reuse=models:/spine/1", "vae.model.levels=[9]"]
+    stages = tessera_json(*command(first.data, *overrides, until="train_dalle"))["stages"]
+    original = first.result["stages"]
+    assert "steps" not in stages["train_vae"]["metrics"]
+    assert stages["train_vae"]["metrics"]["psnr"] == original["train_vae"]["metrics"]["psnr"]
+    assert stages["train_dalle"]["uri"] == original["train_dalle"]["uri"]
+
+
+def test_a_collapsed_codebook_stops_the_flow_and_its_vae_cannot_use_anothers_tokens(
+    first, services
+):
+    from flows.config import load_config
+    from infra.errors import UserError
+    from tasks.train_dalle import dalle_job
+
+    vaes = Path(first.result["stages"]["train_vae"]["uri"]).parent
+    before = set(vaes.iterdir())
+    error = tessera(*command(first.data, "vae.train.lr=3"), status=2).stderr
+    assert "codebook has collapsed" in error
+    assert "encode" not in error
+    (other,) = set(vaes.iterdir()) - before
+    tokens, run = Manifest.load(first.result["stages"]["encode"]["uri"]), load_config("smoke")
+    with pytest.raises(UserError, match="made by another VAE"):
+        dalle_job(None, tokens, Manifest.load(str(other)), run.dalle, run.evaluate, run.sampling)
+
+
+def test_a_run_that_is_killed_and_stopped_ends_with_the_same_bits(first, services, tmp_path):
+    arguments = command(first.data, f"storage={tmp_path}", name="killed", until="train_dalle")
+    mark = f"MARK_{uuid.uuid4().hex}"
+
+    def interrupt(fault, status):
+        result = tessera(*arguments, env={"TESSERA_TEST_FAULT": fault, mark: 1}, status=status)
+        assert survivors(mark) == []
+        return result
+
+    interrupt(r"SIGKILL /vae-.*/step-0*30/optimizer", -9)  # In the middle of a save.
+    (torn,) = tmp_path.glob("jobs/vae-*/checkpoints/step-000000030")
+    assert list(torn.glob("*.safetensors"))
+    assert not (torn / "manifest.json").exists()
+    second = interrupt(r"SIGKILL /dalle-.*/step-0*20/manifest", -9)
+    assert "Resuming from the checkpoint at step 20" in second.stderr
+    third = interrupt(r"SIGTERM /dalle-.*/heartbeat", 143)
+    assert "Resuming from the checkpoint at step 10" in third.stderr
+    assert list(tmp_path.glob("jobs/dalle-*/checkpoints/step-000000011/manifest.json"))
+    result = tessera_json(*arguments)
+    for stage in ("train_vae", "train_dalle"):
+        assert weights(result, stage) == weights(first.result, stage)

@@ -1,0 +1,75 @@
+import json
+import shutil
+import time
+import uuid
+
+import pytest
+
+from infra import cache, storage
+from infra.errors import UserError
+from infra.manifest import DamagedError, Manifest, stage_key, store
+
+
+@pytest.fixture(params=["disk", "memory"])
+def root(request, tmp_path):
+    return str(tmp_path / "root") if request.param == "disk" else f"memory://{uuid.uuid4().hex}"
+
+
+def output(root):
+    files = {"own": store(f"{root}/b", "x.bin", b"1"), "other": store(f"{root}/a", "x.bin", b"2")}
+    return Manifest(f"{root}/b", "things", "key", files=files)
+
+
+def test_an_output_exists_only_once_committed(root):
+    manifest = output(root)
+    assert Manifest.find(manifest.uri) is None
+    assert manifest.commit() == Manifest.load(manifest.uri, "things")
+    with pytest.raises(UserError, match="holds things, not tokens"):
+        Manifest.load(manifest.uri, "tokens")
+
+
+def test_a_second_writer_cannot_change_the_first_ones_files(root):
+    manifest = output(root).commit()
+    store(manifest.uri, "x.bin", b"different")
+    assert manifest.files["own"].read() == b"1"
+
+
+def test_a_storage_root_can_be_moved(tmp_path):
+    output(str(tmp_path / "here")).commit()
+    shutil.move(tmp_path / "here", tmp_path / "there")
+    assert Manifest.load(str(tmp_path / "there/b")).files["other"].read() == b"2"
+
+
+def test_a_newer_format_is_refused_by_name(root):
+    storage.write_bytes(f"{root}/manifest.json", json.dumps({"format": 99}).encode())
+    with pytest.raises(UserError, match="has format 99"):
+        Manifest.find(root)
+
+
+def test_a_changed_or_missing_file_is_named(root):
+    file = store(root, "x.bin", uuid.uuid4().bytes)
+    storage.write_bytes(file.url, uuid.uuid4().bytes)
+    for problem in ("does not match its checksum", "is missing"):
+        for read in (file.read, lambda: cache.local_path(file, verify=True)):
+            with pytest.raises(DamagedError, match=f"{file.url} {problem}"):
+                read()
+        storage.remove(file.url)
+
+
+def test_the_cache_drops_the_least_recently_used(monkeypatch, tmp_path):
+    monkeypatch.setenv("TESSERA_HOME", str(tmp_path))
+    monkeypatch.setenv("TESSERA_CACHE_GB", str(25 / 2**30))
+    monkeypatch.setattr(cache, "_GRACE_SECONDS", -1)
+    files = [store("memory://cached", "x", bytes([n]) * 10) for n in range(3)]
+    paths = []
+    for file in (files[0], files[1], files[0], files[2]):
+        paths.append(cache.local_path(file))
+        time.sleep(0.02)  # File times are coarse.
+    assert [path.exists() for path in paths] == [True, False, True, True]
+
+
+def test_the_hash_behind_every_key_is_fixed():
+    assert (
+        stage_key("vae", 1, {"pixels": "abc"}, {"b": [1, 2], "a": 0.5})
+        == "35f047d61c82d988dd7d4f2a"
+    )
