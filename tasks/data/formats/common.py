@@ -12,6 +12,10 @@ from infra import storage
 from infra.errors import UserError
 
 MAX_RECORD_BYTES = 64 * 2**20
+# The folder in which `tessera latents` and `tessera embed` record each finished shard.
+PARTS = ".tessera"
+# The file beside an MDS index that gives the dtypes and shapes of its latents.
+LATENTS_FILE, LATENTS_FORMAT = "latents.json", 1
 _SHARD_BYTES = 2**30
 _CHUNK_BYTES = 2**20
 

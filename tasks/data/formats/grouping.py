@@ -8,7 +8,9 @@ a key by that rule are only a family, and `split` finds the samples in it.
 import posixpath
 from collections.abc import Collection, Iterable, Sequence
 
-IMAGE_EXTENSIONS = ("jpg", "png", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "ppm", "avif", "jp2")
+from tasks.data.sources.base import IMAGE_SUFFIXES
+
+IMAGE_EXTENSIONS = tuple(suffix.removeprefix(".") for suffix in IMAGE_SUFFIXES)
 TEXT_EXTENSIONS = ("text", "txt", "caption")
 
 # In `7.image.jpg` and `7.caption.txt`, the middle word says what the file is, not whose.

@@ -189,7 +189,7 @@ def read(
             done += 1
             yield row
     except _ShardError as error:
-        yield from lost(name, shard, *error.args, first=done + 1)
+        yield from lost(name, shard, error.args[0], error.args[1], first=done + 1)
 
 
 def lost(name: str, shard: Shard, reason: str, detail: str, first: int = 1) -> Iterator[Reject]:
