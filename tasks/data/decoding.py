@@ -90,37 +90,15 @@ class Decoder:
 
     def _read_files(self, unit: Unit, part: "_PartWriter") -> None:
         remote = any("://" in url for url, *_ in unit.files)
-        results = (fetch.concurrently if remote else map)(self._read_file, unit.files)
+        results = (fetch.concurrently if remote else map)(
+            lambda file: read_file(file[0], file[2], self._job.config), unit.files
+        )
         for (url, stamp, _, group), result in zip(unit.files, results, strict=True):
             if isinstance(result, bytes):
                 content = part.add_image(result, group)
             else:
                 content = part.add_reject(_hash(f"{url}\0{stamp}".encode()), *result)
             part.tables["seen"].add(url, stamp, content)
-
-    def _read_file(self, file: tuple[str, str, int | None, str | None]) -> bytes | tuple[str, str]:
-        url, _, size, _ = file
-        config = self._job.config
-        try:
-            if (size or 0) > config.max_record_bytes:
-                raise fetch.TooLargeError
-            return fetch.read_bytes(url, config.max_record_bytes)
-        except fetch.TooLargeError:
-            return base.TOO_LARGE, f"the file is over {config.max_record_bytes:,} bytes"
-        except FileNotFoundError as error:
-            if "\\udc" in url:
-                return base.MALFORMED, "the file's name is not UTF-8: rename it"
-            return base.MISSING, error.strerror or str(error)
-        except (PermissionError, IsADirectoryError) as error:
-            return base.MISSING, str(error.strerror)
-        except (zipfile.BadZipFile, zlib.error) as error:
-            return base.BAD_CHECKSUM, str(error)
-        except fetch.UnreachableError as error:
-            if config.skip_unreachable:
-                return base.UNREACHABLE, "its server kept failing"
-            raise fetch.UnreachableError(
-                f"{error} To go on without such files, set data.skip_unreachable=true."
-            ) from None
 
     def _read_container(self, unit: Unit, container: Container, part: "_PartWriter") -> None:
         config, here = self._job.config, self._job.working_folder
@@ -139,6 +117,30 @@ class Decoder:
                     *stored_captions(item.captions, config.max_caption_length),
                     *(item.group, part.add_image(item.image, item.group), None, None),
                 )
+
+
+def read_file(url: str, size: int | None, config: DataConfig) -> bytes | tuple[str, str]:
+    """An image file's bytes, or the reason and the detail of its reject."""
+    try:
+        if (size or 0) > config.max_record_bytes:
+            raise fetch.TooLargeError
+        return fetch.read_bytes(url, config.max_record_bytes)
+    except fetch.TooLargeError:
+        return base.TOO_LARGE, f"the file is over {config.max_record_bytes:,} bytes"
+    except FileNotFoundError as error:
+        if "\\udc" in url:
+            return base.MALFORMED, "the file's name is not UTF-8: rename it"
+        return base.MISSING, error.strerror or str(error)
+    except (PermissionError, IsADirectoryError) as error:
+        return base.MISSING, str(error.strerror)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        return base.BAD_CHECKSUM, str(error)
+    except fetch.UnreachableError as error:
+        if config.skip_unreachable:
+            return base.UNREACHABLE, "its server kept failing"
+        raise fetch.UnreachableError(
+            f"{error} To go on without such files, set data.skip_unreachable=true."
+        ) from None
 
 
 def _drawn(items: Iterator[Record | Reject], draw: Draw) -> Iterator[Record | Reject]:

@@ -196,8 +196,10 @@ class Reading:
         if not total:
             return
         config, known = job.config, self._store_known()
-        context = [VERSION, job.payload, picture_settings(config), config.pictures_per_shard]
-        context += [config.eval_source is None and config.eval_fraction, known and known.sha256]
+        context = [
+            *(VERSION, job.payload, picture_settings(config), config.pictures_per_shard),
+            *(config.eval_source is None and config.eval_fraction, known and known.sha256),
+        ]
         uris: list[str] = []
         done = 0
 
@@ -227,7 +229,7 @@ class Reading:
 
     def _store_known(self) -> File | None:
         path = self.ledger.write_known(self.temp / "known.npy")
-        return path and store(storage.join(self.folder, "known"), path.name, path)
+        return store(storage.join(self.folder, "known"), path.name, path) if path else None
 
     def _are_enough(self, units: list[Unit]) -> bool:
         """Whether each source has given `max_samples` records, or all that it has."""

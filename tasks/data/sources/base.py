@@ -14,9 +14,9 @@ such as a network error, is raised.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import IO, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any, Protocol
 
 from infra import fetch
 from tasks.data.config import DataConfig
@@ -70,6 +70,8 @@ class Record:
     group: str | None = None
     name: str | None = None
     """Records in containers that have the same name and picture are one sample."""
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The whole row, for those who carry its other columns along."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,7 +41,7 @@ def to_record(
     group = None
     if config.group_column:
         group = next(iter(texts(_get(fields, config.group_column))), None)
-    return Record(where, image, captions, group, name)
+    return Record(where, image, captions, group, name, fields)
 
 
 def image_field(names: Iterable[str], config: DataConfig) -> str | None:

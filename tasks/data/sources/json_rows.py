@@ -39,7 +39,8 @@ def unreadable_rest(name: str, error: JsonError) -> Reject:
 
 def survey(text: IO[str], config: DataConfig) -> dict[str, Any]:
     """The first keys of a top-level object with their values, of which a list keeps one item."""
-    stream, found = JsonStream(text, config.max_record_bytes), {}
+    stream = JsonStream(text, config.max_record_bytes)
+    found: dict[str, Any] = {}
     with contextlib.suppress(JsonError):
         for key in itertools.islice(stream.keys(), _SURVEYED_KEYS):
             if stream.peek() == "[":
@@ -90,11 +91,12 @@ def _document(text: IO[str], name: str, config: DataConfig) -> Iterator[Row | Re
         if isinstance(value, list) and value and isinstance(value[0], dict)
         if image_field(value[0], config)
     }
+    is_one_row = not lists and isinstance(top.get(image_field(top, config) or ""), str)
     stream = JsonStream(text, config.max_record_bytes)
     while opening := stream.peek():
         if opening == "[":
             yield from (_row(f"{name}:{line}", stream.value()) for line in stream.items())
-        elif opening != "{" or (not lists and isinstance(top.get(image_field(top, config)), str)):
+        elif opening != "{" or is_one_row:
             yield _row(f"{name}:{stream.line}", stream.value())
         else:
             for key in stream.keys():  # noqa: SIM118

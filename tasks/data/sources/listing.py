@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, urljoin
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from fsspec.utils import glob_translate
 
 from infra import fetch, folders, storage
@@ -76,7 +76,9 @@ def list_source(
         elif entry.is_folder:
             part = listing_for(path, path).part
             walked = folders.walk(path, skip=skip)
-            catalog.add((part, Entry(posixpath.join(path, p), *rest)) for p, *rest in walked)
+            catalog.add(
+                (part, Entry(posixpath.join(path, e.path), e.size, e.stamp)) for e in walked
+            )
         elif path.lower().endswith(".zip"):
             catalog.add([(None, entry._replace(path=path))])
             catalog.mount(path, listing_for(path, path).part)
@@ -199,7 +201,7 @@ def _exists_here(text: str) -> bool:
 def _braces(text: str) -> list[str]:
     try:
         expanded = list(itertools.islice(braceexpand(text, escape=False), _MAX_EXPANSION + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # They are not balanced, so they are part of a name.
         return [text]
     if len(expanded) > _MAX_EXPANSION:
         raise UserError(f"{text} names over {_MAX_EXPANSION:,} files. Check its brace range.")

@@ -1,0 +1,176 @@
+"""MosaicML's MDS as a source: one index, or subdirectories that each have their own."""
+
+import dataclasses
+import functools
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from infra.errors import UserError
+from infra.images import ImageError
+from infra.manifest import digest
+from tasks.data.config import DataConfig
+from tasks.data.formats import mds, mds_encodings
+from tasks.data.formats.columns import image_column, with_alternatives
+from tasks.data.sources import fields
+from tasks.data.sources.base import (
+    MALFORMED,
+    MISSING,
+    NO_IMAGE,
+    Container,
+    Listing,
+    Record,
+    Reject,
+    SourceFile,
+)
+
+SUFFIXES = tuple(f".mds{each}" for each in ("", ".br", ".bz2", ".gz", ".snappy", ".zstd"))
+
+
+class Stored(NamedTuple):
+    """A shard that an index names. `file` is None if it is not there."""
+
+    name: str
+    shard: mds.Shard
+    file: SourceFile | None
+
+
+def matches(listing: Listing) -> bool:
+    return listing.count(*SUFFIXES) > 0 or next(_indexes(listing), None) is not None
+
+
+def scan(listing: Listing, config: DataConfig) -> Iterator[Container | Reject]:
+    for stored in shards(listing):
+        if isinstance(stored, Reject):
+            yield stored
+        elif stored.file is None:
+            yield from _missing(stored)
+        else:
+            stamp = f"{stored.file.stamp}:{digest(dataclasses.asdict(stored.shard))}"
+            file = dataclasses.replace(stored.file, stamp=stamp)
+            yield Container(file, functools.partial(read, stored.shard))
+
+
+def shards(listing: Listing) -> Iterator[Stored | Reject]:
+    """Each shard once, though both its own index and a merged one above it may name it."""
+    listed = {file.name: file for file in listing.files(*SUFFIXES)}
+    indexes = list(_indexes(listing))
+    only_listed = not indexes
+    if only_listed:  # The source names shards, and their index lies beside them.
+        folders = {posixpath.dirname(name): file for name, file in listed.items()}
+        beside = (listing.beside(file, mds.INDEX) for file in folders.values())
+        indexes = [(index, index.read()) for index in beside if index]
+    if not indexes:
+        raise UserError(
+            f"There is no {mds.INDEX} beside {min(listed)}, so whatever wrote these MDS shards "
+            "did not finish. Run it again, or copy the index too."
+        )
+    seen: set[str] = set()
+    for index, content in indexes:
+        folder = posixpath.dirname(index.name)
+        for shard in mds.parse_index(content, index.name):
+            names = [posixpath.normpath(posixpath.join(folder, name)) for name in shard.names]
+            if seen.isdisjoint(names) and not (only_listed and listed.keys().isdisjoint(names)):
+                found = (
+                    listed.get(name) or listing.beside(index, path)
+                    for name, path in zip(names, shard.names, strict=True)
+                )
+                file = next(filter(None, found), None)
+                yield Stored(file.name if file else names[0], shard, file)
+            seen.update(names)
+    for name in sorted(listed.keys() - seen):
+        yield Reject(name, MALFORMED, f"no {mds.INDEX} names this shard")
+
+
+def rows(stored: Stored, config: DataConfig) -> Iterator[mds.Row | Reject]:
+    name, shard, file = stored
+    if file is None:
+        yield from _missing(stored)
+        return
+    try:
+        with file.open() as stream:
+            yield from mds.read(stream, name, shard, max_bytes=config.max_record_bytes)
+    except FileNotFoundError:  # On the web, that shows only now.
+        yield from _missing(stored)
+
+
+def read(shard: mds.Shard, file: SourceFile, config: DataConfig) -> Iterator[Record | Reject]:
+    for row in rows(Stored(file.name, shard, file), config):
+        if isinstance(row, Reject):
+            yield row
+            continue
+        try:
+            yield from _records(row, shard, config)
+        except ImageError as error:
+            yield Reject(row.where, error.reason, error.detail)
+        except BadValueError as error:
+            yield Reject(row.where, MALFORMED, str(error))
+
+
+class BadValueError(Exception):
+    """A column that is needed and cannot be decoded."""
+
+
+class Values(Mapping[str, Any]):
+    """A row's values, decoded when asked for: a pickle or a latent beside them does no harm."""
+
+    def __init__(self, row: mds.Row, shard: mds.Shard, config: DataConfig) -> None:
+        self.encodings = {column.name: column.encoding for column in shard.columns}
+        self._row, self._config = row, config
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.encodings)
+
+    def __len__(self) -> int:
+        return len(self.encodings)
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "caption" and "captions" in self.encodings and not self._config.caption_column:
+            return with_alternatives(self.decode(name), self.decode("captions"))
+        return self.decode(name)
+
+    def decode(self, name: str) -> Any:
+        encoding, data = self.encodings[name], self._row.values[name]
+        try:
+            return mds_encodings.decode(encoding, data, self._config.max_pixels)
+        except ImageError:
+            raise
+        except ValueError as error:
+            raise BadValueError(f"{name} cannot be read: {error}") from None
+
+
+def _missing(stored: Stored) -> Iterator[Reject]:
+    return mds.lost(stored.name, stored.shard, MISSING, f"{mds.INDEX} names a shard that is gone")
+
+
+def _records(row: mds.Row, shard: mds.Shard, config: DataConfig) -> list[Record | Reject]:
+    values = Values(row, shard, config)
+    pictures = (*mds_encodings.IMAGES, *mds_encodings.IMAGE_LISTS)
+    binary = {
+        name: row.values[name]
+        for name, encoding in values.encodings.items()
+        if encoding.partition(":")[0] in (*pictures, "bytes", "ndarray", "pkl")
+    }
+    declared = [name for name in binary if values.encodings[name] in pictures]
+    name = image_column(binary, config, declared)
+    image = [] if name is None else values[name]
+    if isinstance(image, np.ndarray):
+        image = mds_encodings.image_file(image)
+    if isinstance(image, bytes):
+        return [fields.to_record(row.where, image, values, config)]
+    return [
+        fields.to_record(f"{row.where}[{number}]", each, values, config)
+        for number, each in enumerate(image)
+    ] or [Reject(row.where, NO_IMAGE, fields.describe(values))]
+
+
+def _indexes(listing: Listing) -> Iterator[tuple[SourceFile, bytes]]:
+    """With the outermost first, so that a merged index decides the order."""
+    files = (
+        file for file in listing.files(mds.INDEX) if posixpath.basename(file.name) == mds.INDEX
+    )
+    for file in sorted(files, key=lambda each: each.name.count("/")):
+        if mds.is_index(content := file.read()):
+            yield file, content
