@@ -50,7 +50,7 @@ class RunConfig(pydantic.BaseModel):
                 f"The name {self.name!r} should be letters, digits, dots, dashes and underscores."
             )
         size, step = self.data.image_size, self.vae.model.reduction
-        if size % step and not self.vae.reuse:
+        if size % step and not (self.vae.reuse or self.dalle.init):
             raise ValueError(
                 f"data.image_size is {size}, but the VAE makes a token of every {step} pixels "
                 f"each way. Use a multiple of {step}, such as {-(-size // step) * step}."

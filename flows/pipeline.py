@@ -19,6 +19,7 @@ from tasks.encode import encode
 from tasks.evaluate import evaluate
 from tasks.jobs.targets import create_target
 from tasks.keys import keyed
+from tasks.lineage import inherit
 from tasks.register import register
 from tasks.reporting import publish_markdown
 from tasks.shard import shard
@@ -74,6 +75,8 @@ def _stages(
     run: RunConfig, resources: contextlib.ExitStack, result: dict[str, Any]
 ) -> Iterator[tuple[Stage, StageResult]]:
     """Run each stage when it is asked for. Registration is noted in `result`."""
+    vae_settings, dalle_settings = inherit(run.vae, run.dalle, run.root)
+    run = run.model_copy(update={"vae": vae_settings, "dalle": dalle_settings})
     shards = shard(run.data, run.root, _pipes_allowed.get())
     yield "shard", shards
     mlflow_run = resources.enter_context(_open_tracking(run, ShardSet.open(shards.uri)))
@@ -96,7 +99,7 @@ def _stages(
 def _open_tracking(run: RunConfig, shards: ShardSet) -> Iterator[tracking.Run]:
     """One MLflow run for one request, however often it is interrupted or repeated."""
     settings = [keyed(each) for each in (run.vae, run.dalle, run.sampling, run.evaluate)]
-    key = digest([shards.pixels_digest, shards.captions_digest, run.seed, settings])
+    key = digest([shards.pixels_digest, shards.captions_digest, run.seed, settings, run.dalle.init])
     values = run.model_dump(mode="json")
     with tracking.open_run(run.name, key, values) as mlflow_run:
         mlflow_run.file("", "config.yaml", yaml.safe_dump(values, sort_keys=False).encode())

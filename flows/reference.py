@@ -45,7 +45,8 @@ def _row(key: str, entry: dict[str, Any], default: Any) -> str:
     meaning = " ".join(entry["description"].split()).replace("|", "\\|")
     if choices := entry.get("enum"):
         meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
-    return f"| `{key}` | `{default if isinstance(default, str) else json.dumps(default)}` | {meaning} |"
+    shown = default if isinstance(default, str) else json.dumps(default)
+    return f"| `{key}` | `{shown}` | {meaning} |"
 
 
 if __name__ == "__main__":

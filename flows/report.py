@@ -13,6 +13,13 @@ _FIGURES = {
     "image_loss": ("Image loss", "Nats for each picture token. Lower is better."),
     "shuffled_loss": ("With shuffled captions", "The same, each picture given another's caption."),
     "caption_gain": ("Caption gain", "The difference. At 0, the model ignores its captions."),
+    "caption_word_f1": ("Caption word F1", "Words shared with the true caption, up to 1."),
+    "rank_accuracy": ("Rank accuracy", "How often a caption's own picture ranks first of ten."),
+    "upscale_psnr": ("Upscaled PSNR (dB)", "Pictures halved, then upscaled by the model."),
+    "bicubic_psnr": ("Bicubic PSNR (dB)", "The same, upscaled by interpolation."),
+    "seam_ratio": ("Seam ratio", "At 1, a doubled picture's windows leave no trace."),
+    "edge_f1": ("Edge F1", "How well pictures follow the edges that they are given, up to 1."),
+    "edge_f1_unconditioned": ("Without the edges", "The same from the caption alone."),
 }
 
 

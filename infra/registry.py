@@ -1,5 +1,6 @@
 """The MLflow model registry."""
 
+import functools
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -48,6 +49,19 @@ def resolve(uri: str) -> Version:
     return Version(name, int(found.version))
 
 
+def versions(name: str | None = None) -> dict[Version, list[str]]:
+    """The aliases of every version, or of one model's, by name and then newest first."""
+    client, found, token = tracking.client(), {}, None
+    aliases_of = functools.cache(lambda model: client.get_registered_model(model).aliases)
+    while True:
+        page = client.search_model_versions(name and f"name = '{name}'", page_token=token)
+        for each in page:
+            aliases = [a for a, at in aliases_of(each.name).items() if int(at) == int(each.version)]
+            found[Version(each.name, int(each.version))] = aliases
+        if not (token := page.token):
+            return dict(sorted(found.items(), key=lambda item: (item[0].name, -item[0].number)))
+
+
 def find(name: str, key: str) -> Version | None:
     """The version that was registered under `key`."""
     query = f"name = '{name}' and tags.`{tracking.KEY_TAG}` = '{key}'"
@@ -73,6 +87,15 @@ def add(name: str, key: str, folder: Path, run: tracking.Run, tags: Mapping[str,
 
 def tags(version: Version) -> dict[str, str]:
     return tracking.client().get_model_version(version.name, str(version.number)).tags
+
+
+def metrics(version: Version, prefix: str) -> dict[str, float]:
+    """Those of its run's metrics that have the prefix, without it."""
+    client = tracking.client()
+    run_id = client.get_model_version(version.name, str(version.number)).run_id
+    run = run_id and _or_none(lambda: client.get_run(run_id))
+    found = run.data.metrics if run else {}
+    return {key.removeprefix(prefix): v for key, v in found.items() if key.startswith(prefix)}
 
 
 def set_tag(version: Version, name: str, value: str) -> None:

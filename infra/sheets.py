@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-Row = tuple[str, Sequence[np.ndarray | Image.Image]]
+Row = tuple[str, Sequence[np.ndarray | Image.Image | None]]
 
 _MIN_CELL = 96  # Pixels. Smaller pictures are enlarged by a whole factor, without smoothing.
 _GAP = 4
@@ -17,10 +17,10 @@ _PAPER, _INK = (240, 240, 240), (20, 20, 20)
 def contact_sheet(rows: Sequence[Row], columns: int = 1) -> Image.Image:
     """Lay out (label, pictures) rows, `columns` of them side by side.
 
-    Arrays are uint8 [height, width, channels]. A label too long for its row is cut.
+    Arrays are uint8 [height, width, channels], and None is a gap. A long label is cut.
     """
-    pictures = [[_to_image(each) for each in row] for _, row in rows]
-    side = max(max(each.size) for row in pictures for each in row)
+    pictures = [[None if p is None else _to_image(p) for p in row] for _, row in rows]
+    side = max(max(each.size) for row in pictures for each in row if each)
     cell = side * math.ceil(_MIN_CELL / side)
     row_width = max(map(len, pictures)) * (cell + _GAP) + 2 * _GAP
     row_height = _LABEL_HEIGHT + cell + _GAP
@@ -32,6 +32,8 @@ def contact_sheet(rows: Sequence[Row], columns: int = 1) -> Image.Image:
         left, top = number % columns * row_width + 2 * _GAP, number // columns * row_height
         draw.text((left, top + _GAP), _fit(label, font, row_width - 3 * _GAP), _INK, font)
         for place, picture in enumerate(row):
+            if picture is None:
+                continue
             scale = cell / max(picture.size)
             scaled = (round(picture.width * scale), round(picture.height * scale))
             sheet.paste(

@@ -1,4 +1,4 @@
-"""Tensors in, tensors out. The public name is `Bundle`.
+"""Tensors in, tensors out. The public name is `Bundle`, which `tasks.load_bundle` returns.
 
 Imports within this package are relative, because a registered model carries it under another
 name.

@@ -2,47 +2,77 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
+from . import conditions
 from .config import ModelError, SamplingConfig, TransformerConfig, VaeConfig, check_bundle_format
-from .sampling import Draw, Sampler
+from .sampling import Sampler
 from .sequences import Example, Vocabulary
 from .text import TextTokenizer
 from .transformer import Transformer
 from .vae import Vae
 from .weights import Locate, StoredTensors
+from .windows import draw_in_windows
 
 BATCH_SIZE = 32
+Picture = Image.Image | np.ndarray | bytes | str | Path
+"""An image, its uint8 pixels, the content of its file, or the file's path."""
+Item = TypeVar("Item")
+
+_ABILITIES = {
+    "text_to_image": "draw",
+    "image_to_text": "caption or score pictures",
+    "super_resolution": "upscale",
+    "edges_to_image": "follow edges",
+}
+
+
+class PictureReader(Protocol):
+    """Brings any picture to a model's size, as its training data were. Raises `ModelError`."""
+
+    size: int
+
+    def pixels(self, picture: Picture, size: int) -> np.ndarray: ...
+
+    def edges(self, picture: Picture) -> np.ndarray: ...
 
 
 class Bundle:
-    """A trained model, ready to use. `Bundle.load` opens one."""
+    """A trained model, ready to use. `tasks.load_bundle` opens one.
+
+    A result depends on its own inputs, the seed and its index, and not on the rest of the batch.
+    The drawing methods take `guidance`, `temperature`, `top_k` and `top_p`; those left out are the
+    ones that the model was registered with.
+    """
 
     def __init__(
         self,
         vae: Vae,
         sampler: Sampler,
         tokenizer: TextTokenizer,
+        reader: PictureReader,
+        tasks: Sequence[str],
         sampling: SamplingConfig,
         autocast: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
-        self._vae, self._sampler, self._tokenizer = vae, sampler, tokenizer
+        self._vae, self._sampler, self._tokenizer, self._reader = vae, sampler, tokenizer, reader
         self._sampling, self._autocast = sampling, autocast
-
-    @classmethod
-    def load(cls, folder: str | Path, device: str = "auto") -> "Bundle":
-        """Open the bundle in a local folder, checking every file against its hash."""
-        locate, contents = checked_folder(Path(folder))
-        return open_bundle(locate, SamplingConfig(**contents["sampling"]), device)
+        self._device = next(vae.parameters()).device
+        self.tasks = tuple(tasks)
+        """What it was trained for, by the names in `dalle.tasks`."""
+        self.size = reader.size
+        """The side of its pictures, in pixels."""
 
     def generate(
         self,
@@ -50,44 +80,173 @@ class Bundle:
         n: int = 1,
         *,
         seed: int = 0,
-        guidance: float | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
+        best_of: int | None = None,
+        edges: Picture | None = None,
         batch_size: int = BATCH_SIZE,
+        **sampling: float | None,
     ) -> list[Image.Image]:
         """Draw `n` pictures for each prompt, those of the first prompt first.
 
-        A picture depends on its prompt, the seed and its number among the `n`. Sampling settings
-        that are left out are those that the model was registered with.
+        With `best_of`, that many are drawn, and the `n` that `rank` likes most are kept, best
+        first. `edges` is a picture, or a map of thin lines, whose edges are to be followed. An
+        image's `info` has its "index" among those drawn, and with `best_of` its "score".
         """
-        if n < 1 or batch_size < 1:
-            raise ModelError(f"n and batch_size must be at least 1, not {n} and {batch_size}.")
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        chosen = {"guidance": guidance, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        changes: dict[str, Any] = {k: value for k, value in chosen.items() if value is not None}
-        sampling = replace(self._sampling, **changes)
-        texts = [text for text in self._tokenizer.encode(prompts) for _ in range(n)]
-        draws = [(seed, index) for _ in prompts for index in range(n)]
-        pictures: list[Image.Image] = []
-        for start in range(0, len(draws), batch_size):
-            part = slice(start, start + batch_size)
-            pictures += map(_to_image, self._draw(texts[part], draws[part], sampling))
-        return pictures
+        task = "text_to_image" if edges is None else "edges_to_image"
+        self._require(task)
+        count, config = _at_least_one("n", n), self._settings(sampling)
+        if best_of is not None:
+            self._require("image_to_text")
+            if (count := best_of) < n:
+                raise ModelError(f"Cannot keep {n} pictures out of {best_of}. Raise best_of.")
+        condition = None
+        if edges is not None:
+            channels = self._sampler.vocabulary.condition_shape[-1] - 1
+            condition = conditions.from_edges(self._reader.edges(edges), channels)
+        texts = self._tokenizer.encode([prompts] if isinstance(prompts, str) else prompts)
+        examples = [Example(task, text, condition=condition) for text in texts]
+        codes = self._draw(self._sampler.images, examples, count, seed, config, batch_size)
+        notes: list[dict[str, Any]] = [{"index": k % count} for k in range(len(codes))]
+        kept: Iterable[int] = range(len(codes))
+        if best_of is not None:
+            scores = self._scores(codes, [t for t in texts for _ in range(count)], batch_size)
+            for note, score in zip(notes, scores, strict=True):
+                note["score"] = score
+            groups = _batches(kept, count)
+            kept = [k for group in groups for k in sorted(group, key=lambda k: -scores[k])[:n]]
+        return [self._decode(codes[k], notes[k]) for k in kept]
+
+    def caption(self, images: Iterable[Picture], *, batch_size: int = BATCH_SIZE) -> list[str]:
+        """A caption for each picture: the likeliest token each time, until the model ends it."""
+        self._require("image_to_text")
+        greedy, limit = SamplingConfig(temperature=0), self._tokenizer.max_tokens
+        captions: list[str] = []
+        for batch in _batches(map(self._encode, _several(images)), batch_size):
+            with self._autocast():
+                texts = self._sampler.texts(_cells(batch), [(0, 0)] * len(batch), greedy, limit)
+            captions += map(self._tokenizer.decode, texts)
+        return captions
+
+    def rank(
+        self, text: str, images: Iterable[Picture], *, batch_size: int = BATCH_SIZE
+    ) -> list[float | None]:
+        """The log-probability of `text` as the caption of each picture. Higher fits better.
+
+        A picture that cannot be read keeps its place, with None.
+        """
+        self._require("image_to_text")
+        images, codes = list(_several(images)), {}
+        for place, image in enumerate(images):
+            with contextlib.suppress(ModelError):
+                codes[place] = self._encode(image)
+        texts = self._tokenizer.encode([text]) * len(codes)
+        scores = dict(zip(codes, self._scores([*codes.values()], texts, batch_size), strict=True))
+        return [scores.get(place) for place in range(len(images))]
+
+    def upscale(
+        self,
+        images: Iterable[Picture],
+        prompt: str = "",
+        n: int = 1,
+        *,
+        mode: Literal["double", "low-level"] = "double",
+        seed: int = 0,
+        batch_size: int = BATCH_SIZE,
+        **sampling: float | None,
+    ) -> list[Image.Image]:
+        """Draw each picture again `n` times, with more detail.
+
+        "double" goes from the model's size to twice that, and "low-level" from half the model's
+        size to its size. A picture of any other size is first brought to the smaller one.
+        """
+        self._require("super_resolution")
+        if mode not in ("double", "low-level"):
+            raise ModelError(f"The mode is double or low-level, not {mode!r}.")
+        count, config = _at_least_one("n", n), self._settings(sampling)
+        side = self.size if mode == "double" else self.size // 2
+        (text,) = self._tokenizer.encode([prompt])
+        examples = [
+            Example("super_resolution", text, condition=conditions.from_small(pixels))
+            for pixels in (self._reader.pixels(image, side) for image in _several(images))
+        ]
+        draw = self._in_windows if mode == "double" else self._sampler.images
+        codes = self._draw(draw, examples, count, seed, config, batch_size)
+        return [self._decode(each, {"index": k % count}) for k, each in enumerate(codes)]
+
+    def _require(self, task: str) -> None:
+        if task not in self.tasks:
+            raise ModelError(
+                f"This model was not trained to {_ABILITIES[task]}. Train it with --set "
+                f"dalle.tasks.{task}=1, and add --set dalle.init=MODEL to keep what it knows."
+            )
+
+    def _settings(self, changes: dict[str, Any]) -> SamplingConfig:
+        return replace(self._sampling, **{k: v for k, v in changes.items() if v is not None})
+
+    def _in_windows(self, *arguments: Any) -> Tensor:
+        return draw_in_windows(self._sampler, *arguments)
+
+    def _draw(
+        self,
+        draw: Callable[..., Tensor],
+        examples: Sequence[Example],
+        count: int,
+        seed: int,
+        config: SamplingConfig,
+        batch_size: int,
+    ) -> list[Tensor]:
+        """[rows, columns] codes, `count` times for each example."""
+        codes: list[Tensor] = []
+        for batch in _batches(itertools.product(examples, range(count)), batch_size):
+            with self._autocast():
+                codes += draw([each for each, _ in batch], [(seed, k) for _, k in batch], config)
+        return codes
+
+    def _scores(
+        self, codes: Sequence[Tensor], texts: Sequence[Sequence[int]], batch_size: int
+    ) -> list[float]:
+        scores = []
+        for batch in _batches(range(len(codes)), batch_size):
+            with self._autocast():
+                cells = _cells([codes[k] for k in batch])
+                scores += self._sampler.scores(cells, [texts[k] for k in batch])
+        return scores
+
+    # The VAE takes one picture at a time: convolutions round differently for each batch size.
 
     @torch.no_grad()
-    def _draw(
-        self, texts: Sequence[Sequence[int]], draws: Sequence[Draw], sampling: SamplingConfig
-    ) -> np.ndarray:
-        with self._autocast():
-            codes = self._sampler.images(
-                [Example("text_to_image", t) for t in texts], draws, sampling
-            )
-        return self._vae.decode(codes.to(self._vae.to_latent.weight.device)).cpu().numpy()
+    def _encode(self, picture: Picture) -> Tensor:
+        pixels = torch.tensor(self._reader.pixels(picture, self.size))
+        return self._vae.encode(pixels[None].to(self._device)).cpu()[0]
+
+    @torch.no_grad()
+    def _decode(self, codes: Tensor, note: dict[str, Any]) -> Image.Image:
+        pixels = self._vae.decode(codes[None].to(self._device)).cpu().numpy()[0]
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        for name, value in note.items():
+            image.info[name] = value
+        return image
 
 
-def _to_image(pixels: np.ndarray) -> Image.Image:
-    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+def _at_least_one(name: str, number: int) -> int:
+    if number < 1:
+        raise ModelError(f"{name} must be at least 1, not {number}.")
+    return number
+
+
+def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    items = iter(items)
+    while batch := list(itertools.islice(items, _at_least_one("batch_size", size))):
+        yield batch
+
+
+def _several(images: Any) -> Iterable[Picture]:
+    """One picture is taken for a list of one. A path is iterable, but not as pictures."""
+    is_one = images.ndim < 4 if isinstance(images, np.ndarray) else isinstance(images, Picture)
+    return [images] if is_one else images
+
+
+def _cells(codes: Sequence[Tensor]) -> np.ndarray:
+    return torch.stack(list(codes)).flatten(1).numpy()
 
 
 def checked_folder(folder: Path) -> tuple[Locate, dict[str, Any]]:
@@ -111,7 +270,9 @@ def checked_folder(folder: Path) -> tuple[Locate, dict[str, Any]]:
     return locate, contents
 
 
-def open_bundle(locate: Locate, sampling: SamplingConfig, device: str = "auto") -> Bundle:
+def open_bundle(
+    locate: Locate, reader: PictureReader, sampling: SamplingConfig, device: str = "auto"
+) -> Bundle:
     where = choose_device(device)
     transformer = StoredTensors("transformer", locate).load_into(empty_transformer(locate), where)
     # Without bfloat16 in hardware, float32 is both faster and safer than emulating it.
@@ -120,6 +281,8 @@ def open_bundle(locate: Locate, sampling: SamplingConfig, device: str = "auto") 
         load_vae(locate, where),
         Sampler(transformer),
         load_tokenizer(locate),
+        reader,
+        read_description("transformer", locate)["tasks"],
         sampling,
         lambda: torch.autocast(where.type, torch.bfloat16, enabled=fast),
     )

@@ -6,21 +6,22 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .attention import KvCache
 from .config import SamplingConfig
-from .sequences import Example, Prompts, build_prompts
+from .sequences import Control, Example, Prompts, build_prompts, build_sequences, stack_conditions
 from .transformer import Transformer
 
-Draw = tuple[int, int]
-"""(seed, index): which of a prompt's endless samples is meant."""
+Draw = tuple[int, ...]
+"""(seed, index): which of a prompt's endless samples is meant. A window's number may follow."""
 
 _LOW_32_BITS = 0xFFFFFFFF
 
 
 def noise_keys(draws: Sequence[Draw], num_steps: int) -> Tensor:
     """[steps, batch]: 32 random bits for each token that will be drawn."""
-    sequences = (np.random.SeedSequence([seed % 2**64, index]) for seed, index in draws)
+    sequences = (np.random.SeedSequence([seed % 2**64, *rest]) for seed, *rest in draws)
     keys = np.stack([sequence.generate_state(num_steps) for sequence in sequences], 1)
     return torch.from_numpy(keys.astype(np.int64))
 
@@ -59,7 +60,7 @@ def choose(logits: Tensor, keys: Tensor, config: SamplingConfig) -> Tensor:
 
 
 class Sampler:
-    """Decodes with a KV cache on the model's device.
+    """Decodes with a KV cache, and scores, on the model's device. Results are on the host.
 
     For a tracing compiler, give `end_step`, which is called after each token, and
     `fixed_text_length`, to which prompts are padded. Shapes then never change.
@@ -71,36 +72,89 @@ class Sampler:
         fixed_text_length: int | None = None,
         end_step: Callable[[], None] = lambda: None,
     ) -> None:
-        self._model = model
+        self._model, self.vocabulary = model, model.vocabulary
+        self._device = next(model.parameters()).device
         self._fixed_text_length = fixed_text_length
         self._end_step = end_step
 
     @torch.no_grad()
     def images(
-        self, examples: Sequence[Example], draws: Sequence[Draw], config: SamplingConfig
+        self,
+        examples: Sequence[Example],
+        draws: Sequence[Draw],
+        config: SamplingConfig,
+        given: Tensor | None = None,
     ) -> Tensor:
-        """[batch, rows, columns] codes, on the host."""
-        vocabulary, device = self._model.vocabulary, self._model.norm.weight.device
-        guided = config.guidance != 1
+        """[batch, rows, columns] codes. Those of `given`, in that shape, are kept unless -1."""
+        vocabulary, device = self.vocabulary, self._device
+        keys = noise_keys(draws, vocabulary.num_cells).to(device)
+        codes = (
+            torch.full_like(keys, -1) if given is None else given.flatten(1).T.clone().to(device)
+        )
+        hints = hint = None
+        guided = config.guidance != 1 and any(example.text for example in examples)
+        if examples[0].condition is not None:
+            hints = self._model.read_conditions(stack_conditions(examples, vocabulary).to(device))
+            hints = hints.repeat(1 + guided, 1, 1)
         if guided:  # The same prompts without their text ride in the same batch.
             examples = [*examples, *(replace(example, text=()) for example in examples)]
         min_length = 0 if self._fixed_text_length is None else self._fixed_text_length + 2
         prompts = build_prompts(examples, vocabulary, "image", min_length)
-        ids, positions, mask = Prompts(*(each.to(device) for each in prompts))
-        cache = KvCache(mask, vocabulary.num_cells - 1, self._fixed_text_length is not None)
-        keys = noise_keys(draws, vocabulary.num_cells).to(device)
+        ids, positions, cache = self._begin(prompts, vocabulary.num_cells)
         cells = torch.from_numpy(vocabulary.cell_positions()).to(device)
-        codes = torch.zeros_like(keys)
         step = torch.zeros(1, dtype=torch.int64, device=device)
         for _ in range(vocabulary.num_cells):
-            logits = self._model.next_logits(ids, positions, "image", cache)
+            if hints is not None:
+                hint = hints.index_select(1, step)
+            logits = self._model.next_logits(ids, positions, "image", cache, hint)
             if guided:
                 with_text, without = logits.chunk(2)
                 logits = without + config.guidance * (with_text - without)
             chosen = choose(logits, keys.index_select(0, step)[0], config)
+            kept = codes.index_select(0, step)[0]
+            chosen = torch.where(kept < 0, chosen, kept)
             codes.index_copy_(0, step, chosen[None])
             ids = (chosen + vocabulary.image_offset).repeat(1 + guided)[:, None]
             positions = cells.index_select(0, step).expand(len(ids), 1, 3)
             step = step + 1
             self._end_step()
         return codes.cpu().T.reshape(-1, vocabulary.grid, vocabulary.grid)
+
+    @torch.no_grad()
+    def texts(
+        self, codes: np.ndarray, draws: Sequence[Draw], config: SamplingConfig, max_tokens: int
+    ) -> list[list[int]]:
+        """A caption for each of [batch, cells] codes, up to where the model ends it."""
+        end = self.vocabulary.control(Control.END)
+        examples = [Example("image_to_text", (), each) for each in codes]
+        prompts = build_prompts(examples, self.vocabulary, "text")
+        ids, positions, cache = self._begin(prompts, max_tokens)
+        keys = noise_keys(draws, max_tokens).to(self._device)
+        tick = torch.tensor([1, 0, 0]).to(self._device)
+        step = torch.zeros(1, dtype=torch.int64, device=self._device)
+        tokens = np.full((len(examples), max_tokens + 1), end)
+        for place in range(max_tokens):
+            logits = self._model.next_logits(ids, positions, "text", cache)
+            ids = choose(logits, keys.index_select(0, step)[0], config)[:, None]
+            positions, step = positions[:, -1:] + tick, step + 1
+            self._end_step()
+            tokens[:, place] = ids.cpu()[:, 0]
+            if (tokens[:, : place + 1] == end).any(1).all():
+                break
+        return [row[: row.index(end)] for row in tokens.tolist()]
+
+    @torch.no_grad()
+    def scores(self, codes: np.ndarray, texts: Sequence[Sequence[int]]) -> list[float]:
+        """The log-probability of each text, its end included, as the caption of its codes."""
+        pairs = zip(texts, codes, strict=True)
+        examples = [Example("image_to_text", text, each, 1.0) for text, each in pairs]
+        length = self._fixed_text_length and max(self._fixed_text_length, *map(len, texts))
+        batch = build_sequences(examples, self.vocabulary, length)
+        losses = self._model(tree_map_only(Tensor, lambda x: x.to(self._device), batch))
+        self._end_step()
+        means = losses["text_loss"].cpu().tolist()
+        return [-mean * (len(text) + 1) for mean, text in zip(means, texts, strict=True)]
+
+    def _begin(self, prompts: Prompts, num_steps: int) -> tuple[Tensor, Tensor, KvCache]:
+        ids, positions, mask = (each.to(self._device) for each in prompts)
+        return ids, positions, KvCache(mask, num_steps - 1, self._fixed_text_length is not None)

@@ -24,13 +24,17 @@ class Control(enum.IntEnum):
     START = 1
     IMAGE = 2
     TEXT = 3
+    SHARPER = 4
+    TRACED = 5
 
 
-# Without its text, each layout begins START IMAGE image. That is the unconditional sequence
-# which guidance needs, so one example can teach it together with captioning.
+# Captioning begins as drawing does without its text. That is the unconditional sequence which
+# guidance needs, so one example teaches both. A condition takes no slots: see `conditions`.
 LAYOUTS: dict[str, tuple[Control | str, ...]] = {
     "text_to_image": (Control.START, "text", Control.IMAGE, "image"),
     "image_to_text": (Control.START, Control.IMAGE, "image", Control.TEXT, "text"),
+    "super_resolution": (Control.START, "text", Control.SHARPER, "image"),
+    "edges_to_image": (Control.START, "text", Control.TRACED, "image"),
 }
 
 
@@ -45,6 +49,10 @@ class Vocabulary:
     image_size: int
     grid: int
     """Codes along a picture's side."""
+    levels: Sequence[int] = ()
+    """If a code is a number whose digits have meanings, as FSQ's is, the base of each digit."""
+    condition_shape: Sequence[int] = ()
+    """[side, side, channels] of a condition, if the model reads them."""
 
     def control(self, control: Control) -> int:
         return self.text_size + control
@@ -74,6 +82,7 @@ class Example:
     """[cells]. None in a prompt whose picture is yet to be drawn."""
     text_weight: float = 0.0
     """The weight of the text's mean loss beside the picture's."""
+    condition: np.ndarray | None = None
 
 
 class Sequences(NamedTuple):
@@ -90,6 +99,7 @@ class Sequences(NamedTuple):
     # Flat indices of what is not padding. None means compute everything.
     real: Tensor | None
     real_text: Tensor | None
+    conditions: Tensor | None  # [batch, side, side, channels], if the model reads them
 
 
 class Prompts(NamedTuple):
@@ -171,7 +181,17 @@ def build_sequences(
         text_weight=torch.tensor([example.text_weight for example in examples]),
         real=torch.from_numpy(np.flatnonzero(mask)) if trim and not mask.all() else None,
         real_text=torch.from_numpy(np.flatnonzero(text_mask)) if trim else None,
+        conditions=stack_conditions(examples, vocabulary) if vocabulary.condition_shape else None,
     )
+
+
+def stack_conditions(examples: Sequence[Example], vocabulary: Vocabulary) -> Tensor:
+    """An example without one gets zeros, which the model reads as nothing."""
+    stacked = np.zeros((len(examples), *vocabulary.condition_shape), np.int8)
+    for row, example in zip(stacked, examples, strict=True):
+        if example.condition is not None:
+            row[:] = example.condition
+    return torch.from_numpy(stacked)
 
 
 def build_prompts(

@@ -1,6 +1,7 @@
 """The decoder-only transformer over text and picture tokens."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +45,35 @@ class Block(nn.Module):
         return x + self.dropout(self.after_mlp_norm(self.mlp(self.mlp_norm(x))))
 
 
+class ConditionStem(nn.Module):
+    """A vector for each cell, from the condition's pixels in that cell and the eight around it.
+
+    It has no biases, so a condition of zeros adds exactly nothing.
+    """
+
+    def __init__(self, width: int, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        side, _, channels = vocabulary.condition_shape
+        cell = side // vocabulary.grid
+        self.patches = nn.Conv2d(channels, width, 3 * cell, cell, padding=cell, bias=False)
+        self.mix = nn.Linear(width, width, bias=False)
+
+    def forward(self, conditions: Tensor) -> Tensor:
+        patches = self.patches(conditions.movedim(-1, 1).float() / 128)
+        return self.mix(F.silu(patches.movedim(1, -1).flatten(1, 2)))
+
+
+def digit_features(codes: Tensor, levels: Sequence[int]) -> Tensor:
+    """[..., features]: cosines of each digit, so that codes which look alike have like features."""
+    features, place = [], 1
+    for level in levels:
+        angle = (codes // place % level + 0.5) * (math.pi / level)
+        harmonics = torch.arange(1, level, device=codes.device)
+        features.append((angle[..., None] * harmonics).cos() / harmonics)
+        place *= level
+    return torch.cat(features, -1)
+
+
 class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -57,6 +87,12 @@ class Transformer(nn.Module):
         self.norm = _norm(config)
         self.text_head = nn.Linear(config.width, text_size, bias=False)
         self.image_head = nn.Linear(config.width, image_size, bias=False)
+        # What is learned about one code then carries over to its neighbours.
+        if num_features := sum(level - 1 for level in vocabulary.levels):
+            self.digits_in = nn.Linear(num_features, config.width, bias=False)
+            self.digits_out = nn.Linear(config.width, num_features, bias=False)
+        if vocabulary.condition_shape:
+            self.stem = ConditionStem(config.width, vocabulary)
 
     def blocks(self) -> list[nn.Module]:
         """The units that a backend may recompute or shard."""
@@ -65,7 +101,7 @@ class Transformer(nn.Module):
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if "norm" in name:
             return torch.ones(shape)
-        std = 0.5 / math.sqrt(shape[1])
+        std = 0.5 / math.sqrt(shape[1:].numel())
         if name.endswith(".out.weight"):  # Two branches a layer add to the residual stream.
             std /= math.sqrt(2 * self.config.num_layers)
         return torch.randn(shape, generator=generator) * (2 * std if "embedding" in name else std)
@@ -76,7 +112,12 @@ class Transformer(nn.Module):
         They are means within an example, so a batch's loss does not depend on how it is split
         into microbatches or across devices.
         """
-        hidden = self._hidden(batch.ids, batch.positions, real=batch.real)
+        hints = None
+        if batch.conditions is not None:  # Each goes to the slot that predicts its cell.
+            cells = self.stem(batch.conditions)
+            hints = cells.new_zeros((*batch.ids.shape, cells.shape[-1]))
+            hints = hints.scatter(1, batch.image_at[..., None].expand_as(cells), cells)
+        hidden = self._hidden(batch.ids, batch.positions, hints, real=batch.real)
         image, image_z = self._losses(_take(hidden, batch.image_at), batch.image_targets, "image")
         text_hidden, targets = _take(hidden, batch.text_at), batch.text_targets
         if batch.real_text is None:
@@ -93,16 +134,31 @@ class Transformer(nn.Module):
             "text_loss": (text * share).sum(1),
         }
 
+    def read_conditions(self, conditions: Tensor) -> Tensor:
+        """[batch, cells, width]: a hint for the prediction of each cell."""
+        return self.stem(conditions)
+
     def next_logits(
-        self, ids: Tensor, positions: Tensor, modality: str, cache: KvCache | None = None
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        modality: str,
+        cache: KvCache | None = None,
+        hints: Tensor | None = None,
     ) -> Tensor:
-        """[batch, vocabulary] logits of the "image" or "text" token that follows `ids`."""
-        return self._logits(self._hidden(ids, positions, cache=cache)[:, -1], modality)
+        """[batch, vocabulary] logits of the "image" or "text" token that follows `ids`.
+
+        `hints` are for the last slots of `ids`, or all of them.
+        """
+        if hints is not None:
+            hints = F.pad(hints, (0, 0, ids.shape[1] - hints.shape[1], 0))
+        return self._logits(self._hidden(ids, positions, hints, cache=cache)[:, -1], modality)
 
     def _hidden(
         self,
         ids: Tensor,
         positions: Tensor,
+        hints: Tensor | None,
         real: Tensor | None = None,
         cache: KvCache | None = None,
     ) -> Tensor:
@@ -113,7 +169,13 @@ class Transformer(nn.Module):
             cache.advance(ids.shape[1])
         _, row, column = positions.unbind(-1)
         cell = (row - 1).clamp(min=0) * self.vocabulary.grid + column
-        x = self.dropout(self.embedding(ids) + self.cell_embedding(cell))
+        x = self.embedding(ids) + self.cell_embedding(cell)
+        if levels := self.vocabulary.levels:
+            codes = ids - self.vocabulary.image_offset
+            x = x + self.digits_in(digit_features(codes, levels) * (codes >= 0)[..., None])
+        if hints is not None:
+            x = x + (hints if packing is None else packing.pack(hints))
+        x = self.dropout(x)
         angles = rotary_angles(positions, self.config.head_dim)
         turn = torch.stack([angles.cos(), angles.sin()], -1)
         for layer in self.layers:
@@ -123,9 +185,14 @@ class Transformer(nn.Module):
 
     def _logits(self, hidden: Tensor, modality: str) -> Tensor:
         """The ids that only pad a table are cut off, so they are never scored or sampled."""
-        if modality == "image":
-            return self.image_head(hidden)[..., : self.vocabulary.image_size].float()
-        return self.text_head(hidden)[..., : self.vocabulary.text_size + 1].float()
+        vocabulary = self.vocabulary
+        if modality == "text":
+            return self.text_head(hidden)[..., : vocabulary.text_size + 1].float()
+        logits = self.image_head(hidden)[..., : vocabulary.image_size]
+        if vocabulary.levels:
+            codes = torch.arange(vocabulary.image_size, device=hidden.device)
+            logits = logits + self.digits_out(hidden) @ digit_features(codes, vocabulary.levels).T
+        return logits.float()
 
     def _losses(self, hidden: Tensor, targets: Tensor, modality: str) -> tuple[Tensor, Tensor]:
         """Each target's cross-entropy and its weighted z-loss."""

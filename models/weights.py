@@ -68,6 +68,9 @@ class StoredTensors:
         self._index: Index = json.loads(locate(index_name(name)).read_bytes())
         self._files: dict[str, Any] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._index
+
     def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
         """A box of the tensor `name`, whose whole shape must be `shape`; by default all of it."""
         entry = self._index.get(name)

@@ -1,1 +1,20 @@
-"""One module per pipeline stage, over the work in `data`, `training` and `metrics`."""
+"""The pipeline's stages, each a thin Prefect task over plain functions.
+
+The public names are `load_bundle` and those that `tasks.data` exports.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tasks.stored_models import load_bundle
+
+__all__ = ["load_bundle"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `tasks.data` imports beside a user's own `models.py`.
+    if name == "load_bundle":
+        from tasks.stored_models import load_bundle
+
+        return load_bundle
+    raise AttributeError(name)

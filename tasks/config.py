@@ -1,6 +1,6 @@
 """Settings of the stages that train and evaluate."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from models.config import TransformerConfig, VaeConfig
 from tasks.keys import UNKEYED
@@ -30,7 +30,28 @@ class TextConfig:
 
 
 @dataclass(frozen=True)
+class TaskWeights:
+    text_to_image: float = field(default=1.0, metadata={"gt": 0})
+    """Drawing a caption. Every model learns this, since previews and evaluation rest on it."""
+    image_to_text: float = field(default=0.0, metadata={"ge": 0})
+    """Captioning, which ranking and keeping the best of several also need."""
+    super_resolution: float = field(default=0.0, metadata={"ge": 0})
+    """Upscaling, to the model's size and to twice that."""
+    edges_to_image: float = field(default=0.0, metadata={"ge": 0})
+    """Drawing along the edges of another picture."""
+
+    def shares(self) -> dict[str, float]:
+        """The tasks that are trained, and the share of examples that each gets."""
+        weights = {task: weight for task, weight in asdict(self).items() if weight > 0}
+        return {task: weight / sum(weights.values()) for task, weight in weights.items()}
+
+
+@dataclass(frozen=True)
 class DalleSettings:
+    init: str | None = field(default=None, metadata=UNKEYED)
+    """Fine-tune this model, with its VAE, tokenizer and architecture in place of those set here."""
+    tasks: TaskWeights = field(default_factory=TaskWeights)
+    """What the model learns. Each example is for one task, chosen with these weights."""
     model: TransformerConfig = field(default_factory=TransformerConfig)
     """The transformer's architecture."""
     text: TextConfig = field(default_factory=TextConfig)
@@ -50,4 +71,6 @@ class EvaluateConfig:
     samples_per_prompt: int = field(default=8, metadata={"ge": 1})
     """Pictures for each prompt on the sample sheet."""
     max_samples: int = field(default=2048, metadata={"ge": 1})
-    """Held-out samples behind the transformer's final figures."""
+    """Held-out samples behind the transformer's final losses."""
+    task_samples: int = field(default=64, metadata={"ge": 1})
+    """Held-out samples behind the figures for captions, upscaling and edges."""

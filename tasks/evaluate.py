@@ -16,6 +16,9 @@ _VERSION = 1
 _PICTURES = {
     "samples": "What the model draws for each prompt",
     "reconstructions": "Held-out pictures above what the VAE makes of them",
+    "image_to_text": "Held-out pictures under the model's captions",
+    "super_resolution": "Held-out pictures, halved and upscaled again",
+    "edges_to_image": "What the model draws along the edges of held-out pictures",
 }
 
 
@@ -41,7 +44,8 @@ def evaluate(
     )
     output, ran = run_job(job, "Evaluating", context.target, context.tracking)
     for name, description in _PICTURES.items():
-        publish_picture(name, output.files[f"{name}.png"].read(), description)
+        if file := output.files.get(f"{name}.png"):
+            publish_picture(name.replace("_", "-"), file.read(), description)
     result = stopwatch.result(output, ran, "image_loss", "caption_gain")
     if output.metrics["caption_gain"] <= 0:
         say(

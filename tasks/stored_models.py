@@ -1,16 +1,20 @@
 """Finding a model by what a user calls it: a registry version, a bundle, or a checkpoint."""
 
+import json
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from infra import registry, storage
+from infra.cache import local_path
 from infra.errors import UserError
-from infra.manifest import MANIFEST, File, Manifest
+from infra.manifest import MANIFEST, File, Manifest, digest, store
 from models.config import SamplingConfig, check_bundle_format
-from tasks.bundles import BUNDLE_IN_MODEL, locator, select
+from tasks.bundles import BUNDLE_IN_MODEL, content_digest, locator, select
 
 if TYPE_CHECKING:
     from models.bundle import Bundle
+    from tasks.serving.pictures import Reader
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,35 @@ class StoredModel:
     def open(self, device: str = "auto") -> "Bundle":
         from models.bundle import open_bundle
 
-        if "transformer.json" not in self.files:
-            raise UserError(f"{self.uri} is a VAE alone, and has no transformer to draw with.")
-        return open_bundle(locator(self.files), SamplingConfig(**self.sampling), device)
+        self.describe("transformer")
+        sampling = SamplingConfig(**self.sampling)
+        return open_bundle(locator(self.files), self.reader(), sampling, device)
+
+    def reader(self) -> "Reader":
+        from tasks.serving.pictures import Reader
+
+        return Reader.of(locator(self.files))
+
+    def describe(self, part: str) -> dict[str, Any]:
+        """The description of the "vae" or the "transformer"."""
+        if f"{part}.json" not in self.files:
+            raise UserError(f"{self.uri} is a VAE alone, and has no {part}.")
+        return json.loads(self.files[f"{part}.json"].read())
+
+    def copy_to(self, root: str) -> Manifest:
+        """Copy it under a storage root, where jobs can reach it and it cannot vanish."""
+        key = digest([content_digest(self.files), self.sampling])
+        uri = storage.join(root, "imported", key)
+        if found := Manifest.find(uri):
+            return found
+        files = {n: store(uri, n, local_path(file, verify=True)) for n, file in self.files.items()}
+        details = {"origin": self.uri, "sampling": self.sampling}
+        return Manifest(uri, "imported", key, files=files, details=details).commit()
+
+
+def load_bundle(model: str | os.PathLike[str], device: str = "auto") -> "Bundle":
+    """Open `models:/NAME@champion`, `models:/NAME/3`, or the URL of a bundle or a checkpoint."""
+    return find_model(os.fspath(model)).open(device)
 
 
 def find_model(model: str) -> StoredModel:

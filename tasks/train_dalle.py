@@ -28,7 +28,7 @@ def train_dalle(
     evaluate: EvaluateConfig,
     sampling: SamplingConfig,
 ) -> StageResult:
-    """`evaluate` and `sampling` shape only the previews."""
+    """`settings` are as `lineage.inherit` gives them. The last two shape only the previews."""
     stopwatch = Stopwatch("train_dalle")
     tokens, vae = Manifest.load(tokens_uri, "tokens"), Manifest.load(vae_uri, "vae")
     job = dalle_job(context, tokens, vae, settings, evaluate, sampling)
@@ -54,25 +54,34 @@ def dalle_job(
         limit = settings.text.max_tokens
         say(f"{num_cut} captions are cut to dalle.text.max_tokens={limit}.", logging.WARNING)
     description = json.loads(vae.files["vae.json"].read())
-    vae_config = VaeConfig(**description["model"])
+    vae_config, image = VaeConfig(**description["model"]), description["image"]
+    tasks = list(settings.tasks.shares())
+    conditioned = settings.tasks.super_resolution or settings.tasks.edges_to_image
     transformer = {
         "model": dataclasses.asdict(settings.model),
         "vocabulary": {
             "text_size": tokenizer.metrics["vocab_size"],
             "image_size": vae_config.vocab_size,
-            "grid": description["image"]["size"] // vae_config.reduction,
+            "grid": image["size"] // vae_config.reduction,
+            "levels": vae_config.levels if vae_config.quantizer == "fsq" else [],
+            "condition_shape": [*[image["size"]] * 2, image["channels"] + 1] if conditioned else [],
         },
         "max_text_tokens": settings.text.max_tokens,
         "longest_caption": tokenizer.metrics["longest_caption"],
-        "tasks": ["text_to_image"],
+        "tasks": tasks,
         "vae": vae_digest(vae),
     }
     parts = {"stage": settings, "evaluate": evaluate, "sampling": sampling}
+    inputs = {"tokens": tokens.key, "tokenizer": content_digest(tokenizer.files)}
+    sources = {"tokens": tokens.uri, "vae": vae.uri, "tokenizer": tokenizer.uri}
+    if settings.init:
+        inputs["parent"] = content_digest(Manifest.load(settings.init).files)
+        sources["parent"] = settings.init
     return context.job(
         "dalle",
         _VERSION,
-        inputs={"tokens": tokens.key, "tokenizer": content_digest(tokenizer.files)},
+        inputs,
         settings=keyed(settings) | {"text": {"max_tokens": settings.text.max_tokens}},
-        sources={"tokens": tokens.uri, "vae": vae.uri, "tokenizer": tokenizer.uri},
+        sources=sources,
         config={k: dataclasses.asdict(v) for k, v in parts.items()} | {"transformer": transformer},
     )

@@ -1,21 +1,18 @@
 """The train_vae stage: train the picture tokenizer, or take one that exists, and assess it."""
 
 import dataclasses
-import json
 
-from infra import storage
-from infra.cache import local_path
 from infra.errors import UserError
 from infra.images import ImagePolicy
-from infra.manifest import Manifest, store
-from tasks.bundles import content_digest, select
+from infra.manifest import Manifest
+from tasks.bundles import select
 from tasks.config import VaeSettings
 from tasks.data.shards import ShardSet
 from tasks.jobs.job import Job
 from tasks.jobs.launch import run_job
 from tasks.keys import keyed
 from tasks.stage import Context, StageResult, Stopwatch, stage_task
-from tasks.stored_models import find_model
+from tasks.stored_models import StoredModel, find_model
 
 _VERSION = 1
 
@@ -43,20 +40,18 @@ def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
 
 
 def _copy_in(model: str, policy: ImagePolicy, root: str) -> Manifest:
-    """Copy a model's VAE under the storage root, where jobs can reach it and it cannot vanish."""
-    files = select(find_model(model).files, "vae")
-    image = json.loads(files["vae.json"].read())["image"]
+    stored = find_model(model)
+    check_pictures(stored, policy)
+    return StoredModel(stored.uri, select(stored.files, "vae"), {}).copy_to(root)
+
+
+def check_pictures(model: StoredModel, policy: ImagePolicy) -> None:
+    image = model.describe("vae")["image"]
     if (image["size"], image["channels"]) != (policy.size, policy.channels):
         raise UserError(
-            f"The VAE of {model} is for other pictures. To reuse it, set "
+            f"The VAE of {model.uri} is for other pictures. To use it, set "
             f"data.image_size={image['size']} and data.channels={image['channels']}."
         )
-    key = content_digest(files)
-    uri = storage.join(root, "reused-vae", key)
-    if found := Manifest.find(uri):
-        return found
-    copies = {name: store(uri, name, local_path(file, verify=True)) for name, file in files.items()}
-    return Manifest(uri, "vae", key, files=copies, details={"origin": model}).commit()
 
 
 def check_codebook(vae: Manifest, min_usage: float) -> None:

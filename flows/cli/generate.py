@@ -1,20 +1,46 @@
 """Commands that use a trained model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
-from flows.cli.common import JsonFlag, print_json
-from infra.errors import UserError
+from flows.cli.common import JsonFlag, ModelArgument, print_json
 
 app = typer.Typer()
 
-ModelArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL", help="models:/NAME@champion, models:/NAME/3, a bundle or a checkpoint."
+Images = Annotated[list[str] | None, typer.Argument(metavar="[IMAGE]...")]
+PromptFile = Annotated[
+    str | None,
+    typer.Option(
+        "--prompts", metavar="FILE", help="A query on each line, with tabs between fields."
     ),
+]
+WithId = Annotated[bool, typer.Option("--with-id", help="Every line begins with an id.")]
+Interactive = Annotated[
+    bool, typer.Option("--interactive", "-i", help="Answer lines as they are typed.")
+]
+Count = Annotated[int, typer.Option("-n", min=1, help="Pictures for each query.")]
+Seed = Annotated[int, typer.Option(help="Another seed gives other pictures.")]
+BestOf = Annotated[
+    int | None, typer.Option(min=1, help="Draw this many, and keep the -n that score highest.")
+]
+Edges = Annotated[
+    str | None, typer.Option(metavar="IMAGE", help="Follow this picture's edges, or this drawing.")
+]
+Mode = Annotated[
+    Literal["double", "low-level"],
+    typer.Option(help="To twice the model's size, or from half its size to its size."),
+]
+Guidance = Annotated[float | None, typer.Option(help="1 is none; more is stricter.")]
+Temperature = Annotated[float | None, typer.Option(help="Below 1 is less varied.")]
+TopK = Annotated[int | None, typer.Option(help="Draw among this many tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Draw among this much probability.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Pictures taken at once.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="For the pictures.")]
+OptionalOut = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Also write a listing and a sheet here.")
 ]
 
 
@@ -22,50 +48,120 @@ ModelArgument = Annotated[
 def generate(
     model: ModelArgument,
     prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...")] = None,
-    prompt_file: Annotated[
-        str | None, typer.Option("--prompts", metavar="FILE", help="A prompt on each line.")
-    ] = None,
-    n: Annotated[int, typer.Option("-n", min=1, help="Pictures for each prompt.")] = 1,
-    seed: Annotated[int, typer.Option(help="Another seed gives other pictures.")] = 0,
-    guidance: Annotated[float | None, typer.Option(help="1 is none; more is stricter.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="Below 1 is less varied.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Draw among this many tokens.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Draw among this much probability.")] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="Pictures drawn at once.")] = 32,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the pictures.")] = Path("samples"),
+    prompt_file: PromptFile = None,
+    with_id: WithId = False,
+    interactive: Interactive = False,
+    n: Count = 1,
+    seed: Seed = 0,
+    best_of: BestOf = None,
+    edges: Edges = None,
+    guidance: Guidance = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    batch_size: BatchSize = 32,
+    device: Device = "auto",
+    out: Out = Path("samples"),
     as_json: JsonFlag = False,
 ) -> None:
     """Draw pictures. Sampling settings default to those that the model was registered with."""
-    from infra.progress import progress_bar
-    from tasks.gallery import Gallery
-    from tasks.prompts import read_prompts
-    from tasks.stored_models import find_model
+    _answer("generate", [(prompt, []) for prompt in prompts or []], **locals())
 
-    prompts = [*(prompts or []), *(read_prompts(prompt_file) if prompt_file else [])]
-    if not prompts:
-        raise UserError("There is nothing to draw. Give a PROMPT, or --prompts FILE.")
-    stored = find_model(model)
-    bundle, gallery = stored.open(device), Gallery(out, stored.uri)
-    group_size = max(1, batch_size // n)
-    with progress_bar("Drawing") as progress:
-        for start in range(0, len(prompts), group_size):
-            progress(start * n, len(prompts) * n)
-            group = prompts[start : start + group_size]
-            images = bundle.generate(
-                group,
-                n,
-                seed=seed,
-                guidance=guidance,
-                temperature=temperature,
-                top_k=top_k,
-                top_p=top_p,
-                batch_size=batch_size,
-            )
-            for place, prompt in enumerate(group):
-                gallery.add(prompt, images[place * n : (place + 1) * n], seed)
-    sheet = gallery.write_sheet()
+
+@app.command()
+def caption(
+    model: ModelArgument,
+    images: Images = None,
+    prompt_file: PromptFile = None,
+    with_id: WithId = False,
+    interactive: Interactive = False,
+    batch_size: BatchSize = 32,
+    device: Device = "auto",
+    out: OptionalOut = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a caption for each picture."""
+    _answer("caption", [("", [image]) for image in images or []], **locals())
+
+
+@app.command()
+def rank(
+    model: ModelArgument,
+    text: Annotated[str, typer.Argument(metavar="[TEXT]")] = "",
+    images: Images = None,
+    prompt_file: PromptFile = None,
+    with_id: WithId = False,
+    interactive: Interactive = False,
+    batch_size: BatchSize = 32,
+    device: Device = "auto",
+    out: OptionalOut = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score how well each picture fits a text. Higher is better."""
+    _answer("rank", [(text, images)] if images else [], **locals())
+
+
+@app.command()
+def upscale(
+    model: ModelArgument,
+    images: Images = None,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What the pictures show.")] = "",
+    mode: Mode = "double",
+    prompt_file: PromptFile = None,
+    with_id: WithId = False,
+    interactive: Interactive = False,
+    n: Count = 1,
+    seed: Seed = 0,
+    guidance: Guidance = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    batch_size: BatchSize = 32,
+    device: Device = "auto",
+    out: Out = Path("samples"),
+    as_json: JsonFlag = False,
+) -> None:
+    """Draw pictures again with more detail."""
+    _answer("upscale", [(prompt, [image]) for image in images or []], **locals())
+
+
+@app.command()
+def batch(
+    model: ModelArgument,
+    prompts: Annotated[str, typer.Argument(metavar="FILE", help="A query on each line.")],
+    out: Annotated[str, typer.Argument(metavar="DEST", help="A folder or URL.")],
+    task: Annotated[
+        Literal["generate", "caption", "rank", "upscale"], typer.Option(help="For every line.")
+    ] = "generate",
+    with_id: WithId = False,
+    n: Count = 1,
+    seed: Seed = 0,
+    best_of: BestOf = None,
+    edges: Edges = None,
+    mode: Mode = "double",
+    guidance: Guidance = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    batch_size: BatchSize = 32,
+    part_size: Annotated[int, typer.Option(min=1, help="Lines saved together.")] = 128,
+    as_json: JsonFlag = False,
+) -> None:
+    """Answer a large file of queries on Ray. Run it again to resume."""
+    parameters = {name: value for name, value in locals().items() if name != "as_json"}
+    from infra.services import prefect_api
+
+    with prefect_api():
+        from flows.batch import batch as flow
+
+        result = flow(**parameters)
     if as_json:
-        print_json({"out": str(out), "sheet": sheet.name, "images": gallery.rows})
+        print_json(result)
     else:
-        print(f"Drew {len(gallery.rows)} into {out}. See them together in {sheet}")
+        print(f"The answers are listed in {result['uri']}/manifest.jsonl")
+
+
+def _answer(task: Any, typed: list[tuple[str, list[str]]], /, **options: Any) -> None:
+    from flows.cli.answering import run
+
+    run(task, typed, options)

@@ -14,6 +14,7 @@ vae:
     eval_every: 1000
     checkpoint_every: 1000
 dalle:
+  tasks: {text_to_image: 2, image_to_text: 1}
   model: {width: 96, num_layers: 3, num_heads: 3}
   text: {vocab_size: 2048, max_tokens: 32}
   train: {<<: *train, steps: 4000, epochs: 12, lr: 4.0e-3}

@@ -7,7 +7,7 @@ import numpy as np
 
 from tasks.demo import shapes
 from tasks.demo.checker import read_picture
-from tasks.gallery import Gallery
+from tasks.generation.gallery import Gallery
 from tasks.stored_models import find_model
 
 _SAMPLES_PER_PAIR = 12
@@ -15,7 +15,7 @@ _SHOWN_PER_PAIR = 4
 
 
 def show(model: str, folder: Path) -> dict[str, Any]:
-    bundle, gallery = find_model(model).open(), Gallery(folder, model)
+    bundle, gallery = find_model(model).open(), Gallery(folder.absolute(), model)
     correct = {}
     for group, pairs in {"trained": shapes.TRAINED, "held_out": shapes.HELD_OUT}.items():
         verdicts = []
@@ -26,4 +26,4 @@ def show(model: str, folder: Path) -> dict[str, Any]:
             note = " (never seen in training)" * (group == "held_out")
             gallery.show(prompt + note, images[:_SHOWN_PER_PAIR])
         correct[group] = float(np.mean(verdicts))
-    return {"correct": correct, "sheet": str(gallery.write_sheet().absolute())}
+    return {"correct": correct, "sheet": str(gallery.write_sheet())}

@@ -11,6 +11,7 @@ from infra import storage
 from infra.backends import Backend, create_backend
 from infra.manifest import File, Manifest, store
 from models.weights import Locate, StoredTensors
+from tasks.bundles import locator
 from tasks.jobs.job import Job
 from tasks.jobs.journal import CURVES, Journal
 from tasks.training.checkpoints import Checkpoints, snapshot, store_tensors
@@ -48,7 +49,10 @@ class Work:
         keep = config.keep_checkpoints
         checkpoints = Checkpoints(job.url("checkpoints"), name, output, keep, backend)
         trainer = Trainer(objective, config, job.config["seed"], backend, checkpoints, self.journal)
-        state = trainer.train(model, self.should_stop)
+        parent = None
+        if "parent" in job.sources:
+            parent = StoredTensors(name, locator(Manifest.load(job.sources["parent"]).files))
+        state = trainer.train(model, self.should_stop, parent)
         files = output.files | store_tensors(job.output, name, snapshot(state.weights(), backend))
         files |= self.store(CURVES, storage.to_json(state.record.curves))
         metrics = {

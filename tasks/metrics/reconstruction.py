@@ -11,6 +11,12 @@ _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
 _MAX_PSNR = 100.0  # For a perfect copy, since infinity is not JSON.
 
 
+def psnr(mean_squared_error: float) -> float:
+    if not mean_squared_error:
+        return _MAX_PSNR
+    return min(_MAX_PSNR, 10 * math.log10(255**2 / mean_squared_error))
+
+
 def ssim(first: Tensor, second: Tensor) -> Tensor:
     """The structural similarity (Wang et al., 2004) of each pair of uint8 pictures."""
     x, y = (each.movedim(-1, 1).flatten(0, 1)[:, None].float() for each in (first, second))
@@ -44,7 +50,7 @@ class ReconstructionMetrics:
         error = self._squared_error / self._num_pictures
         num_tokens, num_used = int(self._counts.sum()), int(self._counts.count_nonzero())
         return {
-            "psnr": min(_MAX_PSNR, 10 * math.log10(255**2 / error)) if error else _MAX_PSNR,
+            "psnr": psnr(error),
             "ssim": self._ssim / self._num_pictures,
             "codes_used": num_used,
             "code_usage": num_used / min(len(self._counts), num_tokens),

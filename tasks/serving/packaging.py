@@ -1,6 +1,7 @@
 """Saving a bundle as an MLflow model that runs without Tessera."""
 
 import base64
+import json
 import re
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -24,7 +25,11 @@ def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: 
     bundle, model = scratch / Path(BUNDLE_IN_MODEL).name, scratch / "model"
     write_bundle(files, sampling, bundle)
     package = _write_code(scratch)
-    signature, example = _interface(sampling) if "transformer.json" in files else _vae_interface()
+    requirements, (signature, example) = list(_REQUIREMENTS), _vae_interface()
+    if "transformer.json" in files:
+        signature, example = _interface(sampling)
+        if "edges_to_image" in json.loads(files["transformer.json"].read())["tasks"]:
+            requirements.append("opencv-python-headless")
     mlflow.pyfunc.save_model(
         model,
         loader_module=f"{package.name}.pyfunc",
@@ -33,7 +38,7 @@ def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: 
         signature=signature,
         input_example=example,
         # A local label such as +cpu names a build that a package index does not have.
-        pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
+        pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in requirements],
     )
     return model
 
@@ -45,8 +50,9 @@ def _write_code(scratch: Path) -> Path:
     """
     paths = [*(_ROOT / "models").glob("*.py"), _ROOT / "infra" / "images.py"]
     code = {path.relative_to(_ROOT).as_posix(): path.read_text("utf-8") for path in paths}
-    loader = Path(__file__).with_name("pyfunc.py").read_text("utf-8")
-    code["pyfunc.py"] = re.sub(r"^from (models|infra)\b", r"from .\1", loader, flags=re.MULTILINE)
+    for name in ("pyfunc.py", "pictures.py"):
+        text = Path(__file__).with_name(name).read_text("utf-8").replace("tasks.serving.", ".")
+        code[name] = re.sub(r"^from (models|infra)\b", r"from .\1", text, flags=re.MULTILINE)
     code["__init__.py"] = code["infra/__init__.py"] = ""
     package = scratch / f"tessera_{digest(code)[:12]}"
     for name, text in code.items():
@@ -60,12 +66,18 @@ def _interface(sampling: Mapping[str, Any]) -> tuple[Any, Any]:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
+    def columns(**types: str) -> Schema:
+        return Schema([ColSpec(kind, name, required=False) for name, kind in types.items()])
+
     signature = ModelSignature(
-        Schema([ColSpec("string", "prompt"), ColSpec("long", "seed", required=False)]),
-        Schema([ColSpec("string", "prompt"), ColSpec("long", "seed"), ColSpec("string", "image")]),
+        columns(prompt="string", input_image="string", seed="long"),
+        columns(prompt="string", seed="long", image="string", caption="string", score="double"),
         ParamSchema(
             [
+                ParamSpec("task", "string", "generate"),
                 ParamSpec("count", "long", 1),
+                ParamSpec("best_of", "long", 0),
+                ParamSpec("mode", "string", "double"),
                 ParamSpec("guidance", "double", float(sampling["guidance"])),
                 ParamSpec("temperature", "double", float(sampling["temperature"])),
                 ParamSpec("top_k", "long", sampling["top_k"]),

@@ -1,10 +1,12 @@
 """The loader module of a registered model.
 
-It is copied into each one, beside `models/` and `infra/images.py`, and may import nothing else
-of ours.
+It is copied into each one, beside `models/`, `infra/images.py` and `pictures.py`, and may import
+nothing else of ours.
 """
 
 import base64
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,73 +14,129 @@ import pandas as pd
 import torch
 from mlflow.exceptions import MlflowException
 
-from infra.images import ImageError, ImagePolicy, encode_png, load_image
-from models.bundle import Bundle, checked_folder, choose_device, load_vae, read_description
-from models.config import ModelError
+from infra.images import encode_png
+from models.bundle import checked_folder, choose_device, load_vae, open_bundle
+from models.config import ModelError, SamplingConfig
+from tasks.serving.pictures import Reader
 
 MAX_IMAGES = 256
-"""In one request."""
+"""Read or drawn in one request."""
+MAX_PROMPT_LENGTH = 100_000
+
+_COLUMNS = {
+    "generate": ["prompt", "seed", "image"],
+    "upscale": ["prompt", "seed", "image"],
+    "caption": ["caption"],
+    "rank": ["prompt", "score"],
+}
 
 
-def _load_pyfunc(folder: str) -> "Drawer | Reconstructor":
-    return Drawer(folder) if Path(folder, "transformer.json").exists() else Reconstructor(folder)
+def _load_pyfunc(folder: str) -> "WholeModel | VaeAlone":
+    whole = Path(folder, "transformer.json").exists()
+    return WholeModel(Path(folder)) if whole else VaeAlone(Path(folder))
 
 
-class Drawer:
-    """Answers each row with `count` rows of `prompt`, `seed` and `image`."""
+class WholeModel:
+    """Answers each row with one row, or with `count` rows if it draws."""
 
-    def __init__(self, folder: str) -> None:
-        self._bundle = Bundle.load(folder)
+    def __init__(self, folder: Path) -> None:
+        locate, contents = checked_folder(folder)
+        sampling = SamplingConfig(**contents["sampling"])
+        self._bundle = open_bundle(locate, Reader.of(locate), sampling)
 
     def predict(self, table: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         options = dict(params or {})
-        count = options.pop("count", 1)
-        _check_size(len(table) * count)
-        rows = []
-        for row in table.to_dict("records"):
-            if not isinstance(row["prompt"], str):
-                raise MlflowException.invalid_parameter_value("Every row needs a prompt.")
-            seed = 0 if pd.isna(row.get("seed")) else int(row["seed"])
-            try:
-                images = self._bundle.generate(row["prompt"], count, seed=seed, **options)
-            except ModelError as error:
-                raise MlflowException.invalid_parameter_value(str(error)) from None
-            rows += [(row["prompt"], seed, _to_text(image)) for image in images]
-        return pd.DataFrame(rows, columns=["prompt", "seed", "image"])
+        task, count = options.pop("task", "generate"), options.pop("count", 1)
+        best_of, mode = options.pop("best_of", 0), options.pop("mode", "double")
+        with _refusing():
+            if task not in _COLUMNS:
+                raise ModelError(f"The task is one of {', '.join(_COLUMNS)}, not {task!r}.")
+            _check_size(len(table) * max(1, count, best_of))
+            options |= {"mode": mode} if task == "upscale" else {"best_of": best_of or None}
+            rows = [
+                answer
+                for row in table.to_dict("records")
+                for answer in self._answer(task, _given(row), count, options)
+            ]
+        scored = task == "generate" and best_of
+        answers = pd.DataFrame(rows, columns=_COLUMNS[task] + ["score"] * bool(scored))
+        # None, where pandas would have NaN, which is not JSON.
+        return answers.astype(object).where(answers.notna(), None) if task == "rank" else answers
+
+    def _answer(
+        self, task: str, row: dict[str, Any], count: int, options: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        bundle, seed = self._bundle, int(row.get("seed", 0))
+        if task == "caption":
+            return [{"caption": bundle.caption(_picture(row))[0]}]
+        prompt = row.get("prompt", "") if task == "upscale" else _needed(row, "prompt")
+        if len(prompt) > MAX_PROMPT_LENGTH:
+            raise ModelError(f"A prompt may have at most {MAX_PROMPT_LENGTH:,} characters.")
+        if task == "rank":
+            picture = b""  # Which cannot be read, and so has no score.
+            with contextlib.suppress(ModelError):
+                picture = _picture(row)
+            return [{"prompt": prompt, "score": bundle.rank(prompt, picture)[0]}]
+        if task == "upscale":
+            images = bundle.upscale(_picture(row), prompt, count, seed=seed, **options)
+        else:
+            edges = _picture(row) if row.get("input_image") else None
+            images = bundle.generate(prompt, count, seed=seed, edges=edges, **options)
+        common = {"prompt": prompt, "seed": seed}
+        return [common | {"image": _to_text(i), "score": i.info.get("score")} for i in images]
 
 
-class Reconstructor:
-    """A VAE alone: answers each `input_image` with the `image` that its codes give back."""
+class VaeAlone:
+    """Answers each `input_image` with the `image` that its codes give back."""
 
-    def __init__(self, folder: str) -> None:
-        locate, _ = checked_folder(Path(folder))
+    def __init__(self, folder: Path) -> None:
+        locate, _ = checked_folder(folder)
         self._device = choose_device("auto")
-        self._vae = load_vae(locate, self._device)
-        self._policy = ImagePolicy(**read_description("vae", locate)["image"])
+        self._vae, self._reader = load_vae(locate, self._device), Reader.of(locate)
 
     def predict(self, table: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        _check_size(len(table))
         images = []
-        for text in table["input_image"]:
-            pixels = torch.tensor(_from_text(text, self._policy), device=self._device)[None]
-            images.append(_to_text(self._vae.decode(self._vae.encode(pixels))[0].cpu().numpy()))
+        with _refusing():
+            _check_size(len(table))
+            for row in table.to_dict("records"):
+                pixels = self._reader.pixels(_picture(_given(row)), self._reader.size)
+                codes = self._vae.encode(torch.tensor(pixels, device=self._device)[None])
+                images.append(_to_text(self._vae.decode(codes)[0].cpu().numpy()))
         return pd.DataFrame({"image": images})
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """MLflow's server answers this kind of exception with status 400."""
+    try:
+        yield
+    except ModelError as error:
+        raise MlflowException.invalid_parameter_value(str(error)) from None
 
 
 def _check_size(num_images: int) -> None:
     if num_images > MAX_IMAGES:
-        raise MlflowException.invalid_parameter_value(
-            f"A request may ask for at most {MAX_IMAGES} images, not {num_images}."
-        )
+        raise ModelError(f"A request may ask for at most {MAX_IMAGES} images, not {num_images}.")
+
+
+def _given(row: dict[Any, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if pd.isna(value) is not True}
+
+
+def _needed(row: dict[str, Any], column: str) -> str:
+    if not isinstance(row.get(column), str):
+        raise ModelError(f"For this task, every row needs text in the column {column}.")
+    return row[column]
+
+
+def _picture(row: dict[str, Any]) -> bytes:
+    """Always bytes: a bundle would take text for a path."""
+    text = _needed(row, "input_image")
+    try:
+        return base64.b64decode("".join(text.rpartition(";base64,")[2].split()), validate=True)
+    except ValueError:
+        raise ModelError("input_image must be the content of an image file, in base64.") from None
 
 
 def _to_text(image: Any) -> str:
     return base64.b64encode(encode_png(image)).decode()
-
-
-def _from_text(text: str, policy: ImagePolicy) -> Any:
-    try:
-        return load_image(base64.b64decode(text), policy)
-    except (ImageError, ValueError, TypeError) as error:
-        message = f"input_image is not an image file in base64: {error}"
-        raise MlflowException.invalid_parameter_value(message) from None

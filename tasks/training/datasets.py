@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pyarrow as pa
 
+from infra import storage
 from infra.cache import local_path
 from infra.manifest import Manifest
 from tasks.data.shards import ShardSet, read_images, read_index
@@ -37,8 +38,9 @@ class Pictures(Dataset):
 
 
 class Tokens(Dataset):
-    def __init__(self, tokens: Manifest, split: str) -> None:
+    def __init__(self, tokens: Manifest, split: str, root: str) -> None:
         self._files, self._split = tokens.files, split
+        self._shards_uri = storage.join(root, tokens.details["sources"]["shards"])
         self.shard_sizes = tokens.details["shard_sizes"][split]
         self._open = functools.lru_cache(maxsize=2 * WINDOW_SHARDS)(self._read)
 
@@ -49,6 +51,15 @@ class Tokens(Dataset):
             codes, records, captions = self._open(shard)
             found.append((codes[records[row]].reshape(-1), captions[row].as_py()))
         return found
+
+    def pixels(self, sample: np.ndarray) -> np.ndarray:
+        """The picture that a sample's codes stand for."""
+        return self._pictures[sample[None]][0]
+
+    @functools.cached_property
+    def _pictures(self) -> Pictures:
+        # The tokens' own shards: the same data in another order have the same tokens.
+        return Pictures(ShardSet.open(self._shards_uri), self._split)
 
     def _read(self, shard: int) -> tuple[np.ndarray, np.ndarray, pa.ChunkedArray]:
         name = f"{self._split}/{shard:05}"

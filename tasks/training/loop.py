@@ -9,6 +9,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from infra.backends import Backend
+from models.weights import StoredTensors
 from tasks.jobs.journal import Journal
 from tasks.training.checkpoints import Checkpoints, DivergedError
 from tasks.training.config import TrainConfig
@@ -43,13 +44,15 @@ class Trainer:
         self._unlogged: list[dict[str, Tensor]] = []
         self._logged_at = 0.0
 
-    def train(self, model: Model, should_stop: Callable[[], bool]) -> TrainState:
-        """Train a model that is on the meta device, from the last checkpoint if there is one."""
+    def train(
+        self, model: Model, should_stop: Callable[[], bool], parent: StoredTensors | None = None
+    ) -> TrainState:
+        """Train a model that is on the meta device, from the last checkpoint or else `parent`."""
         state = TrainState.allocate(model, self._config, self._backend)
         if self._checkpoints.restore(state):
             _log.info("Resuming from the checkpoint at step %d.", state.record.step)
         else:
-            initialise(model, self._seed, self._backend)
+            initialise(model, self._seed, self._backend, parent)
         self._backend.end_step()
         feed = Feed(self._objective, self._schedule, self._config, self._backend)
         try:

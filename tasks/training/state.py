@@ -59,10 +59,14 @@ def derive_seed(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
-def initialise(model: Model, seed: int, backend: Backend) -> None:
-    """Each tensor comes from the seed and its own name, so the mesh makes no difference."""
+def initialise(
+    model: Model, seed: int, backend: Backend, parent: StoredTensors | None = None
+) -> None:
+    """Each tensor is `parent`'s, or comes from the seed and its name, whatever the mesh."""
 
     def read(name: str, shape: torch.Size, box: Box) -> Tensor:
+        if parent is not None and name in parent:
+            return parent.read(name, shape, box)
         generator = torch.Generator().manual_seed(derive_seed(seed, zlib.crc32(name.encode())))
         return model.initial_value(name, shape, generator)[box]
 

@@ -10,6 +10,7 @@ from tasks.config import DalleSettings
 from tasks.jobs.work import ASSESSED_SAMPLES, Work
 from tasks.keys import from_json
 from tasks.training.dalle import DalleObjective
+from tasks.training.datasets import Tokens
 
 
 def make(work: Work) -> Manifest:
@@ -25,10 +26,15 @@ def make(work: Work) -> Manifest:
     return output
 
 
+def tokens_for(work: Work, split: str) -> Tokens:
+    return Tokens(Manifest.load(work.job.sources["tokens"], "tokens"), split, work.job.root)
+
+
 def objective_for(work: Work, locate: Locate) -> DalleObjective:
     config = work.job.config
     return DalleObjective(
-        Manifest.load(work.job.sources["tokens"], "tokens"),
+        tokens_for(work, "train"),
+        tokens_for(work, "eval"),
         locate,
         from_json(DalleSettings, config["stage"]),
         config["evaluate"]["prompts"],

@@ -1,13 +1,18 @@
-"""Measure a trained model on held-out data, and draw its sample sheet."""
+"""Measure a trained model on held-out data, and draw its sheets."""
+
+import numpy as np
 
 from infra.images import encode_png
 from infra.manifest import Manifest
+from infra.sheets import contact_sheet
 from models.bundle import empty_transformer
 from tasks.bundles import locator
 from tasks.config import EvaluateConfig
-from tasks.jobs.kinds.dalle import objective_for
+from tasks.jobs.kinds.dalle import objective_for, tokens_for
 from tasks.jobs.work import Work
 from tasks.keys import from_json
+from tasks.metrics.abilities import MEASURES, HeldOut
+from tasks.training.datasets import Tokens
 
 
 def make(work: Work) -> Manifest:
@@ -15,15 +20,29 @@ def make(work: Work) -> Manifest:
     locate = locator(Manifest.load(job.sources["dalle"]).files)
     model, objective = empty_transformer(locate), objective_for(work, locate)
     work.load(model, "transformer", locate)
-    work.journal.progress(0, 3)
+    bundle = objective.bundle(model)
+    work.journal.progress(0, len(bundle.tasks))
     metrics = objective.held_out(model, config.max_samples)
-    work.journal.progress(1, 3)
     shuffled = objective.held_out(model, config.max_samples, shuffled=True)["image_loss"]
     metrics |= {"shuffled_loss": shuffled, "caption_gain": shuffled - metrics["image_loss"]}
-    work.journal.progress(2, 3)
-    sheet = objective.sample_sheet(model, config.samples_per_prompt)
+    sheets = {"samples": objective.sample_sheet(model, config.samples_per_prompt)}
+    for done, task in enumerate((task for task in bundle.tasks if task in MEASURES), 1):
+        work.journal.progress(done, len(bundle.tasks))
+        losses = objective.held_out(model, config.max_samples, task)
+        metrics[f"{task}_loss"] = losses["text_loss" if task == "image_to_text" else "image_loss"]
+        data = _held_out(tokens_for(work, "eval"), config.task_samples, model.vocabulary.grid)
+        figures, rows = MEASURES[task](bundle, data)
+        metrics |= figures
+        sheets[task] = contact_sheet(rows, columns=3)
     vae = Manifest.load(job.sources["vae"])
     metrics |= {name: vae.metrics[name] for name in ("psnr", "ssim", "code_usage")}
-    files = work.store("samples.png", encode_png(sheet))
-    files |= work.store("reconstructions.png", vae.files["reconstructions.png"].read())
+    files = work.store("reconstructions.png", vae.files["reconstructions.png"].read())
+    for name, sheet in sheets.items():
+        files |= work.store(f"{name}.png", encode_png(sheet))
     return job.manifest(files=files, metrics=metrics)
+
+
+def _held_out(tokens: Tokens, count: int, grid: int) -> HeldOut:
+    samples = tokens.spread(count)
+    pictures = np.stack([tokens.pixels(sample) for sample in samples])
+    return HeldOut(pictures, [captions for _, captions in tokens[samples]], grid)

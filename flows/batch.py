@@ -1,0 +1,59 @@
+"""The flow that answers a large file of prompts."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from prefect import flow
+from pydantic import Field
+
+from infra import storage
+from tasks.answer import answer
+from tasks.generation.answers import Request
+from tasks.generation.queries import Task
+
+Count = Annotated[int, Field(ge=1)]
+
+
+@flow(name="batch", persist_result=False)
+def batch(
+    model: str,
+    prompts: str,
+    out: str,
+    task: Task = "generate",
+    n: Count = 1,
+    seed: int = 0,
+    best_of: Count | None = None,
+    edges: str | None = None,
+    mode: Literal["double", "low-level"] = "double",
+    guidance: float | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    with_id: bool = False,
+    batch_size: Count = 32,
+    part_size: Count = 128,
+) -> dict[str, Any]:
+    """Answer every line of a file, spread over Ray. Finished parts are not done again.
+
+    Args:
+        model: models:/NAME@champion, models:/NAME/3, or the URL of a bundle.
+        prompts: A file with a query on each line, its fields separated by tabs.
+        out: A folder or URL. Each different request gets a subfolder.
+        task: What to do with each line.
+        n: Pictures for each line.
+        seed: Another seed gives other pictures.
+        best_of: Draw this many, and keep the n that the model scores highest.
+        edges: A picture whose edges are to be followed.
+        mode: Upscale to twice the model's size, or from half of it.
+        guidance: 1 is none; more is stricter. This and the next three default to the model's.
+        temperature: Below 1 is less varied.
+        top_k: Draw among this many tokens.
+        top_p: Draw among this much probability.
+        with_id: Every line begins with an id.
+        batch_size: Pictures that a worker takes at once.
+        part_size: Lines in a part, which is what an interruption can lose.
+    """
+    sampling = {"guidance": guidance, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    edges = edges and storage.absolute(edges)
+    request = Request(task, n, seed, best_of, edges, mode, sampling, batch_size)
+    return dataclasses.asdict(answer(model, prompts, out, request, with_id, part_size))

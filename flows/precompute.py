@@ -1,0 +1,52 @@
+"""The flows that precompute text latents and embeddings for other people's trainers."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from prefect import flow
+
+from infra import storage, tracking
+from infra.manifest import digest
+from tasks import embed as embed_stage
+from tasks import latents as latents_stage
+from tasks.precompute.config import EmbedConfig, LatentsConfig
+from tasks.precompute.embeddings import EmbedPlan
+from tasks.precompute.latents import LatentsPlan
+
+
+@flow(name="latents", persist_result=False)
+def latents(source: str, dest: str, config: LatentsConfig | None = None) -> dict[str, Any]:
+    """Add T5 and CLIP latents to a dataset, as MDS. Finished shards are not made again.
+
+    Args:
+        source: MDS, or captioned images in any other format.
+        dest: A new folder or URL, or that of an earlier run.
+        config: The encoders and the form of the output. By default, those of MosaicML's script.
+    """
+    plan = LatentsPlan.of(config or LatentsConfig())
+    with _tracked("latents", source, dest, plan) as run:
+        return dataclasses.asdict(latents_stage.latents(source, dest, plan, run))
+
+
+@flow(name="embed", persist_result=False)
+def embed(source: str, dest: str, config: EmbedConfig | None = None) -> dict[str, Any]:
+    """Embed pictures and captions, in clip-retrieval's layout. Finished shards are kept.
+
+    Args:
+        source: The captioned images: a folder, file, glob or URL.
+        dest: A new folder or URL, or that of an earlier run.
+        config: The model, and how pictures are made square.
+    """
+    plan = EmbedPlan.of(config or EmbedConfig())
+    with _tracked("embed", source, dest, plan) as run:
+        return dataclasses.asdict(embed_stage.embed(source, dest, plan, run))
+
+
+def _tracked(
+    experiment: str, source: str, dest: str, plan: LatentsPlan | EmbedPlan
+) -> contextlib.AbstractContextManager[tracking.Run]:
+    """One MLflow run for one request, however often it is interrupted or repeated."""
+    places = {"source": source, "dest": storage.absolute(dest)}
+    parameters = places | {"config": dataclasses.asdict(plan.config), "output": plan.description}
+    return tracking.open_run(experiment, digest([places, plan.recipe]), parameters)

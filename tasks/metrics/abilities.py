@@ -1,0 +1,125 @@
+"""Figures for captioning, upscaling and following edges, in forms that need no class labels."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+from infra.sheets import Row
+from models.bundle import Bundle
+from models.conditions import canny, halve, resize
+from models.windows import spans
+from tasks.metrics.reconstruction import psnr, ssim
+
+_CANDIDATES = 10
+_SHOWN = 12
+# A picture of twice the size takes nine windows, so fewer are drawn.
+_DOUBLED = 16
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    pictures: np.ndarray
+    """uint8 [samples, size, size, channels]."""
+    captions: Sequence[Sequence[str]]
+    grid: int
+
+
+Findings = tuple[dict[str, float], list[Row]]
+"""Figures, and rows of a sheet that shows what they were measured on."""
+
+
+def captioning(bundle: Bundle, data: HeldOut) -> Findings:
+    """Ranking is of one picture among up to ten whose captions differ from its own."""
+    written = bundle.caption(data.pictures)
+    overlaps = [
+        max(word_f1(ours, theirs) for theirs in truths)
+        for ours, truths in zip(written, data.captions, strict=True)
+    ]
+    wins, chances = [], []
+    for place, (text, *_) in enumerate(data.captions):
+        others = np.roll(np.arange(len(written)), -place).tolist()
+        rivals = [k for k in others if text not in data.captions[k]][: _CANDIDATES - 1]
+        own, *rest = np.array(bundle.rank(text, data.pictures[[place, *rivals]]))
+        wins.append(all(own > score for score in rest))
+        chances.append(1 / (1 + len(rivals)))
+    figures = {
+        "caption_word_f1": statistics.fmean(overlaps),
+        "rank_accuracy": statistics.fmean(wins),
+        "rank_accuracy_by_chance": statistics.fmean(chances),
+    }
+    shown = zip(written[:_SHOWN], data.pictures, strict=False)
+    # Three cells wide, to make room for the caption.
+    return figures, [(text, [picture, None, None]) for text, picture in shown]
+
+
+def upscaling(bundle: Bundle, data: HeldOut) -> Findings:
+    small = [halve(picture) for picture in data.pictures]
+    ours = _pixels(bundle.upscale(small, mode="low-level"))
+    bicubic = np.stack([resize(each, bundle.size) for each in small])
+    doubled = _pixels(bundle.upscale(data.pictures[:_DOUBLED]))
+    figures, truth = {}, torch.from_numpy(data.pictures)
+    for name, copies in {"upscale": ours, "bicubic": bicubic}.items():
+        error = (truth.double() - torch.from_numpy(copies)).square().mean().item()
+        figures[f"{name}_psnr"] = psnr(error)
+        figures[f"{name}_ssim"] = ssim(truth, torch.from_numpy(copies)).mean().item()
+    if (ratio := seam_ratio(doubled, data.grid)) is not None:
+        figures["seam_ratio"] = ratio
+    label = "half size, bicubic, model, original, doubled"
+    columns = zip(small[:_SHOWN], bicubic, ours, data.pictures, doubled, strict=False)
+    return figures, [(label, row) for row in columns]
+
+
+def tracing(bundle: Bundle, data: HeldOut) -> Findings:
+    edges = np.stack([canny(picture) for picture in data.pictures])
+    drawn: dict[bool, list[Image.Image]] = {True: [], False: []}
+    for seed, (picture, (text, *_)) in enumerate(zip(data.pictures, data.captions, strict=True)):
+        for guided, images in drawn.items():
+            images += bundle.generate(text, seed=seed, edges=picture if guided else None)
+    traced, free = _pixels(drawn[True]), _pixels(drawn[False])
+    figures = {"edge_f1": edge_f1(edges, traced), "edge_f1_unconditioned": edge_f1(edges, free)}
+    maps = edges[:_SHOWN, ..., None] * np.uint8(255)
+    columns = zip(data.pictures, maps, traced, free, strict=False)
+    return figures, [("original, its edges, with them, without", row) for row in columns]
+
+
+MEASURES: dict[str, Callable[[Bundle, HeldOut], Findings]] = {
+    "image_to_text": captioning,
+    "super_resolution": upscaling,
+    "edges_to_image": tracing,
+}
+
+
+def word_f1(first: str, second: str) -> float:
+    ours, theirs = Counter(first.lower().split()), Counter(second.lower().split())
+    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+
+
+def edge_f1(edges: np.ndarray, pictures: np.ndarray) -> float:
+    """Of the pictures' Canny edges against `edges`, pixel for pixel and pooled."""
+    found = np.stack([canny(picture) for picture in pictures])
+    return float(2 * (found & edges).sum() / max(1, found.sum() + edges.sum()))
+
+
+def seam_ratio(doubled: np.ndarray, grid: int) -> float | None:
+    """The mean step in value across window borders, over that across other token borders.
+
+    None if there is nothing to compare with.
+    """
+    cell = doubled.shape[1] // (2 * grid)
+    steps = sum(
+        np.abs(np.diff(np.moveaxis(doubled.astype(float), axis, 0), axis=0)).mean((1, 2, 3))
+        for axis in (1, 2)
+    )
+    borders = np.asarray(steps)[cell - 1 :: cell]
+    is_seam = np.isin(np.arange(1, 2 * grid), [end for _, end in spans(grid)])
+    others = borders[~is_seam]
+    return float(borders[is_seam].mean() / others.mean()) if others.any() else None
+
+
+def _pixels(images: Sequence[Image.Image]) -> np.ndarray:
+    return np.stack([np.atleast_3d(np.asarray(image)) for image in images])

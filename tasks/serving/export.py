@@ -1,0 +1,75 @@
+"""A model as a folder to publish: its bundle, and a card in the Hugging Face Hub's form."""
+
+import json
+from pathlib import Path
+
+from infra import registry
+from infra.errors import UserError
+from tasks.bundles import write_bundle
+from tasks.reporting import figure
+from tasks.stored_models import StoredModel, find_model
+
+_USES = {
+    "text_to_image": 'bundle.generate("a prompt", 4)',
+    "image_to_text": 'bundle.caption(["picture.png"])',
+    "super_resolution": 'bundle.upscale(["picture.png"])',
+    "edges_to_image": 'bundle.generate("a prompt", edges="picture.png")',
+}
+_CARD = """\
+---
+pipeline_tag: text-to-image
+library_name: tessera
+tags: {tags}
+---
+
+# {name}
+
+A DALL-E style model, trained with Tessera. It draws pictures of {size} by {size} pixels as {grid}
+by {grid} tokens, with a transformer of {num_layers} layers and width {width}. Its files are
+safetensors and JSON alone.
+
+## Use
+
+With `tessera-dalle` installed and this folder downloaded:
+
+```python
+from tasks import load_bundle
+
+bundle = load_bundle("path/to/this/folder")
+{uses}
+```
+
+## Limits
+
+It knows only the pictures and words of its training data, and shares their biases.
+"""
+
+
+def export_model(model: str, folder: Path) -> str:
+    """Returns what `model` was resolved to."""
+    stored = find_model(model)
+    card = _card(stored, folder.absolute().name)
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty. Give a new folder.")
+    write_bundle(stored.files, stored.sampling, folder)
+    (folder / "README.md").write_text(card, "utf-8")
+    return stored.uri
+
+
+def _card(stored: StoredModel, name: str) -> str:
+    transformer, figures = stored.describe("transformer"), {}
+    if registry.is_registry_uri(stored.uri):
+        version = registry.resolve(stored.uri)
+        name, figures = version.name, registry.metrics(version, "evaluation/")
+    card = _CARD.format(
+        name=name,
+        tags=json.dumps(["tessera", *(task.replace("_", "-") for task in transformer["tasks"])]),
+        size=stored.describe("vae")["image"]["size"],
+        grid=transformer["vocabulary"]["grid"],
+        uses="\n".join(_USES[task] for task in transformer["tasks"]),
+        **transformer["model"],
+    )
+    if not figures:
+        return card
+    rows = "".join(f"| `{key}` | {figure(value)} |\n" for key, value in sorted(figures.items()))
+    return f"{card}\n## On held-out data\n\n| Figure | Value |\n|---|---|\n{rows}"
