@@ -18,7 +18,7 @@ _EPOCHS = 3
 
 def read_labelled(source: str, policy: ImagePolicy, root: str) -> tuple[Tensor, list[str]]:
     """Every picture of a source as uint8 [count, side, side, channels], and its caption."""
-    config = DataConfig(source, image_size=policy.size, channels=policy.channels)
+    config = DataConfig(source, image_size=policy.size, channels=3 if policy.channels == 3 else 1)
     shards = ShardSet(shard_dataset(config, root)[0])
     parts = [shard for split in SPLITS for shard in shards.shards(split)]
     pictures = [read_images(shard, range(shard.num_samples), policy) for shard in parts]
@@ -60,7 +60,11 @@ class Classifier:
 
     def agreement(self, pictures: Tensor, captions: list[str]) -> float:
         found = [self.classes[n] for n in self._head(self.features(pictures)).argmax(1).tolist()]
-        return float(np.mean([a == b for a, b in zip(found, captions, strict=True)]))
+        return share_equal(found, captions)
+
+
+def share_equal(first: list[str], second: list[str]) -> float:
+    return float(np.mean([a == b for a, b in zip(first, second, strict=True)]))
 
 
 def _scaled(pictures: Tensor) -> Tensor:

@@ -1,24 +1,34 @@
-"""Does a model draw what its prompt asks for, and without copying?
+"""Does a model do each of its tasks, as judged on data with class labels?
 
     python -m benchmarks.quality MODEL TRAIN_SOURCE TEST_SOURCE
 
-The sources' captions must name a few classes. A classifier learns them from the training source,
-and judges samples drawn at the model's default settings.
+The sources' captions must name a few classes. A classifier learns them from the training source.
+Every input picture is from the test source, and the model samples at its default settings.
 """
 
 import json
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from benchmarks.classifier import Classifier, read_labelled
+from benchmarks.classifier import Classifier, read_labelled, share_equal
 from infra import storage
 from infra.images import ImagePolicy
+from models.bundle import Bundle
+from models.conditions import halve, resize
+from tasks.metrics import abilities
 from tasks.stored_models import find_model
 
 _NUM_SAMPLES = 1000
+_NUM_CAPTIONED = 2000
+_NUM_RANKINGS = 50  # For each class.
+_NUM_UPSCALED, _NUM_DOUBLED, _NUM_TRACED = 500, 100, 200
+
+Figures = dict[str, object]
 
 
 def nearest_distances(pictures: Tensor, references: Tensor) -> dict[str, float]:
@@ -29,26 +39,84 @@ def nearest_distances(pictures: Tensor, references: Tensor) -> dict[str, float]:
     return {"least": distances.min().item(), "median": distances.median().item()}
 
 
-def measure(model: str, train_source: str, test_source: str) -> dict[str, object]:
-    stored = find_model(model)
-    policy = ImagePolicy(**json.loads(stored.files["vae.json"].read())["image"])
-    root = str(storage.home() / "storage")
-    train, test = (read_labelled(source, policy, root) for source in (train_source, test_source))
-    judge, bundle = Classifier(*train), stored.open()
+def drawing(bundle: Bundle, judge: Classifier, train: Tensor, test: Tensor) -> Figures:
     count = _NUM_SAMPLES // len(judge.classes)
-    images = [
-        image
-        for seed, prompt in enumerate(judge.classes)
-        for image in bundle.generate(prompt, count, seed=seed)
-    ]
-    samples = torch.from_numpy(np.stack(images)).view(-1, *policy.shape)
-    prompts = [prompt for prompt in judge.classes for _ in range(count)]
-    return {
+
+    def draw(n: int, best_of: int | None) -> tuple[Tensor, list[str]]:
+        seeded = list(enumerate(judge.classes))
+        if best_of:  # Each kept picture is the best of its own candidates.
+            seeded = list(enumerate(judge.classes * (n // best_of)))
+            n = 1
+        images = [
+            i for s, text in seeded for i in bundle.generate(text, n, seed=s, best_of=best_of)
+        ]
+        return _stack(images), [text for _, text in seeded for _ in range(n)]
+
+    samples, prompts = draw(count, None)
+    figures: Figures = {
         "agreement": judge.agreement(samples, prompts),
-        "classifier_on_test_pictures": judge.agreement(*test),
-        "samples_to_training": nearest_distances(samples, train[0]),
-        "test_pictures_to_training": nearest_distances(test[0][:_NUM_SAMPLES], train[0]),
+        "samples_to_training": nearest_distances(samples, train),
+        "test_pictures_to_training": nearest_distances(test[:_NUM_SAMPLES], train),
     }
+    if "image_to_text" in bundle.tasks:
+        figures["agreement_best_of_4"] = judge.agreement(*draw(count, 4))
+    return figures
+
+
+def captioning(bundle: Bundle, pictures: np.ndarray, labels: list[str]) -> Figures:
+    classes, wins = sorted(set(labels)), []
+    places = np.stack([np.flatnonzero(np.array(labels) == c)[:_NUM_RANKINGS] for c in classes], 1)
+    for one_of_each in places:
+        for right, text in enumerate(classes):
+            wins.append(np.argmax(np.array(bundle.rank(text, pictures[one_of_each]))) == right)
+    captions = bundle.caption(pictures[:_NUM_CAPTIONED])
+    return {
+        "captions_right": share_equal(captions, labels[:_NUM_CAPTIONED]),
+        "ranked_first": float(np.mean(wins)),
+    }
+
+
+def upscaling(bundle: Bundle, judge: Classifier, data: abilities.HeldOut) -> Figures:
+    """Without a prompt, so that the class can come only from the picture."""
+    from benchmarks.perceptual import Perceptual
+
+    truth, perceptual = torch.from_numpy(data.pictures), Perceptual()
+    small = [halve(picture) for picture in data.pictures]
+    ours = _stack(bundle.upscale(small, mode="low-level"))
+    bicubic = torch.from_numpy(np.stack([resize(each, bundle.size) for each in small]))
+    doubled = _stack(bundle.upscale(data.pictures[:_NUM_DOUBLED])).numpy()
+    return {
+        "upscaled_class_kept": judge.agreement(ours, [texts[0] for texts in data.captions]),
+        "upscaled_perceptual_distance": perceptual.distance(ours, truth),
+        "bicubic_perceptual_distance": perceptual.distance(bicubic, truth),
+        "seam_ratio": abilities.seam_ratio(doubled, data.grid),
+    }
+
+
+def measure(model: str, train_source: str, test_source: str) -> Figures:
+    stored = find_model(model)
+    policy = ImagePolicy(**stored.describe("vae")["image"])
+    root = str(storage.home() / "storage")
+    train, (test, labels) = (read_labelled(s, policy, root) for s in (train_source, test_source))
+    judge, bundle = Classifier(*train), stored.open()
+
+    def first(count: int) -> abilities.HeldOut:
+        grid = stored.describe("transformer")["vocabulary"]["grid"]
+        return abilities.HeldOut(test[:count].numpy(), [[text] for text in labels[:count]], grid)
+
+    figures: Figures = {"classifier_on_test_pictures": judge.agreement(test, labels)}
+    figures |= drawing(bundle, judge, train[0], test)
+    if "image_to_text" in bundle.tasks:
+        figures |= captioning(bundle, test.numpy(), labels)
+    if "super_resolution" in bundle.tasks:
+        figures |= upscaling(bundle, judge, first(_NUM_UPSCALED))
+    if "edges_to_image" in bundle.tasks:
+        figures |= abilities.tracing(bundle, first(_NUM_TRACED))[0]
+    return figures
+
+
+def _stack(images: Sequence[Image.Image]) -> Tensor:
+    return torch.from_numpy(abilities.pixels_of(images))
 
 
 if __name__ == "__main__":

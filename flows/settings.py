@@ -34,7 +34,8 @@ def build(
         changes = merge(changes, _parse(override, types_by_key), lengths_replace=False)
     try:
         # In a tuple, since pydantic takes no outside config for a bare dataclass.
-        adapter = pydantic.TypeAdapter(types.GenericAlias(tuple, cls), config=STRICT)
+        wrapped: Any = types.GenericAlias(tuple, cls)
+        adapter = pydantic.TypeAdapter(wrapped, config=STRICT)
         return adapter.validate_python([merge(values, changes)])[0]
     except pydantic.ValidationError as error:
         problems = dict(_explain(each, types_by_key) for each in reversed(error.errors()))

@@ -105,7 +105,7 @@ class Manifest:
 
     def commit(self) -> "Manifest":
         """Publish the output. Every file must be stored already."""
-        content = dataclasses.asdict(self) | {"format": FORMAT}
+        content: dict[str, Any] = dataclasses.asdict(self) | {"format": FORMAT}
         del content["uri"]
         for entry in content["files"].values():
             entry["path"] = storage.relative(entry.pop("url"), self.uri)

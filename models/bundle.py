@@ -115,7 +115,9 @@ class Bundle:
             kept = [k for group in groups for k in sorted(group, key=lambda k: -scores[k])[:n]]
         return [self._decode(codes[k], notes[k]) for k in kept]
 
-    def caption(self, images: Iterable[Picture], *, batch_size: int = BATCH_SIZE) -> list[str]:
+    def caption(
+        self, images: Picture | Iterable[Picture], *, batch_size: int = BATCH_SIZE
+    ) -> list[str]:
         """A caption for each picture: the likeliest token each time, until the model ends it."""
         self._require("image_to_text")
         greedy, limit = SamplingConfig(temperature=0), self._tokenizer.max_tokens
@@ -127,24 +129,24 @@ class Bundle:
         return captions
 
     def rank(
-        self, text: str, images: Iterable[Picture], *, batch_size: int = BATCH_SIZE
+        self, text: str, images: Picture | Iterable[Picture], *, batch_size: int = BATCH_SIZE
     ) -> list[float | None]:
         """The log-probability of `text` as the caption of each picture. Higher fits better.
 
         A picture that cannot be read keeps its place, with None.
         """
         self._require("image_to_text")
-        images, codes = list(_several(images)), {}
-        for place, image in enumerate(images):
+        pictures, codes = list(_several(images)), {}
+        for place, image in enumerate(pictures):
             with contextlib.suppress(ModelError):
                 codes[place] = self._encode(image)
         texts = self._tokenizer.encode([text]) * len(codes)
         scores = dict(zip(codes, self._scores([*codes.values()], texts, batch_size), strict=True))
-        return [scores.get(place) for place in range(len(images))]
+        return [scores.get(place) for place in range(len(pictures))]
 
     def upscale(
         self,
-        images: Iterable[Picture],
+        images: Picture | Iterable[Picture],
         prompt: str = "",
         n: int = 1,
         *,

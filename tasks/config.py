@@ -15,7 +15,7 @@ class VaeSettings:
     """The VAE's architecture."""
     train: TrainConfig = field(default_factory=TrainConfig)
     """How the VAE is trained."""
-    min_code_usage: float = field(default=0.01, metadata={"ge": 0, "le": 1} | UNKEYED)
+    min_code_usage: float = field(default=0.05, metadata={"ge": 0, "le": 1} | UNKEYED)
     """Stop before the transformer if held-out pictures use a smaller share of the codes."""
 
 

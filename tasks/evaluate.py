@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 from infra.manifest import Manifest
 from models.config import SamplingConfig
@@ -33,7 +34,7 @@ def evaluate(
     """`sources` has the URIs of the "dalle", the "vae" and the "tokens"."""
     stopwatch = Stopwatch("evaluate")
     dalle, tokens = Manifest.load(sources["dalle"]), Manifest.load(sources["tokens"])
-    parts = {"stage": settings, "evaluate": config, "sampling": sampling}
+    parts: dict[str, Any] = {"stage": settings, "evaluate": config, "sampling": sampling}
     job = context.job(
         "evaluation",
         _VERSION,

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from prefect import artifacts
 from prefect.context import FlowRunContext
@@ -24,7 +25,8 @@ def say(message: str, level: int = logging.INFO) -> None:
 @contextlib.contextmanager
 def stage_progress(label: str) -> Iterator[Progress]:
     """A progress bar in both places. Prefect's appears once there is progress to show."""
-    artifact, updated = None, 0.0
+    artifact: Any = None
+    updated = 0.0
 
     def report(done: int, total: int | None, note: str = "") -> None:
         nonlocal artifact, updated

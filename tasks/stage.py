@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
@@ -15,12 +15,10 @@ from tasks.jobs.job import Job
 from tasks.jobs.targets import Target
 from tasks.reporting import figures, say
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def stage_task(function: Function) -> Task[..., Any]:
+def stage_task(function: Callable[..., Any]) -> Task[..., Any]:
     """Manifests are the cache. Prefect's own would hash every input, and know less."""
-    return task(function, cache_policy=NO_CACHE, persist_result=False)
+    return task(cache_policy=NO_CACHE, persist_result=False)(function)
 
 
 @dataclass(frozen=True)

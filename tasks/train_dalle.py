@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+from typing import Any
 
 from infra.errors import UserError
 from infra.manifest import Manifest
@@ -71,7 +72,7 @@ def dalle_job(
         "tasks": tasks,
         "vae": vae_digest(vae),
     }
-    parts = {"stage": settings, "evaluate": evaluate, "sampling": sampling}
+    parts: dict[str, Any] = {"stage": settings, "evaluate": evaluate, "sampling": sampling}
     inputs = {"tokens": tokens.key, "tokenizer": content_digest(tokenizer.files)}
     sources = {"tokens": tokens.uri, "vae": vae.uri, "tokenizer": tokenizer.uri}
     if settings.init:

@@ -15,6 +15,8 @@ _GUARD = Path(__file__).parent / "guard"
 _SCRATCH = Path(tempfile.mkdtemp(prefix="tessera-tests-"))
 _CONNECTIONS = _SCRATCH / "connections.log"
 
+telemetry.switch_off()  # Some libraries read their switch when another conftest imports them.
+
 
 def pytest_configure(config):
     for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "TESSERA_ALLOW_PIPE"):
@@ -28,7 +30,6 @@ def pytest_configure(config):
     )
     _CONNECTIONS.touch()
     runpy.run_path(str(_GUARD / "sitecustomize.py"))
-    telemetry.switch_off()
 
 
 def pytest_unconfigure(config):

@@ -11,7 +11,7 @@ import pytest
 TESSERA = str(Path(sys.executable).with_name("tessera"))
 
 
-def tessera(*arguments, env=None, cwd=None, status=0):
+def tessera(*arguments, env=None, cwd=None, status=0, input=None):
     """Run the installed command as a user would, and check how it exits."""
     result = subprocess.run(
         [TESSERA, *map(str, arguments)],
@@ -19,6 +19,7 @@ def tessera(*arguments, env=None, cwd=None, status=0):
         cwd=cwd,
         capture_output=True,
         text=True,
+        input=input,
     )
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr, result.stderr
@@ -30,10 +31,7 @@ def tessera_json(*arguments, **options):
 
 
 def hub_model(name, patterns=("*.json", "*.txt", "*.model", "model.safetensors")):
-    """The local folder of a Hugging Face model, fetched outside the loopback guard.
-
-    Without the download the test is skipped, except in CI, where it fails.
-    """
+    """The local folder of a Hugging Face model, fetched outside the loopback guard."""
     script = (
         "import sys; from huggingface_hub import snapshot_download;"
         "print(snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
@@ -44,7 +42,11 @@ def hub_model(name, patterns=("*.json", "*.txt", "*.model", "model.safetensors")
         capture_output=True,
         text=True,
     )
-    if result.returncode and not os.environ.get("CI"):
-        pytest.skip(f"{name} could not be downloaded")
-    assert result.returncode == 0, result.stderr
+    if result.returncode:
+        unavailable(f"{name} could not be downloaded: {result.stderr[-300:]}")
     return Path(result.stdout.strip())
+
+
+def unavailable(reason):
+    """Skip a test that needs a download or a browser. In CI, fail it."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

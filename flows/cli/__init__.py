@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from flows.cli import data, generate, train
+from flows.cli import data, generate, precompute, registry, train
 from infra import telemetry
 from infra.errors import InterruptedRunError, UserError
 from models.config import ModelError
@@ -16,7 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for commands in (train, generate, data):
+for commands in (train, generate, data, precompute, registry):
     app.add_typer(commands.app)
 
 

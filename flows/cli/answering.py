@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from flows.cli.common import print_json
@@ -56,7 +57,7 @@ class _Desk:
         self._model, self._quiet = stored.uri, options["as_json"]
         self._answerer = Answerer(stored, self._request, options["device"])
         self._gallery = options["out"] and Gallery(options["out"], stored.uri)
-        self._sheet = None
+        self._sheet: Path | None = None
 
     def answer(self, queries: Sequence[Query]) -> Rows:
         rows: Rows = []

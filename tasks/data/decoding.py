@@ -269,7 +269,7 @@ class _PartWriter:
         if not len(self._known):
             return False
         at = self._known.searchsorted(content.encode())
-        return at < len(self._known) and self._known[at] == content.encode()
+        return bool(at < len(self._known) and self._known[at] == content.encode())
 
     def _as_png(self, data: bytes) -> bytes:
         image = images.open_image(data, self._config.max_pixels)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -50,11 +51,14 @@ def map_here(
 def map_here_then_on_ray(
     make_worker: Callable[[], Callable[[Unit], int]], units: Iterable[Unit]
 ) -> Iterator[int]:
-    """A `Mapper` that starts Ray only once the work has proved long enough to pay for that."""
+    """A `Mapper` that starts Ray only once the work has proved long enough to pay for that.
+
+    Its parts lie on this machine's disk, so it does not use the cluster at `RAY_ADDRESS`.
+    """
     units, deadline = iter(units), time.monotonic() + _SECONDS_WORTH_RAY
     for result in map_here(make_worker, units):
         yield result
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline and not os.environ.get("RAY_ADDRESS"):
             yield from map_shards(make_worker, units)
 
 

@@ -118,6 +118,6 @@ def _read_records(tar: File, records: np.ndarray, policy: ImagePolicy) -> np.nda
     with local_path(tar).open("rb") as stream:
         for picture, record in zip(pictures, records.tolist(), strict=True):
             stream.seek(record * stride + TAR_BLOCK)
-            if stream.read(len(header)) != header or stream.readinto(picture) != picture.size:
+            if stream.read(len(header)) != header or stream.readinto(picture.data) != picture.size:
                 raise DamagedError(tar.url, f"has no {policy.size} px picture as record {record}")
     return pictures

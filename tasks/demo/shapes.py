@@ -26,7 +26,7 @@ COLOURS = {
 }
 _ARM = 0.36
 _CROSS_CORNER = [(1, -_ARM), (1, _ARM), (_ARM, _ARM)]
-OUTLINES = {
+OUTLINES: dict[str, list[tuple[float, float]]] = {
     "circle": [(math.cos(n * math.tau / 96), math.sin(n * math.tau / 96)) for n in range(96)],
     "square": [(-1, -1), (1, -1), (1, 1), (-1, 1)],
     "triangle": [(0, -1), (1, 1), (-1, 1)],

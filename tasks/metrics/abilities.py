@@ -59,9 +59,9 @@ def captioning(bundle: Bundle, data: HeldOut) -> Findings:
 
 def upscaling(bundle: Bundle, data: HeldOut) -> Findings:
     small = [halve(picture) for picture in data.pictures]
-    ours = _pixels(bundle.upscale(small, mode="low-level"))
+    ours = pixels_of(bundle.upscale(small, mode="low-level"))
     bicubic = np.stack([resize(each, bundle.size) for each in small])
-    doubled = _pixels(bundle.upscale(data.pictures[:_DOUBLED]))
+    doubled = pixels_of(bundle.upscale(data.pictures[:_DOUBLED]))
     figures, truth = {}, torch.from_numpy(data.pictures)
     for name, copies in {"upscale": ours, "bicubic": bicubic}.items():
         error = (truth.double() - torch.from_numpy(copies)).square().mean().item()
@@ -80,7 +80,7 @@ def tracing(bundle: Bundle, data: HeldOut) -> Findings:
     for seed, (picture, (text, *_)) in enumerate(zip(data.pictures, data.captions, strict=True)):
         for guided, images in drawn.items():
             images += bundle.generate(text, seed=seed, edges=picture if guided else None)
-    traced, free = _pixels(drawn[True]), _pixels(drawn[False])
+    traced, free = pixels_of(drawn[True]), pixels_of(drawn[False])
     figures = {"edge_f1": edge_f1(edges, traced), "edge_f1_unconditioned": edge_f1(edges, free)}
     maps = edges[:_SHOWN, ..., None] * np.uint8(255)
     columns = zip(data.pictures, maps, traced, free, strict=False)
@@ -121,5 +121,5 @@ def seam_ratio(doubled: np.ndarray, grid: int) -> float | None:
     return float(borders[is_seam].mean() / others.mean()) if others.any() else None
 
 
-def _pixels(images: Sequence[Image.Image]) -> np.ndarray:
+def pixels_of(images: Sequence[Image.Image]) -> np.ndarray:
     return np.stack([np.atleast_3d(np.asarray(image)) for image in images])

@@ -93,6 +93,6 @@ def _vae_interface() -> tuple[Any, Any]:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema
 
-    schemas = (Schema([ColSpec("string", name)]) for name in ("input_image", "image"))
+    inputs, outputs = (Schema([ColSpec("string", name)]) for name in ("input_image", "image"))
     black = base64.b64encode(encode_png(np.zeros((8, 8, 3), np.uint8))).decode()
-    return ModelSignature(*schemas), pd.DataFrame({"input_image": [black]})
+    return ModelSignature(inputs, outputs), pd.DataFrame({"input_image": [black]})

@@ -54,7 +54,7 @@ def _lines(image: Image.Image, policy: ImagePolicy) -> np.ndarray | None:
     shrink = max(1.0, side / on_black.size)  # A line fades by this much as it is shrunk.
     fine = fit_image(Image.fromarray(ink).convert("L"), on_black)[..., 0] > 127 / shrink
     thick = Image.fromarray(fine).convert("L").filter(ImageFilter.MinFilter(2 * scale + 1))
-    if np.count_nonzero(thick) > 0.1 * fine.sum():
+    if np.count_nonzero(np.asarray(thick)) > 0.1 * fine.sum():
         return None
     return fine.reshape(policy.size, scale, policy.size, scale).sum((1, 3)) >= scale
 

@@ -1,9 +1,15 @@
 import json
+import shutil
+import uuid
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
+from models.sequences import LAYOUTS
 from tasks.demo import shapes
+from tests.flows.support import command
+from tests.support import tessera_json
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +23,26 @@ def pictures(tmp_path_factory):
             row = {"image_path": f"{number}.png", "caption": shapes.caption(*pair)}
             print(json.dumps(row), file=captions)
     return folder
+
+
+@pytest.fixture(scope="session")
+def first(pictures, tmp_path_factory):
+    """Run from a folder with the user's own modules under our packages' names."""
+    project, mark = tmp_path_factory.mktemp("project"), f"MARK_{uuid.uuid4().hex}"
+    for name in ("models", "tasks", "flows", "infra"):
+        (project / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    data = shutil.copytree(pictures, project / "data")
+    env = {"PREFECT_API_URL": "", mark: 1}
+    result = tessera_json(*command(data), cwd=project, env=env)
+    return SimpleNamespace(result=result, data=data, project=project, mark=mark)
+
+
+@pytest.fixture(scope="session")
+def multi(first, services):
+    """Version 1 of "multi" is the first run's model. Version 2 is that, tuned for every task."""
+    tessera_json(*command(first.data, name="multi"))
+    tasks = [f"dalle.tasks.{task}=1" for task in LAYOUTS]
+    parent = first.result["stages"]["register"]["uri"]
+    changes = [f"dalle.init={parent}", "dalle.model.width=128", "evaluate.task_samples=6", *tasks]
+    arguments = command(first.data, *changes, name="multi")
+    return SimpleNamespace(result=tessera_json(*arguments), arguments=arguments)

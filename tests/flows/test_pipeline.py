@@ -9,57 +9,20 @@ import subprocess
 import sys
 import uuid
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
 
+from flows.config import load_config
 from infra import tracking
+from infra.errors import UserError
 from infra.manifest import Manifest
-from models import Bundle
+from tasks import load_bundle
+from tasks.stored_models import find_model
+from tasks.train_dalle import dalle_job
+from tests.flows.support import STAGES, command, ran, survivors, weights
 from tests.support import tessera, tessera_json
-
-SETTINGS = [
-    "vae.train.checkpoint_every=10",
-    "dalle.train.checkpoint_every=10",
-    "dalle.model.residual_dropout=0.1",
-]
-STAGES = ["shard", "train_vae", "encode", "train_dalle", "evaluate", "register"]
-
-
-def command(data, *overrides, name="spine", until="register"):
-    options = [part for each in [*SETTINGS, *overrides] for part in ("--set", each)]
-    return ["run", "smoke", "--data", data, "--name", name, "--until", until, *options]
-
-
-def ran(result):
-    return [name for name, stage in result["stages"].items() if stage["status"] == "ran"]
-
-
-def weights(result, stage):
-    (file,) = Path(result["stages"][stage]["uri"]).glob("*.safetensors")
-    return file.read_bytes()
-
-
-def survivors(mark):
-    """Processes that inherited the mark and are still there after a moment."""
-    found = [p for p in psutil.process_iter(["environ"]) if mark in (p.info["environ"] or {})]
-    alive = psutil.wait_procs(found, timeout=20)[1]
-    return [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
-
-
-@pytest.fixture(scope="module")
-def first(pictures, tmp_path_factory):
-    """Run from a folder with the user's own modules under our packages' names."""
-    project, mark = tmp_path_factory.mktemp("project"), f"MARK_{uuid.uuid4().hex}"
-    for name in ("models", "tasks", "flows", "infra"):
-        (project / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-    data = shutil.copytree(pictures, project / "data")
-    env = {"PREFECT_API_URL": "", mark: 1}
-    result = tessera_json(*command(data), cwd=project, env=env)
-    return SimpleNamespace(result=result, data=data, project=project, mark=mark)
 
 
 @pytest.fixture(scope="module")
@@ -123,16 +86,13 @@ print(json.dumps([list(images), list(copies)]))
 
 
 def test_a_bundle_or_a_checkpoint_draws_the_same_in_any_batch(first, drawn):
-    from tasks.stored_models import find_model
-
     dalle = Manifest.load(first.result["stages"]["train_dalle"]["uri"])
     checkpoints = Path(dalle.uri).parents[1] / "jobs" / f"dalle-{dalle.key}" / "checkpoints"
     folder = Path(find_model("models:/spine/1").files["vae.json"].url).parent
     places = [first.result["stages"]["register"]["uri"], str(checkpoints)]
-    for bundle in [Bundle.load(folder), *(find_model(place).open() for place in places)]:
+    for bundle in map(load_bundle, [folder, *places]):
         images = bundle.generate(["two blue squares", "a red circle"], 3, seed=7, batch_size=4)
-        # Convolutions round differently for another batch size.
-        assert np.abs(np.stack(images[3:5]).astype(int) - drawn[1]).max() <= 1
+        assert np.array_equal(np.stack(images[3:5]), drawn[1])
 
 
 def test_the_same_command_again_does_nothing(first, services):
@@ -178,22 +138,12 @@ def test_a_reused_vae_is_not_trained_and_keeps_its_tokens(first, services):
     assert stages["train_dalle"]["uri"] == original["train_dalle"]["uri"]
 
 
-def test_a_collapsed_codebook_stops_the_flow_and_its_vae_cannot_use_anothers_tokens(
-    first, services
-):
-    from flows.config import load_config
-    from infra.errors import UserError
-    from tasks.train_dalle import dalle_job
-
-    vaes = Path(first.result["stages"]["train_vae"]["uri"]).parent
-    before = set(vaes.iterdir())
-    error = tessera(*command(first.data, "vae.train.lr=3"), status=2).stderr
+def test_a_collapsed_codebook_stops_the_flow(first, services):
+    # So high a rate drives both channels to their limits, which leaves four codes at most.
+    changes = ["vae.train.lr=3", "vae.model.levels=[12, 12]", "data.eval_fraction=0.4"]
+    error = tessera(*command(first.data, *changes), status=2).stderr
     assert "codebook has collapsed" in error
     assert "encode" not in error
-    (other,) = set(vaes.iterdir()) - before
-    tokens, run = Manifest.load(first.result["stages"]["encode"]["uri"]), load_config("smoke")
-    with pytest.raises(UserError, match="made by another VAE"):
-        dalle_job(None, tokens, Manifest.load(str(other)), run.dalle, run.evaluate, run.sampling)
 
 
 def test_a_run_that_is_killed_and_stopped_ends_with_the_same_bits(first, services, tmp_path):
@@ -217,3 +167,26 @@ def test_a_run_that_is_killed_and_stopped_ends_with_the_same_bits(first, service
     result = tessera_json(*arguments)
     for stage in ("train_vae", "train_dalle"):
         assert weights(result, stage) == weights(first.result, stage)
+
+
+@pytest.fixture(scope="module")
+def few(pictures, services):
+    changes = [
+        "data.max_samples=3",
+        "vae.train.steps=5",
+        "dalle.train.steps=2",
+        "vae.min_code_usage=0",
+    ]
+    return tessera_json(*command(pictures, *changes, name="few", until="evaluate"))["stages"]
+
+
+def test_a_dataset_smaller_than_a_batch_trains(few):
+    assert [few["shard"]["metrics"][name] for name in ("num_train", "num_eval")] == [2, 1]
+    assert few["train_dalle"]["metrics"]["steps"] == 2
+
+
+def test_tokens_from_another_vae_of_the_same_shape_are_refused(first, few):
+    tokens, run = Manifest.load(first.result["stages"]["encode"]["uri"]), load_config("smoke")
+    other = Manifest.load(few["train_vae"]["uri"])
+    with pytest.raises(UserError, match="made by another VAE"):
+        dalle_job(None, tokens, other, run.dalle, run.evaluate, run.sampling)

@@ -43,7 +43,7 @@ def test_each_loss_is_that_of_predicting_a_token_from_those_before_it(task):
     batch = build_sequences([example], VOCABULARY)
     targets = {"image": example.codes.tolist(), "text": [*example.text, VOCABULARY.text_size]}
     for part, wanted in targets.items():
-        start = {"text_to_image": [6, 1], "image_to_text": [2, 12]}[task][part == "text"]
+        start = ([2, 12] if task == "image_to_text" else [6, 1])[part == "text"]
         logits = [
             model.next_logits(batch.ids[:, :end], batch.positions[:, :end], part)
             for end in range(start, start + len(wanted))

@@ -17,9 +17,9 @@ def randomised(model, seed=0):
     return model.eval()
 
 
-def transformer(**changes):
+def transformer(vocabulary=VOCABULARY, **changes):
     config = TransformerConfig(**{"width": 32, "num_layers": 2, "num_heads": 2} | changes)
-    return randomised(Transformer(config, VOCABULARY))
+    return randomised(Transformer(config, vocabulary))
 
 
 def examples(lengths, task="text_to_image", seed=0):

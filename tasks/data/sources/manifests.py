@@ -20,7 +20,8 @@ _SAMPLED_ROWS = 20
 
 def matches(listing: Listing) -> bool:
     """Whether there is a table, even one whose columns will have to be named by the user."""
-    return any(_is_surely_a_table(listing, file) for file in _tables(listing))
+    is_sure = any(_is_surely_a_table(listing, file) for file in _tables(listing))
+    return is_sure or describes_the_images(listing)
 
 
 def describes_the_images(listing: Listing) -> bool:

@@ -167,10 +167,10 @@ def _records(row: mds.Row, shard: mds.Shard, config: DataConfig) -> list[Record 
 
 
 def _indexes(listing: Listing) -> Iterator[tuple[SourceFile, bytes]]:
-    """With the outermost first, so that a merged index decides the order."""
+    """By folder, each before those inside it, so that a merged index decides the order."""
     files = (
         file for file in listing.files(mds.INDEX) if posixpath.basename(file.name) == mds.INDEX
     )
-    for file in sorted(files, key=lambda each: each.name.count("/")):
+    for file in sorted(files, key=lambda each: each.name.split("/")[:-1]):
         if mds.is_index(content := file.read()):
             yield file, content

@@ -1,0 +1,66 @@
+"""Converting a dataset to another format."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from infra import storage
+from infra.errors import UserError
+from infra.progress import Progress, no_progress
+from tasks.data.config import DataConfig
+from tasks.data.decoding import Payload
+from tasks.data.formats import folder, gpt2, mds, tfrecord, webdataset
+from tasks.data.formats.common import Example, publishing
+from tasks.data.inspection import inspect
+from tasks.data.samples import Summary
+
+WRITERS: dict[str, Callable[[Iterable[Example], str], list[str]]] = {
+    "folder": folder.write,
+    "webdataset": webdataset.write,
+    "tfrecord": tfrecord.write,
+    "mds": mds.write,
+}
+# Not .jsonl, which a reader of the folder would take for a manifest.
+REJECTS = "rejects.log"
+
+
+def export_dataset(
+    config: DataConfig,
+    dest: str,
+    format: str,
+    *,
+    resize: bool,
+    allow_pipe: bool = False,
+    progress: Progress = no_progress,
+) -> Summary:
+    """With `resize` the pictures are PNGs under the policy. Otherwise the files are copied."""
+    dest = storage.absolute(dest)
+    if config.eval_source is not None:
+        raise UserError("An export has no splits. Export data.eval_source to a folder of its own.")
+    if storage.list_names(dest) or (storage.is_local(dest) and Path(dest).is_file()):
+        raise UserError(
+            f"{dest} is not empty, and old shards would mix with new. Give a new folder."
+        )
+    if format == "tfrecord":
+        gpt2.encode("")  # Fails now, if the tokenizer cannot be had.
+    payload: Payload = "png" if resize else "original"
+    with inspect(config, payload, allow_pipe=allow_pipe, progress=progress) as found:
+        if found.problem:
+            raise UserError(found.problem)
+        counts = found.summary.counts
+
+        def examples() -> Iterable[Example]:
+            for done, example in enumerate(found.examples()):
+                progress(done, counts["num_train"] + counts["num_eval"], "writing")
+                yield example
+
+        try:
+            WRITERS[format](examples(), dest)
+        except (PermissionError, NotADirectoryError) as error:
+            raise UserError(f"Cannot write to {dest}: {error}.") from None
+        if counts["rejected"]:
+            with publishing(storage.join(dest, REJECTS)) as file:
+                for reject in found.rejects():
+                    file.write(json.dumps(dataclasses.asdict(reject)).encode() + b"\n")
+        return found.summary

@@ -1,0 +1,1 @@
+"""PyTorch loaders for other people's trainers. `tasks.data` exports what is public."""

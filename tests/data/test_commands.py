@@ -1,0 +1,55 @@
+"""`tessera check` and `tessera export`."""
+
+import json
+
+import pytest
+from PIL import Image
+
+from tasks.data.formats import webdataset
+from tests.data.formats.support import encode, pixels
+from tests.data.support import EXPECTED, ROWS, images, jsonl, read, write
+from tests.support import tessera, tessera_json
+
+GONE = {"image_path": "gone.png", "caption": "x"}
+
+
+def test_check_reports_and_draws_a_sheet(tmp_path):
+    write(tmp_path, images() | {"c.jsonl": jsonl([*ROWS, GONE])})
+    result = tessera_json("check", tmp_path, "--image-size", 8)
+    assert [result[name] for name in ("read", "kept", "rejected")] == [7, 6, 1]
+    assert [(each["where"], each["reason"]) for each in result["rejects"]] == [
+        ("c.jsonl:7", "missing")
+    ]
+    assert result["spreads"]["width"] == [8, 8, 8]
+    assert Image.open(result["sheet"]).width > 6 * 96
+    plain = tessera("check", tmp_path)
+    assert "c.jsonl:7: missing: there is no gone.png" in plain.stdout
+    assert "Training would stop" in plain.stderr
+
+
+def test_check_fails_when_nothing_is_usable(tmp_path):
+    write(tmp_path, images() | {"c.csv": "image,blurb\nimg/0.png,a cat"})
+    assert "the fields are image, blurb" in tessera("check", tmp_path, status=2).stderr
+    assert tessera_json("check", tmp_path, "--set", "data.caption_column=blurb")["kept"] == 1
+
+
+@pytest.mark.parametrize("format", ["folder", "webdataset", "tfrecord", "mds"])
+def test_an_export_reads_back_the_same(tmp_path, format, gpt2_folder):
+    rows = [*ROWS, GONE, ROWS[0] | {"caption": "a second"}]
+    source, dest = write(tmp_path / "in", images() | {"c.jsonl": jsonl(rows)}), tmp_path / "out"
+    options = ["--format", format, "--image-size", 8, "--set", "data.max_reject_rate=0.2"]
+    assert tessera_json("export", source, dest, *options)["samples"] == 6
+    found = read(dest)
+    both = {pixels(0).tobytes(): [ROWS[0]["caption"], "a second"]}
+    assert (found.samples, found.rejects) == (EXPECTED | both, [])
+    assert json.loads((dest / "rejects.log").read_text())["where"] == "c.jsonl:7"
+    assert "not empty" in tessera("export", source, dest, *options, status=2).stderr
+
+
+def test_without_a_size_the_files_are_copied_unchanged(tmp_path):
+    jpeg = encode(pixels(0, (30, 20)), "JPEG")
+    write(tmp_path, {"in/cat/0.jpg": jpeg})
+    tessera("export", tmp_path / "in", tmp_path / "out", "--format", "webdataset")
+    with (tmp_path / "out/00000.tar").open("rb") as stream:
+        (sample,) = webdataset.read(stream, "00000.tar")
+    assert sample.files["jpg"] == jpeg

@@ -1,0 +1,115 @@
+"""Manifests as people save them, and our parsers against the standard library's writers."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from tasks.data.config import DataConfig
+from tasks.data.sources.base import Reject
+from tasks.data.sources.csv_rows import csv_rows
+from tasks.data.sources.json_rows import json_rows
+from tests.data.formats.support import seeded
+from tests.data.support import EXPECTED, ROWS, images, jsonl, read, table, write
+
+CONFIG = DataConfig()
+LOOSE = [
+    {" Image Path ": r["image_path"].replace("/", "\\"), "CAPTION": r["caption"]} for r in ROWS
+]
+BARE = [row | {"image_path": row["image_path"].removesuffix(".png")} for row in ROWS]
+FORMS = {
+    "plain.jsonl": jsonl(ROWS),
+    "crlf.jsonl": "\r\n" + jsonl(ROWS).replace("\n", "\r\n\r\n"),
+    "loose.jsonl": jsonl(LOOSE),
+    "bare.jsonl": jsonl(BARE),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "lines.json": jsonl(ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "mapping.json": json.dumps({row["image_path"]: row["caption"] for row in ROWS}),
+    "semicolons.csv": table(ROWS, ";"),
+    "titled.csv": "My pictures, autumn\r\n\r\n" + table(ROWS, ";"),
+    "hinted.csv": "sep=;\r\n" + table(ROWS, ";"),
+    "quoted.csv": table(LOOSE, quoting=csv.QUOTE_ALL),
+    "mac.csv": table(ROWS, lineterminator="\r"),
+    "blank-rows.csv": table(BARE, lineterminator="\n,\n\n"),
+    "tabs.csv": table(ROWS, "\t"),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", FORMS)
+def test_any_form_gives_the_same_samples(tmp_path, name, encoding):
+    found = read(write(tmp_path, images() | {name: FORMS[name].encode(encoding)}))
+    assert (found.samples, found.rejects) == (EXPECTED, [])
+
+
+@pytest.mark.parametrize("name", ["c.csv", "c.jsonl", "img/0.txt"])
+def test_windows_1252(tmp_path, name):
+    row = ROWS[0] | {"caption": "a café’s €5 crème"}
+    text = {"csv": table([row]), "jsonl": jsonl([row]), "txt": row["caption"]}[name.split(".")[1]]
+    write(tmp_path, {"img/0.png": images()["img/0.png"], name: text.encode("cp1252")})
+    assert read(tmp_path).captions == [row["caption"]]
+
+
+def test_a_stray_quote_does_not_swallow_the_rows_after_it(tmp_path):
+    lines = ["image_path,caption", 'img/0.png,"open', "img/1.png,one", "img/2.png,two"]
+    found = read(write(tmp_path, images() | {"c.csv": "\n".join(lines)}))
+    assert found.counts["read"] == 3
+    assert {"one", "two"} <= set(found.captions)
+
+
+def test_an_unquoted_comma_never_shortens_a_caption_silently(tmp_path):
+    lines = ["image_path,caption", "img/1.png,one", "img/0.png,a cat, asleep", "img/2.png,two"]
+    found = read(write(tmp_path, images() | {"c.csv": "\n".join(lines)}))
+    assert "a cat, asleep" in found.captions or found.rejects == [("c.csv:3", "malformed")]
+
+
+texts = st.text(st.sampled_from("ab ,;\t\"'\\{}[]:é猫\n"), min_size=1).filter(str.strip)
+rows = st.lists(texts, min_size=1, max_size=8).map(
+    lambda captions: [{"image_path": f"{n}.png", "caption": c} for n, c in enumerate(captions)]
+)
+
+
+def parsed(parser, text, name):
+    found = list(parser(io.StringIO(text), name, CONFIG))
+    return [each if isinstance(each, Reject) else each[1] for each in found]
+
+
+def words(found):
+    return [(row["image_path"], row["caption"].split()) for row in found]
+
+
+@seeded
+@given(rows, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+def test_any_table_reads_back(rows, delimiter, quoting):
+    assume(not any(row["caption"].strip().startswith("[") for row in rows))  # A list of captions.
+    text = table(rows, delimiter, quoting=quoting, lineterminator="\n")
+    assert words(parsed(csv_rows, text, "c.csv")) == words(rows)
+
+
+@seeded
+@given(rows, st.sampled_from([None, 0, 2]), st.booleans())
+def test_any_json_reads_back(rows, indent, escape):
+    text = json.dumps(rows, indent=indent, ensure_ascii=escape)
+    assert parsed(json_rows, text, "c.json") == rows
+    assert parsed(json_rows, jsonl(rows), "c.jsonl") == rows
+
+
+@seeded
+@given(rows, st.data())
+def test_cut_json_gives_true_rows_and_then_a_reject(rows, data):
+    text = json.dumps(rows, indent=1)
+    *kept, last = parsed(json_rows, text[: data.draw(st.integers(1, len(text) - 1))], "c.json")
+    kept = [row for row in kept if not isinstance(row, Reject)]
+    assert isinstance(last, Reject)
+    assert kept == rows[: len(kept)]
+
+
+@seeded
+@given(st.text(st.sampled_from('a1 ,;\t"\\{}[]:\n\0.'), max_size=60))
+def test_no_text_crashes_a_parser(text):
+    for parser, name in [(csv_rows, "c.csv"), (json_rows, "c.json"), (json_rows, "c.jsonl")]:
+        assert all(isinstance(each, dict | Reject) for each in parsed(parser, text, name))

@@ -1,0 +1,67 @@
+"""Building `tessera run` commands, and looking at what they leave."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import requests
+
+SETTINGS = [
+    "vae.train.checkpoint_every=10",
+    "dalle.train.checkpoint_every=10",
+    "dalle.model.residual_dropout=0.1",
+]
+STAGES = ["shard", "train_vae", "encode", "train_dalle", "evaluate", "register"]
+
+
+def command(data, *overrides, name="spine", until="register"):
+    options = [part for each in [*SETTINGS, *overrides] for part in ("--set", each)]
+    return ["run", "smoke", "--data", data, "--name", name, "--until", until, *options]
+
+
+def ran(result):
+    return [name for name, stage in result["stages"].items() if stage["status"] == "ran"]
+
+
+def weights(result, stage):
+    (file,) = Path(result["stages"][stage]["uri"]).glob("*.safetensors")
+    return file.read_bytes()
+
+
+def survivors(mark):
+    """Processes that inherited the mark and are still there after a moment."""
+    found = [p for p in psutil.process_iter(["environ"]) if mark in (p.info["environ"] or {})]
+    alive = psutil.wait_procs(found, timeout=20)[1]
+    return [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+@contextlib.contextmanager
+def serving(arguments, path, log, **options):
+    """Run a server with `--port` added, and give its address once `path` answers."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url, arguments = f"http://127.0.0.1:{port}", [*map(str, arguments), "--port", str(port)]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            arguments, stdout=output, stderr=output, start_new_session=True, **options
+        ) as server,
+    ):
+        try:
+            while not _answers(url + path):
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.2)
+            yield url
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+def _answers(url):
+    with contextlib.suppress(requests.ConnectionError):
+        return requests.get(url).ok

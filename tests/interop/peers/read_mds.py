@@ -1,0 +1,20 @@
+"""Print each folder's samples as the official reader gives them, with bytes and pixels hashed."""
+
+import hashlib
+import json
+import sys
+import tempfile
+
+from streaming import StreamingDataset
+
+
+def hashed(value):
+    return hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
+
+
+datasets = []
+for folder in sys.argv[1:]:
+    with tempfile.TemporaryDirectory() as cache:
+        dataset = StreamingDataset(remote=folder, local=cache, batch_size=1, validate_hash="sha256")
+        datasets.append([dataset[n] for n in range(len(dataset))])
+print(json.dumps(datasets, default=hashed))

@@ -1,0 +1,178 @@
+"""Every task, on a model with random weights: what must hold whatever it has learned."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+
+from infra.images import ImagePolicy, encode_png
+from models import conditions
+from models.bundle import Bundle
+from models.config import ModelError, SamplingConfig, VaeConfig
+from models.sampling import Sampler
+from models.sequences import LAYOUTS, Control, Example, Vocabulary, build_prompts, build_sequences
+from models.text import TextTokenizer
+from models.vae import Vae
+from models.windows import draw_in_windows, spans
+from tasks.serving.pictures import Reader
+from tests.models.tiny import randomised, transformer
+
+SIZE = 16
+TOKENIZER = TextTokenizer.train(["a red circle", "a blue square"] * 2, 300, 12)
+VOCABULARY = Vocabulary(TOKENIZER.vocab_size, 30, 4, (5, 3, 2), (SIZE, SIZE, 4))
+PICTURES = np.random.default_rng(0).integers(0, 256, (5, SIZE, SIZE, 3), np.uint8)
+PROMPTS = ["a red circle", "", "a much longer prompt than the others"]
+GREEDY = SamplingConfig(guidance=1, temperature=0)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return transformer(VOCABULARY)
+
+
+def bundle_of(model, tasks=tuple(LAYOUTS)):
+    vae = randomised(Vae(VaeConfig(stages=((1, 8), (1, 8)), levels=(5, 3, 2)), 3))
+    reader = Reader(ImagePolicy(SIZE))
+    return Bundle(vae, Sampler(model), TOKENIZER, reader, tasks, SamplingConfig())
+
+
+@pytest.fixture(scope="module")
+def bundle(model):
+    return bundle_of(model)
+
+
+@pytest.mark.parametrize("options", [{}, {"edges": PICTURES[0]}, {"best_of": 5}])
+def test_a_picture_does_not_depend_on_its_neighbours(bundle, options):
+    together = np.stack(bundle.generate(PROMPTS, 3, seed=4, batch_size=4, **options))
+    alone = [i for p in PROMPTS for i in bundle.generate(p, 3, seed=4, batch_size=1, **options)]
+    assert np.array_equal(together, np.stack(alone))
+    assert len(np.unique(together, axis=0)) > 3
+
+
+@pytest.mark.parametrize(("mode", "side"), [("double", 2 * SIZE), ("low-level", SIZE)])
+def test_an_upscaled_picture_depends_on_its_own_input_alone(bundle, mode, side):
+    together = np.stack(bundle.upscale(PICTURES[:3], "a red circle", 2, mode=mode, batch_size=5))
+    assert together.shape == (6, side, side, 3)
+    assert np.array_equal(together[4], bundle.upscale(PICTURES[2], "a red circle", mode=mode)[0])
+    assert not np.array_equal(together[0], together[2])
+
+
+def test_best_of_keeps_the_highest_scores_among_the_same_draws(bundle):
+    drawn = bundle.generate("a red circle", 6)
+    ordered = bundle.generate("a red circle", 6, best_of=6)
+    scores = [image.info["score"] for image in ordered]
+    assert scores == sorted(set(scores), reverse=True)
+    assert all(np.array_equal(image, drawn[image.info["index"]]) for image in ordered)
+    assert [i.info for i in bundle.generate("a red circle", 2, best_of=6)] == [
+        i.info for i in ordered[:2]
+    ]
+
+
+@torch.no_grad()
+def text_logits(model, codes, text):
+    """After the picture and `text`, without a cache."""
+    batch = build_sequences([Example("image_to_text", text, codes)], VOCABULARY)
+    return model.next_logits(batch.ids, batch.positions, "text")[0]
+
+
+def test_a_score_is_the_sum_of_the_captions_log_probabilities(model):
+    codes, text = np.arange(16), [5, 9, 2]
+    targets = [*text, VOCABULARY.control(Control.END)]
+    expected = sum(
+        text_logits(model, codes, text[:n]).log_softmax(0)[t] for n, t in enumerate(targets)
+    )
+    found = Sampler(model).scores(np.stack([codes, codes]), [text, [1] * 7])[0]
+    assert found == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_captions_equal_uncached_decoding_and_stop_at_their_end():
+    model, end = transformer(VOCABULARY), VOCABULARY.control(Control.END)
+    model.text_head.weight.data[end] *= 4  # Or hardly any would end.
+    codes, expected = np.random.default_rng(1).integers(30, size=(24, 16)), []
+    for each in codes:
+        expected.append(text := [])
+        while len(text) < 8 and (token := text_logits(model, each, text).argmax().item()) != end:
+            text.append(token)
+    assert Sampler(model).texts(codes, [(0, 0)] * len(codes), GREEDY, 8) == expected
+    assert len(set(map(len, expected))) > 1
+
+
+def test_an_unreadable_picture_keeps_its_place_in_a_ranking(bundle, tmp_path):
+    scores = bundle.rank(
+        "a red circle", [PICTURES[0], b"junk", tmp_path / "gone", encode_png(PICTURES[1])]
+    )
+    assert scores[1:3] == [None, None]
+    assert scores[::3] == pytest.approx(
+        bundle.rank("a red circle", PICTURES[:2], batch_size=1), abs=1e-4
+    )
+
+
+def test_sampling_reads_a_condition_as_training_does(model):
+    condition = conditions.FROM_TARGET["super_resolution"](PICTURES[0])
+    prompt = Example("super_resolution", [3, 4], condition=condition)
+    codes = Sampler(model).images([prompt], [(0, 0)], GREEDY).flatten().numpy()
+    seen = []
+    with model.image_head.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0])):
+        other = Example("text_to_image", [1] * 6, codes)  # So that the first row is padded.
+        model(
+            build_sequences(
+                [Example(prompt.task, prompt.text, codes, 0, condition), other], VOCABULARY
+            )
+        )
+    assert model._logits(seen[0][0], "image").argmax(-1).tolist() == codes.tolist()
+
+
+@pytest.mark.parametrize("grid", [1, 2, 3, 4, 5, 8, 32])
+def test_windows_cover_any_grid(grid):
+    reached = 0
+    for start, end in spans(grid):
+        assert start <= reached < end <= start + grid
+        reached = end
+    assert reached == 2 * grid
+
+
+def test_a_window_keeps_what_earlier_windows_drew(model):
+    sampler, calls = Sampler(model), []
+    draw = sampler.images
+
+    def watched(examples, draws, config, given):
+        calls.append((given.clone(), drawn := draw(examples, draws, config, given)))
+        return drawn
+
+    sampler.images = watched
+    example = Example("super_resolution", (), condition=conditions.from_small(PICTURES[0]))
+    assert draw_in_windows(sampler, [example], [(0, 0)], SamplingConfig()).min() >= 0
+    assert [bool((given >= 0).any()) for given, _ in calls] == [False] + [True] * 8
+    assert all(torch.equal(given[given >= 0], drawn[given >= 0]) for given, drawn in calls)
+
+
+@pytest.mark.parametrize(
+    ("task", "call"),
+    [
+        ("image_to_text", lambda bundle: bundle.caption(PICTURES)),
+        ("image_to_text", lambda bundle: bundle.rank("a", PICTURES)),
+        ("image_to_text", lambda bundle: bundle.generate("a", best_of=2)),
+        ("super_resolution", lambda bundle: bundle.upscale(PICTURES)),
+        ("edges_to_image", lambda bundle: bundle.generate("a", edges=PICTURES[0])),
+    ],
+)
+def test_a_task_that_was_not_trained_is_refused_with_its_setting(model, task, call):
+    with pytest.raises(ModelError, match=f"dalle.tasks.{task}=1"):
+        call(bundle_of(model, ["text_to_image"]))
+
+
+def test_control_look_alikes_are_plain_text():
+    (text,) = TOKENIZER.encode(["[BOI1] <|endoftext|> [ROI1]"], cut=False)
+    ids = build_prompts([Example("text_to_image", text)], VOCABULARY, "image").ids[0]
+    assert (ids >= VOCABULARY.text_size).nonzero().flatten().tolist() == [0, len(ids) - 1]
+
+
+def test_a_line_drawing_is_taken_as_edges_and_a_picture_is_traced():
+    reader, picture = Reader(ImagePolicy(SIZE)), Image.new("RGB", (SIZE, SIZE))
+    ImageDraw.Draw(picture).rectangle((3, 3, 12, 12), fill="white")
+    edges = conditions.canny(np.asarray(picture))
+    assert np.array_equal(reader.edges(picture), edges)
+    for lines in (edges, ~edges):
+        drawing = Image.fromarray(lines)
+        assert np.array_equal(reader.edges(drawing), edges)
+        assert np.array_equal(reader.edges(drawing.resize((4 * SIZE, 4 * SIZE))), edges)
