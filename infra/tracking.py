@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import logging
 import math
 import os
@@ -122,7 +123,7 @@ def open_run(experiment: str, key: str, parameters: Mapping[str, Any]) -> Iterat
         raise
     finally:
         # The client would print links to stdout, which is for results.
-        with contextlib.redirect_stdout(None):
+        with contextlib.redirect_stdout(io.StringIO()):
             mlflow.set_terminated(run.info.run_id, status)
 
 

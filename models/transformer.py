@@ -188,11 +188,14 @@ class Transformer(nn.Module):
         vocabulary = self.vocabulary
         if modality == "text":
             return self.text_head(hidden)[..., : vocabulary.text_size + 1].float()
-        logits = self.image_head(hidden)[..., : vocabulary.image_size]
+        # The weights are cut and not the logits, which would be copied on the way back.
+        rows = hidden.flatten(0, -2)
+        logits = F.linear(rows, self.image_head.weight[: vocabulary.image_size])
         if vocabulary.levels:
             codes = torch.arange(vocabulary.image_size, device=hidden.device)
-            logits = logits + self.digits_out(hidden) @ digit_features(codes, vocabulary.levels).T
-        return logits.float()
+            features = digit_features(codes, vocabulary.levels)
+            logits = torch.addmm(logits, self.digits_out(rows), features.T)
+        return logits.unflatten(0, hidden.shape[:-1]).float()
 
     def _losses(self, hidden: Tensor, targets: Tensor, modality: str) -> tuple[Tensor, Tensor]:
         """Each target's cross-entropy and its weighted z-loss."""

@@ -10,6 +10,7 @@ import numpy as np
 from infra import storage
 from infra.images import ImagePolicy
 from infra.manifest import File, Manifest, stage_key, store
+from infra.memory import keep_freed_memory
 from infra.progress import Progress, no_progress
 from infra.ray_runtime import map_shards
 from tasks.bundles import locator, select, vae_digest
@@ -80,6 +81,7 @@ class _Encoder:
         # Here, so that the flow's own process does not import torch.
         from models.bundle import choose_device, load_vae
 
+        keep_freed_memory()
         self._device, self._policy = choose_device("auto"), policy
         self._vae = load_vae(locator(vae_files), self._device)
 

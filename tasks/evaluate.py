@@ -48,7 +48,9 @@ def evaluate(
         if file := output.files.get(f"{name}.png"):
             publish_picture(name.replace("_", "-"), file.read(), description)
     result = stopwatch.result(output, ran, "image_loss", "caption_gain")
-    if output.metrics["caption_gain"] <= 0:
+    if output.metrics["caption_gain"] == 0:
+        say("The held-out pictures all have one caption, so the caption gain tells nothing.")
+    elif output.metrics["caption_gain"] < 0:
         say(
             "The model does as well with shuffled captions, so it is not using them. Train it "
             "for longer, and check that the captions describe their pictures.",

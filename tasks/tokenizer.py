@@ -58,7 +58,9 @@ def fetch_tokenizer(name: str, root: str) -> str:
     try:
         for place in (url, kept):
             if storage.exists(place):
-                return Tokenizer.from_buffer(storage.read_bytes(place)).to_str()
+                definition = storage.read_bytes(place).decode("utf-8-sig")
+                Tokenizer.from_str(definition)
+                return definition
         definition = Tokenizer.from_pretrained(name).to_str()
     except Exception as error:  # The library raises plain Exception, among others.
         raise UserError(

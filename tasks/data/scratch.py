@@ -15,7 +15,8 @@ _CACHE_KIB = 32 * 1024
 
 def scratch_database() -> sqlite3.Connection:
     """A database in a temporary file, which is gone when it is closed or the process is killed."""
-    db = sqlite3.connect("", isolation_level=None)
+    # The first write opens a transaction that is never committed. Commits would dominate the time.
+    db = sqlite3.connect("")
     db.execute("PRAGMA journal_mode = OFF")
     db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
     return db

@@ -10,6 +10,7 @@ import torch
 from infra import storage
 from infra.backends import Backend, create_backend
 from infra.manifest import File, Manifest, store
+from infra.memory import keep_freed_memory
 from models.weights import Locate, StoredTensors
 from tasks.bundles import locator
 from tasks.jobs.job import Job
@@ -39,6 +40,7 @@ class Work:
     def run(self) -> Manifest:
         # Denormal numbers turn up in Adam's running squares, and are many times slower.
         torch.set_flush_denormal(True)
+        keep_freed_memory()
         return importlib.import_module(f"tasks.jobs.kinds.{self.job.kind}").make(self).commit()
 
     def train(

@@ -12,6 +12,7 @@ import psutil
 import requests
 
 SETTINGS = [
+    "data.eval_fraction=0.2",
     "vae.train.checkpoint_every=10",
     "dalle.train.checkpoint_every=10",
     "dalle.model.residual_dropout=0.1",

@@ -140,7 +140,7 @@ def test_a_reused_vae_is_not_trained_and_keeps_its_tokens(first, services):
 
 def test_a_collapsed_codebook_stops_the_flow(first, services):
     # So high a rate drives both channels to their limits, which leaves four codes at most.
-    changes = ["vae.train.lr=3", "vae.model.levels=[12, 12]", "data.eval_fraction=0.4"]
+    changes = ["vae.train.lr=3", "vae.model.levels=[12, 12]", "vae.min_code_usage=0.05"]
     error = tessera(*command(first.data, *changes), status=2).stderr
     assert "codebook has collapsed" in error
     assert "encode" not in error

@@ -112,14 +112,14 @@ def test_sampling_reads_a_condition_as_training_does(model):
     prompt = Example("super_resolution", [3, 4], condition=condition)
     codes = Sampler(model).images([prompt], [(0, 0)], GREEDY).flatten().numpy()
     seen = []
-    with model.image_head.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0])):
+    with model.digits_out.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0])):
         other = Example("text_to_image", [1] * 6, codes)  # So that the first row is padded.
         model(
             build_sequences(
                 [Example(prompt.task, prompt.text, codes, 0, condition), other], VOCABULARY
             )
         )
-    assert model._logits(seen[0][0], "image").argmax(-1).tolist() == codes.tolist()
+    assert model._logits(seen[0][:16], "image").argmax(-1).tolist() == codes.tolist()
 
 
 @pytest.mark.parametrize("grid", [1, 2, 3, 4, 5, 8, 32])
