@@ -24,7 +24,6 @@ from tasks.metrics import abilities
 from tasks.stored_models import find_model
 
 _NUM_SAMPLES = 1000
-_NUM_CAPTIONED = 2000
 _NUM_RANKINGS = 50  # For each class.
 _NUM_UPSCALED, _NUM_DOUBLED, _NUM_TRACED = 500, 100, 200
 
@@ -69,9 +68,8 @@ def captioning(bundle: Bundle, pictures: np.ndarray, labels: list[str]) -> Figur
     for one_of_each in places:
         for right, text in enumerate(classes):
             wins.append(np.argmax(np.array(bundle.rank(text, pictures[one_of_each]))) == right)
-    captions = bundle.caption(pictures[:_NUM_CAPTIONED])
     return {
-        "captions_right": share_equal(captions, labels[:_NUM_CAPTIONED]),
+        "captions_right": share_equal(bundle.caption(pictures), labels),
         "ranked_first": float(np.mean(wins)),
     }
 
@@ -85,11 +83,13 @@ def upscaling(bundle: Bundle, judge: Classifier, data: abilities.HeldOut) -> Fig
     ours = _stack(bundle.upscale(small, mode="low-level"))
     bicubic = torch.from_numpy(np.stack([resize(each, bundle.size) for each in small]))
     doubled = _stack(bundle.upscale(data.pictures[:_NUM_DOUBLED])).numpy()
+    smooth = np.stack([resize(each, 2 * bundle.size) for each in data.pictures[:_NUM_DOUBLED]])
     return {
         "upscaled_class_kept": judge.agreement(ours, [texts[0] for texts in data.captions]),
         "upscaled_perceptual_distance": perceptual.distance(ours, truth),
         "bicubic_perceptual_distance": perceptual.distance(bicubic, truth),
         "seam_ratio": abilities.seam_ratio(doubled, data.grid),
+        "bicubic_seam_ratio": abilities.seam_ratio(smooth, data.grid),
     }
 
 

@@ -1,5 +1,6 @@
 """The one sampler. Its noise depends on (seed, index, position) and on nothing else."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ Draw = tuple[int, ...]
 """(seed, index): which of a prompt's endless samples is meant. A window's number may follow."""
 
 _LOW_32_BITS = 0xFFFFFFFF
+_LEAST_PLAUSIBLE = 0.01  # Of the likeliest token's probability.
 
 
 def noise_keys(draws: Sequence[Draw], num_steps: int) -> Tensor:
@@ -38,6 +40,19 @@ def gumbel_noise(keys: Tensor, size: int) -> Tensor:
     bits = _scramble(keys[:, None] ^ _scramble(torch.arange(size, device=keys.device)))
     uniform = ((bits >> 9).float() + 0.5) / 2**23
     return -(-uniform.log()).log()
+
+
+def guide(with_text: Tensor, without: Tensor, guidance: float) -> Tensor:
+    """Classifier-free guidance, among the tokens that are plausible with the text.
+
+    The logits of very unlikely tokens are mostly noise, which guidance multiplies until one of
+    them wins, and a single wild token can ruin the rest of a picture.
+    """
+    logits = without + guidance * (with_text - without)
+    if guidance <= 1:
+        return logits
+    floor = with_text.amax(-1, keepdim=True) + math.log(_LEAST_PLAUSIBLE)
+    return logits.masked_fill(with_text < floor, -torch.inf)
 
 
 def choose(logits: Tensor, keys: Tensor, config: SamplingConfig) -> Tensor:
@@ -107,9 +122,8 @@ class Sampler:
             if hints is not None:
                 hint = hints.index_select(1, step)
             logits = self._model.next_logits(ids, positions, "image", cache, hint)
-            if guided:
-                with_text, without = logits.chunk(2)
-                logits = without + config.guidance * (with_text - without)
+            with_text, without = logits.chunk(2) if guided else (logits, logits)
+            logits = guide(with_text, without, config.guidance)
             chosen = choose(logits, keys.index_select(0, step)[0], config)
             kept = codes.index_select(0, step)[0]
             chosen = torch.where(kept < 0, chosen, kept)

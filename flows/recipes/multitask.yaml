@@ -1,8 +1,7 @@
-# `small` with every task, in about half an hour on two cores.
+# `small` with every task, in about a quarter of an hour on two cores.
 recipe: small
 vae:
-  train: {steps: 8000, epochs: 100}
+  train: {steps: 4000, epochs: 100}
 dalle:
-  tasks: {text_to_image: 3, image_to_text: 2, super_resolution: 2, edges_to_image: 2}
-  model: {width: 128, num_layers: 3, num_heads: 4}
-  train: {steps: 11000, epochs: 30, lr: 3.0e-3}
+  tasks: {text_to_image: 1, image_to_text: 1, super_resolution: 1, edges_to_image: 1}
+  train: {steps: 5500, epochs: 30}

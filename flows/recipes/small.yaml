@@ -1,10 +1,10 @@
-# Any data at 32 px, in about ten minutes on two cores.
+# Any data at 32 px, in under twelve minutes on two cores.
 data:
   image_size: 32
 vae:
   model: {stages: [[2, 64]], stack_factor: 2} # 8 x 8 tokens of 1,000 codes
   train: &train
-    steps: 3200
+    steps: 2700
     epochs: 50 # The shorter length holds, so a small dataset is done sooner.
     batch_size: 16
     lr: 3.0e-3
@@ -14,8 +14,8 @@ vae:
     eval_every: 1000
     checkpoint_every: 1000
 dalle:
-  tasks: {text_to_image: 2, image_to_text: 1}
+  tasks: {text_to_image: 1, image_to_text: 1}
   model: {width: 96, num_layers: 3, num_heads: 3}
   text: {vocab_size: 2048, max_tokens: 32}
-  train: {<<: *train, steps: 5200, epochs: 12, lr: 4.0e-3}
+  train: {<<: *train, optimizer: muon, steps: 5000, epochs: 12, lr: 4.0e-3}
 sampling: {guidance: 4, temperature: 0.9}

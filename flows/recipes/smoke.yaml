@@ -5,7 +5,7 @@ data:
 vae:
   min_code_usage: 0.01 # So short a run has yet to spread over its codes.
   model: {stages: [[1, 16], [2, 32]], stack_factor: 2, levels: [5, 5, 5]}
-  train: {steps: 40, batch_size: 16, lr: 3.0e-3, log_every: 10, eval_samples: 32}
+  train: {steps: 160, batch_size: 16, lr: 3.0e-3, log_every: 10, eval_samples: 32}
 dalle:
   model: {width: 64, num_layers: 2, num_heads: 4}
   text: {vocab_size: 512, max_tokens: 32}

@@ -28,8 +28,8 @@ class TrainConfig:
     """How the rate falls over the run."""
     final_lr_fraction: float = field(default=0.1, metadata={"ge": 0, "le": 1})
     """The last learning rate, as a share of `lr`."""
-    optimizer: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` learns more from each step of a transformer, and is AdamW for a VAE."""
     beta1: float = field(default=0.9, metadata={"ge": 0, "lt": 1})
     """The decay of the gradient's running mean."""
     beta2: float = field(default=0.95, metadata={"ge": 0, "lt": 1})

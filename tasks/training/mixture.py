@@ -10,7 +10,7 @@ from models.text import TextTokenizer
 from tasks.config import DalleSettings
 
 # A caption is a few tokens beside a picture's many, so its mean loss needs more than their weight.
-_CAPTIONING_WEIGHT = 2.0
+_CAPTIONING_WEIGHT = 4.0
 # Upscaling and tracing are often asked for without a prompt.
 _CONDITIONED_CAPTION_DROPOUT = 0.5
 

@@ -51,9 +51,9 @@ def test_mlflow_has_the_parameters_curves_pictures_and_both_models(first):
     client = tracking.client()
     run = client.get_run(client.get_model_version("spine", "1").run_id)
     assert (run.info.status, run.data.params["dalle.model.width"]) == ("FINISHED", "64")
-    for curve in ("train_vae/loss", "train_dalle/loss"):
+    for curve, length in {"train_vae/loss": 160, "train_dalle/loss": 40}.items():
         steps = sorted(point.step for point in client.get_metric_history(run.info.run_id, curve))
-        assert steps == [10, 20, 30, 40]
+        assert steps == list(range(10, length + 1, 10))
     logged = tracking.Run(run.info.run_id)
     assert logged.file_names("evaluation") == {"samples.png", "reconstructions.png"}
     assert logged.file_names("dalle/previews") == {"step-000000040.png"}

@@ -47,7 +47,7 @@ def test_it_reads_our_export_and_every_compression(tmp_path):
 
 @pytest.mark.parametrize("column", ["png", "pil", "ndarray", "ndarray:uint8:8,8,3"])
 def test_we_read_its_pictures(theirs, tmp_path, column):
-    found = exported(theirs, tmp_path, "--image-column", column)
+    found = exported(theirs, tmp_path, "--set", f"data.image_column={column}")
     assert found == {f"picture {n}": pixels(n).tobytes() for n in range(NUM_ROWS)}
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from models.config import ModelError, SamplingConfig
-from models.sampling import Sampler, choose, noise_keys
+from models.sampling import Sampler, choose, guide, noise_keys
 from models.sequences import build_prompts
 from tests.models.tiny import VOCABULARY, examples, transformer
 
@@ -22,7 +22,7 @@ def decode_plainly(model, example, draw, config):
         return model.next_logits(ids, torch.cat([positions, cells[None, : len(codes)]], 1), "image")
 
     for key in noise_keys([draw], len(cells)):
-        guided = torch.lerp(logits(replace(example, text=())), logits(example), config.guidance)
+        guided = guide(logits(example), logits(replace(example, text=())), config.guidance)
         codes = torch.cat([codes, choose(guided, key, config)])
     return codes.view(3, 3)
 
@@ -42,6 +42,14 @@ def test_cached_batched_decoding_equals_uncached(config, fixed_text_length):
     expected = [decode_plainly(model, *each, config) for each in zip(batch, draws, strict=True)]
     found = Sampler(model, fixed_text_length).images(batch, draws, config)
     assert torch.equal(found, torch.stack(expected))
+
+
+def test_guidance_sharpens_what_the_text_adds_but_never_raises_a_wild_token():
+    with_text, without = torch.tensor([[0.6, 0.399, 0.001], [0.3, 0.7, 1e-9]]).log()
+    found = guide(with_text, without, 2).softmax(0)
+    expected = torch.tensor([0.6**2 / 0.3, 0.399**2 / 0.7, 0])
+    torch.testing.assert_close(found, expected / expected.sum())
+    torch.testing.assert_close(guide(with_text, without, 0), without)
 
 
 def test_seed_and_index_each_change_the_picture():

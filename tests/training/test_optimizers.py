@@ -2,6 +2,7 @@ import torch
 
 from infra.backends import Backend
 from tasks.training.config import TrainConfig
+from tasks.training.optimizers import Muon
 from tasks.training.state import TrainState
 from tasks.training.step import train_step
 from tests.models.tiny import randomised, transformer
@@ -25,3 +26,24 @@ def test_the_fused_step_equals_plain_clipping_and_adamw():
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(state.weights(), dict(model.named_parameters()), atol=5e-5, rtol=0)
+
+
+def test_muon_equals_torchs_and_a_skipped_step_changes_nothing():
+    config, model = TrainConfig(weight_decay=0.2), transformer()
+    parameters = dict(model.named_parameters())
+    copies = {n: p.detach().clone() for n, p in parameters.items() if "layers" in n and p.ndim == 2}
+    before = {name: copy.clone() for name, copy in copies.items()}
+    ours = Muon(parameters, config, Backend.on("cpu"))
+    theirs = torch.optim.Muon(copies.values(), 0.01, 0.2, adjust_lr_fn="match_rms_adamw")
+    generator = torch.Generator().manual_seed(0)
+    for skip in (0.0, 1.0, 0.0, 0.0):
+        for name, parameter in parameters.items():
+            gradient = torch.randn(parameter.shape, generator=generator)
+            parameter.grad = gradient * (torch.nan if skip else 2)
+            if name in copies:
+                copies[name].grad = gradient
+        ours.step(0.01, torch.tensor(torch.nan if skip else 2.0), torch.tensor(skip))
+        if not skip:
+            theirs.step()
+    for name, copy in copies.items():  # torch iterates in bfloat16.
+        assert (parameters[name] - copy).norm() < 0.03 * (before[name] - copy).norm()

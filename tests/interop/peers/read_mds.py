@@ -1,5 +1,6 @@
 """Print each folder's samples as the official reader gives them, with bytes and pixels hashed."""
 
+import decimal
 import hashlib
 import json
 import sys
@@ -9,12 +10,16 @@ from streaming import StreamingDataset
 
 
 def hashed(value):
+    if isinstance(value, set | decimal.Decimal):
+        return str(value)
     return hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
 
 
 datasets = []
 for folder in sys.argv[1:]:
     with tempfile.TemporaryDirectory() as cache:
-        dataset = StreamingDataset(remote=folder, local=cache, batch_size=1, validate_hash="sha256")
+        # The pickled column is one that write_mds.py made a moment ago.
+        options = {"batch_size": 1, "validate_hash": "sha256", "allow_unsafe_types": True}
+        dataset = StreamingDataset(remote=folder, local=cache, **options)
         datasets.append([dataset[n] for n in range(len(dataset))])
 print(json.dumps(datasets, default=hashed))
