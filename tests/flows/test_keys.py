@@ -1,0 +1,35 @@
+"""A key that changes makes every user train again, so these may change only on purpose."""
+
+import pytest
+
+from flows.config import load_config
+from infra.manifest import digest, stage_key
+from tasks.keys import keyed
+
+
+def keys(*overrides):
+    run = load_config("smoke", overrides=overrides)
+    parts = {"vae": run.vae, "dalle": run.dalle, "evaluate": run.evaluate, "image": run.data.policy}
+    return {name: digest(keyed(part)) for name, part in parts.items()}
+
+
+def test_keys_are_pinned():
+    assert stage_key("vae", 1, {"pixels": "abc"}, {"seed": 0}) == "@1"
+    assert keys() == @2
+
+
+@pytest.mark.parametrize(
+    ("override", "changed"),
+    [
+        ("vae.train.lr=0.1", {"vae"}),
+        ("dalle.tasks.image_to_text=1", {"dalle"}),
+        ("dalle.train.optimizer=muon", {"dalle"}),
+        ("data.fit=pad", {"image"}),
+        ("dalle.tasks.text_to_image=1", set()),
+        ("dalle.train.microbatch_size=2", set()),
+        ("dalle.train.activation_checkpointing=true", set()),
+        ("vae.train.checkpoint_every=3", set()),
+    ],
+)
+def test_only_what_changes_a_result_changes_its_key(override, changed):
+    assert {name for name, key in keys(override).items() if key != keys()[name]} == changed
