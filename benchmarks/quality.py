@@ -25,7 +25,7 @@ from tasks.stored_models import find_model
 
 _NUM_SAMPLES = 1000
 _NUM_RANKINGS = 50  # For each class.
-_NUM_UPSCALED, _NUM_DOUBLED, _NUM_TRACED = 500, 100, 200
+_NUM_UPSCALED, _NUM_DOUBLED, _NUM_TRACED = 500, 160, 200
 
 Figures = dict[str, object]
 
@@ -82,15 +82,32 @@ def upscaling(bundle: Bundle, judge: Classifier, data: abilities.HeldOut) -> Fig
     small = [halve(picture) for picture in data.pictures]
     ours = _stack(bundle.upscale(small, mode="low-level"))
     bicubic = torch.from_numpy(np.stack([resize(each, bundle.size) for each in small]))
-    doubled = _stack(bundle.upscale(data.pictures[:_NUM_DOUBLED])).numpy()
-    smooth = np.stack([resize(each, 2 * bundle.size) for each in data.pictures[:_NUM_DOUBLED]])
     return {
         "upscaled_class_kept": judge.agreement(ours, [texts[0] for texts in data.captions]),
         "upscaled_perceptual_distance": perceptual.distance(ours, truth),
         "bicubic_perceptual_distance": perceptual.distance(bicubic, truth),
-        "seam_ratio": abilities.seam_ratio(doubled, data.grid),
-        "bicubic_seam_ratio": abilities.seam_ratio(smooth, data.grid),
     }
+
+
+def seams(bundle: Bundle, pictures: np.ndarray, grid: int) -> Figures:
+    """Centred subjects have their outlines at the same few borders, seams or none.
+
+    So the ratio is also taken with the pictures rolled by every whole number of tokens, which
+    gives each border the same content.
+    """
+    step, count = bundle.size // (2 * grid), 2 * grid
+    rolled = [
+        np.roll(each, (step * shift, step * (shift + n)), (0, 1))
+        for n, each in enumerate(pictures[: len(pictures) // count])
+        for shift in range(count)
+    ]
+    figures: Figures = {}
+    for name, inputs in {"as_they_are": list(pictures), "rolled": rolled}.items():
+        doubled = abilities.pixels_of(bundle.upscale(inputs))
+        smooth = np.stack([resize(each, 2 * bundle.size) for each in inputs])
+        ours, bicubic = (abilities.seam_ratio(each, grid) for each in (doubled, smooth))
+        figures[f"seam_ratio_{name}"] = {"model": ours, "bicubic": bicubic}
+    return figures
 
 
 def measure(model: str, train_source: str, test_source: str) -> Figures:
@@ -100,8 +117,9 @@ def measure(model: str, train_source: str, test_source: str) -> Figures:
     train, (test, labels) = (read_labelled(s, policy, root) for s in (train_source, test_source))
     judge, bundle = Classifier(*train), stored.open()
 
+    grid = stored.describe("transformer")["vocabulary"]["grid"]
+
     def first(count: int) -> abilities.HeldOut:
-        grid = stored.describe("transformer")["vocabulary"]["grid"]
         return abilities.HeldOut(test[:count].numpy(), [[text] for text in labels[:count]], grid)
 
     figures: Figures = {"classifier_on_test_pictures": judge.agreement(test, labels)}
@@ -110,6 +128,7 @@ def measure(model: str, train_source: str, test_source: str) -> Figures:
         figures |= captioning(bundle, test.numpy(), labels)
     if "super_resolution" in bundle.tasks:
         figures |= upscaling(bundle, judge, first(_NUM_UPSCALED))
+        figures |= seams(bundle, test[:_NUM_DOUBLED].numpy(), grid)
     if "edges_to_image" in bundle.tasks:
         figures |= abilities.tracing(bundle, first(_NUM_TRACED))[0]
     return figures

@@ -46,7 +46,9 @@ def from_disk(count: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         write_dataset(data := Path(scratch, "data"), count)
         measured = [sys.executable, "-m", "benchmarks.resources", sys.executable, "-c", _SHARD]
-        result = subprocess.run([*measured, data, f"{scratch}/out"], capture_output=True, check=True)
+        result = subprocess.run(
+            [*measured, data, f"{scratch}/out"], capture_output=True, check=True
+        )
         return json.loads(result.stderr.splitlines()[-1])
 
 
@@ -68,7 +70,10 @@ def from_urls() -> dict[str, float]:
             server.socket.listen(128)
             threading.Thread(target=server.serve_forever, daemon=True).start()
             write_dataset(data, _NUM_URLS, f"http://127.0.0.1:{server.server_port}/")
-            config, started = DataConfig(str(data / "captions.jsonl"), image_size=8), time.monotonic()
+            config, started = (
+                DataConfig(str(data / "captions.jsonl"), image_size=8),
+                time.monotonic(),
+            )
             kept = shard_dataset(config, f"{scratch}/out", mapper=map_here)[0].metrics["kept"]
             rate = kept / (time.monotonic() - started)
             server.shutdown()

@@ -17,7 +17,8 @@ _FIGURES = {
     "rank_accuracy": ("Rank accuracy", "How often a caption's own picture ranks first of ten."),
     "upscale_psnr": ("Upscaled PSNR (dB)", "Pictures halved, then upscaled by the model."),
     "bicubic_psnr": ("Bicubic PSNR (dB)", "The same, upscaled by interpolation."),
-    "seam_ratio": ("Seam ratio", "At 1, a doubled picture's windows leave no trace."),
+    "seam_ratio": ("Seam ratio", "Steps across a doubled picture's windows, over other steps."),
+    "bicubic_seam_ratio": ("Without windows", "The same, doubled by interpolation."),
     "edge_f1": ("Edge F1", "How well pictures follow the edges that they are given, up to 1."),
     "edge_f1_unconditioned": ("Without the edges", "The same from the caption alone."),
 }

@@ -6,7 +6,7 @@ data:
 vae:
   model: {stages: [[2, 64]], stack_factor: 4, levels: [5, 5, 5, 4]} # 6 x 6 tokens of 500 codes
   train: &train
-    steps: 2400
+    steps: 1800
     batch_size: 8
     lr: 3.0e-3
     warmup_steps: 50
@@ -17,7 +17,7 @@ vae:
 dalle:
   model: {width: 96, num_layers: 3, num_heads: 3}
   text: {max_tokens: 16}
-  train: {<<: *train, steps: 2200, batch_size: 16, lr: 4.0e-3}
+  train: {<<: *train, steps: 1700, batch_size: 16, lr: 4.0e-3}
 # Nearly every token follows from those before it, so there is little for guidance to add.
 sampling: {guidance: 1.3, top_p: 0.85}
 evaluate:

@@ -67,8 +67,11 @@ def upscaling(bundle: Bundle, data: HeldOut) -> Findings:
         error = (truth.double() - torch.from_numpy(copies)).square().mean().item()
         figures[f"{name}_psnr"] = psnr(error)
         figures[f"{name}_ssim"] = ssim(truth, torch.from_numpy(copies)).mean().item()
-    if (ratio := seam_ratio(doubled, data.grid)) is not None:
-        figures["seam_ratio"] = ratio
+    # Subjects have outlines in typical places, so even interpolation does not give a ratio of 1.
+    smooth = np.stack([resize(each, 2 * bundle.size) for each in data.pictures[:_DOUBLED]])
+    for name, pictures in {"seam_ratio": doubled, "bicubic_seam_ratio": smooth}.items():
+        if (ratio := seam_ratio(pictures, data.grid)) is not None:
+            figures[name] = ratio
     label = "half size, bicubic, model, original, doubled"
     columns = zip(small[:_SHOWN], bicubic, ours, data.pictures, doubled, strict=False)
     return figures, [(label, row) for row in columns]

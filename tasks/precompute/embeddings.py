@@ -163,7 +163,7 @@ class EmbedWorker:
         from models import encoders
 
         plan = self._plan
-        vectors: dict[int, Any] = {}
+        vectors: dict[str, np.ndarray] = {}
         while batch := dict(
             itertools.islice(pictures, _PICTURES_PER_BATCH[self._model.device.type])
         ):

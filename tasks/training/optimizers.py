@@ -79,7 +79,7 @@ class Muon(AdamW):
                 ahead.append(fresh.lerp(self.state[f"mean.{name}"].lerp_(fresh, pace), _MOMENTUM))
             updates = orthogonalise(torch.stack(ahead)) * (0.2 * max(shape) ** 0.5)
             for parameter, update in zip(group.values(), updates, strict=True):
-                parameter -= rate * update.add_(parameter, alpha=self._config.weight_decay)
+                parameter.sub_(rate * update.add_(parameter, alpha=self._config.weight_decay))
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

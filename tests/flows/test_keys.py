@@ -14,8 +14,13 @@ def keys(*overrides):
 
 
 def test_keys_are_pinned():
-    assert stage_key("vae", 1, {"pixels": "abc"}, {"seed": 0}) == "@1"
-    assert keys() == @2
+    assert stage_key("vae", 1, {"pixels": "abc"}, {"seed": 0}) == "9f1d44cc1b3016a79dce1ecf"
+    assert keys() == {
+        "vae": "ad8cb3ea256117ca99b3ec9d",
+        "dalle": "c985216c6ff1af7a7ef68870",
+        "evaluate": "6278b0c2f10ed72e946bef02",
+        "image": "e7d70a5804a885f1510dd552",
+    }
 
 
 @pytest.mark.parametrize(

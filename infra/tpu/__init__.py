@@ -1,1 +1,0 @@
-"""Renting Cloud TPU VMs."""
