@@ -67,6 +67,24 @@ def test_an_unquoted_comma_never_shortens_a_caption_silently(tmp_path):
     assert "a cat, asleep" in found.captions or found.rejects == [("c.csv:3", "malformed")]
 
 
+@pytest.mark.parametrize(
+    "text", ["", f"// mine\n{json.dumps(ROWS)}", json.dumps([{"shot": "img/0.png", "words": "a"}])]
+)
+def test_an_unusable_manifest_is_not_replaced_by_folder_names(tmp_path, text):
+    found = read(write(tmp_path, images() | {"list.json": text}))
+    assert (found.captions, bool(found.problem)) == ([], True)
+
+
+def test_a_file_of_settings_leaves_class_folders_alone(tmp_path):
+    found = read(write(tmp_path, images("cat/") | {"info.json": '{"version": 2}'}))
+    assert set(found.captions) == {"a photo of a cat"}
+
+
+def test_terminal_colours_are_taken_out_of_captions(tmp_path):
+    rows = [ROWS[0] | {"caption": "a \x1b[1;32mgreen\x1b[0m hat"}]
+    assert read(write(tmp_path, images() | {"c.jsonl": jsonl(rows)})).captions == ["a green hat"]
+
+
 texts = st.text(st.sampled_from("ab ,;\t\"'\\{}[]:é猫\n"), min_size=1).filter(str.strip)
 rows = st.lists(texts, min_size=1, max_size=8).map(
     lambda captions: [{"image_path": f"{n}.png", "caption": c} for n, c in enumerate(captions)]

@@ -23,7 +23,7 @@ CAPTION_FIELDS = (
 )
 LABEL_TEMPLATE = "a photo of a {label}"
 
-_UNPRINTABLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\ud800-\udfff\ufeff]")
+_UNPRINTABLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ud800-\udfff\ufeff]")
 
 
 def to_record(

@@ -16,6 +16,7 @@ from tasks.data.sources.text import open_text
 _KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _SUFFIXES = (*_KINDS, *(f"{each}.gz" for each in _KINDS), "/captions.txt", "/metadata.txt")
 _SAMPLED_ROWS = 20
+_SAMPLED_CHARACTERS = 2**16
 
 
 def matches(listing: Listing) -> bool:
@@ -64,7 +65,12 @@ def _is_surely_a_table(listing: Listing, file: SourceFile) -> bool:
     name = posixpath.basename(file.name).lower()
     if name.startswith(("caption", "metadata")):
         return True
-    return "/" not in file.name and not name.endswith(".json")
+    if "/" in file.name or not name.endswith(".json"):
+        return "/" not in file.name
+    # A manifest that is damaged, or has unusual columns, must not pass for settings.
+    with open_text(listing, file, DataConfig()) as text:
+        start = text.read(_SAMPLED_CHARACTERS).lower()
+    return not start.strip() or any(f'{suffix}"' in start for suffix in IMAGE_SUFFIXES)
 
 
 def _names_images(listing: Listing, file: SourceFile, config: DataConfig) -> bool:
