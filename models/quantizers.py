@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from .config import VaeConfig
 
+_SATURATED, _SATURATION_WEIGHT = 2.5, 0.1
+
 
 class Quantizer(nn.Module):
     input_dim: int
@@ -35,9 +37,13 @@ class Fsq(Quantizer):
         self.levels = tuple(config.levels)
         self.input_dim = self.output_dim = len(self.levels)
 
-    def forward(self, features: Tensor, temperature: Tensor) -> tuple[Tensor, float]:
+    def forward(self, features: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
         scaled = self._scaled(features)
-        return self._centred(scaled + (scaled.round() - scaled).detach()), 0.0
+        # On plain backgrounds, a whole channel can drift to where tanh has no slope, and then
+        # every cell has one code for good. This pulls it back, and is otherwise exactly 0.
+        excess = (features.float().mean((2, 3)).abs() - _SATURATED).relu()
+        penalty = _SATURATION_WEIGHT * excess.square().mean(1)
+        return self._centred(scaled + (scaled.round() - scaled).detach()), penalty
 
     def codes(self, features: Tensor) -> Tensor:
         digits = self._scaled(features).round().long().unbind(1)

@@ -68,3 +68,11 @@ def test_the_temperature_anneals_over_its_steps_or_the_whole_run():
     config = VaeConfig(temperature_start=1, temperature=0.2, anneal_steps=10)
     assert [config.temperature_at(s, 0) for s in (0, 5, 99)] == pytest.approx([1, 0.6, 0.2])
     assert VaeConfig(temperature_start=2).temperature_at(3, 0.5) == 1.5
+
+
+def test_a_channel_that_has_drifted_into_saturation_is_pulled_back():
+    quantizer = Fsq(VaeConfig(levels=(5, 5)))
+    features = torch.tensor([40.0, 1.0]).view(1, 2, 1, 1).repeat(1, 1, 3, 3).requires_grad_()
+    quantizer(features, torch.ones(()))[1].sum().backward()
+    assert (features.grad[0, 0] > 0).all()
+    assert (features.grad[0, 1] == 0).all()
