@@ -67,20 +67,18 @@ class _Playground:
                 seed = gr.Number(0, label="Seed", precision=0)
                 guidance = gr.Slider(0, 10, _guidance(self._first), step=0.1, label="Guidance")
             self._settings = [version, seed, guidance]
-            tabs = {}
-            with gr.Tabs() as strip:
-                for title, task, lay_out in pages:
-                    with gr.Tab(
-                        title, id=title, visible=task in self._open(self._first).tasks
-                    ) as tab:
-                        lay_out()
-                    tabs[tab] = task
+            version.change(_guidance, version, guidance)
 
-            def switch(uri: str) -> list[Any]:
-                shown = [gr.Tab(visible=task in self._open(uri).tasks) for task in tabs.values()]
-                return [_guidance(uri), gr.Tabs(selected="Draw"), *shown]
+            # Laid out anew for each version, since Gradio does not hide a tab once it is shown.
+            @gr.render(inputs=version)
+            def tabs(uri: str) -> None:
+                with gr.Tabs():
+                    for title, task, lay_out in pages:
+                        if task in self._open(uri).tasks:
+                            with gr.Tab(title):
+                                lay_out()
 
-            version.change(switch, version, [guidance, strip, *tabs])
+        self._open(self._first)  # So that a model which cannot be opened stops the command.
         return page
 
     def _button(self, label: str, work: Callable[..., Any], inputs: list[Any], output: Any) -> None:

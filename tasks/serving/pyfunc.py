@@ -51,6 +51,8 @@ class WholeModel:
         with _refusing():
             if task not in _COLUMNS:
                 raise ModelError(f"The task is one of {', '.join(_COLUMNS)}, not {task!r}.")
+            if table.empty:  # MLflow drops the columns that it does not know.
+                raise ModelError("Give at least one row, with a prompt or an input_image.")
             _check_size(len(table) * max(1, count, best_of))
             options |= {"mode": mode} if task == "upscale" else {"best_of": best_of or None}
             rows = [

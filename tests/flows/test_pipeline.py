@@ -138,10 +138,8 @@ def test_a_reused_vae_is_not_trained_and_keeps_its_tokens(first, services):
     assert stages["train_dalle"]["uri"] == original["train_dalle"]["uri"]
 
 
-def test_a_collapsed_codebook_stops_the_flow(first, services):
-    # So high a rate drives both channels to their limits, which leaves four codes at most.
-    changes = ["vae.train.lr=3", "vae.model.levels=[12, 12]", "vae.min_code_usage=0.05"]
-    error = tessera(*command(first.data, *changes), status=2).stderr
+def test_too_few_codes_in_use_stop_the_flow(first, services):
+    error = tessera(*command(first.data, "vae.min_code_usage=0.9"), status=2).stderr
     assert "codebook has collapsed" in error
     assert "encode" not in error
 
