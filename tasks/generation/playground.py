@@ -63,9 +63,13 @@ class _Playground:
         ]
         with gr.Blocks(title="Tessera", analytics_enabled=False) as page:
             with gr.Row():
-                version = gr.Dropdown(self._versions, value=self._first, label="Version")
-                seed = gr.Number(0, label="Seed", precision=0)
-                guidance = gr.Slider(0, 10, _guidance(self._first), step=0.1, label="Guidance")
+                version = gr.Dropdown(
+                    self._versions, value=self._first, label="Version", interactive=True
+                )
+                seed = gr.Number(0, label="Seed", precision=0, interactive=True)
+                guidance = gr.Slider(
+                    0, 10, _guidance(self._first), step=0.1, label="Guidance", interactive=True
+                )
             self._settings = [version, seed, guidance]
             version.change(_guidance, version, guidance)
 
