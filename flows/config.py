@@ -2,20 +2,23 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import pydantic
 import yaml
 
-from flows import settings
+from flows import mtf, settings
 from infra import storage
 from infra.compute import ComputeConfig
 from infra.errors import UserError
 from models.config import SamplingConfig
 from tasks.config import DalleSettings, EvaluateConfig, VaeSettings
 from tasks.data.config import DataConfig
+
+Stage = Literal["shard", "train_vae", "encode", "train_dalle", "evaluate", "register"]
+STAGES = get_args(Stage)
 
 _RECIPES = Path(__file__).with_name("recipes")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -30,6 +33,10 @@ class RunConfig(pydantic.BaseModel):
     """Seeds the first weights, the order of samples and all noise."""
     storage: str | None = None
     """Any fsspec URL for what the run makes. By default, `storage` in `TESSERA_HOME`."""
+    until: Stage = "register"
+    """The last stage to run. Of this and `--until`, the earlier holds."""
+    tensorboard: str | None = None
+    """A folder on the flow's machine, in which TensorBoard gets the curves and previews too."""
     data: DataConfig = DataConfig()
     """The pictures and captions."""
     vae: VaeSettings = VaeSettings()
@@ -49,6 +56,12 @@ class RunConfig(pydantic.BaseModel):
             raise ValueError(
                 f"The name {self.name!r} should be letters, digits, dots, dashes and underscores."
             )
+        if self.tensorboard and not storage.is_local(self.tensorboard):
+            raise ValueError(f"tensorboard should be a local folder, not {self.tensorboard}.")
+        if self.vae.eval_source and not self.vae.source:
+            raise ValueError(
+                "vae.eval_source goes with vae.source. Without that, use data.eval_source."
+            )
         size, step = self.data.image_size, self.vae.model.reduction
         if size % step and not (self.vae.reuse or self.dalle.init):
             raise ValueError(
@@ -61,16 +74,35 @@ class RunConfig(pydantic.BaseModel):
     def root(self) -> str:
         return storage.absolute(self.storage or str(storage.home() / "storage"))
 
+    @property
+    def vae_root(self) -> str:
+        own = self.vae.storage and not (self.vae.reuse or self.dalle.init)
+        return storage.absolute(str(self.vae.storage)) if own else self.root
+
+    def stages(self, until: str = "register") -> tuple[Stage, ...]:
+        """Those that will be run."""
+        if until not in STAGES:
+            raise UserError(f"There is no stage {until}. The stages are {', '.join(STAGES)}.")
+        return STAGES[: min(STAGES.index(until), STAGES.index(self.until)) + 1]
+
 
 def recipes() -> list[str]:
     return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
 
 
 def load_config(
-    config: str, data: str | None = None, name: str | None = None, overrides: Sequence[str] = ()
+    config: str,
+    data: str | None = None,
+    name: str | None = None,
+    overrides: Sequence[str] = (),
+    notes: list[str] | None = None,
 ) -> RunConfig:
-    """`config` is a recipe's name or a YAML file. The other arguments are laid over it."""
-    values = _read(config)
+    """`config` is a recipe's name, a YAML file or DALLE-mtf's JSON. The rest is laid over it.
+
+    Warnings about the file are added to `notes`.
+    """
+    given = [each.partition("=")[0].strip() for each in overrides] + ["data.source"] * bool(data)
+    values = _read(config, given, [] if notes is None else notes)
     if data:
         values = settings.merge(values, {"data": {"source": data}})
     if name:
@@ -78,10 +110,12 @@ def load_config(
     return settings.build(RunConfig, values, overrides)
 
 
-def _read(config: str) -> dict[str, Any]:
+def _read(config: str, given: Collection[str], notes: list[str]) -> dict[str, Any]:
     url = str(_RECIPES / f"{config}.yaml") if config in recipes() else storage.absolute(config)
     try:
-        values = yaml.safe_load(storage.read_bytes(url))
+        content = storage.read_bytes(url)
+        theirs = mtf.parse(content, url)
+        values = mtf.translate(theirs, url, given, notes) if theirs else yaml.safe_load(content)
     except (FileNotFoundError, IsADirectoryError):
         near = "".join(
             f" Did you mean {n}?" for n in difflib.get_close_matches(config, recipes(), 1)
@@ -100,4 +134,4 @@ def _read(config: str) -> dict[str, Any]:
     if base is not None and base not in recipes():
         raise UserError(f"{config} builds on {base!r}, but the recipes are {', '.join(recipes())}.")
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(url).stem).strip("_.-") or "tessera"
-    return settings.merge(_read(base) if base else {}, {"name": stem} | values)
+    return settings.merge(_read(base, given, notes) if base else {}, {"name": stem} | values)

@@ -3,25 +3,26 @@
 import contextlib
 import contextvars
 import dataclasses
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
 from prefect import flow
 
-from flows.config import RunConfig, load_config
-from flows.preflight import Stage, check
+from flows.config import RunConfig, Stage, load_config
+from flows.preflight import check
 from flows.report import run_report
-from infra import tracking
+from infra import storage, tracking
 from infra.manifest import digest
 from tasks.data.shards import ShardSet
 from tasks.encode import encode
 from tasks.evaluate import evaluate
-from tasks.jobs.targets import create_target
+from tasks.jobs.targets import Client, create_target
 from tasks.keys import keyed
 from tasks.lineage import inherit
 from tasks.register import register
-from tasks.reporting import publish_markdown
+from tasks.reporting import publish_markdown, say
 from tasks.shard import shard
 from tasks.stage import Context, StageResult
 from tasks.train_dalle import train_dalle
@@ -51,20 +52,24 @@ def pipeline(
     """Train a text-to-image model and register it. Finished stages are not done again.
 
     Args:
-        config: A recipe's name, or the path or URL of a YAML file.
+        config: A recipe's name, or the path or URL of a YAML file or a DALLE-mtf config.
         data: The captioned images: a folder, file, glob or URL.
         name: The name to register the model under. By default, that of the config.
         overrides: Settings to change, each as KEY=VALUE.
         until: The last stage to run.
     """
-    run = load_config(config, data, name, overrides or [])
-    check(run, until)
+    notes: list[str] = []
+    run = load_config(config, data, name, overrides or [], notes)
+    for note in notes:
+        say(note, logging.WARNING)
+    for warning in check(run, until):
+        say(warning, logging.WARNING)
     result: dict[str, Any] = {"model": None, "promoted": False}
     stages: dict[str, StageResult] = {}
     with contextlib.ExitStack() as resources:
         for stage, outcome in _stages(run, resources, result):
             stages[stage] = outcome
-            if stage == until:
+            if stage == run.stages(until)[-1]:
                 break
     result["stages"] = {stage: dataclasses.asdict(each) for stage, each in stages.items()}
     publish_markdown("report", run_report(run.name, result))
@@ -80,25 +85,42 @@ def _stages(
     shards = shard(run.data, run.root, _pipes_allowed.get())
     yield "shard", shards
     mlflow_run = resources.enter_context(_open_tracking(run, ShardSet.open(shards.uri)))
-    target = resources.enter_context(contextlib.closing(create_target(run.compute)))
-    context = Context(run.name, run.root, run.seed, target, mlflow_run)
-    vae = train_vae(context, shards.uri, run.vae)
+    target = create_target(run.compute, Client(run.name, run.root, mlflow_run))
+    resources.callback(target.close)
+    tensorboard = run.tensorboard and storage.join(storage.absolute(run.tensorboard), run.name)
+    context = Context(run.name, run.root, run.seed, target, mlflow_run, tensorboard)
+    vae = _train_vae(run, context, shards.uri)
     yield "train_vae", vae
+    if run.vae_root != run.root:  # An output names only files under its own root.
+        vae = train_vae(context, shards.uri, dataclasses.replace(run.vae, reuse=vae.uri))
     tokens = encode(context, shards.uri, vae.uri)
     yield "encode", tokens
     dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, run.evaluate, run.sampling)
     yield "train_dalle", dalle
     sources = {"dalle": dalle.uri, "vae": vae.uri, "tokens": tokens.uri}
     yield "evaluate", evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
+    target.close()
     registration = register(context, dalle.uri, run.sampling)
     result.update(model=registration.model, promoted=registration.promoted)
     yield "register", registration.stage
+
+
+def _train_vae(run: RunConfig, context: Context, shards_uri: str) -> StageResult:
+    """A VAE that is trained may have data and storage of its own."""
+    data, own = run.data, run.vae
+    if own.source and not own.reuse:
+        data = dataclasses.replace(data, source=own.source, eval_source=own.eval_source)
+    if (data, run.vae_root) != (run.data, run.root):
+        shards_uri = shard(data, run.vae_root, _pipes_allowed.get()).uri
+    return train_vae(dataclasses.replace(context, root=run.vae_root), shards_uri, own)
 
 
 @contextlib.contextmanager
 def _open_tracking(run: RunConfig, shards: ShardSet) -> Iterator[tracking.Run]:
     """One MLflow run for one request, however often it is interrupted or repeated."""
     settings = [keyed(each) for each in (run.vae, run.dalle, run.sampling, run.evaluate)]
+    if run.vae.source:
+        settings.append({"vae": [run.vae.source, run.vae.eval_source]})
     key = digest([shards.pixels_digest, shards.captions_digest, run.seed, settings, run.dalle.init])
     values = run.model_dump(mode="json")
     with tracking.open_run(run.name, key, values) as mlflow_run:

@@ -1,30 +1,61 @@
 """Checks that cost nothing, made before any work is paid for."""
 
 import uuid
-from typing import Literal, get_args
+from dataclasses import replace
+from importlib.util import find_spec
 
 from flows.config import RunConfig
 from infra import storage
-from infra.errors import UserError
+from infra.errors import UserError, missing_extra
+from infra.tpu import access
 from tasks.stored_models import find_model
 from tasks.tokenizer import fetch_tokenizer
-
-Stage = Literal["shard", "train_vae", "encode", "train_dalle", "evaluate", "register"]
-STAGES = get_args(Stage)
+from tasks.training.splitting import check_meshes, expected_mesh
 
 
-def check(run: RunConfig, until: str) -> None:
-    if until not in STAGES:
-        raise UserError(f"There is no stage {until}. The stages are {', '.join(STAGES)}.")
+def check(run: RunConfig, until: str) -> list[str]:
+    """Raise for what is wrong, and return warnings of what could not be checked."""
+    stages = run.stages(until)
     if not run.data.source:
         raise UserError("No data were given. Add --data SOURCE, or set data.source.")
-    probe = storage.join(run.root, f".probe-{uuid.uuid4().hex}")
+    if "train_vae" in stages:
+        _check_compute(run, "train_dalle" in stages)
+    rents = "train_vae" in stages and run.compute.target == "tpu" and run.compute.tpu.rent
+    if rents:
+        _check_rental(run)
+    for root in dict.fromkeys([run.root, run.vae_root]):
+        _check_storage(root)
+    if run.vae.reuse:
+        find_model(run.vae.reuse)
+    if run.dalle.text.tokenizer and "train_dalle" in stages:
+        fetch_tokenizer(run.dalle.text.tokenizer, run.root)
+    return access.check_project(run.compute.tpu, run.root) if rents else []
+
+
+def _check_rental(run: RunConfig) -> None:
+    from flows.plan import Plan  # It imports torch.
+
+    for root in dict.fromkeys([run.root, run.vae_root]):
+        access.check_settings(run.compute.tpu, root)
+    if not (plan := Plan.of(run)).fits:
+        raise UserError(plan.shortfall())
+
+
+def _check_compute(run: RunConfig, with_dalle: bool) -> None:
+    compute = run.compute
+    if compute.target == "local" and compute.uses_xla and not find_spec("torch_xla"):
+        raise missing_extra("torch-xla", "tpu")
+    if compute.target == "local":  # What is only planned for must not stand in for what is here.
+        compute = replace(compute, accelerator=None)
+    check_meshes(expected_mesh(compute), run.vae, run.dalle, with_dalle)
+
+
+def _check_storage(root: str) -> None:
+    probe = storage.join(root, f".probe-{uuid.uuid4().hex}")
     try:
         storage.write_bytes(probe, b"")
         storage.remove(probe)
-    except OSError as error:
-        raise UserError(f"Cannot write to {run.root}: {error}. Set another `storage`.") from error
-    if run.vae.reuse:
-        find_model(run.vae.reuse)
-    if run.dalle.text.tokenizer and STAGES.index(until) >= STAGES.index("train_dalle"):
-        fetch_tokenizer(run.dalle.text.tokenizer, run.root)
+    except UserError:
+        raise
+    except Exception as error:  # Each cloud's client has errors of its own.
+        raise UserError(f"Cannot write to {root}: {error}. Set another `storage`.") from error

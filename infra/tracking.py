@@ -71,6 +71,11 @@ class Run:
         new = {name: v for name, v in values.items() if logged.get(f"{prefix}/{name}") != v}
         self._log(prefix, [new | {"step": 0}])
 
+    def add(self, prefix: str, name: str, amount: float) -> None:
+        """Raise a total that runs on over the attempts."""
+        total = client().get_run(self.id).data.metrics.get(f"{prefix}/{name}", 0.0) + amount
+        self._log(prefix, [{name: total, "step": 0}])
+
     def curves(self, prefix: str, points: Sequence[Mapping[str, float]]) -> None:
         """Log those points, each with a `step`, that come after the last one logged."""
         tag = f"tessera.logged.{prefix}"

@@ -3,6 +3,7 @@
 Activations are [batch, length, width], or [tokens, width] when padding is packed away.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ from .config import TransformerConfig
 # enough to single out one token among thousands, and too little to overflow.
 _MAX_SCORE = 12.0
 _TIME_BASE, _SPACE_BASE = 1000.0, 100.0
+
+Kernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+"""Causal attention of [batch, heads, length, head_dim] queries, keys and values, at a scale."""
 
 
 def rotary_angles(positions: Tensor, head_dim: int) -> Tensor:
@@ -105,6 +109,7 @@ class Attention(nn.Module):
         self.query_key = nn.Linear(config.width, 2 * config.width, bias=False)
         self.value = nn.Linear(config.width, config.width, bias=False)
         self.out = nn.Linear(config.width, config.width, bias=False)
+        self.kernel: Kernel | None = None
 
     def forward(
         self, x: Tensor, turn: Tensor, packing: Packing | None, cache: KvCache | None
@@ -117,14 +122,13 @@ class Attention(nn.Module):
         query, key, value = (each.transpose(1, 2) for each in (*query_key.unbind(-2), value))
         if cache is not None:
             key, value = cache.extend(self.layer, key, value)
-        mixed = F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=None if cache is None else cache.mask,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=cache is None,
-            scale=_MAX_SCORE / self.head_dim,
-        )
+        dropout, scale = self.dropout if self.training else 0.0, _MAX_SCORE / self.head_dim
+        if self.kernel and cache is None and not dropout:
+            mixed = self.kernel(query, key, value, scale)
+        else:
+            mask = None if cache is None else cache.mask
+            mixed = F.scaled_dot_product_attention(
+                query, key, value, mask, dropout, is_causal=cache is None, scale=scale
+            )
         mixed = mixed.transpose(1, 2).flatten(2)
         return self.out(mixed if packing is None else packing.pack(mixed))

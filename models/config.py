@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 BUNDLE_FORMAT = 1
+TABLE_MULTIPLE = 128
+"""Tables are padded to a multiple of this, so that a mesh can divide them."""
 
 
 class ModelError(ValueError):

@@ -78,7 +78,8 @@ class Sampler:
     """Decodes with a KV cache, and scores, on the model's device. Results are on the host.
 
     For a tracing compiler, give `end_step`, which is called after each token, and
-    `fixed_text_length`, to which prompts are padded. Shapes then never change.
+    `fixed_text_length`, to which prompts are padded. Shapes then never change. `fetch` brings a
+    result to the host.
     """
 
     def __init__(
@@ -86,11 +87,12 @@ class Sampler:
         model: Transformer,
         fixed_text_length: int | None = None,
         end_step: Callable[[], None] = lambda: None,
+        fetch: Callable[[Tensor], Tensor] = Tensor.cpu,
     ) -> None:
         self._model, self.vocabulary = model, model.vocabulary
         self._device = next(model.parameters()).device
         self._fixed_text_length = fixed_text_length
-        self._end_step = end_step
+        self._end_step, self._fetch = end_step, fetch
 
     @torch.no_grad()
     def images(
@@ -132,7 +134,7 @@ class Sampler:
             positions = cells.index_select(0, step).expand(len(ids), 1, 3)
             step = step + 1
             self._end_step()
-        return codes.cpu().T.reshape(-1, vocabulary.grid, vocabulary.grid)
+        return self._fetch(codes).T.reshape(-1, vocabulary.grid, vocabulary.grid)
 
     @torch.no_grad()
     def texts(
@@ -152,7 +154,7 @@ class Sampler:
             ids = choose(logits, keys.index_select(0, step)[0], config)[:, None]
             positions, step = positions[:, -1:] + tick, step + 1
             self._end_step()
-            tokens[:, place] = ids.cpu()[:, 0]
+            tokens[:, place] = self._fetch(ids)[:, 0]
             if (tokens[:, : place + 1] == end).any(1).all():
                 break
         return [row[: row.index(end)] for row in tokens.tolist()]
@@ -166,7 +168,7 @@ class Sampler:
         batch = build_sequences(examples, self.vocabulary, length)
         losses = self._model(tree_map_only(Tensor, lambda x: x.to(self._device), batch))
         self._end_step()
-        means = losses["text_loss"].cpu().tolist()
+        means = self._fetch(losses["text_loss"]).tolist()
         return [-mean * (len(text) + 1) for mean, text in zip(means, texts, strict=True)]
 
     def _begin(self, prompts: Prompts, num_steps: int) -> tuple[Tensor, Tensor, KvCache]:

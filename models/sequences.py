@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_VOCAB_MULTIPLE = 128  # Any mesh axis up to this size divides the tables.
+from .config import TABLE_MULTIPLE
+
 _NUM_CONTROLS = 16  # Spare ones let a later task be added to an existing model.
 
 
@@ -71,7 +72,7 @@ class Vocabulary:
 
 
 def padded(size: int) -> int:
-    return math.ceil(size / _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+    return math.ceil(size / TABLE_MULTIPLE) * TABLE_MULTIPLE
 
 
 @dataclass(frozen=True)

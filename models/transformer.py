@@ -2,14 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import Attention, KvCache, Packing, rotary_angles
+from .attention import Attention, Kernel, KvCache, Packing, rotary_angles
 from .config import TransformerConfig
 from .sequences import Sequences, Vocabulary, padded
+
+Split = Literal["outputs", "inputs", "table", "logits"]
+_BLOCK_SPLITS: dict[str, Split] = {
+    "attention.query_key": "outputs",
+    "attention.value": "outputs",
+    "attention.out": "inputs",
+    "mlp.gate": "outputs",
+    "mlp.up": "outputs",
+    "mlp.out": "inputs",
+}
 
 
 class Mlp(nn.Module):
@@ -75,6 +86,9 @@ def digit_features(codes: Tensor, levels: Sequence[int]) -> Tensor:
 
 
 class Transformer(nn.Module):
+    METHODS = ("next_logits", "read_conditions")
+    """Those besides `forward` that use the weights, which a backend may have to gather first."""
+
     def __init__(self, config: TransformerConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.config, self.vocabulary = config, vocabulary
@@ -97,6 +111,20 @@ class Transformer(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The units that a backend may recompute or shard."""
         return list(self.layers)
+
+    def splits(self) -> dict[str, Split]:
+        """The layers that tensor parallelism divides, and along what."""
+        splits: dict[str, Split] = {"embedding": "table"}
+        splits |= {"text_head": "logits", "image_head": "logits"}
+        for layer in range(self.config.num_layers):
+            splits |= {f"layers.{layer}.{name}": how for name, how in _BLOCK_SPLITS.items()}
+        return splits
+
+    def attend_with(self, kernel: Kernel | None) -> None:
+        """Use another kernel wherever there is no cache and no dropout."""
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.kernel = kernel
 
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if "norm" in name:
@@ -188,9 +216,12 @@ class Transformer(nn.Module):
         vocabulary = self.vocabulary
         if modality == "text":
             return self.text_head(hidden)[..., : vocabulary.text_size + 1].float()
-        # The weights are cut and not the logits, which would be copied on the way back.
-        rows = hidden.flatten(0, -2)
-        logits = F.linear(rows, self.image_head.weight[: vocabulary.image_size])
+        rows, weight = hidden.flatten(0, -2), self.image_head.weight
+        if weight.is_cpu and type(weight) is nn.Parameter:  # Whole, so it can be cut.
+            # Cutting the logits instead would copy them on the way back.
+            logits = F.linear(rows, weight[: vocabulary.image_size])
+        else:
+            logits = self.image_head(rows)[:, : vocabulary.image_size]
         if vocabulary.levels:
             codes = torch.arange(vocabulary.image_size, device=hidden.device)
             features = digit_features(codes, vocabulary.levels)

@@ -48,9 +48,12 @@ class Up(nn.Module):
 
 
 class Vae(nn.Module):
+    METHODS = ("encode", "decode")
+    """Those besides `forward` that use the weights, which a backend may have to gather first."""
+
     def __init__(self, config: VaeConfig, channels: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.channels = config, channels
         widths = [channels * config.stack_factor**2] + [width for _, width in config.stages]
         stages = list(zip(widths, widths[1:], (n for n, _ in config.stages), strict=False))
         self.quantizer: Quantizer = QUANTIZERS[config.quantizer](config)

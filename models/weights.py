@@ -7,7 +7,7 @@ with the parts it holds. Any box of any tensor can be read back, so the mesh may
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,6 +71,11 @@ class StoredTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._index
 
+    def open(self, name: str, box: Box) -> None:
+        """Locate the files that reading this box will need, which finds any that is damaged."""
+        for part, _ in _overlaps(self._index.get(name, {}).get("parts", []), box):
+            self._file(part["file"])
+
     def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
         """A box of the tensor `name`, whose whole shape must be `shape`; by default all of it."""
         entry = self._index.get(name)
@@ -79,16 +84,11 @@ class StoredTensors:
         box = box or tuple(slice(0, size) for size in shape)
         result = torch.empty([side.stop - side.start for side in box])
         num_found = 0
-        for part in entry["parts"]:
-            shared = [
-                (max(side.start, at), min(side.stop, at + size))
-                for side, at, size in zip(box, part["offset"], part["shape"], strict=True)
-            ]
-            if all(start < stop for start, stop in shared):
-                values = self._file(part["file"]).get_tensor(part["key"])
-                origin = [side.start for side in box]
-                result[_within(shared, origin)] = values[_within(shared, part["offset"])]
-                num_found += math.prod(stop - start for start, stop in shared)
+        for part, shared in _overlaps(entry["parts"], box):
+            values = self._file(part["file"]).get_tensor(part["key"])
+            origin = [side.start for side in box]
+            result[_within(shared, origin)] = values[_within(shared, part["offset"])]
+            num_found += math.prod(stop - start for start, stop in shared)
         if num_found != result.numel():
             raise ModelError(f"The stored parts of {name} do not add up to the whole tensor.")
         return result
@@ -103,6 +103,19 @@ class StoredTensors:
         if name not in self._files:
             self._files[name] = safe_open(self._locate(name), "pt")
         return self._files[name]
+
+
+def _overlaps(
+    parts: Iterable[dict[str, Any]], box: Box
+) -> Iterator[tuple[dict[str, Any], list[tuple[int, int]]]]:
+    """The parts that reach into a box, and the range that each shares with it on every side."""
+    for part in parts:
+        shared = [
+            (max(side.start, at), min(side.stop, at + size))
+            for side, at, size in zip(box, part["offset"], part["shape"], strict=True)
+        ]
+        if all(start < stop for start, stop in shared):
+            yield part, shared
 
 
 def _within(ranges: Sequence[tuple[int, int]], origin: Sequence[int]) -> Box:

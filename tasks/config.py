@@ -1,16 +1,25 @@
 """Settings of the stages that train and evaluate."""
 
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from models.config import TransformerConfig, VaeConfig
 from tasks.keys import UNKEYED
 from tasks.training.config import TrainConfig
+
+DEFAULT_PROMPTS = 10
 
 
 @dataclass(frozen=True)
 class VaeSettings:
     reuse: str | None = None
     """Train no VAE, and take that of this registry version (`models:/NAME/3`) or URL."""
+    source: str | None = field(default=None, metadata=UNKEYED)
+    """Train the VAE on these pictures instead of `data.source`."""
+    eval_source: str | None = field(default=None, metadata=UNKEYED)
+    """With `source`, the VAE's held-out pictures."""
+    storage: str | None = field(default=None, metadata=UNKEYED)
+    """Train the VAE, or find it trained, under this storage root instead of the run's."""
     model: VaeConfig = field(default_factory=VaeConfig)
     """The VAE's architecture."""
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -70,7 +79,23 @@ class EvaluateConfig:
     """Prompts for previews and the sample sheet. By default, some held-out captions."""
     samples_per_prompt: int = field(default=8, metadata={"ge": 1})
     """Pictures for each prompt on the sample sheet."""
+    batch_size: int = field(default=32, metadata={"ge": 1} | UNKEYED)
+    """Pictures that are drawn at once, for the sheet and for previews."""
     max_samples: int = field(default=2048, metadata={"ge": 1})
     """Held-out samples behind the transformer's final losses."""
     task_samples: int = field(default=64, metadata={"ge": 1})
     """Held-out samples behind the figures for captions, upscaling and edges."""
+
+
+def vocabulary_for(
+    vae: VaeConfig, image: dict[str, Any], settings: DalleSettings, text_size: int
+) -> dict[str, Any]:
+    """The fields of the transformer's `Vocabulary`."""
+    conditioned = settings.tasks.super_resolution or settings.tasks.edges_to_image
+    return {
+        "text_size": text_size,
+        "image_size": vae.vocab_size,
+        "grid": image["size"] // vae.reduction,
+        "levels": vae.levels if vae.quantizer == "fsq" else [],
+        "condition_shape": [*[image["size"]] * 2, image["channels"] + 1] if conditioned else [],
+    }

@@ -1,8 +1,8 @@
-"""Turning shards of pictures into shards of codes, on Ray."""
+"""Turning shards of pictures into shards of codes."""
 
 import functools
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,61 +19,85 @@ from tasks.data.shards import ShardSet, iter_records
 _VERSION = 1
 _SPLITS = ("train", "eval")
 _CODES = "codes.npy"
-_PIXELS_PER_BATCH = {"cpu": 2**16, "cuda": 2**22}  # On a CPU, what stays in the cache.
+
+
+@dataclass(frozen=True)
+class Order:
+    """A tar to encode."""
+
+    tar: File
+    output: Manifest
+
+    def fill(self, codes: np.ndarray, num_codes: int) -> Manifest:
+        buffer = io.BytesIO()
+        np.save(buffer, codes.astype(np.min_scalar_type(num_codes - 1)), allow_pickle=False)
+        files = {_CODES: store(self.output.uri, _CODES, buffer.getvalue())}
+        return replace(self.output, files=files, metrics={"pictures": len(codes)}).commit()
+
+
+class Encoding:
+    """The tokens of a shard set.
+
+    Codes are kept for each (VAE, tar), so only new tars are encoded. Captions and deletions stay
+    in the shards' own indexes.
+    """
+
+    def __init__(self, shards: ShardSet, vae: Manifest, root: str) -> None:
+        self._shards, self._root, vae_id = shards, root, vae_digest(vae)
+        self.sources = {"shards": shards.manifest.uri, "vae": vae.uri}
+        inputs = {"vae": vae_id, "pixels": shards.pixels_digest, "captions": shards.captions_digest}
+        self.output = self._manifest("tokens", inputs)
+        self._named = {
+            f"{s}/{n:05}": each for s in _SPLITS for n, each in enumerate(shards.shards(s))
+        }
+        self.orders = {
+            tar.sha256: Order(tar, self._manifest("codes", {"vae": vae_id, "tar": tar.sha256}))
+            for tar in (shard.tar for shard in self._named.values())
+        }
+
+    def missing(self) -> list[str]:
+        """Keys of `orders`."""
+        return [key for key, order in self.orders.items() if not Manifest.find(order.output.uri)]
+
+    def finish(self, encoded: Sequence[str]) -> Manifest:
+        """The output, not yet committed, once every order is filled."""
+        done = {key: Manifest.load(order.output.uri) for key, order in self.orders.items()}
+        files = {
+            f"{n}.npy": done[shard.tar.sha256].files[_CODES] for n, shard in self._named.items()
+        }
+        files |= {f"{name}.parquet": shard.index for name, shard in self._named.items()}
+        sizes = {s: [shard.num_samples for shard in self._shards.shards(s)] for s in _SPLITS}
+        metrics = {
+            "samples": sum(map(sum, sizes.values())),
+            "encoded": sum(done[key].metrics["pictures"] for key in encoded),
+        }
+        sources = {name: storage.relative(uri, self._root) for name, uri in self.sources.items()}
+        details = {"shard_sizes": sizes, "sources": sources}
+        return replace(self.output, files=files, metrics=metrics, details=details)
+
+    def _manifest(self, kind: str, inputs: dict[str, str]) -> Manifest:
+        key = stage_key(kind, _VERSION, inputs, {})
+        return Manifest(storage.join(self._root, kind, key), kind, key, inputs)
 
 
 def encode_shards(
     shards: ShardSet, vae: Manifest, root: str, progress: Progress = no_progress
 ) -> tuple[Manifest, bool]:
-    """The tokens of a shard set, and whether they had to be made.
-
-    Codes are kept for each (VAE, tar), so only new tars are encoded. Captions and deletions stay
-    in the shards' own indexes.
-    """
-    vae_id = vae_digest(vae)
-    inputs = {"vae": vae_id, "pixels": shards.pixels_digest, "captions": shards.captions_digest}
-    key = stage_key("tokens", _VERSION, inputs, {})
-    uri = storage.join(root, "tokens", key)
-    if found := Manifest.find(uri):
+    """The tokens, made on Ray, and whether they had to be made."""
+    encoding = Encoding(shards, vae, root)
+    if found := Manifest.find(encoding.output.uri):
         return found, False
-
-    named = {f"{s}/{n:05}": shard for s in _SPLITS for n, shard in enumerate(shards.shards(s))}
-    orders = {shard.tar: _Order.of(shard.tar, vae_id, root) for shard in named.values()}
-    done = {
-        tar: found for tar, order in orders.items() if (found := Manifest.find(order.output.uri))
-    }
-    missing = [order for tar, order in orders.items() if tar not in done]
+    missing, total = encoding.missing(), len(encoding.orders)
     make_encoder = functools.partial(_Encoder, select(vae.files, "vae"), shards.policy)
-    results = map_shards(make_encoder, missing, use_gpu=True)
-    for output, order in zip(results, missing, strict=True):
-        done[order.tar] = output
-        progress(len(done), len(orders))
-
-    files = {f"{name}.npy": done[shard.tar].files[_CODES] for name, shard in named.items()}
-    files |= {f"{name}.parquet": shard.index for name, shard in named.items()}
-    sizes = {split: [shard.num_samples for shard in shards.shards(split)] for split in _SPLITS}
-    sources = {"shards": shards.manifest.uri, "vae": vae.uri}
-    metrics = {
-        "samples": sum(map(sum, sizes.values())),
-        "encoded": sum(done[order.tar].metrics["pictures"] for order in missing),
-    }
-    details = {
-        "shard_sizes": sizes,
-        "sources": {name: storage.relative(each, root) for name, each in sources.items()},
-    }
-    return Manifest(uri, "tokens", key, inputs, {}, files, metrics, details).commit(), True
+    results = map_shards(make_encoder, [encoding.orders[key] for key in missing], use_gpu=True)
+    for done, _ in enumerate(results, total - len(missing) + 1):
+        progress(done, total)
+    return encoding.finish(missing).commit(), True
 
 
-@dataclass(frozen=True)
-class _Order:
-    tar: File
-    output: Manifest
-
-    @classmethod
-    def of(cls, tar: File, vae_id: str, root: str) -> "_Order":
-        inputs = {"vae": vae_id, "tar": tar.sha256}
-        key = stage_key("codes", _VERSION, inputs, {})
-        return cls(tar, Manifest(storage.join(root, "codes", key), "codes", key, inputs))
+def batch_size_for(device_type: str, policy: ImagePolicy) -> int:
+    """On a CPU, what stays in the cache."""
+    return max(1, (2**16 if device_type == "cpu" else 2**22) // policy.size**2)
 
 
 class _Encoder:
@@ -85,15 +109,11 @@ class _Encoder:
         self._device, self._policy = choose_device("auto"), policy
         self._vae = load_vae(locator(vae_files), self._device)
 
-    def __call__(self, order: _Order) -> Manifest:
+    def __call__(self, order: Order) -> Manifest:
         import torch
 
-        batch_size = max(1, _PIXELS_PER_BATCH[self._device.type] // self._policy.size**2)
+        batch_size = batch_size_for(self._device.type, self._policy)
         with torch.inference_mode():
             batches = iter_records(order.tar, self._policy, batch_size)
             codes = torch.cat([self._vae.encode(torch.tensor(b).to(self._device)) for b in batches])
-        buffer = io.BytesIO()
-        dtype = np.min_scalar_type(self._vae.config.vocab_size - 1)
-        np.save(buffer, codes.cpu().numpy().astype(dtype), allow_pickle=False)
-        files = {_CODES: store(order.output.uri, _CODES, buffer.getvalue())}
-        return replace(order.output, files=files, metrics={"pictures": len(codes)}).commit()
+        return order.fill(codes.cpu().numpy(), self._vae.config.vocab_size)

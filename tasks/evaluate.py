@@ -43,7 +43,7 @@ def evaluate(
         sources=sources,
         config={name: dataclasses.asdict(part) for name, part in parts.items()},
     )
-    output, ran = run_job(job, "Evaluating", context.target, context.tracking)
+    output, ran = run_job(job, "Evaluating", context)
     for name, description in _PICTURES.items():
         if file := output.files.get(f"{name}.png"):
             publish_picture(name.replace("_", "-"), file.read(), description)

@@ -18,6 +18,11 @@ _SECONDS_BETWEEN_UPDATES = 5
 
 def say(message: str, level: int = logging.INFO) -> None:
     console.print(message, style="yellow" if level > logging.INFO else None)
+    log(message, level)
+
+
+def log(message: str, level: int = logging.INFO) -> None:
+    """On the Prefect run's page alone."""
     if FlowRunContext.get():
         get_run_logger().log(level, message)
 

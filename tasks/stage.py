@@ -30,6 +30,7 @@ class Context:
     seed: int
     target: Target
     tracking: Run
+    tensorboard: str | None = None
 
     def job(
         self,

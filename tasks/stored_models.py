@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from infra import registry, storage
 from infra.cache import local_path
+from infra.compute import ComputeConfig
 from infra.errors import UserError
 from infra.manifest import MANIFEST, File, Manifest, digest, store
 from models.config import SamplingConfig, check_bundle_format
@@ -29,6 +30,12 @@ class StoredModel:
 
         self.describe("transformer")
         sampling = SamplingConfig(**self.sampling)
+        if device == "xla":
+            from infra.backends import create_backend
+            from tasks.training.dalle import load_bundle_onto
+
+            backend = create_backend(ComputeConfig(device="xla"), "auto")
+            return load_bundle_onto(backend, locator(self.files), sampling)
         return open_bundle(locator(self.files), self.reader(), sampling, device)
 
     def reader(self) -> "Reader":

@@ -9,7 +9,7 @@ from infra.errors import UserError
 from infra.manifest import Manifest
 from models.config import SamplingConfig, VaeConfig
 from tasks.bundles import content_digest, vae_digest
-from tasks.config import DalleSettings, EvaluateConfig
+from tasks.config import DalleSettings, EvaluateConfig, vocabulary_for
 from tasks.jobs.job import Job
 from tasks.jobs.launch import run_job
 from tasks.keys import keyed
@@ -33,7 +33,7 @@ def train_dalle(
     stopwatch = Stopwatch("train_dalle")
     tokens, vae = Manifest.load(tokens_uri, "tokens"), Manifest.load(vae_uri, "vae")
     job = dalle_job(context, tokens, vae, settings, evaluate, sampling)
-    output, ran = run_job(job, "Training the transformer", context.target, context.tracking)
+    output, ran = run_job(job, "Training the transformer", context)
     return stopwatch.result(output, ran, "loss", "parameters")
 
 
@@ -55,21 +55,13 @@ def dalle_job(
         limit = settings.text.max_tokens
         say(f"{num_cut} captions are cut to dalle.text.max_tokens={limit}.", logging.WARNING)
     description = json.loads(vae.files["vae.json"].read())
-    vae_config, image = VaeConfig(**description["model"]), description["image"]
-    tasks = list(settings.tasks.shares())
-    conditioned = settings.tasks.super_resolution or settings.tasks.edges_to_image
+    vae_config, text_size = VaeConfig(**description["model"]), int(tokenizer.metrics["vocab_size"])
     transformer = {
         "model": dataclasses.asdict(settings.model),
-        "vocabulary": {
-            "text_size": tokenizer.metrics["vocab_size"],
-            "image_size": vae_config.vocab_size,
-            "grid": image["size"] // vae_config.reduction,
-            "levels": vae_config.levels if vae_config.quantizer == "fsq" else [],
-            "condition_shape": [*[image["size"]] * 2, image["channels"] + 1] if conditioned else [],
-        },
+        "vocabulary": vocabulary_for(vae_config, description["image"], settings, text_size),
         "max_text_tokens": settings.text.max_tokens,
         "longest_caption": tokenizer.metrics["longest_caption"],
-        "tasks": tasks,
+        "tasks": list(settings.tasks.shares()),
         "vae": vae_digest(vae),
     }
     parts: dict[str, Any] = {"stage": settings, "evaluate": evaluate, "sampling": sampling}

@@ -22,7 +22,7 @@ def train_vae(context: Context, shards_uri: str, settings: VaeSettings) -> Stage
     stopwatch = Stopwatch("train_vae")
     job = vae_job(context, ShardSet.open(shards_uri), settings)
     label = "Assessing the VAE" if settings.reuse else "Training the VAE"
-    output, ran = run_job(job, label, context.target, context.tracking)
+    output, ran = run_job(job, label, context)
     result = stopwatch.result(output, ran, "psnr", "ssim", "codes_used")
     check_codebook(output, settings.min_code_usage)
     return result
@@ -41,11 +41,11 @@ def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
 
 def _copy_in(model: str, policy: ImagePolicy, root: str) -> Manifest:
     stored = find_model(model)
-    check_pictures(stored, policy)
+    _check_pictures(stored, policy)
     return StoredModel(stored.uri, select(stored.files, "vae"), {}).copy_to(root)
 
 
-def check_pictures(model: StoredModel, policy: ImagePolicy) -> None:
+def _check_pictures(model: StoredModel, policy: ImagePolicy) -> None:
     image = model.describe("vae")["image"]
     if (image["size"], image["channels"]) != (policy.size, policy.channels):
         raise UserError(

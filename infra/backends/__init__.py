@@ -1,10 +1,26 @@
-"""Device backends: placement, sharding and precision, applied to a model from outside."""
+"""Device backends: placement, sharding and precision, applied to a model from outside.
+
+Each is a module here with a `create` function, and a line in `_module`.
+"""
+
+import importlib
 
 from infra.backends.base import Backend
+from infra.backends.hosts import launched_hosts
 from infra.compute import ComputeConfig
 
 __all__ = ["Backend", "create_backend"]
 
 
-def create_backend(compute: ComputeConfig, precision: str) -> Backend:
-    return Backend.on(compute.device, precision)
+def create_backend(compute: ComputeConfig, precision: str, divisible: bool = True) -> Backend:
+    """Unless the model has `divisible` layers, the devices of the `model` axis join `fsdp`."""
+    module = importlib.import_module(f"{__name__}.{_module(compute)}")
+    return module.create(compute, precision, divisible)
+
+
+def _module(compute: ComputeConfig) -> str:
+    if compute.uses_xla:
+        return "xla"
+    if launched_hosts() > 1:
+        return "fsdp"
+    return "base"

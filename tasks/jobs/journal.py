@@ -1,7 +1,7 @@
 """What a running job says about itself, written to its folder from a background thread.
 
-`heartbeat.json` has the progress and, at the end, how the attempt ended. `curves.json` has every
-point so far. `pictures/` has previews.
+`heartbeat.json` has the progress, `curves.json` every point so far, and `pictures/` previews. The
+same thread looks for `stop`, by which anyone can ask the job to save and end.
 """
 
 import logging
@@ -16,7 +16,7 @@ from infra import storage
 from infra.images import encode_png
 from tasks.jobs.job import Job
 
-HEARTBEAT, CURVES, PICTURES = "heartbeat.json", "curves.json", "pictures"
+HEARTBEAT, CURVES, PICTURES, STOP = "heartbeat.json", "curves.json", "pictures", "stop"
 
 _log = logging.getLogger(__name__)
 
@@ -30,21 +30,20 @@ class Journal:
 
     def picture(self, name: str, image: Image.Image) -> None: ...
 
-    def close(self, outcome: str, message: str = "") -> None:
-        """`outcome` is "finished", "stopped", "refused" (a user's mistake) or "failed"."""
+    def close(self) -> None: ...
 
 
 class StoredJournal(Journal):
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._status: dict[str, Any] = {"outcome": None, "done": 0, "total": None}
+    def __init__(self, job: Job, stop: threading.Event) -> None:
+        self._job, self._stop = job, stop
+        self._status: dict[str, Any] = {"done": 0, "total": None}
         self._unwritten: dict[str, Any] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="journal", daemon=True)
         self._thread.start()
 
     def progress(self, done: int, total: int | None) -> None:
-        self._status = self._status | {"done": done, "total": total}
+        self._status = {"done": done, "total": total}
 
     def curves(self, points: Sequence[dict[str, Any]]) -> None:
         self._unwritten[CURVES] = list(points)
@@ -52,10 +51,9 @@ class StoredJournal(Journal):
     def picture(self, name: str, image: Image.Image) -> None:
         self._unwritten[f"{PICTURES}/{name}.png"] = image
 
-    def close(self, outcome: str, message: str = "") -> None:
+    def close(self) -> None:
         self._closing.set()
         self._thread.join()
-        self._status = self._status | {"outcome": outcome, "message": message}
         self._write()
 
     def _beat(self) -> None:
@@ -70,6 +68,8 @@ class StoredJournal(Journal):
             for name in list(self._unwritten):
                 self._write_entry(name)
             storage.write_json(self._job.url(HEARTBEAT), self._status | {"time": time.time()})
+            if storage.exists(self._job.url(STOP)):
+                self._stop.set()
         except Exception as error:  # Whatever the store raises, training matters more.
             _log.warning("Could not write the job's progress, and will try again: %s", error)
 

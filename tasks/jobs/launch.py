@@ -1,46 +1,44 @@
 """Running a job from a flow, and relaying what it writes to MLflow, Prefect and the terminal."""
 
+import contextlib
 import json
+import logging
 import time
+from pathlib import Path
 from typing import Any, NoReturn
 
 from infra import storage
-from infra.errors import InterruptedRunError, UserError
+from infra.errors import InterruptedRunError
 from infra.manifest import Manifest
 from infra.progress import Progress
 from infra.tracking import Run
+from tasks.jobs import endings
 from tasks.jobs.job import Job
 from tasks.jobs.journal import CURVES, HEARTBEAT, PICTURES
-from tasks.jobs.targets import Target
-from tasks.reporting import figures, stage_progress
+from tasks.reporting import figures, say, stage_progress
+from tasks.stage import Context
 
 _SECONDS_BETWEEN_RELAYS = 5
 
 
-def run_job(job: Job, label: str, target: Target, run: Run) -> tuple[Manifest, bool]:
-    """The job's output, and whether it had to be made. Either way `run` gets its figures."""
-    relay = Relay(job, run)
-    output = Manifest.find(job.output)
-    ran = output is None
-    if output is None:
-        storage.remove(job.url(HEARTBEAT))
-        with stage_progress(label) as progress:
-            how = target.run(job, lambda: relay.poll(progress))
-        output = Manifest.find(job.output) or _fail(job, label, how)
-    relay.finish(output)
+def run_job(job: Job, label: str, context: Context) -> tuple[Manifest, bool]:
+    """The job's output, and whether it had to be made. Either way MLflow gets its figures."""
+    with contextlib.closing(Relay(job, context.tracking, context.tensorboard)) as relay:
+        output = Manifest.find(job.output)
+        ran = output is None
+        if output is None:
+            with stage_progress(label) as progress:
+                how = context.target.run(job, lambda: relay.poll(progress))
+            output = Manifest.find(job.output) or _fail(job, label, how)
+        relay.finish(output)
     return output, ran
 
 
 def _fail(job: Job, label: str, how: str) -> NoReturn:
-    heartbeat = _read(job.url(HEARTBEAT), {})
-    outcome, message = heartbeat.get("outcome"), heartbeat.get("message")
-    if outcome == "refused":
-        raise UserError(message)
-    if outcome == "failed":
-        raise RuntimeError(f"{label} failed:\n{message}")
-    if outcome is None:
-        message = how
-    raise InterruptedRunError(f"{label} did not finish. {message} Run the same again to go on.")
+    found = endings.read(job)
+    endings.raise_if_final(found)
+    why = endings.diagnosis(found) or how
+    raise InterruptedRunError(f"{label} did not finish. {why} Run the same again to go on.")
 
 
 def _read(url: str, default: Any) -> Any:
@@ -51,20 +49,37 @@ def _read(url: str, default: Any) -> Any:
 
 
 class Relay:
-    def __init__(self, job: Job, run: Run) -> None:
+    def __init__(self, job: Job, run: Run, tensorboard: str | None) -> None:
         self._job, self._run = job, run
         self._curves: list[dict[str, float]] = []
         self._previews = f"{job.kind}/previews"
-        self._pictures = run.file_names(self._previews)
-        self._relayed_at = 0.0
+        self._in_mlflow, self._pictures = run.file_names(self._previews), set[str]()
+        self._relayed_at, self._is_failing = 0.0, False
+        self._board = None
+        if tensorboard and job.kind in ("vae", "dalle"):
+            from infra.tensorboard import Board
+
+            self._board = Board(Path(tensorboard, f"{job.kind}-{job.key}"))
 
     def poll(self, progress: Progress) -> None:
+        """Trouble with MLflow or the storage must not stop a job. What is missed is sent later."""
+        try:
+            self._poll(progress)
+            self._is_failing = False
+        except Exception as error:
+            if not self._is_failing:
+                say(
+                    f"Progress cannot be relayed for now; the job goes on. {error}", logging.WARNING
+                )
+            self._is_failing = True
+
+    def _poll(self, progress: Progress) -> None:
         if time.monotonic() > self._relayed_at + _SECONDS_BETWEEN_RELAYS:
             self._relay(_read(self._job.url(CURVES), []))
             self._relayed_at = time.monotonic()
         heartbeat = _read(self._job.url(HEARTBEAT), {})
         if heartbeat.get("total"):
-            note = figures(self._curves[-1], "loss") if self._curves else ""
+            note = figures(self._curves[-1], "loss", "mfu") if self._curves else ""
             progress(heartbeat["done"], heartbeat["total"], note)
 
     def finish(self, output: Manifest) -> None:
@@ -74,12 +89,26 @@ class Relay:
             if name.endswith(".png"):
                 self._run.file(output.kind, name, output.files[name].read())
 
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
     def _relay(self, curves: list[dict[str, float]]) -> None:
         if curves != self._curves:
             self._run.curves(f"train_{self._job.kind}", curves)
+            if self._board:
+                self._board.curves(curves)
             self._curves = curves
-        for name in set(storage.list_names(self._job.url(PICTURES))) - self._pictures:
-            if name.endswith(".png"):
-                picture = storage.read_bytes(self._job.url(PICTURES, name))
-                self._run.file(self._previews, name, picture)
+        for name in storage.list_names(self._job.url(PICTURES)):
+            if name.endswith(".png") and name not in self._pictures:
+                self._relay_picture(name)
                 self._pictures.add(name)
+
+    def _relay_picture(self, name: str) -> None:
+        if name in self._in_mlflow and not self._board:
+            return
+        picture = storage.read_bytes(self._job.url(PICTURES, name))
+        if name not in self._in_mlflow:
+            self._run.file(self._previews, name, picture)
+        if self._board:
+            self._board.picture("preview", picture, int(Path(name).stem.removeprefix("step-")))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,17 +10,22 @@ import torch
 
 from infra import storage
 from infra.backends import Backend, create_backend
-from infra.manifest import File, Manifest, store
+from infra.manifest import File, Manifest
 from infra.memory import keep_freed_memory
-from models.weights import Locate, StoredTensors
+from models.transformer import Transformer
+from models.weights import StoredTensors
 from tasks.bundles import locator
 from tasks.jobs.job import Job
 from tasks.jobs.journal import CURVES, Journal
-from tasks.training.checkpoints import Checkpoints, snapshot, store_tensors
+from tasks.training.checkpoints import Checkpoints, snapshot, store_once, store_tensors
 from tasks.training.config import TrainConfig
+from tasks.training.cost import Cost
 from tasks.training.loop import Trainer
 from tasks.training.objective import Objective
-from tasks.training.state import Model, fill_from
+from tasks.training.splitting import check_batch, check_transformer
+from tasks.training.state import Model
+
+_log = logging.getLogger(__name__)
 
 ASSESSED_SAMPLES = 2048
 """Held-out samples behind the figures of a training stage."""
@@ -27,7 +33,7 @@ ASSESSED_SAMPLES = 2048
 
 def backend_for(job: Job) -> Backend:
     precision = job.config["stage"]["train"]["precision"] if "stage" in job.config else "fp32"
-    return create_backend(job.compute, precision)
+    return create_backend(job.compute, precision, divisible=job.kind in ("dalle", "evaluation"))
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,12 @@ class Work:
     journal: Journal
     should_stop: Callable[[], bool]
 
-    def run(self) -> Manifest:
+    def run(self) -> None:
         # Denormal numbers turn up in Adam's running squares, and are many times slower.
         torch.set_flush_denormal(True)
         keep_freed_memory()
-        return importlib.import_module(f"tasks.jobs.kinds.{self.job.kind}").make(self).commit()
+        output = importlib.import_module(f"tasks.jobs.kinds.{self.job.kind}").make(self)
+        self.backend.hosts.first(lambda: output.commit().uri)
 
     def train(
         self, model: Model, name: str, objective: Objective, config: TrainConfig, output: Manifest
@@ -55,7 +62,8 @@ class Work:
         if "parent" in job.sources:
             parent = StoredTensors(name, locator(Manifest.load(job.sources["parent"]).files))
         state = trainer.train(model, self.should_stop, parent)
-        files = output.files | store_tensors(job.output, name, snapshot(state.weights(), backend))
+        weights = snapshot(state.weights(), backend)
+        files = output.files | store_tensors(job.output, name, weights, backend.hosts)
         files |= self.store(CURVES, storage.to_json(state.record.curves))
         metrics = {
             "steps": state.record.step,
@@ -64,12 +72,22 @@ class Work:
         }
         return dataclasses.replace(output, files=files, metrics=dict(metrics))
 
-    def load(self, model: Model, name: str, locate: Locate) -> None:
-        """Give a model on the meta device its stored weights, for inference."""
-        self.backend.prepare(model, model.blocks(), recompute=False)
-        fill_from(StoredTensors(name, locate), dict(model.named_parameters()), self.backend)
-        model.eval()
+    def fit(self, config: TrainConfig, cost: Cost) -> TrainConfig:
+        """`config` with a microbatch that fits the device's memory, unless it names one."""
+        backend, is_vae = self.backend, self.job.kind == "vae"
+        check_batch(backend.mesh, config.batch_size, "vae" if is_vae else "dalle")
+        if isinstance(cost.model, Transformer):
+            check_transformer(backend.mesh, cost.model.config)
+        if config.microbatch_size or not backend.accelerator.memory_bytes:
+            return config
+        half, rows = backend.dtype != torch.float32, config.batch_size // backend.num_replicas
+        memory = cost.memory(config, backend.mesh, half, backend.fixed_shapes)
+        own = memory.largest_microbatch(rows, backend.accelerator.memory_bytes)
+        if (size := min(backend.hosts.gather(own))) == rows:
+            return config
+        _log.info("Taking %d samples at once on each device, to fit its memory.", size)
+        return dataclasses.replace(config, microbatch_size=size)
 
     def store(self, name: str, content: bytes) -> dict[str, File]:
         """Put a file in the job's output."""
-        return {name: store(self.job.output, name, content)}
+        return store_once(self.job.output, name, content, self.backend.hosts)

@@ -8,14 +8,16 @@ import tempfile
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from infra import storage
 from infra.backends import Backend
+from infra.backends.hosts import Hosts
 from infra.errors import UserError
 from infra.manifest import MANIFEST, DamagedError, File, Manifest, store
-from models.weights import Parts, StoredTensors, index_name, piece_name, write_piece
+from models.weights import Parts, StoredTensors, index_name, merge_indexes, piece_name, write_piece
 from tasks.bundles import locator
 from tasks.training.state import Record, TrainState, fill_from
 
@@ -33,18 +35,31 @@ def snapshot(tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Parts
     return {name: (tensor.shape, backend.parts(tensor)) for name, tensor in tensors.items()}
 
 
-def store_tensors(folder: str, name: str, tensors: Mapping[str, Parts]) -> dict[str, File]:
-    """Store a snapshot, and return its files by their names in a bundle."""
-    for key, (_, parts) in tensors.items():
-        if not all(values.isfinite().all() for _, values in parts):
-            raise DivergedError(f"{key} is not finite, so it was not saved. Lower the lr.")
-    with tempfile.TemporaryDirectory() as temporary:
-        piece = Path(temporary, piece_name(name, 0))
-        index = write_piece(tensors, piece)
-        return {
-            piece.name: store(folder, piece.name, piece),
-            index_name(name): store(folder, index_name(name), storage.to_json(index)),
-        }
+def store_tensors(
+    folder: str, name: str, tensors: Mapping[str, Parts], hosts: Hosts
+) -> dict[str, File]:
+    """Store every host's snapshot, and return the files by their names in a bundle."""
+
+    def write() -> dict[str, Any]:
+        for key, (_, parts) in tensors.items():
+            if not all(values.isfinite().all() for _, values in parts):
+                raise DivergedError(f"{key} is not finite, so it was not saved. Lower the lr.")
+        if not any(parts for _, parts in tensors.values()):  # All that it holds are copies.
+            return {}
+        with tempfile.TemporaryDirectory() as temporary:
+            piece = Path(temporary, piece_name(name, hosts.index))
+            index, file = write_piece(tensors, piece), store(folder, piece.name, piece)
+        return {"name": piece.name, "index": index, "file": dataclasses.asdict(file)}
+
+    pieces = list(filter(None, hosts.each(write)))
+    index = storage.to_json(merge_indexes(piece["index"] for piece in pieces))
+    files = {piece["name"]: File(**piece["file"]) for piece in pieces}
+    return files | store_once(folder, index_name(name), index, hosts)
+
+
+def store_once(folder: str, name: str, content: bytes, hosts: Hosts) -> dict[str, File]:
+    """Store host 0's content. A bucket refuses many writes of one object at once."""
+    return {name: File(**hosts.first(lambda: dataclasses.asdict(store(folder, name, content))))}
 
 
 class Checkpoints:
@@ -58,31 +73,36 @@ class Checkpoints:
         self, folder: str, name: str, template: Manifest, keep: int, backend: Backend
     ) -> None:
         self._folder, self._name, self._template = folder, name, template
-        self._keep, self._backend = keep, backend
+        self._keep, self._backend, self._hosts = keep, backend, backend.hosts
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
     def restore(self, state: TrainState) -> bool:
-        """Load the newest sound checkpoint, if there is one."""
-        for uri in self._newest_first():
-            try:
-                manifest = Manifest.find(uri)
-                if manifest is None:
-                    continue
-                locate = locator(manifest.files)
-                record = Record(**json.loads(manifest.files[_RECORD].read()))
-                stored = [StoredTensors(name, locate) for name in (self._name, _OPTIMIZER)]
-                for each in manifest.files:  # Before the state is touched.
-                    if each.startswith((self._name, _OPTIMIZER)):
-                        locate(each)
+        """Load the newest checkpoint that is sound for every host, if there is one."""
+        groups = {self._name: state.weights(), _OPTIMIZER: state.other_tensors()}
+        for uri in self._hosts.first(self._committed):
+            problem = None
+            try:  # Before the state is touched.
+                files = Manifest.load(uri).files
+                record = Record(**json.loads(files[_RECORD].read()))
+                stored = {name: self._open(name, files, group) for name, group in groups.items()}
             except DamagedError as error:
-                _log.warning("Passing over a checkpoint: %s %s.", error.url, error.problem)
+                problem = f"{error.url} {error.problem}"
+            if problem := next(filter(None, self._hosts.gather(problem)), None):
+                _log.warning("Passing over a checkpoint: %s.", problem)
                 continue
-            fill_from(stored[0], state.weights(), self._backend)
-            fill_from(stored[1], state.other_tensors(), self._backend)
+            for name, group in groups.items():
+                fill_from(stored[name], group, self._backend)
             state.record = record
             return True
         return False
+
+    def _open(self, name: str, files: dict[str, File], group: dict[str, Tensor]) -> StoredTensors:
+        stored = StoredTensors(name, locator(files))
+        for key, tensor in group.items():
+            for box in self._backend.boxes(tensor):
+                stored.open(key, box)
+        return stored
 
     def save(self, state: TrainState) -> None:
         """Copy the state to the host, and write it while training goes on."""
@@ -101,9 +121,12 @@ class Checkpoints:
 
     def _write(self, weights: dict[str, Parts], others: dict[str, Parts], record: Record) -> None:
         uri = storage.join(self._folder, f"step-{record.step:09}")
-        files = self._template.files | store_tensors(uri, self._name, weights)
-        files |= store_tensors(uri, _OPTIMIZER, others)
-        files[_RECORD] = store(uri, _RECORD, storage.to_json(dataclasses.asdict(record)))
+        files = self._template.files | store_tensors(uri, self._name, weights, self._hosts)
+        files |= store_tensors(uri, _OPTIMIZER, others, self._hosts)
+        files |= store_once(uri, _RECORD, storage.to_json(dataclasses.asdict(record)), self._hosts)
+        self._hosts.first(lambda: self._commit(uri, files))
+
+    def _commit(self, uri: str, files: dict[str, File]) -> None:
         dataclasses.replace(self._template, uri=uri, kind="checkpoint", files=files).commit()
         self._prune(uri)
 
@@ -117,6 +140,9 @@ class Checkpoints:
             else:
                 storage.remove(manifest)  # First, so that half a checkpoint is never found.
                 storage.remove(uri)
+
+    def _committed(self) -> list[str]:
+        return [uri for uri in self._newest_first() if storage.exists(storage.join(uri, MANIFEST))]
 
     def _newest_first(self) -> list[str]:
         names = storage.list_names(self._folder)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tasks.keys import UNKEYED
+from tasks.keys import ADDED, UNKEYED
 
 LENGTHS = ("steps", "epochs", "hours")
 
@@ -19,7 +19,7 @@ class TrainConfig:
     batch_size: int = field(default=64, metadata={"ge": 1})
     """Samples in a step, over all devices."""
     microbatch_size: int | None = field(default=None, metadata={"ge": 1} | UNKEYED)
-    """Samples that a device takes at once. Gradients accumulate up to `batch_size`."""
+    """Samples that a device takes at once; by default as many as fit. Gradients accumulate."""
     lr: float = field(default=3e-4, metadata={"gt": 0})
     """The peak learning rate."""
     warmup_steps: int = field(default=200, metadata={"ge": 0})
@@ -28,14 +28,17 @@ class TrainConfig:
     """How the rate falls over the run."""
     final_lr_fraction: float = field(default=0.1, metadata={"ge": 0, "le": 1})
     """The last learning rate, as a share of `lr`."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """`muon` learns more from each step of a transformer, and is AdamW for a VAE."""
+    optimizer: Literal["adamw", "muon", "adafactor"] = "adamw"
+    """`muon` learns more from each step of a transformer, and is AdamW for a VAE. `adafactor` keeps
+    almost no state, has no betas, and takes `lr` as a share of each weight's size: try 0.01."""
     beta1: float = field(default=0.9, metadata={"ge": 0, "lt": 1})
     """The decay of the gradient's running mean."""
     beta2: float = field(default=0.95, metadata={"ge": 0, "lt": 1})
     """The decay of the squared gradient's running mean."""
     epsilon: float = field(default=1e-8, metadata={"gt": 0})
     """Added to the update's denominator."""
+    min_weight_size: float = field(default=1e-3, metadata={"gt": 0} | ADDED)
+    """Adafactor: a smaller weight moves as if it had this size."""
     weight_decay: float = field(default=0.01, metadata={"ge": 0})
     """Decoupled weight decay. Norms and biases have none."""
     clip_norm: float | None = field(default=1.0, metadata={"gt": 0})
@@ -52,6 +55,8 @@ class TrainConfig:
     """Steps between held-out losses and preview pictures."""
     eval_samples: int = field(default=512, metadata={"ge": 1} | UNKEYED)
     """Held-out samples behind each of those losses."""
+    eval_batch_size: int | None = field(default=None, metadata={"ge": 1} | UNKEYED)
+    """Held-out samples taken at once, over all devices. By default, as in training."""
     checkpoint_every: int = field(default=5000, metadata={"ge": 1} | UNKEYED)
     """Steps between checkpoints."""
     checkpoint_minutes: float = field(default=10.0, metadata={"gt": 0} | UNKEYED)

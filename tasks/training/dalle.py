@@ -1,29 +1,30 @@
 """The transformer's objective: predict codes from captions and conditions, and the reverse."""
 
 import functools
-from collections.abc import Sequence
+import statistics
 
 import numpy as np
 from PIL import Image
 
 from infra.backends import Backend
 from infra.sheets import contact_sheet
-from models.bundle import Bundle, load_tokenizer, load_vae, read_description
+from models.bundle import Bundle, empty_transformer, load_tokenizer, load_vae, read_description
 from models.config import SamplingConfig
 from models.sampling import Sampler
 from models.sequences import Vocabulary, build_sequences
 from models.transformer import Transformer
 from models.weights import Locate
-from tasks.config import DalleSettings
+from tasks.config import DEFAULT_PROMPTS, DalleSettings, EvaluateConfig
 from tasks.serving.pictures import Reader
+from tasks.training.cost import Cost
 from tasks.training.datasets import Tokens
 from tasks.training.mixture import Mixture
 from tasks.training.objective import mean_losses
 from tasks.training.order import Order
-from tasks.training.state import Model
+from tasks.training.state import Model, load
 from tasks.training.step import Inputs
 
-_DEFAULT_PROMPTS = 10
+_CAPTIONS_LOOKED_AT = 200
 _PREVIEWS_PER_PROMPT = 2
 _CHOICES_STREAM = 2  # The order of samples uses 0 and 1.
 
@@ -35,7 +36,7 @@ class DalleObjective:
         held_out: Tokens,
         locate: Locate,
         settings: DalleSettings,
-        prompts: Sequence[str],
+        evaluate: EvaluateConfig,
         sampling: SamplingConfig,
         seed: int,
         backend: Backend,
@@ -43,18 +44,24 @@ class DalleObjective:
         """`locate` finds the bundle's files, all but the transformer's weights."""
         description = read_description("transformer", locate)
         self._train, self._held_out = train, held_out
-        self._config, self._sampling, self._seed = settings.train, sampling, seed
-        self._backend, self._reader = backend, Reader.of(locate)
+        self.config, self._sampling, self._seed = settings.train, sampling, seed
+        self._backend, self._locate, self._evaluate = backend, locate, evaluate
         self._vocabulary = Vocabulary(**description["vocabulary"])
-        self._tokenizer, self._vae = load_tokenizer(locate), load_vae(locate, backend.device)
-        self._mixture = Mixture(settings, self._tokenizer)
+        tokenizer = load_tokenizer(locate)
+        self._mixture = Mixture(settings, tokenizer)
         self._order = Order(train.shard_sizes, seed)
         self._text_length = description["longest_caption"] if backend.fixed_shapes else None
-        self.prompts = list(prompts) or self._held_out_captions()
+        captions = [texts[0] for _, texts in held_out[held_out.spread(_CAPTIONS_LOOKED_AT)]]
+        distinct = list(dict.fromkeys(captions))
+        self.prompts = list(evaluate.prompts) or sorted(distinct[:DEFAULT_PROMPTS])
         self.num_samples = len(train)
+        cost = Cost(
+            empty_transformer(locate), statistics.fmean(map(len, tokenizer.encode(captions)))
+        )
+        self.tokens_per_sample, self.flops_per_sample = cost.tokens, cost.flops
 
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
-        size = self._config.batch_size
+        size = self.config.batch_size
         samples = self._order[[step * size + row for row in rows]]
         # Drawn for the whole batch, so that a row's luck does not depend on who loads it.
         lucks = np.random.default_rng([self._seed, _CHOICES_STREAM, step]).random((size, 3))[rows]
@@ -80,23 +87,34 @@ class DalleObjective:
             ]
             return (build_sequences(examples, self._vocabulary, self._text_length),)
 
-        return mean_losses(model, inputs, len(samples), self._config, self._backend)
+        return mean_losses(model, inputs, len(samples), self.config, self._backend)
 
     def preview(self, model: Model) -> Image.Image:
         return self.sample_sheet(model, _PREVIEWS_PER_PROMPT, columns=5)
 
     def sample_sheet(self, model: Model, n: int, columns: int = 1) -> Image.Image:
-        pictures = self.bundle(model).generate(self.prompts, n, seed=self._seed)
+        bundle, size = self.bundle(model), self._evaluate.batch_size
+        pictures = bundle.generate(self.prompts, n, seed=self._seed, batch_size=size)
         rows = [(prompt, pictures[k * n : (k + 1) * n]) for k, prompt in enumerate(self.prompts)]
         return contact_sheet(rows, columns)
 
     def bundle(self, model: Model) -> Bundle:
         assert isinstance(model, Transformer)
-        sampler = Sampler(model, self._text_length, self._backend.end_step)
-        parts = (self._vae, sampler, self._tokenizer, self._reader)
-        return Bundle(*parts, self._mixture.tasks, self._sampling, self._backend.autocast)
+        return _bundle(model, self._locate, self._sampling, self._backend)
 
-    def _held_out_captions(self) -> list[str]:
-        samples = self._held_out[self._held_out.spread(20 * _DEFAULT_PROMPTS)]
-        distinct = dict.fromkeys(captions[0] for _, captions in samples)
-        return sorted(list(distinct)[:_DEFAULT_PROMPTS])
+
+def load_bundle_onto(backend: Backend, locate: Locate, sampling: SamplingConfig) -> Bundle:
+    """A stored model, with its transformer split over the backend's mesh."""
+    model = empty_transformer(locate)
+    load(model, "transformer", locate, backend)
+    return _bundle(model, locate, sampling, backend)
+
+
+def _bundle(
+    model: Transformer, locate: Locate, sampling: SamplingConfig, backend: Backend
+) -> Bundle:
+    description = read_description("transformer", locate)
+    text_length = description["longest_caption"] if backend.fixed_shapes else None
+    sampler = Sampler(model, text_length, backend.end_step, backend.fetch)
+    parts = (load_vae(locate, backend.device), sampler, load_tokenizer(locate), Reader.of(locate))
+    return Bundle(*parts, description["tasks"], sampling, backend.autocast)

@@ -66,14 +66,15 @@ class Trainer:
     def _run(self, state: TrainState, feed: Feed, should_stop: Callable[[], bool]) -> None:
         config, schedule, record = self._config, self._schedule, state.record
         started = time.monotonic() - record.seconds
-        saved_at = self._logged_at = record.seconds
+        saved_at, self._logged_at = record.seconds, time.monotonic()
         finished = schedule.progress(record.step, record.seconds) == 1
         self._journal.curves(record.curves)
         while not finished:
             lr = schedule.lr(record.step, record.seconds)
             batch = feed.next(record)
             self._unlogged.append(train_step(state, batch, lr, config, self._backend, self._seed))
-            record.seconds, stop = self._backend.agree([time.monotonic() - started, should_stop()])
+            own = [time.monotonic() - started, should_stop()]
+            record.seconds, stop = self._backend.hosts.largest(own)
             self._journal.progress(record.step, schedule.total_steps(record.step, record.seconds))
 
             finished = schedule.progress(record.step, record.seconds) == 1
@@ -99,17 +100,25 @@ class Trainer:
         point: dict[str, float] = {"step": record.step, "lr": lr, "skipped": record.num_skipped}
         if good:
             point |= {name: statistics.fmean(step[name] for step in good) for name in good[0]}
-        num_samples = len(steps) * self._config.batch_size
-        point["samples_per_second"] = num_samples / (record.seconds - self._logged_at)
-        self._logged_at = record.seconds
+        point |= self._speed(len(steps))
         if evaluate:
             state.model.eval()
             losses = self._objective.held_out(state.model, self._config.eval_samples)
             point |= {f"held_out_{name}": value for name, value in losses.items()}
             self._journal.picture(f"step-{record.step:09}", self._objective.preview(state.model))
             state.model.train()
+        self._logged_at = time.monotonic()
         record.curves.append(point)
         self._journal.curves(record.curves)
+
+    def _speed(self, num_steps: int) -> dict[str, float]:
+        """Since the last point. The device has caught up, and evaluation is left out."""
+        rate = num_steps * self._config.batch_size / (time.monotonic() - self._logged_at)
+        speed = {"samples_per_second": rate}
+        speed["tokens_per_second"] = rate * self._objective.tokens_per_sample
+        if peak := self._backend.accelerator.peak_flops * self._backend.mesh.size:
+            speed["mfu"] = rate * self._objective.flops_per_sample / peak
+        return speed
 
     def _count_skipped(self, state: TrainState, skipped: list[bool]) -> None:
         record = state.record

@@ -15,6 +15,9 @@ from tasks.training.step import Inputs
 
 class Objective(Protocol):
     num_samples: int
+    tokens_per_sample: float
+    flops_per_sample: float
+    """Forward and backward, without padding or recomputation."""
 
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
         """Some rows of the batch at `step`, on the host. Depends on nothing that came before."""
@@ -32,7 +35,8 @@ def held_out_batches(
 
     The last batch is filled up with repeats, which its count leaves out.
     """
-    size = config.batch_size
+    size = config.eval_batch_size or config.batch_size
+    size += -size % backend.num_replicas
     if config.microbatch_size:
         size = min(size, config.microbatch_size * backend.num_replicas)
     for start in range(0, count, size):

@@ -1,6 +1,12 @@
-"""Optimizers that can skip a step without the host asking the device whether to."""
+"""Optimizers that can skip a step without the host asking the device whether to.
 
-from collections.abc import Mapping
+They compute on each process's own part of a weight. In `step`, the gradients are divided by
+`divisor`, and nothing changes if `skip` is 1. Both are scalars on the device.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,43 +17,98 @@ from tasks.training.config import TrainConfig
 
 _MOMENTUM = 0.95
 _QUINTIC = (3.4445, -4.7750, 2.0315)
+_MAX_STACKED_VALUES = 2**24
 
 
-class AdamW:
+class Slot(NamedTuple):
+    """A tensor of an optimizer's state. Without a shape it is like its weight, and split alike."""
+
+    name: str
+    shape: tuple[int, ...] | None = None
+
+
+class Optimizer:
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], config: TrainConfig, backend: Backend
     ) -> None:
-        self._parameters, self._config = parameters, config
-        self.state: dict[str, Tensor] = {"count": torch.zeros((), device=backend.device)}
+        self._parameters, self._config, self._backend = parameters, config, backend
+        self.state: dict[str, Tensor] = {"count": backend.zeros(())}
         for name, parameter in parameters.items():
-            self.state[f"mean.{name}"] = torch.zeros_like(parameter)
-            self.state[f"square.{name}"] = torch.zeros_like(parameter)
+            for slot, shape in self.slots(name, parameter.shape):
+                zeros = backend.zeros_like(parameter) if shape is None else backend.zeros(shape)
+                self.state[f"{slot}.{name}"] = zeros
+
+    @staticmethod
+    def slots(name: str, shape: Sequence[int]) -> list[Slot]:
+        raise NotImplementedError
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        """Apply the gradients divided by `divisor`, unless `skip` is 1. Both are scalars."""
-        config, count = self._config, self.state["count"]
-        for decays in (True, False):
-            group = {n: p for n, p in self._parameters.items() if (p.ndim > 1) == decays}
-            adamw(
-                list(group.values()),
-                [gradient(parameter) for parameter in group.values()],
-                [self.state[f"mean.{name}"] for name in group],
-                [self.state[f"square.{name}"] for name in group],
-                [],
-                list(count.repeat(len(group))),
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skip,
-                amsgrad=False,
-                beta1=config.beta1,
-                beta2=config.beta2,
-                lr=lr,
-                weight_decay=config.weight_decay if decays else 0.0,
-                eps=config.epsilon,
-                maximize=False,
-            )
-        count += 1 - skip
+        self._update(self._backend.scalar(lr), divisor, skip)
+        self.state["count"].add_(1 - skip)
+
+    def _update(self, lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
+        raise NotImplementedError
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        return self._backend.local(tensor)[0]
+
+    def _slot(self, slot: str, name: str) -> Tensor:
+        return self._own(self.state[f"{slot}.{name}"])
+
+    def _gradient(self, name: str, divisor: Tensor, skip: Tensor) -> Tensor:
+        return torch.where(skip > 0, 0.0, self._own(gradient(self._parameters[name])) / divisor)
+
+    def _decay(self, name: str) -> float:
+        return self._config.weight_decay if self._parameters[name].ndim > 1 else 0.0
+
+
+class AdamW(Optimizer):
+    @staticmethod
+    def slots(name: str, shape: Sequence[int]) -> list[Slot]:
+        return [Slot("mean"), Slot("square")]
+
+    def _update(self, lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
+        names = [name for name in self._parameters if f"square.{name}" in self.state]
+        if not self._backend.has_fused_optimizer:
+            self._plain(names, lr, divisor, skip)
+            return
+        for decay in {self._decay(name) for name in names}:
+            self._fused([n for n in names if self._decay(n) == decay], lr, decay, divisor, skip)
+
+    def _plain(self, names: list[str], lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
+        config, go, count = self._config, 1 - skip, self.state["count"] + 1
+        mean_bias, square_bias = 1 - config.beta1**count, 1 - config.beta2**count
+        mean_pace, square_pace, rate = go * (1 - config.beta1), go * (1 - config.beta2), go * lr
+        for name in names:
+            weight, fresh = self._own(self._parameters[name]), self._gradient(name, divisor, skip)
+            mean, square = self._slot("mean", name), self._slot("square", name)
+            mean.add_(mean_pace * (fresh - mean))
+            square.add_(square_pace * (fresh.square() - square))
+            update = mean / mean_bias / ((square / square_bias).sqrt() + config.epsilon)
+            weight.sub_(rate * (update + self._decay(name) * weight))
+
+    def _fused(
+        self, names: list[str], lr: Tensor | float, decay: float, divisor: Tensor, skip: Tensor
+    ) -> None:
+        adamw(
+            [self._own(self._parameters[name]) for name in names],
+            [self._own(gradient(self._parameters[name])) for name in names],
+            [self._slot("mean", name) for name in names],
+            [self._slot("square", name) for name in names],
+            [],
+            list(self.state["count"].repeat(len(names))),
+            fused=True,
+            grad_scale=divisor,
+            found_inf=skip,
+            amsgrad=False,
+            beta1=self._config.beta1,
+            beta2=self._config.beta2,
+            lr=lr,
+            weight_decay=decay,
+            eps=self._config.epsilon,
+            maximize=False,
+        )
 
 
 class Muon(AdamW):
@@ -56,37 +117,86 @@ class Muon(AdamW):
     Updates are scaled to about the size of AdamW's, so both take the same learning rate.
     """
 
-    def __init__(
-        self, parameters: Mapping[str, nn.Parameter], config: TrainConfig, backend: Backend
-    ) -> None:
-        matrices = {n: p for n, p in parameters.items() if n.startswith("layers.") and p.ndim == 2}
-        super().__init__(
-            {n: p for n, p in parameters.items() if n not in matrices}, config, backend
-        )
-        self._by_shape: dict[tuple[int, ...], dict[str, nn.Parameter]] = {}
-        for name, parameter in matrices.items():
-            self.state[f"mean.{name}"] = torch.zeros_like(parameter)
-            self._by_shape.setdefault(tuple(parameter.shape), {})[name] = parameter
+    @staticmethod
+    def slots(name: str, shape: Sequence[int]) -> list[Slot]:
+        is_matrix = name.startswith("layers.") and len(shape) == 2
+        return [Slot("mean")] if is_matrix else AdamW.slots(name, shape)
 
-    @torch.no_grad()
-    def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        super().step(lr, divisor, skip)
-        rate, pace = (1 - skip) * lr, (1 - skip) * (1 - _MOMENTUM)
-        for shape, group in self._by_shape.items():
-            ahead = []
-            for name, parameter in group.items():
-                fresh = (gradient(parameter) / divisor).nan_to_num_(0, 0, 0)
-                ahead.append(fresh.lerp(self.state[f"mean.{name}"].lerp_(fresh, pace), _MOMENTUM))
-            updates = orthogonalise(torch.stack(ahead)) * (0.2 * max(shape) ** 0.5)
-            for parameter, update in zip(group.values(), updates, strict=True):
-                parameter.sub_(rate * update.add_(parameter, alpha=self._config.weight_decay))
+    def _update(self, lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
+        super()._update(lr, divisor, skip)
+        by_shape: dict[tuple[int, ...], list[str]] = {}
+        for name, parameter in self._parameters.items():
+            if f"square.{name}" not in self.state:
+                by_shape.setdefault(tuple(parameter.shape), []).append(name)
+        for shape, names in by_shape.items():
+            count = max(1, _MAX_STACKED_VALUES // math.prod(shape))
+            for start in range(0, len(names), count):
+                self._turn(names[start : start + count], lr, divisor, skip)
+
+    def _turn(self, names: list[str], lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
+        """Update some matrices of one shape. Each is needed whole."""
+        rate, pace, ahead = (1 - skip) * lr, (1 - skip) * (1 - _MOMENTUM), []
+        for name in names:
+            fresh, mean = self._gradient(name, divisor, skip), self._slot("mean", name)
+            mean.add_(pace * (fresh - mean))
+            direction = fresh.lerp(mean, _MOMENTUM)
+            ahead.append(self._backend.join_parts(direction, self._parameters[name]))
+        updates = orthogonalise(torch.stack(ahead)) * (0.2 * max(ahead[0].shape) ** 0.5)
+        for name, update in zip(names, updates, strict=True):
+            weight, box = self._backend.local(self._parameters[name])
+            weight.sub_(rate * (update[box] + self._decay(name) * weight))
+
+
+class Adafactor(Optimizer):
+    """Shazeer and Stern (2018): a matrix's squared gradients are kept as row and column means."""
+
+    @staticmethod
+    def slots(name: str, shape: Sequence[int]) -> list[Slot]:
+        if len(shape) < 2:
+            return [Slot("square")]
+        return [Slot("rows", (shape[0], *[1] * (len(shape) - 1))), Slot("columns", (1, *shape[1:]))]
+
+    def _update(self, lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
+        config, go = self._config, 1 - skip
+        pace, rate, floor = go * (self.state["count"] + 1) ** -0.8, go * lr, config.epsilon**2
+        for name, parameter in self._parameters.items():
+            weight, box = self._backend.local(parameter)
+            fresh = self._gradient(name, divisor, skip)
+            squares = fresh.square()
+            if parameter.ndim < 2:
+                mean = self._slot("square", name)
+                update = fresh * (mean.add_(pace * (squares - mean)) + floor).rsqrt()
+            else:
+                rows, columns = self._slot("rows", name), self._slot("columns", name)
+                for mean in (rows, columns):
+                    mean.add_(pace * (self._means(squares, parameter, mean.shape) - mean))
+                shares = (rows + floor) / (rows.mean() + floor)
+                update = fresh * shares[box[0]].rsqrt() * (columns[0][box[1:]] + floor).rsqrt()
+            size = self._rms(weight, parameter).clamp(min=config.min_weight_size)
+            update = update * (size / self._rms(update, parameter).clamp(min=1))
+            weight.sub_(rate * (update + self._decay(name) * weight))
+
+    def _means(self, values: Tensor, parameter: Tensor, shape: torch.Size) -> Tensor:
+        """Means over the whole weight, along the dimensions where `shape` is 1."""
+        box = self._backend.local(parameter)[1]
+        along = [dim for dim, size in enumerate(shape) if size == 1]
+        sums = values.sum(along, keepdim=True)
+        if sums.shape != shape:
+            place = tuple(slice(None) if dim in along else side for dim, side in enumerate(box))
+            sums, own = sums.new_zeros(shape), sums
+            sums[place] = own
+        return self._backend.sum_over_parts(sums, parameter) * (shape.numel() / parameter.numel())
+
+    def _rms(self, values: Tensor, parameter: Tensor) -> Tensor:
+        total = self._backend.sum_over_parts(values.square().sum(), parameter)
+        return (total / parameter.numel()).sqrt()
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of [count, rows, columns] near 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = matrices / matrices.square().sum((1, 2), keepdim=True).sqrt().clamp(min=1e-7)
     a, b, c = _QUINTIC
     for _ in range(5):
         gram = x @ x.mT
@@ -99,4 +209,4 @@ def gradient(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-OPTIMIZERS = {"adamw": AdamW, "muon": Muon}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor}

@@ -12,9 +12,9 @@ from torch import Tensor
 from infra.backends import Backend
 from models.transformer import Transformer
 from models.vae import Vae
-from models.weights import Box, StoredTensors
+from models.weights import Box, Locate, StoredTensors
 from tasks.training.config import TrainConfig
-from tasks.training.optimizers import OPTIMIZERS, AdamW
+from tasks.training.optimizers import OPTIMIZERS, Optimizer
 
 Model = Vae | Transformer
 
@@ -35,7 +35,7 @@ class Record:
 @dataclass
 class TrainState:
     model: Model
-    optimizer: AdamW
+    optimizer: Optimizer
     loss_scale: Tensor
     """Used in float16 alone, where small gradients would vanish."""
     record: Record = field(default_factory=Record)
@@ -43,15 +43,32 @@ class TrainState:
     @classmethod
     def allocate(cls, model: Model, config: TrainConfig, backend: Backend) -> "TrainState":
         """The state of a model that is on the meta device. Its weights have no values yet."""
-        backend.prepare(model, model.blocks(), config.activation_checkpointing)
+        place(model, backend, config.activation_checkpointing)
         optimizer = OPTIMIZERS[config.optimizer](dict(model.named_parameters()), config, backend)
-        return cls(model, optimizer, torch.tensor(_FIRST_LOSS_SCALE).to(backend.device))
+        return cls(model, optimizer, backend.put(torch.tensor(_FIRST_LOSS_SCALE)))
 
     def weights(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters())
 
     def other_tensors(self) -> dict[str, Tensor]:
         return self.optimizer.state | {"loss_scale": self.loss_scale}
+
+
+def place(model: Model, backend: Backend, recompute: bool = False) -> None:
+    """Give a model that is on the meta device memory on the backend's mesh."""
+    splits = {}
+    if isinstance(model, Transformer):
+        splits = model.splits()
+        model.attend_with(backend.attention_kernel)
+    backend.prepare(model, model.blocks(), recompute, splits, model.METHODS)
+
+
+def load(model: Model, name: str, locate: Locate, backend: Backend) -> None:
+    """Give a model on the meta device its stored weights, for inference."""
+    place(model, backend)
+    fill_from(StoredTensors(name, locate), dict(model.named_parameters()), backend)
+    backend.end_step()
+    model.eval()
 
 
 def derive_seed(*numbers: int) -> int:
@@ -64,11 +81,15 @@ def initialise(
 ) -> None:
     """Each tensor is `parent`'s, or comes from the seed and its name, whatever the mesh."""
 
+    @functools.lru_cache(maxsize=1)  # A host makes one tensor whole at a time, and keeps its boxes.
+    def draw(name: str, shape: torch.Size) -> Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(seed, zlib.crc32(name.encode())))
+        return model.initial_value(name, shape, generator)
+
     def read(name: str, shape: torch.Size, box: Box) -> Tensor:
         if parent is not None and name in parent:
             return parent.read(name, shape, box)
-        generator = torch.Generator().manual_seed(derive_seed(seed, zlib.crc32(name.encode())))
-        return model.initial_value(name, shape, generator)[box]
+        return draw(name, shape)[box]
 
     for name, parameter in model.named_parameters():
         backend.fill(parameter, functools.partial(read, name, parameter.shape))

@@ -43,11 +43,13 @@ def train_step(
         with backend.autocast():
             losses = state.model(*inputs)
         shares = {name: each.sum() / config.batch_size for name, each in losses.items()}
-        (shares["loss"] * scale).backward()
+        backend.backward(shares["loss"] * scale)
         totals = {name: totals.get(name, 0.0) + each.detach() for name, each in shares.items()}
+        if len(batch) > 1:  # Or a compiler would unroll them all into one program.
+            backend.end_step()
     totals = {name: backend.sum_over_replicas(each) for name, each in totals.items()}
 
-    norm = torch.nn.utils.get_total_norm(map(gradient, state.model.parameters())) / scale
+    norm = backend.norm([gradient(parameter) for parameter in state.model.parameters()]) / scale
     skip = (~(norm + totals["loss"]).isfinite()).float()
     excess = (norm / config.clip_norm).clamp(min=1) if config.clip_norm else 1.0
     state.optimizer.step(lr, scale * excess, skip)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from infra.backends import Backend
 from infra.sheets import contact_sheet
-from models.config import VaeConfig
 from models.vae import Vae
 from tasks.data.shards import ShardSet
 from tasks.metrics.reconstruction import ReconstructionMetrics
 from tasks.training.config import TrainConfig
+from tasks.training.cost import Cost
 from tasks.training.datasets import Pictures
 from tasks.training.objective import held_out_batches, mean_losses
 from tasks.training.order import Order
@@ -25,12 +25,13 @@ _PREVIEW_PICTURES = 10
 
 class VaeObjective:
     def __init__(
-        self, shards: ShardSet, model: VaeConfig, config: TrainConfig, seed: int, backend: Backend
+        self, shards: ShardSet, model: Vae, config: TrainConfig, seed: int, backend: Backend
     ) -> None:
         self._train, self._held_out = Pictures(shards, "train"), Pictures(shards, "eval")
-        self._model, self._config, self._backend = model, config, backend
+        self._model, self._config, self._backend = model.config, config, backend
         self._order = Order(self._train.shard_sizes, seed)
-        self.num_samples = len(self._train)
+        self.num_samples, cost = len(self._train), Cost(model, shards.policy.size)
+        self.tokens_per_sample, self.flops_per_sample = cost.tokens, cost.flops
 
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
         samples = self._order[[step * self._config.batch_size + row for row in rows]]

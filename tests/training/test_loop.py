@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from infra.backends import Backend
+from infra.backends.hosts import Hosts
 from infra.manifest import Manifest
 from tasks.training.checkpoints import DivergedError, store_tensors
 from tasks.training.loop import StoppedError
@@ -116,5 +117,6 @@ def test_too_many_such_steps_stop_the_run(tmp_path):
 
 def test_weights_that_are_not_finite_are_never_stored(tmp_path):
     with pytest.raises(DivergedError, match="w is not finite"):
-        store_tensors(str(tmp_path), "vae", {"w": ((1,), [((0,), torch.tensor([torch.nan]))])})
+        tensors = {"w": ((1,), [((0,), torch.tensor([torch.nan]))])}
+        store_tensors(str(tmp_path), "vae", tensors, Hosts())
     assert not list(tmp_path.iterdir())

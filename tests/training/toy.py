@@ -1,13 +1,16 @@
 """The real loop and transformer on made-up tokens, with no dataset behind them."""
 
+import functools
+
 import torch
 from PIL import Image
 
 from infra.backends import Backend
 from infra.manifest import Manifest
-from models.config import TransformerConfig
+from models.config import TransformerConfig, VaeConfig
 from models.sequences import build_sequences
 from models.transformer import Transformer
+from models.vae import Vae
 from tasks.jobs.journal import Journal
 from tasks.training.checkpoints import Checkpoints
 from tasks.training.config import TrainConfig
@@ -17,7 +20,7 @@ from tests.models.tiny import VOCABULARY, examples
 
 
 class ToyObjective:
-    num_samples = 40
+    num_samples, tokens_per_sample, flops_per_sample = 40, 12, 1e6
 
     def __init__(self, config, backend, poisoned=()):
         self._config, self._backend, self._poisoned = config, backend, poisoned
@@ -43,18 +46,40 @@ class ToyObjective:
         return build_sequences([batch[row] for row in rows], VOCABULARY, length)
 
 
-def train(folder, *, backend=None, dropout=0.0, poisoned=(), should_stop=lambda: False, **changes):
+class ToyPictures(ToyObjective):
+    def batch(self, step, rows, progress):
+        generator = torch.Generator().manual_seed(step % 5)
+        pixels = torch.randint(256, (8, 8, 8, 3), generator=generator, dtype=torch.uint8)
+        return pixels[list(rows)], torch.tensor(1.0)
+
+    def held_out(self, model, count):
+        inputs = functools.partial(self.batch, 0, progress=0)
+        return mean_losses(model, inputs, 5, self._config, self._backend)
+
+
+def train(
+    folder,
+    *,
+    backend=None,
+    dropout=0.0,
+    poisoned=(),
+    should_stop=lambda: False,
+    vae=False,
+    **changes,
+):
     options = {"steps": 10, "batch_size": 8, "lr": 1e-2, "log_every": 1} | changes
     config = TrainConfig(**options)
     backend = backend or Backend.on("cpu", config.precision)
     rates = dict.fromkeys(["embed_dropout", "attention_dropout", "residual_dropout"], dropout)
     with torch.device("meta"):
         model = Transformer(TransformerConfig(32, 2, 2, **rates), VOCABULARY)
+        if vae:
+            model = Vae(VaeConfig(((2, 6),), levels=(5, 4, 3)), channels=3)
     template = Manifest(str(folder), "dalle", "key")
     checkpoints = Checkpoints(
         str(folder), "transformer", template, config.keep_checkpoints, backend
     )
-    objective = ToyObjective(config, backend, poisoned)
+    objective = (ToyPictures if vae else ToyObjective)(config, backend, poisoned)
     return Trainer(objective, config, 0, backend, checkpoints, Journal()).train(model, should_stop)
 
 

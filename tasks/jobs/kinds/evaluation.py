@@ -13,13 +13,14 @@ from tasks.jobs.work import Work
 from tasks.keys import from_json
 from tasks.metrics.abilities import MEASURES, HeldOut
 from tasks.training.datasets import Tokens
+from tasks.training.state import load
 
 
 def make(work: Work) -> Manifest:
     job, config = work.job, from_json(EvaluateConfig, work.job.config["evaluate"])
     locate = locator(Manifest.load(job.sources["dalle"]).files)
     model, objective = empty_transformer(locate), objective_for(work, locate)
-    work.load(model, "transformer", locate)
+    load(model, "transformer", locate, work.backend)
     bundle = objective.bundle(model)
     work.journal.progress(0, len(bundle.tasks))
     metrics = objective.held_out(model, config.max_samples)

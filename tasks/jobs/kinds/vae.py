@@ -11,6 +11,8 @@ from tasks.config import VaeSettings
 from tasks.data.shards import ShardSet
 from tasks.jobs.work import ASSESSED_SAMPLES, Work
 from tasks.keys import from_json
+from tasks.training.cost import Cost
+from tasks.training.state import load
 from tasks.training.vae import VaeObjective
 
 
@@ -23,11 +25,12 @@ def make(work: Work) -> Manifest:
         description = {"model": asdict(settings.model), "image": asdict(shards.policy)}
         files = work.store("vae.json", storage.to_json(description))
     output, model = job.manifest(files=files), empty_vae(locator(files))
-    objective = VaeObjective(shards, model.config, settings.train, job.config["seed"], work.backend)
+    config = work.fit(settings.train, Cost(model, shards.policy.size))
+    objective = VaeObjective(shards, model, config, job.config["seed"], work.backend)
     if settings.reuse:
-        work.load(model, "vae", locator(files))
+        load(model, "vae", locator(files), work.backend)
     else:
-        output = work.train(model, "vae", objective, settings.train, output)
+        output = work.train(model, "vae", objective, config, output)
     output.metrics.update(objective.assess(model, ASSESSED_SAMPLES))
     output.files.update(work.store("reconstructions.png", encode_png(objective.preview(model))))
     return output

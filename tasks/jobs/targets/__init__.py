@@ -2,19 +2,30 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from infra.compute import ComputeConfig
+from infra.tracking import Run
 from tasks.jobs.job import Job
+
+
+@dataclass(frozen=True)
+class Client:
+    """The run that a target works for."""
+
+    name: str
+    root: str
+    tracking: Run
 
 
 class Target:
     """Runs the jobs of one flow run, one after another."""
 
-    def __init__(self, compute: ComputeConfig) -> None:
-        self.compute = compute
+    def __init__(self, compute: ComputeConfig, client: Client) -> None:
+        self.compute, self.client = compute, client
 
     def run(self, job: Job, poll: Callable[[], None]) -> str:
-        """Run a job to its end, calling `poll` every second or so.
+        """Run a job to its end, calling `poll` every few seconds.
 
         Returns a sentence on how it ended, for when the job itself could not say.
         """
@@ -24,5 +35,5 @@ class Target:
         """Give back whatever was kept between jobs."""
 
 
-def create_target(compute: ComputeConfig) -> Target:
-    return importlib.import_module(f"{__name__}.{compute.target}").create(compute)
+def create_target(compute: ComputeConfig, client: Client) -> Target:
+    return importlib.import_module(f"{__name__}.{compute.target}").create(compute, client)

@@ -1,13 +1,15 @@
 """Jobs on this machine, each in a process of its own, whose memory and device are then freed."""
 
 import contextlib
+import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from infra import processes
-from infra.compute import ComputeConfig
+from infra.compute import ComputeConfig, num_local_cores, num_local_gpus
+from tasks.jobs import endings
 from tasks.jobs.job import Job
-from tasks.jobs.targets import Target
+from tasks.jobs.targets import Client, Target
 
 # After SIGTERM a job finishes its step and saves a checkpoint.
 _GRACE_SECONDS = 120
@@ -15,13 +17,22 @@ _GRACE_SECONDS = 120
 
 class LocalTarget(Target):
     def run(self, job: Job, poll: Callable[[], None]) -> str:
-        with processes.child("tasks.jobs", job.write(), grace_seconds=_GRACE_SECONDS) as process:
-            while process.poll() is None:
-                poll()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(1)
-        return f"Its process ended with status {process.returncode} (-9 may mean out of memory)."
+        compute = self.compute
+        if compute.uses_xla or compute.num_processes(num_local_gpus(), num_local_cores()) == 1:
+            return supervise("tasks.jobs", job, poll, {"WORLD_SIZE": "1", "RANK": "0"})
+        return supervise("tasks.jobs.ray_group", job, poll, {"RAY_ADDRESS": ""})
 
 
-def create(compute: ComputeConfig) -> Target:
-    return LocalTarget(compute)
+def supervise(module: str, job: Job, poll: Callable[[], None], variables: Mapping[str, str]) -> str:
+    endings.clear(job)
+    env = os.environ | dict(variables)
+    with processes.child(module, job.write(), grace_seconds=_GRACE_SECONDS, env=env) as process:
+        while process.poll() is None:
+            poll()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+    return f"Its process ended with status {process.returncode} (-9 may mean out of memory)."
+
+
+def create(compute: ComputeConfig, client: Client) -> Target:
+    return LocalTarget(compute, client)

@@ -1,0 +1,142 @@
+"""Plain torch on many devices, a process for each: FSDP2 over DTensor's tensor parallelism."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    parallelize_module,
+)
+from torch.utils.checkpoint import checkpoint
+
+from infra.backends.base import Backend, device_type, mesh_for, recompute_inside, whole
+from infra.backends.hosts import Group, Hosts, patience
+from infra.compute import ComputeConfig
+from infra.mesh import AXES, Box, Mesh, Spec, Split
+
+_STYLES: dict[Split, Callable[[], ParallelStyle]] = {
+    "outputs": ColwiseParallel,
+    "inputs": RowwiseParallel,
+    "table": functools.partial(RowwiseParallel, input_layouts=Replicate()),
+    "logits": functools.partial(ColwiseParallel, output_layouts=Replicate()),
+}
+
+
+class FsdpBackend(Backend):
+    def __init__(self, device: torch.device, precision: str, mesh: Mesh, hosts: Hosts) -> None:
+        super().__init__(device, precision, mesh, hosts)
+        self._devices = init_device_mesh(device.type, mesh.shape, mesh_dim_names=AXES)
+
+    def prepare(
+        self,
+        model: nn.Module,
+        blocks: Iterable[nn.Module],
+        recompute: bool,
+        splits: Mapping[str, Split] | None = None,
+        methods: Sequence[str] = (),
+    ) -> None:
+        blocks = list(blocks)
+        if splits and self.mesh.model > 1:
+            plan = {name: _STYLES[split]() for name, split in splits.items()}
+            parallelize_module(model, self._devices["model"], plan)
+        if recompute:
+            recompute_inside(blocks, functools.partial(checkpoint, use_reentrant=False))
+        replicas = self._devices[("data", "fsdp") if self.mesh.data > 1 else "fsdp"]
+        for unit in (*blocks, model):
+            # The root too gives its weights back, or a checkpoint after evaluation would see
+            # them whole.
+            fully_shard(
+                unit, mesh=replicas, reshard_after_forward=True, shard_placement_fn=self._placement
+            )
+        for name in methods:
+            register_fsdp_forward_method(model, name)
+        model.to_empty(device=self.device)
+
+    def _placement(self, parameter: Tensor) -> Shard:
+        """As in `Mesh.spec`."""
+        return Shard(int(self.mesh.fsdp > 1 and self._spec(parameter)[0] == "model"))
+
+    def _spec(self, tensor: Tensor) -> Spec:
+        axes: list[str | None] = [None] * tensor.ndim
+        if isinstance(tensor, DTensor):
+            names = tensor.device_mesh.mesh_dim_names or ()
+            for axis, placement in zip(names, tensor.placements, strict=True):
+                if getattr(self.mesh, axis) > 1 and isinstance(placement, Shard):
+                    axes[placement.dim] = axis
+        return tuple(axes)
+
+    def boxes(self, tensor: Tensor) -> list[Box]:
+        return [self.local(tensor)[1]]
+
+    def local(self, tensor: Tensor) -> tuple[Tensor, Box]:
+        if not isinstance(tensor, DTensor):
+            return tensor, whole(tensor)
+        with torch.no_grad():
+            return tensor.to_local(), self.mesh.box(
+                tensor.shape, self._spec(tensor), self.hosts.index
+            )
+
+    def parts(self, tensor: Tensor) -> list[tuple[Sequence[int], Tensor]]:
+        values, box = self.local(tensor)
+        if not values.numel() or not self.mesh.holds_first_copy(
+            self._spec(tensor), self.hosts.index
+        ):
+            return []
+        return [([side.start for side in box], values.detach().to("cpu", copy=True))]
+
+    def sum_over_parts(self, value: Tensor, of: Tensor) -> Tensor:
+        return _summed(value) / self.mesh.num_copies(self._spec(of))
+
+    def join_parts(self, values: Tensor, of: Tensor) -> Tensor:
+        assert isinstance(of, DTensor)
+        layout: dict[str, Any] = {"shape": of.shape, "stride": of.stride()}
+        return DTensor.from_local(values, of.device_mesh, of.placements, **layout).full_tensor()
+
+    def seed(self, seed: int) -> None:
+        # Devices that work on the same rows must drop the same activations; others must not.
+        super().seed((seed + self.hosts.index // self.mesh.model * 0x9E3779B9) % 2**32)
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.num_replicas).backward()  # FSDP takes the mean over replicas.
+
+    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        squares = [
+            torch.linalg.vector_norm(self.local(each)[0]).square()
+            / self.mesh.num_copies(self._spec(each))
+            for each in gradients
+        ]
+        return _summed(torch.stack(squares).sum()).sqrt()
+
+    def sum_over_replicas(self, value: Tensor) -> Tensor:
+        return _summed(value) / self.mesh.model
+
+    def collect(self, rows: Tensor) -> Tensor:
+        rows = rows.contiguous()
+        everyone = [torch.empty_like(rows) for _ in range(self.hosts.count)]
+        dist.all_gather(everyone, rows)
+        return torch.cat(everyone[:: self.mesh.model]).cpu()
+
+
+def _summed(value: Tensor) -> Tensor:
+    value = value.clone()
+    dist.all_reduce(value)
+    return value
+
+
+def create(compute: ComputeConfig, precision: str, divisible: bool) -> Backend:
+    device = torch.device(device_type(compute.device))
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    hosts = Group("nccl" if device.type == "cuda" else "gloo", patience(compute))
+    return FsdpBackend(device, precision, mesh_for(compute, hosts.count, divisible), hosts)

@@ -1,0 +1,219 @@
+"""torch-xla's SPMD: each host traces the whole model, and the compiler splits it over the mesh.
+
+Without a TPU it runs the same compiler and partitioner on virtual CPU devices.
+"""
+
+import functools
+import importlib
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from infra import accelerators
+from infra.accelerators import Accelerator
+from infra.backends.base import Backend, Tree, mesh_for, recompute_inside
+from infra.backends.flash import flash_kernel
+from infra.backends.hosts import Group, Hosts, launched_hosts, patience
+from infra.compute import ComputeConfig
+from infra.errors import UserError, import_extra
+from infra.mesh import AXES, Box, Mesh, Spec, Split
+
+torch_xla = import_extra("torch_xla", "tpu")
+runtime = importlib.import_module("torch_xla.runtime")
+spmd = importlib.import_module("torch_xla.distributed.spmd")
+_checkpoint = importlib.import_module("torch_xla.utils.checkpoint").checkpoint
+_native = torch_xla._XLAC  # Only this can make a tensor from shards without making it whole.
+
+_BATCH = ("data", "fsdp")
+
+
+class XlaBackend(Backend):
+    fixed_shapes = True
+    has_fused_optimizer = False
+
+    def __init__(
+        self, precision: str, mesh: Mesh, hosts: Hosts, named: Accelerator | None = None
+    ) -> None:
+        if precision == "fp16":
+            raise UserError("XLA does not train in fp16. Set the precision to bf16 or auto.")
+        self._on_tpu, self._named = runtime.device_type() == "TPU", named
+        super().__init__(torch_xla.device(), precision, mesh, hosts)
+        # Host by host, whatever the chips' own numbers, so that a host's rows are consecutive.
+        self._device_names = _native._xla_get_runtime_devices()
+        numbers = hosts.gather([int(name.rpartition(":")[2]) for name in self._device_names])
+        self._devices = spmd.Mesh([n for host in numbers for n in host], mesh.shape, AXES)
+        self._specs: Any = WeakIdKeyDictionary()
+        self._parameters: list[Tensor] = []
+        if self._on_tpu:
+            self.attention_kernel = flash_kernel(self._devices, (_BATCH, "model", None, None))
+
+    def _best_precision(self) -> str:
+        return "bf16" if self._on_tpu else "fp32"
+
+    @functools.cached_property
+    def accelerator(self) -> Accelerator:
+        if not self._on_tpu:
+            return super().accelerator
+        kind = importlib.import_module("torch_xla._internal.tpu").get_tpu_env
+        known = self._named or accelerators.find(kind()["ACCELERATOR_TYPE"])
+        return known or Accelerator("tpu", 0, 0.0, self.mesh.size)
+
+    def prepare(
+        self,
+        model: nn.Module,
+        blocks: Iterable[nn.Module],
+        recompute: bool,
+        splits: Mapping[str, Split] | None = None,
+        methods: Sequence[str] = (),
+    ) -> None:
+        blocks = list(blocks)
+        for prefix, module in model.named_modules():
+            split = (splits or {}).get(prefix)
+            for name, meta in list(module.named_parameters(recurse=False)):
+                spec = self.mesh.even(meta.shape, self.mesh.spec(meta.ndim, split))
+                parameter = nn.Parameter(self._allocate(meta.shape, spec), meta.requires_grad)
+                self._specs[parameter] = spec
+                module.register_parameter(name, parameter)
+            # Left alone, the compiler may split activations as the weights are, not by rows.
+            if self.mesh.size > 1 and (split or module in blocks):
+                last = "model" if split in ("outputs", "logits") else None
+                module.register_forward_hook(functools.partial(self._split_by_rows, last))
+        self._parameters = list(model.parameters())
+        if recompute:
+            recompute_inside(blocks, _recomputed)
+
+    def _split_by_rows(self, last: str | None, module: nn.Module, _: Any, x: Tensor) -> Tensor:
+        first = None if len(x) % self.num_replicas else _BATCH
+        spec = (first, *[None] * (x.ndim - 2), last)
+        return _Constrain.apply(x, self._devices.get_op_sharding(spec))
+
+    def _allocate(self, shape: Sequence[int], spec: Spec) -> Tensor:
+        part = torch.zeros([side.stop for side in self.mesh.box(shape, spec, 0)])
+        return self._assemble([part] * len(self._own_devices), shape, spec)
+
+    def _assemble(self, parts: list[Tensor], shape: Sequence[int], spec: tuple[Any, ...]) -> Tensor:
+        """A tensor of the whole mesh, from a part for each of this host's devices."""
+        sharding = self._devices.get_op_sharding(spec if any(spec) else ())
+        return _native._global_tensor_from_cpu_shards(parts, sharding, list(shape))
+
+    def zeros(self, shape: Sequence[int]) -> Tensor:
+        return self._allocate(shape, (None,) * len(shape))
+
+    def zeros_like(self, parameter: Tensor) -> Tensor:
+        tensor = self._allocate(parameter.shape, self._spec(parameter))
+        self._specs[tensor] = self._spec(parameter)
+        return tensor
+
+    def _spec(self, tensor: Tensor) -> Spec:
+        return self._specs.get(tensor, (None,) * tensor.ndim)
+
+    def boxes(self, tensor: Tensor) -> list[Box]:
+        return [self.mesh.box(tensor.shape, self._spec(tensor), n) for n in self._own_devices]
+
+    @torch.no_grad()
+    def fill(self, tensor: Tensor, read: Callable[[Box], Tensor]) -> None:
+        parts = [read(box).contiguous() for box in self.boxes(tensor)]
+        if any(self._spec(tensor)):
+            _native._load_local_shards(tensor, parts, self._device_names)
+        else:
+            tensor.copy_(self._assemble(parts, tensor.shape, ()))
+        self.active_at = time.monotonic()
+
+    def parts(self, tensor: Tensor) -> list[tuple[Sequence[int], Tensor]]:
+        if not any(self._spec(tensor)):
+            copy = self.fetch(tensor.detach())  # By every host, since it may take a collective.
+            return [([0] * tensor.ndim, copy)] if self.hosts.index == 0 else []
+        return [
+            ([side.start for side in shard.indices], shard.unpadded_data)
+            for shard in spmd.XLAShardedTensor(tensor).local_shards
+            if shard.replica_id == 0
+        ]
+
+    def put(self, batch: Tree) -> Tree:
+        return tree_map_only(Tensor, self._put, batch)
+
+    def _put(self, x: Tensor) -> Tensor:
+        """Scalars go to every device. Unlike with `to`, a 0 or a 1 is not compiled in."""
+        if x.ndim == 0 or self.num_replicas == 1:
+            return self._assemble([x.contiguous()] * len(self._own_devices), x.shape, ())
+        replicas = [device // self.mesh.model for device in self._own_devices]
+        rows = x.contiguous().chunk(len(set(replicas)))
+        parts = [rows[replica - replicas[0]] for replica in replicas]
+        shape = (len(rows[0]) * self.num_replicas, *x.shape[1:])
+        return self._assemble(parts, shape, (_BATCH, *[None] * (x.ndim - 1)))
+
+    def scalar(self, value: float) -> Tensor:
+        return self._put(torch.tensor(value, dtype=torch.float32))
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        # `cpu` on a split tensor compiles a program to join it, anew each time.
+        if _native._get_xla_sharding_spec(tensor).startswith("{devices"):
+            tensor = _Constrain.apply(tensor, self._devices.get_op_sharding(()))
+        return tensor.cpu()
+
+    def seed(self, seed: int) -> None:
+        torch_xla.manual_seed(seed)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+        for parameter in self._parameters:
+            if parameter.grad is not None and any(spec := self._spec(parameter)):
+                sharding = self._devices.get_op_sharding(spec)
+                _native._xla_annotate_custom_sharding(parameter.grad, sharding)
+
+    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        return torch.stack([each.square().sum() for each in gradients]).sum().sqrt()
+
+    def end_step(self) -> None:
+        torch_xla.sync()
+        super().end_step()
+
+
+class _Constrain(torch.autograd.Function):
+    """Tells the compiler how a tensor, and its gradient, are split."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, sharding: Any) -> Tensor:
+        context.sharding, x = sharding, x.clone()
+        _native._xla_annotate_custom_sharding(x, sharding)
+        return x
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _Constrain.forward(context, gradient, context.sharding), None
+
+
+def _recomputed(forward: Callable[..., Tensor], x: Tensor, *others: Any) -> Tensor:
+    if not torch.is_grad_enabled():
+        return forward(x, *others)
+    # torch-xla's checkpoint gives the weights no gradient unless an input wants one.
+    return _checkpoint(forward, x if x.requires_grad else x.detach().requires_grad_(), *others)
+
+
+def connect(compute: ComputeConfig) -> tuple[Hosts, int]:
+    """Start the runtime. Returns the hosts, and the number of devices that they have in all."""
+    os.environ.setdefault("CPU_NUM_DEVICES", str(compute.mesh.min_devices))
+    if not runtime.is_spmd():
+        runtime.use_spmd()
+    if runtime.process_count() < launched_hosts():
+        raise UserError(
+            f"{launched_hosts()} processes were started, but XLA sees {runtime.process_count()}. "
+            "Run one on each host of a TPU slice, or set compute.device to cpu or cuda."
+        )
+    hosts = Hosts()
+    if runtime.process_count() > 1:
+        importlib.import_module("torch_xla.distributed.xla_backend")  # Registers xla://.
+        hosts = Group("gloo", patience(compute), "env://" if launched_hosts() > 1 else "xla://")
+    return hosts, runtime.global_runtime_device_count()
+
+
+def create(compute: ComputeConfig, precision: str, divisible: bool) -> Backend:
+    hosts, num_devices = connect(compute)
+    mesh = mesh_for(compute, num_devices, divisible)
+    return XlaBackend(precision, mesh, hosts, compute.named_accelerator)

@@ -1,0 +1,1 @@
+"""Renting Cloud TPU VMs."""

@@ -1,0 +1,111 @@
+"""The folder in the bucket through which a flow and the hosts of one slice talk.
+
+| Object        | Written by | Holds                                               |
+| `code.tar.gz` | the flow   | the code and its pinned requirements                |
+| `order.json`  | the flow   | the job to run now                                  |
+| `lease`       | the flow   | something new at every beat, while the flow lives   |
+| `stop`        | anyone     | why the slice is no longer wanted                   |
+| `hosts/N`     | host N     | a line of JSON on its state, and the end of its log |
+| `usage.json`  | the flow   | the chip-hours, once the slice is given back        |
+
+Nobody compares their clock with another's: to be alive is to keep changing an object.
+"""
+
+import dataclasses
+import json
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
+
+from infra import storage
+
+StopReason = Literal["released", "reaped"]
+
+
+@dataclass(frozen=True)
+class Order:
+    id: str
+    """A host starts the job anew when this changes."""
+    job: str
+    output: str
+    fingerprint: str
+    """Of the code and the settings that the slice was rented with."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `report` in the startup script last said of a host."""
+
+    host: int
+    num_hosts: int
+    boot: int
+    started: int
+    time: float
+    offset: int
+    """Where `log` begins in the host's whole log."""
+    log: bytes
+    phase: Literal["setup", "idle", "running", "left", "killed", "broken"]
+    """The last three mean that the host is removing the slice."""
+    order: str | None = None
+    status: int | None = None
+    """How the process of that order ended."""
+
+    @property
+    def seconds(self) -> float:
+        """Since the host first booted."""
+        return self.time - self.started
+
+    def tail(self, num_lines: int = 40) -> str:
+        return "\n".join(self.log.decode(errors="replace").splitlines()[-num_lines:])
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    url: str
+
+    def put_code(self, archive: bytes) -> None:
+        storage.write_bytes(self._at("code.tar.gz"), archive)
+
+    def give(self, order: Order) -> None:
+        storage.write_json(self._at("order.json"), dataclasses.asdict(order))
+
+    def order(self) -> Order | None:
+        content = self._read("order.json")
+        return None if content is None else Order(**json.loads(content))
+
+    def renew_lease(self) -> None:
+        storage.write_bytes(self._at("lease"), uuid.uuid4().hex.encode())
+
+    def lease(self) -> bytes | None:
+        return self._read("lease")
+
+    def stop(self, reason: StopReason) -> None:
+        storage.write_bytes(self._at("stop"), reason.encode())
+
+    def stop_reason(self) -> str | None:
+        content = self._read("stop")
+        return None if content is None else content.decode()
+
+    def close(self, chip_hours: float) -> None:
+        """Once the slice is gone, only the logs and the usage are worth keeping."""
+        storage.write_json(self._at("usage.json"), {"chip_hours": chip_hours})
+        storage.remove(self._at("code.tar.gz"))
+
+    def reports(self) -> list[Report]:
+        hosts = sorted(int(n) for n in storage.list_names(self._at("hosts")) if n.isdigit())
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(self._report, hosts))
+
+    def _report(self, host: int) -> Report:
+        header, _, log = storage.read_bytes(self._at(f"hosts/{host}")).partition(b"\n")
+        return Report(host=host, log=log, **json.loads(header))
+
+    def _read(self, name: str) -> bytes | None:
+        try:
+            return storage.read_bytes(self._at(name))
+        except FileNotFoundError:
+            return None
+
+    def _at(self, name: str) -> str:
+        return storage.join(self.url, name)

@@ -1,0 +1,85 @@
+"""What a VM installs: the code that is running here, and the packages at their versions here."""
+
+import gzip
+import importlib.util
+import io
+import tarfile
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from infra.errors import UserError, missing_extra
+
+_PACKAGES = ("tasks", "models", "infra")
+_ONLY_FOR_FLOWS = {"mlflow", "prefect", "pydantic", "ray", "tensorboardX", "typer", "uvicorn"}
+_ALSO_NEEDED = ("gcsfs", "torch-xla")
+_XLA_EXTRAS = ("tpu", "pallas")  # libtpu, and JAX for the flash attention kernel.
+
+
+def archive() -> bytes:
+    """A tar.gz of the packages and `requirements.txt`. The same code gives the same bytes."""
+    files = {"requirements.txt": "".join(f"{pin}\n" for pin in requirements()).encode()}
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        assert spec is not None and spec.origin is not None
+        folder = Path(spec.origin).parent
+        for file in folder.rglob("*"):
+            path = file.relative_to(folder.parent)
+            if file.is_file() and not any(p.startswith((".", "__pycache__")) for p in path.parts):
+                files[path.as_posix()] = file.read_bytes()
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, content in sorted(files.items()):
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return gzip.compress(buffer.getvalue(), mtime=0)
+
+
+def requirements() -> list[str]:
+    """`name==version` for everything that a job may import, and for what that needs in turn."""
+    if missing := [name for name in _ALSO_NEEDED if _version(name) is None]:
+        raise missing_extra(missing[0], "tpu")
+    own = [each for each in _needs("tessera-dalle") if each.name not in _ONLY_FOR_FLOWS]
+    waiting = own + [Requirement(name) for name in _ALSO_NEEDED]
+    pins: dict[str, str] = {}
+    seen = set()
+    while waiting:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        if version := _version(name):
+            pins[name] = version
+            for extra in {"", *requirement.extras}:
+                if (name, extra) not in seen:
+                    seen.add((name, extra))
+                    waiting += _needs(name, extra)
+    _check_pair(pins["torch"], pins["torch-xla"])
+    for extra in _XLA_EXTRAS:
+        for requirement in _needs("torch-xla", extra):
+            exact = [each.version for each in requirement.specifier if each.operator == "=="]
+            if exact:
+                pins[canonicalize_name(requirement.name)] = exact[0]
+    return [f"{name}=={version}" for name, version in sorted(pins.items())]
+
+
+def _version(name: str) -> str | None:
+    """Without a local part such as +cpu, which the default index does not carry."""
+    try:
+        return metadata.version(name).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _needs(name: str, extra: str = "") -> list[Requirement]:
+    declared = map(Requirement, metadata.requires(name) or [])
+    return [r for r in declared if r.marker is None or r.marker.evaluate({"extra": extra})]
+
+
+def _check_pair(torch: str, xla: str) -> None:
+    if torch.split(".")[:2] != xla.split(".")[:2]:
+        raise UserError(
+            f"The VMs get the versions installed here, but torch-xla {xla} does not work with "
+            f"torch {torch}. In Tessera's folder, run: make install EXTRAS=tpu"
+        )

@@ -1,0 +1,50 @@
+"""Sorting Google's errors into those that pass and those that the user must act on."""
+
+from infra.errors import UserError
+
+_SETUP_PAGE = "See docs/tpu.md."
+_NO_CAPACITY = ("capacity", "stockout", "not enough resources", "insufficient resources")
+_RATE_LIMITS = ("per minute", "per second", "rate limit")
+
+
+class UnavailableError(Exception):
+    """The API gave no answer that can be acted on. The call may yet have taken effect."""
+
+
+class NoCapacityError(Exception):
+    """The zone cannot supply the slice now."""
+
+
+def explain(code: str, message: str, project: str) -> Exception:
+    """The error to raise for a status code, such as PERMISSION_DENIED, and Google's message."""
+    said, text = f"Google Cloud says: {message}\n", message.lower()
+    if "in_use_addresses" in text:
+        return UserError(
+            f"{said}Each host takes an external address. Raise that quota, or set up Cloud NAT "
+            f"and set compute.tpu.external_ips=false. {_SETUP_PAGE}"
+        )
+    if code == "RESOURCE_EXHAUSTED" and any(words in text for words in _RATE_LIMITS):
+        return UnavailableError(message)
+    if code == "RESOURCE_EXHAUSTED" and ("quota" in text or "limit" in text):
+        return UserError(
+            f"{said}Ask for more under IAM & Admin > Quotas in the console of {project}, or choose "
+            "a smaller compute.tpu.type or another zone. Spot and on-demand quotas are separate, "
+            f"and a request holds quota until it is deleted: `tessera tpu list --project {project}`"
+            " shows Tessera's."
+        )
+    if any(words in text for words in _NO_CAPACITY):
+        return NoCapacityError(message)
+    if code == "UNAUTHENTICATED":
+        return UserError(f"{said}Sign in with `gcloud auth application-default login`.")
+    if code == "PERMISSION_DENIED" and ("has not been used" in text or "disabled" in text):
+        return UserError(
+            f"{said}Run `gcloud services enable tpu.googleapis.com --project {project}`."
+        )
+    if code == "PERMISSION_DENIED":
+        return UserError(
+            f"{said}Your account needs roles/tpu.admin on {project}, and "
+            f"roles/iam.serviceAccountUser on the VMs' service account. {_SETUP_PAGE}"
+        )
+    if code in ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "OUT_OF_RANGE"):
+        return UserError(f"{said}Check the settings under compute.tpu. {_SETUP_PAGE}")
+    return UnavailableError(message)

@@ -1,0 +1,122 @@
+"""One slice, from asking for it or finding it to giving it back."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+
+from infra.errors import InterruptedRunError, UserError
+from infra.manifest import digest
+from infra.tpu import payload
+from infra.tpu.api import DEAD, Slice, TpuApi, patiently
+from infra.tpu.config import TpuConfig
+from infra.tpu.environment import timing
+from infra.tpu.mailbox import Mailbox, Report
+from infra.tpu.request import build_request, rental_folder, slice_id_for
+
+_BEATS_TO_NOTICE_A_FLOW = 3
+
+
+class Rental:
+    """Nothing is rented until `request`. From then on, `release` must be called."""
+
+    def __init__(self, config: TpuConfig, root: str, name: str) -> None:
+        self._config, self._root, self._name = config, root, name
+        self._api = TpuApi(str(config.project))
+        self.slice_id = slice_id_for(root, name)
+        self._resource = f"{config.parent}/queuedResources/{self.slice_id}"
+        self._code = payload.archive()
+        kind = [config.accelerator_type, config.runtime_version, config.capacity]
+        self.fingerprint = digest([self._code.hex(), kind, config.service_account])
+        self.id = uuid.uuid4()
+        self._active_since: float | None = None
+        self._released = threading.Event()
+        self._is_ours = False
+
+    @property
+    def mailbox(self) -> Mailbox:
+        return Mailbox(rental_folder(self._root, self.id.hex))
+
+    @property
+    def seconds(self) -> float:
+        """For which the slice has been running, and so paid for."""
+        return 0.0 if self._active_since is None else time.monotonic() - self._active_since
+
+    def adopt(self) -> bool:
+        """Take over the slice that a killed flow left, or delete it if it is of no use."""
+        found = patiently(lambda: self._api.get(self._resource))
+        if found is None:
+            return False
+        theirs = Mailbox(rental_folder(self._root, found.rental))
+        lease = theirs.lease()
+        time.sleep(_BEATS_TO_NOTICE_A_FLOW * timing().beat)
+        if theirs.lease() != lease:
+            raise UserError(
+                f"Another run of {self._name} is using the slice {self.slice_id}. Wait for it, "
+                "cancel it, or give this run another --name."
+            )
+        order = theirs.order()
+        is_usable = found.state not in DEAD and not theirs.stop_reason()
+        if is_usable and order and order.fingerprint == self.fingerprint:
+            self.id = uuid.UUID(found.rental)
+            self._hold()
+            return True
+        theirs.stop("released")
+        if not self._api.delete(self._resource, found.rental):
+            raise InterruptedRunError(self.undeleted())
+        return False
+
+    def request(self, max_seconds: float) -> None:
+        self.mailbox.put_code(self._code)
+        self._hold()  # First, since a request that times out may have been granted.
+        request = build_request(self._config, self._root, self._name, self.id, max_seconds)
+        patiently(lambda: self._api.create(request))
+
+    def look(self) -> tuple[Slice | None, list[Report]]:
+        """The slice unless it is gone, and then what its hosts last said."""
+        found = self._api.get(self._resource, self.id.hex)
+        reports = self.mailbox.reports()
+        if reports or (found and found.state == "ACTIVE"):
+            booted = time.monotonic() - max((each.seconds for each in reports), default=0)
+            self._active_since = min(booted, self._active_since or booted)
+        return found, reports
+
+    def release(self, patient: bool) -> bool:
+        """Delete the slice, and say whether it is gone. If `patient`, a job may first save.
+
+        Whatever happens here, hosts that see the stop marker remove the slice themselves.
+        """
+        if not self._is_ours:
+            return True
+        try:
+            with contextlib.suppress(Exception):  # Deleting matters more.
+                if not self.mailbox.stop_reason():
+                    self.mailbox.stop("released")
+                give_up = time.monotonic() + timing().grace
+                while patient and time.monotonic() < give_up and _is_working(*self.look()):
+                    time.sleep(timing().beat)
+        finally:
+            self._released.set()
+            gone = self._api.delete(self._resource, self.id.hex)
+        return gone
+
+    def undeleted(self) -> str:
+        return (
+            f"The slice {self.slice_id} could not be deleted yet. It has been told to remove "
+            f"itself. To make sure, run: tessera tpu reap --project {self._config.project}"
+        )
+
+    def _hold(self) -> None:
+        self._is_ours = True
+        threading.Thread(target=self._renew, name="lease", daemon=True).start()
+
+    def _renew(self) -> None:
+        while not self._released.is_set():
+            with contextlib.suppress(Exception):  # The next beat tries again.
+                self.mailbox.renew_lease()
+            self._released.wait(timing().beat)
+
+
+def _is_working(found: Slice | None, reports: Sequence[Report]) -> bool:
+    return bool(found and found.state == "ACTIVE" and any(r.phase == "running" for r in reports))

@@ -1,0 +1,112 @@
+"""`python -m tasks.jobs.ray_group JOB_URL` runs a job on a group of workers, through Ray Train.
+
+It is a process of its own, so that Ray takes the group down when it goes, however it goes.
+"""
+
+import logging
+import math
+import signal
+import sys
+import threading
+from typing import Any
+
+from pyarrow.fs import FSSpecHandler, PyFileSystem
+
+from infra import storage
+from infra.compute import ComputeConfig
+from infra.errors import UserError
+from infra.progress import console
+from infra.ray_runtime import ray_session
+from tasks.jobs import endings
+from tasks.jobs.endings import Ending
+from tasks.jobs.job import Job
+from tasks.jobs.journal import STOP
+
+
+def main(url: str) -> None:
+    job, stopping = Job.read(url), threading.Event()
+
+    def stop(*_: Any) -> None:
+        stopping.set()
+        storage.write_bytes(job.url(STOP), b"")
+
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        with ray_session() as ray:
+            _run(job, url, _scaling(job.compute, ray.nodes()), stopping)
+    except UserError as error:
+        Ending("refused", str(error)).write(job)
+
+
+def _run(job: Job, url: str, scaling: dict[str, Any], stopping: threading.Event) -> None:
+    """Ray Train's own retries would also repeat a user's mistake, so they are made here."""
+    most = job.compute.max_restarts
+    for restart in range(most + 1):
+        if stopping.is_set() or (error := _fit(job, url, scaling)) is None:
+            return
+        found = endings.read(job)
+        if any(each.outcome in ("refused", "failed", "stopped") for each in found):
+            return
+        why = endings.diagnosis(found) or f"Ray says: {error}"
+        if restart == most or stopping.is_set():
+            if not found:
+                Ending("lost", why).write(job)
+            return
+        console.print(f"{why}\nRestarting from the last checkpoint ({restart + 1} of {most}).")
+        endings.clear(job)
+
+
+def _scaling(compute: ComputeConfig, nodes: list[dict[str, Any]]) -> dict[str, Any]:
+    resources = [node["Resources"] for node in nodes if node["Alive"]]
+    cores = [int(each["CPU"]) for each in resources if each.get("CPU")]
+    num_gpus = int(sum(each.get("GPU", 0) for each in resources))
+    if not cores:
+        raise UserError("The Ray cluster has no worker nodes. Start those that are to train.")
+    count = compute.num_processes(num_gpus, sum(cores), len(cores))
+    if compute.uses_gpus(num_gpus):
+        return {"num_workers": count, "use_gpu": True}
+    share = max(n for n in range(1, max(cores) + 1) if sum(c // n for c in cores) >= count)
+    return {"num_workers": count, "resources_per_worker": {"CPU": share}}
+
+
+def _fit(job: Job, url: str, scaling: dict[str, Any]) -> str | None:
+    """One attempt. Returns what Ray has to say if it did not end well."""
+    from ray import train
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    from infra.backends.hosts import patience
+
+    logging.getLogger("ray.train").setLevel(logging.ERROR)
+    storage.remove(job.url("ray"))  # Ray Train would take it for a run to continue.
+    fs, path = storage.filesystem(job.url("ray"))
+    # Ray tries for about a minute at a time to find room for the group.
+    waits = math.ceil(job.compute.stall_minutes)
+    trainer = TorchTrainer(
+        _work,
+        train_loop_config={"url": url},
+        torch_config=TorchConfig(timeout_s=int(patience(job.compute).total_seconds())),
+        scaling_config=train.ScalingConfig(**scaling),
+        run_config=train.RunConfig(
+            name="group",
+            storage_path=path,
+            storage_filesystem=None if storage.is_local(url) else PyFileSystem(FSSpecHandler(fs)),
+            failure_config=train.FailureConfig(controller_failure_limit=waits),
+        ),
+    )
+    try:
+        trainer.fit()
+    except train.TrainingFailedError as error:
+        return " ".join(str(error).split())[:600]
+    return None
+
+
+def _work(config: dict[str, str]) -> None:
+    from tasks.jobs.host import attempt
+
+    ending = attempt(config["url"], threading.Event())
+    if ending.outcome not in ("finished", "stopped"):
+        raise RuntimeError(ending.message)  # Ray then ends the workers that wait for this one.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,43 @@
+"""The hosts' logs, put together from their reports and passed on to Prefect and MLflow."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+from infra.tpu.environment import timing
+from infra.tpu.mailbox import Report
+from infra.tracking import Run
+from tasks.reporting import log, say
+
+_MOST_BYTES = 4 * 2**20  # Of each host's log, from its end.
+_BEATS_BETWEEN_UPLOADS = 6
+
+
+class HostLogs:
+    def __init__(self, run: Run, rental: str) -> None:
+        self._run, self._rental = run, rental
+        self._logs: dict[int, bytes] = {}
+        self._read: dict[int, int] = {}
+        self._unsent: set[int] = set()
+        self._sent_at = time.monotonic()
+
+    def add(self, reports: Sequence[Report]) -> None:
+        for report in reports:
+            host, skip = report.host, self._read.get(report.host, 0) - report.offset
+            whole_lines = report.log[: report.log.rfind(b"\n") + 1]
+            if new := whole_lines[max(0, skip) :]:
+                self._read[host] = report.offset + len(whole_lines)
+                new = f"({-skip} bytes went by too fast.)\n".encode() * (skip < 0) + new
+                self._logs[host] = (self._logs.get(host, b"") + new)[-_MOST_BYTES:]
+                self._unsent.add(host)
+                # The others mostly repeat the first, which is enough for the terminal.
+                (log if host else say)(f"Host {host}: {new.decode(errors='replace').rstrip()}")
+        if time.monotonic() > self._sent_at + _BEATS_BETWEEN_UPLOADS * timing().beat:
+            self.send()
+
+    def send(self) -> None:
+        self._sent_at = time.monotonic()
+        with contextlib.suppress(Exception):  # MLflow may be down. They stay unsent until it is up.
+            for host in sorted(self._unsent):
+                self._run.file("hosts", f"{self._rental[:8]}-{host}.log", self._logs[host])
+                self._unsent.remove(host)

@@ -1,0 +1,103 @@
+"""What the tests do on a mesh. `python -m tests.devices.scenes DEVICE FOLDER` does it on one host.
+
+It reads a JSON list of [scene, mesh, options] from the folder, and leaves a result for each.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from infra.backends import create_backend
+from infra.compute import ComputeConfig
+from infra.mesh import MeshConfig
+from models.config import SamplingConfig
+from models.sampling import Sampler
+from tasks.training.loop import StoppedError
+from tests.models.tiny import examples
+from tests.training import toy
+
+
+def held_bytes(tensors, backend):
+    """On this host's first device, by asking torch and not the backend."""
+    total = 0
+    for tensor in tensors:
+        if backend.fixed_shapes:
+            from torch_xla.distributed.spmd import XLAShardedTensor
+
+            with contextlib.suppress(RuntimeError):  # Never split, so it has no shards.
+                tensor = XLAShardedTensor(tensor).local_shards[0].data
+        elif hasattr(tensor, "to_local"):
+            tensor = tensor.to_local()
+        total += tensor.numel() * tensor.element_size()
+    return total
+
+
+def compilations():
+    from torch_xla.debug import metrics
+
+    return metrics.metric_data("CompileTime")[0]
+
+
+def draw(model, backend, lengths=(2, 5, 0, 3), seed=0):
+    sampler = Sampler(model, 6 if backend.fixed_shapes else None, backend.end_step, backend.fetch)
+    draws = [(seed, index) for index in range(len(lengths))]
+    return sampler.images(examples(lengths), draws, SamplingConfig(top_k=20, top_p=0.9)).tolist()
+
+
+def train(folder, backend, stop_after=None, sample=False, **options):
+    """Only the last host is asked to stop."""
+    asked = stop_after and backend.hosts.index == backend.hosts.count - 1
+    try:
+        stop = toy.after(stop_after) if asked else lambda: False
+        state = toy.train(folder, backend=backend, should_stop=stop, **options)
+    except StoppedError as error:
+        return {"stopped": str(error)}
+    return {
+        "losses": toy.losses(state),
+        "held_out": state.record.curves[-1]["held_out_loss"],
+        "skipped": state.record.num_skipped,
+        "weights": held_bytes(state.weights().values(), backend),
+        "optimizer": held_bytes(state.other_tensors().values(), backend),
+        "rows": list(backend.own_rows(range(8))),
+        "codes": draw(state.model, backend) if sample else None,
+    }
+
+
+def settle(folder, backend):
+    """XLA's count of compilations after each step, and after each of three drawings."""
+    from torch_xla.debug import metrics
+
+    steps = []
+    options = {"steps": 16, "eval_every": 4, "checkpoint_every": 4, "log_every": 2}
+    options |= {"warmup_steps": 3, "microbatch_size": 2, "activation_checkpointing": True}
+
+    def count():
+        steps.append(compilations())
+        return False
+
+    state = toy.train(folder, backend=backend, should_stop=count, dropout=0.1, **options)
+    drawings = []
+    for seed, lengths in enumerate([(2, 5, 0, 3), (1, 1, 6, 4), (3, 0, 2, 2)]):
+        draw(state.model, backend, lengths, seed)
+        drawings.append(compilations())
+    fallbacks = metrics.executed_fallback_ops()
+    torch.unique(torch.ones(3).to(backend.device))
+    control = metrics.executed_fallback_ops()
+    return {"steps": steps, "drawings": drawings, "fallbacks": fallbacks, "control": control}
+
+
+def main(device, folder):
+    for name, (scene, mesh, options) in json.loads((folder / "scenes.json").read_text()).items():
+        compute = ComputeConfig(device=device, mesh=MeshConfig(*mesh))
+        precision, divisible = options.get("precision", "auto"), not options.get("vae")
+        backend = create_backend(compute, precision, divisible)
+        result = globals()[scene](folder / options.pop("folder", name), backend, **options)
+        (folder / f"{name}-{os.environ['RANK']}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,72 @@
+"""FSDP2 and tensor parallelism on four processes, over gloo."""
+
+import pytest
+
+from infra.manifest import Manifest
+from models.weights import StoredTensors
+from tasks.bundles import locator
+from tests.devices.support import assert_follows_one_device, assert_split_as_planned, play
+from tests.training import toy
+
+RUNS = {
+    "data": ("train", (4, 1, 1), {}),
+    "fsdp": ("train", (1, 4, 1), {"sample": True}),
+    "data_fsdp": ("train", (2, 2, 1), {"microbatch_size": 1, "poisoned": [3]}),
+    "data_model": ("train", (2, 1, 2), {"sample": True}),
+    "fsdp_model": ("train", (1, 2, 2), {"activation_checkpointing": True, "sample": True}),
+    "adafactor": ("train", (1, 2, 2), {"optimizer": "adafactor"}),
+    "muon": ("train", (1, 2, 2), {"optimizer": "muon"}),
+    "vae": ("train", (1, 2, 2), {"vae": True}),  # Its 3 and 6 channels split unevenly.
+    "vae_adafactor": ("train", (1, 4, 1), {"vae": True, "optimizer": "adafactor"}),
+}
+SCRIPT = RUNS | {
+    "stopped": ("train", (1, 2, 2), {"folder": "moved", "stop_after": 4}),
+    "moved": ("train", (4, 1, 1), {"sample": True}),
+    "left": ("train", (1, 2, 2), {"stop_after": 7, "checkpoint_every": 5}),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("gloo")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    return play("cpu", 4, folder, SCRIPT)
+
+
+@pytest.mark.parametrize("name", [*RUNS, "moved"])
+def test_every_host_follows_one_device(results, name):
+    assert_follows_one_device(results[name], SCRIPT[name][2])
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if "vae" not in name])
+def test_weights_and_state_are_split_as_planned(results, name):
+    assert_split_as_planned(results[name], *RUNS[name][1:])
+
+
+def test_each_host_loads_only_its_rows(results):
+    assert [each["rows"] for each in results["fsdp"]] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert [each["rows"][0] for each in results["fsdp_model"]] == [0, 0, 4, 4]
+
+
+def test_all_stop_when_one_is_asked_to(results):
+    assert results["stopped"] == [{"stopped": "Stopped at step 4, with a checkpoint."}] * 4
+
+
+def test_each_host_stores_its_piece_and_copies_are_stored_once(results, folder):
+    for name, num_pieces in {"fsdp_model": 4, "data_fsdp": 2, "data": 1}.items():
+        files = Manifest.load(str(folder / name / "step-000000010")).files
+        assert sum(each.startswith("transformer-") for each in files) == num_pieces
+        stored = StoredTensors("transformer", locator(files))
+        assert stored.read("layers.0.mlp.out.weight", (32, 128)).count_nonzero() == 32 * 128
+
+
+def test_one_device_goes_on_from_a_mesh_past_a_damaged_piece(results, folder, tmp_path, caplog):
+    (piece,) = folder.glob("left/step-*7/optimizer-00003-*")
+    piece.write_bytes(piece.read_bytes()[:-1] + b"?")
+    losses = toy.losses(toy.train(folder / "left"))
+    assert piece.name in caplog.text
+    assert losses[:5] == results["fsdp_model"][0]["losses"][:5]
+    assert losses == pytest.approx(toy.losses(toy.train(tmp_path)), abs=1e-4)

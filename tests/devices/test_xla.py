@@ -1,0 +1,56 @@
+"""The real XLA compiler and partitioner, on four virtual CPU devices."""
+
+import pytest
+
+from tests.devices.support import (
+    alone,
+    assert_follows_one_device,
+    assert_split_as_planned,
+    needs_xla,
+    play,
+)
+
+pytestmark = needs_xla
+
+RUNS = {
+    "fsdp": ("train", (1, 4, 1), {}),
+    "fsdp_model": ("train", (1, 2, 2), {"sample": True, "poisoned": [3]}),
+    "adafactor": ("train", (1, 2, 2), {"optimizer": "adafactor"}),
+    "vae": ("train", (1, 2, 2), {"vae": True, "activation_checkpointing": True}),
+}
+SCRIPT = RUNS | {
+    "stopped": ("train", (1, 2, 2), {"folder": "moved", "stop_after": 4}),
+    "moved": ("train", (4, 1, 1), {"sample": True}),
+    "bf16": ("train", (1, 2, 2), {"precision": "bf16", "optimizer": "muon"}),
+    "settle": ("settle", (1, 2, 2), {}),
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return play("xla", 1, tmp_path_factory.mktemp("xla"), SCRIPT)
+
+
+@pytest.mark.parametrize("name", [*RUNS, "moved"])
+def test_a_mesh_follows_one_device(results, name):
+    assert_follows_one_device(results[name], SCRIPT[name][2])
+
+
+@pytest.mark.parametrize("name", ["fsdp", "fsdp_model", "adafactor", "moved"])
+def test_weights_and_state_are_split_as_planned(results, name):
+    assert_split_as_planned(results[name], *SCRIPT[name][1:], xla=True)
+
+
+def test_bfloat16_follows_float32(results):
+    found, wanted = results["bf16"][0]["losses"], alone({"optimizer": "muon"})["losses"]
+    assert found == pytest.approx(wanted, abs=0.03)
+    assert found != pytest.approx(wanted, abs=1e-4)
+
+
+def test_compiling_stops_after_warm_up_and_nothing_falls_back(results):
+    (found,) = results["settle"]
+    assert found["steps"][0] < found["steps"][4]  # By then it has evaluated and saved once.
+    assert set(found["steps"][4:]) == {found["steps"][4]}
+    assert set(found["drawings"]) == {found["drawings"][0]}
+    assert found["fallbacks"] == []
+    assert found["control"]
