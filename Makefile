@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
 
-.PHONY: install demo test lint interop constraints
+.PHONY: install demo test lint interop check-12b check-tpu-install constraints
 
 install: .venv/installed
 ifdef EXTRAS
@@ -24,6 +24,12 @@ lint: .venv/installed-dev
 
 interop: .venv/installed-dev
 	tests/interop/run
+
+check-12b: .venv/installed-dev
+	$(BIN)/python -m benchmarks.compilation 12b
+
+check-tpu-install: .venv/installed-dev
+	$(BIN)/pytest tests/tpu/check_install.py
 
 # Pins what pyproject.toml has gained, for every platform, and keeps the other pins.
 constraints: $(BIN)/uv

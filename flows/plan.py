@@ -61,20 +61,25 @@ class Plan:
         mesh = expected_mesh(compute)
         return cls(run, device or accelerators.cpu(local_memory_bytes(), mesh.size), mesh)
 
+    def transformer(self) -> Transformer:
+        """On the meta device."""
+        run = self.run
+        image = {"size": run.data.image_size, "channels": run.data.channels}
+        shape = vocabulary_for(run.vae.model, image, run.dalle, run.dalle.text.vocab_size)
+        with torch.device("meta"):
+            return Transformer(run.dalle.model, Vocabulary(**shape))
+
     @functools.cached_property
     def models(self) -> dict[str, Fit]:
         """The text's vocabulary and length are taken at their limits, since no data are read."""
         run, data, fits = self.run, self.run.data, {}
         check_meshes(self.mesh, run.vae, run.dalle, "train_dalle" in run.stages())
-        image = {"size": data.image_size, "channels": data.channels}
-        shape = vocabulary_for(run.vae.model, image, run.dalle, run.dalle.text.vocab_size)
         with torch.device("meta"):
             vae = Cost(Vae(run.vae.model, data.channels), data.image_size)
-            transformer = Transformer(run.dalle.model, Vocabulary(**shape))
         if not run.vae.reuse or "train_dalle" not in run.stages():
             fits["vae"] = self._fit(vae, run.vae.train, self.mesh.without_model_axis())
         if "train_dalle" in run.stages():
-            cost = Cost(transformer, run.dalle.text.max_tokens)
+            cost = Cost(self.transformer(), run.dalle.text.max_tokens)
             fits["dalle"] = self._fit(cost, run.dalle.train, self.mesh)
         return fits
 

@@ -37,7 +37,7 @@ Temperature = Annotated[float | None, typer.Option(help="Below 1 is less varied.
 TopK = Annotated[int | None, typer.Option(help="Draw among this many tokens.")]
 TopP = Annotated[float | None, typer.Option(help="Draw among this much probability.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Pictures taken at once.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or xla.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="For the pictures.")]
 OptionalOut = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Also write a listing and a sheet here.")

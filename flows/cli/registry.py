@@ -45,7 +45,7 @@ def export(
 def playground(
     model: ModelArgument,
     port: Annotated[int, typer.Option(min=1, max=65535, help="On this machine alone.")] = 7860,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or xla.")] = "auto",
 ) -> None:
     """Try a model in the browser, until Ctrl-C."""
     from infra.errors import missing_extra

@@ -185,7 +185,7 @@ class _Constrain(torch.autograd.Function):
         return x
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _Constrain.forward(context, gradient, context.sharding), None
 
 

@@ -1,7 +1,8 @@
 """Where Google's services are, and how long they are waited for.
 
 Two variables exist for running against a fake. `TESSERA_TPU_EMULATOR` is a URL that stands in
-for every service but storage, and needs no credentials. `TESSERA_TPU_TIMING` is JSON that overrides `Timing`.
+for every service but storage, and needs no credentials. `TESSERA_TPU_TIMING` is JSON that
+overrides `Timing`.
 """
 
 import json

@@ -14,6 +14,7 @@ from PIL import Image
 
 from infra import storage
 from infra.images import encode_png
+from infra.tpu.environment import timing
 from tasks.jobs.job import Job
 
 HEARTBEAT, CURVES, PICTURES, STOP = "heartbeat.json", "curves.json", "pictures", "stop"
@@ -57,8 +58,7 @@ class StoredJournal(Journal):
         self._write()
 
     def _beat(self) -> None:
-        # Object stores limit how often one object may be rewritten.
-        seconds = 1 if storage.is_local(self._job.root) else 10
+        seconds = 1 if storage.is_local(self._job.root) else timing().beat
         self._write()
         while not self._closing.wait(seconds):
             self._write()

@@ -3,6 +3,7 @@
 It is a process of its own, so that Ray takes the group down when it goes, however it goes.
 """
 
+import importlib
 import logging
 import math
 import signal
@@ -71,11 +72,11 @@ def _scaling(compute: ComputeConfig, nodes: list[dict[str, Any]]) -> dict[str, A
 
 def _fit(job: Job, url: str, scaling: dict[str, Any]) -> str | None:
     """One attempt. Returns what Ray has to say if it did not end well."""
-    from ray import train
     from ray.train.torch import TorchConfig, TorchTrainer
 
     from infra.backends.hosts import patience
 
+    train = importlib.import_module("ray.train")  # It chooses its classes when it is imported.
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     storage.remove(job.url("ray"))  # Ray Train would take it for a run to continue.
     fs, path = storage.filesystem(job.url("ray"))

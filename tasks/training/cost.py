@@ -68,7 +68,7 @@ class Cost:
         model = self.model
         if isinstance(model, Vae):
             return 6 * sum(conv.weight.numel() * area for _, conv, area in self._convs(model))
-        heads = _count(model.image_head) * model.vocabulary.num_cells
+        heads: float = _count(model.image_head) * model.vocabulary.num_cells
         heads += _count(model.text_head) * (self.size + 1)
         attention = 2 * model.config.num_layers * model.config.width * self.tokens**2
         return 6 * (_count(model.layers) * self.tokens + heads + attention)

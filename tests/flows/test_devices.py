@@ -62,9 +62,9 @@ def cluster():
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": uuid.uuid4().hex} | LOOPBACK
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Or it asks the cloud.
-        options = {"env": os.environ | variables | {"HOME": home}, "cwd": home}
+        options = {"env": os.environ | variables | {"HOME": home, "RAY_TMPDIR": home}, "cwd": home}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-P", script, home], **options, **pipes) as nodes:
+        with subprocess.Popen([sys.executable, "-P", script], **options, **pipes) as nodes:
             found = json.loads(nodes.stdout.readline())
             yield variables | {"RAY_ADDRESS": found["address"]}, psutil.Process(found["second"])
 

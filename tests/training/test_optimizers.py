@@ -2,7 +2,7 @@ import torch
 
 from infra.backends import Backend
 from tasks.training.config import TrainConfig
-from tasks.training.optimizers import Muon
+from tasks.training.optimizers import Adafactor, Muon
 from tasks.training.state import TrainState
 from tasks.training.step import train_step
 from tests.models.tiny import randomised, transformer
@@ -47,3 +47,21 @@ def test_muon_equals_torchs_and_a_skipped_step_changes_nothing():
             theirs.step()
     for name, copy in copies.items():  # torch iterates in bfloat16.
         assert (parameters[name] - copy).norm() < 0.03 * (before[name] - copy).norm()
+
+
+def test_adafactor_equals_torchs_keeps_little_and_can_skip():
+    parameters = dict(transformer().named_parameters())
+    copies = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+    ours = Adafactor(parameters, TrainConfig(weight_decay=0), Backend.on("cpu"))
+    theirs = torch.optim.Adafactor(copies.values(), 0.01)
+    generator = torch.Generator().manual_seed(0)
+    for skip in (0.0, 1.0, 0.0, 0.0):
+        for name, parameter in parameters.items():
+            copies[name].grad = torch.randn(parameter.shape, generator=generator)
+            parameter.grad = copies[name].grad * (torch.nan if skip else 2)
+        ours.step(0.01, torch.tensor(torch.nan if skip else 2.0), torch.tensor(skip))
+        if not skip:
+            theirs.step()
+    torch.testing.assert_close(parameters, copies, atol=1e-6, rtol=0)
+    sizes = [sum(each.numel() for each in group.values()) for group in (ours.state, parameters)]
+    assert sizes[0] < 0.06 * sizes[1]

@@ -109,9 +109,8 @@ class OwnSlice(Target):
 
     def run(self, job: Job, poll: Callable[[], None]) -> str:
         endings.clear(job)
-        say(
-            f"Run this on every host of the slice:\n  python -m tasks.jobs {shlex.quote(job.write())}"
-        )
+        url = shlex.quote(job.write())
+        say(f"Run this on every host of the slice:\n  python -m tasks.jobs {url}")
         try:
             while not Manifest.find(job.output):
                 endings.raise_if_final(endings.read(job))

@@ -1,0 +1,49 @@
+import json
+import uuid
+
+import pytest
+
+from infra import storage, tracking
+from tests.buckets import empty_bucket
+from tests.flows.conftest import pictures  # noqa: F401
+from tests.flows.support import survivors
+from tests.tpu.cloud import Cloud
+from tests.tpu.support import TIMING, Bench
+
+
+@pytest.fixture(scope="package")
+def bucket():
+    with empty_bucket("gs") as url:
+        yield url
+
+
+@pytest.fixture
+def cloud(bucket, tmp_path, monkeypatch):
+    """Whatever a test does, it must leave no slice and no process."""
+    cloud, mark = Cloud(tmp_path / "machines"), f"MARK_{uuid.uuid4().hex}"
+    monkeypatch.setenv("TESSERA_TPU_EMULATOR", cloud.url)
+    monkeypatch.setenv("TESSERA_TPU_TIMING", json.dumps(TIMING))
+    monkeypatch.setenv(mark, "1")
+    yield cloud
+    left = list(cloud.resources)
+    cloud.close()
+    assert (left, survivors(mark)) == ([], [])
+
+
+@pytest.fixture(scope="package")
+def shards(bucket, pictures):  # noqa: F811
+    from tasks.data.config import DataConfig
+    from tasks.data.reading import map_here
+    from tasks.data.sharding import shard_dataset
+    from tasks.data.shards import ShardSet
+
+    config = DataConfig(str(pictures), image_size=16, eval_fraction=0.2, shard_size=20)
+    return ShardSet(shard_dataset(config, storage.join(bucket, "data"), mapper=map_here)[0])
+
+
+@pytest.fixture
+def bench(cloud, bucket, shards):
+    # What a user typed reaches the startup script through the storage's name.
+    root = f"{bucket}/it's $(touch hacked) {uuid.uuid4().hex[:8]}"
+    with tracking.open_run("tpu", uuid.uuid4().hex, {}) as run:
+        yield Bench(root, shards, run)
