@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import uuid
@@ -135,9 +136,10 @@ class Plan:
             choices = [(each, size) for each in (device, *accelerators.gpus())]
             gpu = accelerators.named("h100") if device.name == "cpu" else device
             choices += [(gpu, 2**n) for n in range(_MOST_GPUS.bit_length())]
-        for each, count in choices:
-            if count >= size and count % model == 0:
-                mesh = Mesh(1, count // model, model)
+        widths = [model] + [ways for ways in (2, 4, 8) if ways > model]
+        for (each, count), ways in itertools.product(choices, widths):
+            if count >= size and count % ways == 0:
+                mesh = Mesh(1, count // ways, ways)
                 flags = [f"--set {key}={each.name}"] * (each != device)
                 yield flags + [mesh.flags] * (mesh != self.mesh), each, mesh
 

@@ -9,6 +9,7 @@ import functools
 import http.server
 import itertools
 import logging
+import sys
 import threading
 
 import fsspec
@@ -44,6 +45,11 @@ def _gs_server():
     class Server(http.server.HTTPServer):
         request_queue_size = 256  # It answers one at a time, and clients ask many at once.
 
+        def handle_error(self, request, address):
+            if not isinstance(sys.exception(), ConnectionError):  # Tests kill its clients.
+                super().handle_error(request, address)
+
+    RequestHandler.timeout = 3  # They freeze them too, which must not hold up the rest.
     objects = Storage(use_memory_fs=True)
     logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)
     return _serve(Server(("127.0.0.1", 0), functools.partial(RequestHandler, objects))), objects

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -134,10 +134,11 @@ class Backend:
         )
 
     def autocast(self) -> AbstractContextManager[Any]:
-        enabled = self.dtype != torch.float32
+        if self.dtype == torch.float32:
+            return nullcontext()
         # The cache would end up with a copy of every weight, which a mesh is there to avoid.
         cache = self.mesh.size == 1 and not self.fixed_shapes
-        return torch.autocast(self.device.type, self.dtype, enabled, cache_enabled=cache)
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=cache)
 
     def scalar(self, value: float) -> Tensor | float:
         """A number that changes from step to step, in a form that is not compiled in."""

@@ -24,6 +24,7 @@ from infra.compute import ComputeConfig
 from infra.errors import UserError, import_extra
 from infra.mesh import AXES, Box, Mesh, Spec, Split
 
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Or each compilation prints a notice.
 torch_xla = import_extra("torch_xla", "tpu")
 runtime = importlib.import_module("torch_xla.runtime")
 spmd = importlib.import_module("torch_xla.distributed.spmd")

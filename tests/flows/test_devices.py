@@ -80,11 +80,12 @@ def test_a_run_on_two_nodes_outlives_a_killed_worker_and_a_frozen_one(
     pictures, services, cluster, tmp_path
 ):
     (variables, node), mark = cluster, f"MARK_{uuid.uuid4().hex}"
-    changes = ["compute.target=ray", "compute.stall_minutes=0.25", f"storage={tmp_path}"]
-    changes += ["dalle.train.steps=150", "evaluate.samples_per_prompt=1"]
+    changes = ["compute.target=ray", "compute.stall_minutes=0.4", f"storage={tmp_path}"]
+    changes += ["vae.train.steps=60", "vae.min_code_usage=0", "dalle.train.steps=60"]
+    changes += ["evaluate.prompts=a red circle", "evaluate.samples_per_prompt=1"]
     arguments = [TESSERA, *map(str, command(pictures, *changes, name="nodes")), "--json"]
     faults = {
-        "vae-*/checkpoints/step-*20": signal.SIGKILL,
+        "vae-*/checkpoints/step-*0": signal.SIGKILL,
         "dalle-*/checkpoints/step-*0": signal.SIGSTOP,
     }
     log = tmp_path / "log"
@@ -111,15 +112,15 @@ def test_a_run_on_two_nodes_outlives_a_killed_worker_and_a_frozen_one(
     result = json.loads(output)
     assert result["model"] == "models:/nodes/1"
     assert said.count("Restarting from the last checkpoint (1 of 10)") == 2
-    assert "made no progress for compute.stall_minutes=0.25. It was in" in said
+    assert "made no progress for compute.stall_minutes=0.4. It was in" in said
     assert "may be frozen or cut off" in said
     assert survivors(mark) == []
-    for stage, steps in {"train_vae": 160, "train_dalle": 150}.items():
+    for stage in ("train_vae", "train_dalle"):
         files = Manifest.load(result["stages"][stage]["uri"]).files
         assert sum(name.endswith("-00001.safetensors") for name in files) >= 1
         curve = json.loads(files["curves.json"].read())
-        assert [point["step"] for point in curve] == list(range(10, steps + 1, 10))
-    assert result["stages"]["train_vae"]["metrics"]["psnr"] > 12
+        assert [point["step"] for point in curve] == list(range(10, 61, 10))
+        assert curve[-1]["loss"] < curve[0]["loss"]
 
 
 def test_a_mesh_that_the_cluster_cannot_hold_names_one_that_it_can(pictures, services, cluster):

@@ -36,7 +36,7 @@ def test_every_recipe_fits_what_it_is_for(recipe):
     "overrides",
     [
         ["compute.tpu.type=v5e-8"],
-        ["compute.target=ray", "compute.accelerator=a100-80gb"],
+        ["compute.target=ray", "compute.accelerator=a100-40gb"],
         ["dalle.train.microbatch_size=128"],
     ],
 )

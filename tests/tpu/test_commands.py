@@ -78,7 +78,7 @@ def test_a_killed_flow_reattaches_and_one_xla_slice_serves_every_stage(
         ("compute.mesh.data=3", None, "there are 4. One that fits"),
         ("dalle.train.batch_size=6", None, "Use a multiple, such as 8"),
         (
-            "dalle.model={width: 8192, num_layers: 40}",
+            "dalle.model={width: 4096, num_layers: 24}",
             None,
             "It would fit with: .*tpu.type=v5litepod",
         ),

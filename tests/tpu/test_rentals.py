@@ -102,7 +102,7 @@ def test_a_cancelled_job_saves_and_a_rebooted_host_goes_on(bench, cloud, unbroke
 
 def test_two_hosts_go_on_when_one_falls_silent_and_then_encode(bench, cloud, monkeypatch, bucket):
     with_timing(monkeypatch, silence=8)
-    cloud.fates, short = [Fate(num_hosts=2), Fate(num_hosts=2)], "vae.train.steps=100"
+    cloud.fates, short = [Fate(num_hosts=2), Fate(num_hosts=2)], "vae.train.steps=60"
     freeze = (bench.saved_steps, lambda: cloud.history[0].machines[1].signal(signal.SIGSTOP))
     output = bench.train(short, faults=[freeze])
     assert len(cloud.history) == 2
@@ -111,7 +111,9 @@ def test_two_hosts_go_on_when_one_falls_silent_and_then_encode(bench, cloud, mon
     # The same without a break, on a slice of the user's own. Then that encodes.
     with bench.context(short, "compute.tpu.rent=false", root=f"{bucket}/own") as context:
         encoding = Encoding(bench.shards, output, context.root)
-        tokens = encoding.output
+        tokens, encoder = encoding.output, _Encoder(output.files, bench.shards.policy)
+        assert len(encoding.missing()) == 6  # With one done, a host runs out in the last round.
+        num_done = encoder(encoding.orders[encoding.missing()[0]]).metrics["pictures"]
         compute = context.target.compute
         jobs = [
             bench.job,
@@ -128,10 +130,8 @@ def test_two_hosts_go_on_when_one_falls_silent_and_then_encode(bench, cloud, mon
             flow.join()
     assert len(weights(output)) == 2
     assert weights(jobs[0].output) == weights(output)
-    assert Manifest.load(tokens.uri).metrics["encoded"] == 54
-    encoder = _Encoder(output.files, bench.shards.policy)
+    assert Manifest.load(tokens.uri).metrics["encoded"] == 54 - num_done
     plainly = Encoding(bench.shards, output, f"{bucket}/plain").orders
-    assert len(plainly) == 3  # So one host has run out in the second round.
     for key, order in encoding.orders.items():
         ours, plain = Manifest.load(order.output.uri), encoder(plainly[key])
         assert ours.files["codes.npy"].sha256 == plain.files["codes.npy"].sha256
