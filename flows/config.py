@@ -13,8 +13,9 @@ from flows import mtf, settings
 from infra import storage
 from infra.compute import ComputeConfig
 from infra.errors import UserError
+from infra.registry import CHAMPION
 from models.config import SamplingConfig
-from tasks.config import DalleSettings, EvaluateConfig, VaeSettings
+from tasks.config import DalleSettings, EvaluateConfig, PromoteConfig, VaeSettings
 from tasks.data.config import DataConfig
 
 Stage = Literal["shard", "train_vae", "encode", "train_dalle", "evaluate", "register"]
@@ -47,6 +48,8 @@ class RunConfig(pydantic.BaseModel):
     """How the model draws in previews, in evaluation, and by default once registered."""
     evaluate: EvaluateConfig = EvaluateConfig()
     """What is measured and shown after training."""
+    promote: PromoteConfig = PromoteConfig()
+    """Whether a new version becomes `champion`, or else `challenger`."""
     compute: ComputeConfig = ComputeConfig()
     """Where training runs."""
 
@@ -63,7 +66,7 @@ class RunConfig(pydantic.BaseModel):
                 "vae.eval_source goes with vae.source. Without that, use data.eval_source."
             )
         size, step = self.data.image_size, self.vae.model.reduction
-        if size % step and not (self.vae.reuse or self.dalle.init):
+        if size % step and not self.vae.reuse and self.dalle.init in (None, CHAMPION):
             raise ValueError(
                 f"data.image_size is {size}, but the VAE makes a token of every {step} pixels "
                 f"each way. Use a multiple of {step}, such as {-(-size // step) * step}."

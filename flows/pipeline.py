@@ -20,8 +20,9 @@ from tasks.encode import encode
 from tasks.evaluate import evaluate
 from tasks.jobs.targets import Client, create_target
 from tasks.keys import keyed
-from tasks.lineage import inherit
-from tasks.register import register
+from tasks.parents import inherit, pin
+from tasks.promotion import judge
+from tasks.register import bundle_for, is_decided, register
 from tasks.reporting import publish_markdown, say
 from tasks.shard import shard
 from tasks.stage import Context, StageResult
@@ -64,7 +65,7 @@ def pipeline(
         say(note, logging.WARNING)
     for warning in check(run, until):
         say(warning, logging.WARNING)
-    result: dict[str, Any] = {"model": None, "promoted": False}
+    result: dict[str, Any] = {"model": None, "promoted": False, "reason": None}
     stages: dict[str, StageResult] = {}
     with contextlib.ExitStack() as resources:
         for stage, outcome in _stages(run, resources, result):
@@ -80,11 +81,11 @@ def _stages(
     run: RunConfig, resources: contextlib.ExitStack, result: dict[str, Any]
 ) -> Iterator[tuple[Stage, StageResult]]:
     """Run each stage when it is asked for. Registration is noted in `result`."""
-    vae_settings, dalle_settings = inherit(run.vae, run.dalle, run.root)
-    run = run.model_copy(update={"vae": vae_settings, "dalle": dalle_settings})
     shards = shard(run.data, run.root, _pipes_allowed.get())
     yield "shard", shards
-    mlflow_run = resources.enter_context(_open_tracking(run, ShardSet.open(shards.uri)))
+    data = ShardSet.open(shards.uri)
+    run = _with_parent(run, data)
+    mlflow_run = resources.enter_context(_open_tracking(run, data))
     target = create_target(run.compute, Client(run.name, run.root, mlflow_run))
     resources.callback(target.close)
     tensorboard = run.tensorboard and storage.join(storage.absolute(run.tensorboard), run.name)
@@ -98,11 +99,27 @@ def _stages(
     dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, run.evaluate, run.sampling)
     yield "train_dalle", dalle
     sources = {"dalle": dalle.uri, "vae": vae.uri, "tokens": tokens.uri}
-    yield "evaluate", evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
+    evaluation = evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
+    yield "evaluate", evaluation
+    verdict = None
+    if not is_decided(run.name, bundle_for(dalle.uri, run.sampling, run.root)):
+        verdict = judge(context, sources, evaluation.metrics, run.dalle, run.promote)
     target.close()
-    registration = register(context, dalle.uri, run.sampling)
-    result.update(model=registration.model, promoted=registration.promoted)
+    registration = register(context, dalle.uri, run.sampling, verdict)
+    result.update(
+        model=registration.model, promoted=registration.promoted, reason=registration.reason
+    )
     yield "register", registration.stage
+
+
+def _with_parent(run: RunConfig, data: ShardSet) -> RunConfig:
+    request = {
+        "pixels": data.pixels_digest,
+        "captions": data.captions_digest,
+        "seed": str(run.seed),
+    }
+    vae, dalle = inherit(run.vae, pin(run.vae, run.dalle, run.name, request, run.root), run.root)
+    return run.model_copy(update={"vae": vae, "dalle": dalle})
 
 
 def _train_vae(run: RunConfig, context: Context, shards_uri: str) -> StageResult:

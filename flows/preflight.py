@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from flows.config import RunConfig
 from infra import storage
 from infra.errors import UserError, missing_extra
+from infra.registry import CHAMPION
 from infra.tpu import access
 from tasks.stored_models import find_model
 from tasks.tokenizer import fetch_tokenizer
@@ -25,8 +26,9 @@ def check(run: RunConfig, until: str) -> list[str]:
         _check_rental(run)
     for root in dict.fromkeys([run.root, run.vae_root]):
         _check_storage(root)
-    if run.vae.reuse:
-        find_model(run.vae.reuse)
+    for model in (run.vae.reuse, run.dalle.init):
+        if model and model != CHAMPION:
+            find_model(model)
     if run.dalle.text.tokenizer and "train_dalle" in stages:
         fetch_tokenizer(run.dalle.text.tokenizer, run.root)
     return access.check_project(run.compute.tpu, run.root) if rents else []

@@ -28,8 +28,13 @@ def run_report(name: str, result: Mapping[str, Any]) -> str:
     stages = result["stages"]
     lines = [f"# `{name}`", ""]
     if result["model"]:
-        decision = ", which is now the champion" if result["promoted"] else ""
-        lines += [f"The model is `{result['model']}`{decision}. To draw with it:", ""]
+        decision = "is now the champion" if result["promoted"] else "was not promoted"
+        lines += [
+            f"`{result['model']}` **{decision}**. {result['reason']}",
+            "",
+            "To draw with it:",
+            "",
+        ]
         lines += [f'    tessera generate {result["model"]} "a prompt"', ""]
     metrics = {key: value for stage in stages.values() for key, value in stage["metrics"].items()}
     if rows := [(*text, figure(metrics[key])) for key, text in _FIGURES.items() if key in metrics]:

@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import site
+import sys
 import tempfile
 import threading
 from collections import deque
@@ -24,6 +25,7 @@ Result = TypeVar("Result")
 _PACKAGES = ("flows", "tasks", "models", "infra")
 _CALLS_IN_FLIGHT_PER_ACTOR = 2
 _ACTOR_RESTARTS = 3
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Only work orders and small results pass through Ray; the data go through storage.
 _OBJECT_STORE_BYTES = 512 * 2**20
 # Keeps other users of the machine out of an embedded Ray, which reads it once in each process.
@@ -140,7 +142,7 @@ def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
     # Workers get the real home back, for the user's cloud credentials, and Python is told where
     # `pip install --user` put its packages.
     (temp / "ray_bootstrap_config.yaml").write_text("{}")
-    worker_environment = {"env_vars": {"HOME": str(Path.home())}}
+    worker_environment = {"env_vars": {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": _LOOPBACK}}
     private = {"HOME": str(temp), "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN": _TOKEN}
     with _environment(private):
         ray.init(

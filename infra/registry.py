@@ -12,7 +12,10 @@ from infra import storage, tracking
 from infra.errors import UserError
 from infra.manifest import digest
 
-CHAMPION = "champion"
+CHAMPION, CHALLENGER = "champion", "challenger"
+BUNDLE_TAG = "tessera.bundle"
+_REPLACED_TAG = "tessera.replaced"
+_MAX_DESCRIPTION_LENGTH = 5000
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<number>\d+))")
 
 
@@ -102,8 +105,41 @@ def set_tag(version: Version, name: str, value: str) -> None:
     tracking.client().set_model_version_tag(version.name, str(version.number), name, value)
 
 
+def describe(version: Version, markdown: str) -> None:
+    text = markdown[:_MAX_DESCRIPTION_LENGTH]
+    tracking.client().update_model_version(version.name, str(version.number), text)
+
+
+def holder(name: str, alias: str) -> Version | None:
+    found = _or_none(lambda: tracking.client().get_model_version_by_alias(name, alias))
+    return found and Version(name, int(found.version))
+
+
+def set_alias(version: Version, alias: str) -> None:
+    tracking.client().set_registered_model_alias(version.name, alias, str(version.number))
+
+
 def promote(version: Version) -> None:
-    tracking.client().set_registered_model_alias(version.name, CHAMPION, str(version.number))
+    """Make a version the champion, and note whose place it takes."""
+    with tracking.lock():
+        if (before := holder(version.name, CHAMPION)) and before != version:
+            set_tag(version, _REPLACED_TAG, str(before.number))
+        set_alias(version, CHAMPION)
+        if holder(version.name, CHALLENGER) == version:
+            tracking.client().delete_registered_model_alias(version.name, CHALLENGER)
+
+
+def roll_back(name: str) -> Version:
+    """Give the champion's place back to the version that it took it from."""
+    with tracking.lock():
+        champion = resolve(f"models:/{name}@{CHAMPION}")
+        if (number := tags(champion).get(_REPLACED_TAG)) is None:
+            raise UserError(
+                f"{champion.uri} took no other version's place. Choose one with `tessera models "
+                f"promote models:/{name}/NUMBER`."
+            )
+        set_alias(before := resolve(f"models:/{name}/{number}"), CHAMPION)
+    return before
 
 
 def download(version: Version) -> Path:

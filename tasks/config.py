@@ -1,7 +1,7 @@
 """Settings of the stages that train and evaluate."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from models.config import TransformerConfig, VaeConfig
 from tasks.keys import UNKEYED
@@ -56,9 +56,20 @@ class TaskWeights:
 
 
 @dataclass(frozen=True)
+class RetrainConfig:
+    length: float = field(default=0.2, metadata={"gt": 0})
+    """The share of `dalle.train`'s length and warm-up."""
+    lr: float = field(default=0.3, metadata={"gt": 0})
+    """The share of its learning rate."""
+
+
+@dataclass(frozen=True)
 class DalleSettings:
     init: str | None = field(default=None, metadata=UNKEYED)
-    """Fine-tune this model, with its VAE, tokenizer and architecture in place of those set here."""
+    """Fine-tune this model, with its VAE, tokenizer and architecture in place of those set here.
+    `champion` is this name's champion if there is one, and otherwise a start from nothing."""
+    retrain: RetrainConfig = field(default_factory=RetrainConfig, metadata=UNKEYED)
+    """The shorter schedule with which `init: champion` goes on."""
     tasks: TaskWeights = field(default_factory=TaskWeights)
     """What the model learns. Each example is for one task, chosen with these weights."""
     model: TransformerConfig = field(default_factory=TransformerConfig)
@@ -85,6 +96,22 @@ class EvaluateConfig:
     """Held-out samples behind the transformer's final losses."""
     task_samples: int = field(default=64, metadata={"ge": 1})
     """Held-out samples behind the figures for captions, upscaling and edges."""
+
+
+@dataclass(frozen=True)
+class PromoteConfig:
+    when: Literal["better", "always", "never"] = "better"
+    """`better` is for a version that passes the gates and beats the champion, if there is one."""
+    min_caption_gain: float | None = 0.0
+    """Gate: `caption_gain` must be above this, which shows that the model uses its captions."""
+    min_psnr: float | None = None
+    """Gate: the VAE's `psnr` must be above this."""
+    max_image_loss: float | None = None
+    """Gate: the held-out `image_loss` must be below this."""
+    margin: float = field(default=2.0, metadata={"ge": 0})
+    """The standard errors by which its held-out image loss must be below the champion's."""
+    min_samples: int = field(default=20, metadata={"ge": 2})
+    """With fewer pictures that neither model has trained on, they are not compared."""
 
 
 def vocabulary_for(

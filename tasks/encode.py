@@ -2,9 +2,10 @@
 
 from infra.manifest import Manifest
 from tasks.data.shards import ShardSet
-from tasks.encoding import Encoding, encode_shards
+from tasks.encoding import Encoding
 from tasks.jobs.job import Job
 from tasks.jobs.launch import run_job
+from tasks.ray_encoding import encode_shards
 from tasks.reporting import stage_progress
 from tasks.stage import Context, StageResult, Stopwatch, stage_task
 

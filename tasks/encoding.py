@@ -1,8 +1,7 @@
 """Turning shards of pictures into shards of codes."""
 
-import functools
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,11 +9,8 @@ import numpy as np
 from infra import storage
 from infra.images import ImagePolicy
 from infra.manifest import File, Manifest, stage_key, store
-from infra.memory import keep_freed_memory
-from infra.progress import Progress, no_progress
-from infra.ray_runtime import map_shards
-from tasks.bundles import locator, select, vae_digest
-from tasks.data.shards import ShardSet, iter_records
+from tasks.bundles import vae_digest
+from tasks.data.shards import ShardSet
 
 _VERSION = 1
 _SPLITS = ("train", "eval")
@@ -80,40 +76,6 @@ class Encoding:
         return Manifest(storage.join(self._root, kind, key), kind, key, inputs)
 
 
-def encode_shards(
-    shards: ShardSet, vae: Manifest, root: str, progress: Progress = no_progress
-) -> tuple[Manifest, bool]:
-    """The tokens, made on Ray, and whether they had to be made."""
-    encoding = Encoding(shards, vae, root)
-    if found := Manifest.find(encoding.output.uri):
-        return found, False
-    missing, total = encoding.missing(), len(encoding.orders)
-    make_encoder = functools.partial(_Encoder, select(vae.files, "vae"), shards.policy)
-    results = map_shards(make_encoder, [encoding.orders[key] for key in missing], use_gpu=True)
-    for done, _ in enumerate(results, total - len(missing) + 1):
-        progress(done, total)
-    return encoding.finish(missing).commit(), True
-
-
 def batch_size_for(device_type: str, policy: ImagePolicy) -> int:
     """On a CPU, what stays in the cache."""
     return max(1, (2**16 if device_type == "cpu" else 2**22) // policy.size**2)
-
-
-class _Encoder:
-    def __init__(self, vae_files: Mapping[str, File], policy: ImagePolicy) -> None:
-        # Here, so that the flow's own process does not import torch.
-        from models.bundle import choose_device, load_vae
-
-        keep_freed_memory()
-        self._device, self._policy = choose_device("auto"), policy
-        self._vae = load_vae(locator(vae_files), self._device)
-
-    def __call__(self, order: Order) -> Manifest:
-        import torch
-
-        batch_size = batch_size_for(self._device.type, self._policy)
-        with torch.inference_mode():
-            batches = iter_records(order.tar, self._policy, batch_size)
-            codes = torch.cat([self._vae.encode(torch.tensor(b).to(self._device)) for b in batches])
-        return order.fill(codes.cpu().numpy(), self._vae.config.vocab_size)

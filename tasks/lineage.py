@@ -1,29 +1,71 @@
-"""Going on from a model that exists: what `dalle.init` takes over from its parent."""
+"""Where a model came from: its stages' outputs, and the models that it was fine-tuned from."""
 
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-from models.config import TransformerConfig
-from tasks.config import DalleSettings, TaskWeights, VaeSettings
-from tasks.stored_models import find_model
-
-# Of the weights that are set. A task that is never practised is forgotten.
-_REHEARSAL = 0.15
+from infra import registry, storage
+from infra.errors import UserError
+from infra.manifest import Manifest
 
 
-def inherit(vae: VaeSettings, dalle: DalleSettings, root: str) -> tuple[VaeSettings, DalleSettings]:
-    """The settings with the parent's parts in place, and the parent pinned under `root`."""
-    if not dalle.init:
-        return vae, dalle
-    parent = find_model(dalle.init)
-    description, copy = parent.describe("transformer"), parent.copy_to(root)
-    weights = asdict(dalle.tasks)
-    rehearsal = _REHEARSAL * sum(weights.values())
-    weights |= {task: rehearsal for task in description["tasks"] if not weights[task]}
-    tokenizer = copy.files["tokenizer.json"].url
-    return replace(vae, reuse=copy.uri), replace(
-        dalle,
-        init=copy.uri,
-        tasks=TaskWeights(**weights),
-        model=TransformerConfig(**description["model"]),
-        text=replace(dalle.text, tokenizer=tokenizer, max_tokens=description["max_text_tokens"]),
-    )
+def source(manifest: Manifest, name: str) -> Manifest | None:
+    """An output that this one was made from, if it is still there."""
+    path = manifest.details.get("sources", {}).get(name)
+    depth = 4 if manifest.kind == "checkpoint" else 2  # Of its folder below the storage root.
+    return Manifest.find(storage.join(manifest.uri, *[".."] * depth, path)) if path else None
+
+
+def training_of(model: str) -> Manifest | None:
+    """The output that holds a model's transformer. An exported folder has none."""
+    if registry.is_registry_uri(model):
+        try:
+            model = registry.tags(registry.resolve(model)).get(registry.BUNDLE_TAG, "")
+        except UserError:  # It has been deleted.
+            return None
+    found = Manifest.find(model) if model else None
+    found = source(found, "dalle") if found and found.kind == "bundle" else found
+    return found if found and found.kind in ("dalle", "checkpoint") else None
+
+
+@dataclass(frozen=True)
+class Generation:
+    model: str
+    dalle: Manifest | None
+    tokens: Manifest | None
+    """What it was trained on. None if that can no longer be found out."""
+
+
+def ancestry(model: str) -> Iterator[Generation]:
+    """A model, then its parent, and so on for as long as they can be traced."""
+    seen = set()
+    while model not in seen:
+        seen.add(model)
+        dalle = training_of(model)
+        yield Generation(model, dalle, dalle and source(dalle, "tokens"))
+        if dalle is None or "parent" not in dalle.inputs:
+            return
+        parent = source(dalle, "parent")
+        model = parent.details["origin"] if parent else storage.join(dalle.uri, "lost-parent")
+
+
+def describe(model: str) -> dict[str, Any]:
+    """Everything that is known of how a model was made, as JSON."""
+    own, *parents = ancestry(model)
+    result: dict[str, Any] = {"model": model, "parents": [each.model for each in parents]}
+    if registry.is_registry_uri(model):
+        tags = registry.tags(registry.resolve(model))
+        result |= {name: tags.get(f"tessera.{name}") for name in ("decision", "reason")}
+    if own.dalle is None:
+        return result
+    shards = own.tokens and source(own.tokens, "shards")
+    outputs = {"dalle": own.dalle, "tokenizer": source(own.dalle, "tokenizer")}
+    outputs |= {"tokens": own.tokens, "vae": source(own.dalle, "vae"), "shards": shards}
+    result["code"] = own.dalle.details.get("code")
+    result["rejects"] = shards and shards.files["rejects"].url
+    result["data"] = shards and shards.details["config"]
+    result["outputs"] = {
+        name: each and {"uri": each.uri, "settings": each.settings, "metrics": each.metrics}
+        for name, each in outputs.items()
+    }
+    return result

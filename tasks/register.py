@@ -8,15 +8,19 @@ from pathlib import Path
 
 from infra import registry, storage, tracking
 from infra.manifest import File, Manifest, stage_key
-from infra.registry import Version
+from infra.registry import CHALLENGER, CHAMPION, Version
 from models.config import SamplingConfig
 from tasks.bundles import content_digest, select
 from tasks.keys import keyed
+from tasks.promotion import Verdict
+from tasks.reporting import say
+from tasks.serving.export import model_card
 from tasks.serving.packaging import save_model
 from tasks.stage import Context, StageResult, Stopwatch, stage_task
+from tasks.stored_models import StoredModel
 
 _VERSION = 1
-_DECIDED = "tessera.decision"
+_DECISION, _REASON = "tessera.decision", "tessera.reason"
 
 
 @dataclass(frozen=True)
@@ -24,28 +28,53 @@ class Registration:
     stage: StageResult
     model: str
     promoted: bool
+    reason: str
 
 
-@stage_task
-def register(context: Context, dalle_uri: str, sampling: SamplingConfig) -> Registration:
-    stopwatch = Stopwatch("register")
+def bundle_for(dalle_uri: str, sampling: SamplingConfig, root: str) -> Manifest:
+    """Not yet committed."""
     dalle = Manifest.load(dalle_uri, "dalle")
     files, settings = select(dalle.files), keyed(sampling)
     inputs = {"model": content_digest(files)}
     key = stage_key("bundle", _VERSION, inputs, settings)
     details = {
         "sampling": dataclasses.asdict(sampling),
-        "sources": {"dalle": storage.relative(dalle.uri, context.root)},
+        "sources": {"dalle": storage.relative(dalle.uri, root)},
     }
-    uri = storage.join(context.root, "bundles", key)
-    bundle = Manifest(uri, "bundle", key, inputs, settings, files, details=details).commit()
-    vae = select(files, "vae")
+    uri = storage.join(root, "bundles", key)
+    return Manifest(uri, "bundle", key, inputs, settings, files, details=details)
+
+
+def is_decided(name: str, bundle: Manifest) -> bool:
+    """A version is judged once: a rerun must not undo a person's choice of another."""
+    version = registry.find(name, bundle.key)
+    return version is not None and _DECISION in registry.tags(version)
+
+
+@stage_task
+def register(
+    context: Context, dalle_uri: str, sampling: SamplingConfig, verdict: Verdict | None
+) -> Registration:
+    """There is no `verdict` on a version that has been decided on before."""
+    stopwatch = Stopwatch("register")
+    bundle = bundle_for(dalle_uri, sampling, context.root).commit()
+    vae, promoted = select(bundle.files, "vae"), False
     with tracking.lock():
         _version(f"{context.name}-vae", content_digest(vae), vae, bundle, context.tracking)
-        version, is_new = _version(context.name, key, files, bundle, context.tracking)
-        promoted = _promote(version)
+        version, is_new = _version(context.name, bundle.key, bundle.files, bundle, context.tracking)
+        if verdict is None or is_decided(context.name, bundle):
+            reason = f"This was decided before. {registry.tags(version).get(_REASON, '')}".strip()
+        elif registry.holder(context.name, CHAMPION) != verdict.champion:
+            reason = (
+                "The champion changed meanwhile. Run the same again to compare with the new one."
+            )
+        else:
+            promoted, reason = verdict.promote, verdict.reason
+            _decide(version, verdict, bundle)
     output = dataclasses.replace(bundle, metrics={"version": version.number})
-    return Registration(stopwatch.result(output, is_new, "version"), version.uri, promoted)
+    result = stopwatch.result(output, is_new, "version")
+    say(f"{version.uri} is {'now the champion' if promoted else 'not promoted'}. {reason}")
+    return Registration(result, version.uri, promoted, reason)
 
 
 def _version(
@@ -55,13 +84,16 @@ def _version(
         return found, False
     with tempfile.TemporaryDirectory() as temporary:
         folder = save_model(files, bundle.details["sampling"], Path(temporary))
-        return registry.add(name, key, folder, run, {"tessera.bundle": bundle.uri}), True
+        return registry.add(name, key, folder, run, {registry.BUNDLE_TAG: bundle.uri}), True
 
 
-def _promote(version: Version) -> bool:
-    """Make a version the champion, once: a rerun must not undo a person's choice of another."""
-    if registry.tags(version).get(_DECIDED):
-        return False
-    registry.promote(version)
-    registry.set_tag(version, _DECIDED, "promoted")
-    return True
+def _decide(version: Version, verdict: Verdict, bundle: Manifest) -> None:
+    decision = "promoted" if verdict.promote else "held back"
+    card = model_card(StoredModel(version.uri, bundle.files, {}), version.name)
+    registry.describe(version, f"**{decision.capitalize()}.** {verdict.reason}\n\n{card}")
+    if verdict.promote:
+        registry.promote(version)
+    else:
+        registry.set_alias(version, CHALLENGER)
+    registry.set_tag(version, _REASON, verdict.reason)
+    registry.set_tag(version, _DECISION, decision)

@@ -55,7 +55,12 @@ class StoredModel:
         uri = storage.join(root, "imported", key)
         if found := Manifest.find(uri):
             return found
-        files = {n: store(uri, n, local_path(file, verify=True)) for n, file in self.files.items()}
+        files = {  # What has been copied in before, as part of a whole model, is not copied again.
+            name: file
+            if file.url.startswith(storage.join(root, "imported") + "/")
+            else store(uri, name, local_path(file, verify=True))
+            for name, file in self.files.items()
+        }
         details = {"origin": self.uri, "sampling": self.sampling}
         return Manifest(uri, "imported", key, files=files, details=details).commit()
 

@@ -29,7 +29,7 @@ def train_dalle(
     evaluate: EvaluateConfig,
     sampling: SamplingConfig,
 ) -> StageResult:
-    """`settings` are as `lineage.inherit` gives them. The last two shape only the previews."""
+    """`settings` are as `parents.inherit` gives them. The last two shape only the previews."""
     stopwatch = Stopwatch("train_dalle")
     tokens, vae = Manifest.load(tokens_uri, "tokens"), Manifest.load(vae_uri, "vae")
     job = dalle_job(context, tokens, vae, settings, evaluate, sampling)

@@ -8,7 +8,9 @@ import typer
 from flows.cli.common import JsonFlag, ModelArgument, print_json
 
 app = typer.Typer()
-models = typer.Typer(help="List and export registered models.", no_args_is_help=True)
+models = typer.Typer(
+    help="List, promote, trace and export registered models.", no_args_is_help=True
+)
 app.add_typer(models, name="models")
 
 
@@ -23,6 +25,58 @@ def list_models(as_json: JsonFlag = False) -> None:
         return
     for uri, aliases in found.items():
         print(uri, *(f"@{alias}" for alias in aliases))
+
+
+@models.command()
+def promote(
+    model: Annotated[str, typer.Argument(help="models:/NAME/3 or models:/NAME@challenger.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Make a version the champion, whatever its figures."""
+    from infra import registry
+
+    registry.promote(version := registry.resolve(model))
+    _announce(version.uri, as_json)
+
+
+@models.command()
+def rollback(
+    name: Annotated[str, typer.Argument(help="The model's name.")], as_json: JsonFlag = False
+) -> None:
+    """Give the champion's place back to the version that it took it from."""
+    from infra import registry
+
+    _announce(registry.roll_back(name).uri, as_json)
+
+
+def _announce(champion: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"champion": champion})
+    else:
+        print(f"{champion} is now the champion.")
+
+
+@models.command()
+def lineage(
+    subject: Annotated[str, typer.Argument(metavar="MODEL|PNG", help="Or a picture that it drew.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Trace a model back to its parents, VAE, shards, rejects, settings and code."""
+    import yaml
+
+    from tasks.generation.gallery import origin_of
+    from tasks.lineage import describe
+    from tasks.stored_models import find_model
+
+    if subject.lower().endswith(".png"):
+        picture = origin_of(Path(subject))
+        result = {"picture": picture} | describe(picture["model"])
+    else:
+        result = describe(find_model(subject).uri)
+    if as_json:
+        print_json(result)
+    else:
+        print(yaml.safe_dump(result, sort_keys=False, default_flow_style=None, allow_unicode=True))
 
 
 @models.command()

@@ -1,18 +1,16 @@
 """What a VM installs: the code that is running here, and the packages at their versions here."""
 
 import gzip
-import importlib.util
 import io
 import tarfile
 from importlib import metadata
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from infra import code
 from infra.errors import UserError, missing_extra
 
-_PACKAGES = ("tasks", "models", "infra")
 _ONLY_FOR_FLOWS = {"mlflow", "prefect", "pydantic", "ray", "tensorboardX", "typer", "uvicorn"}
 _ALSO_NEEDED = ("gcsfs", "torch-xla")
 _XLA_EXTRAS = ("tpu", "pallas")  # libtpu, and JAX for the flash attention kernel.
@@ -21,14 +19,7 @@ _XLA_EXTRAS = ("tpu", "pallas")  # libtpu, and JAX for the flash attention kerne
 def archive() -> bytes:
     """A tar.gz of the packages and `requirements.txt`. The same code gives the same bytes."""
     files = {"requirements.txt": "".join(f"{pin}\n" for pin in requirements()).encode()}
-    for package in _PACKAGES:
-        spec = importlib.util.find_spec(package)
-        assert spec is not None and spec.origin is not None
-        folder = Path(spec.origin).parent
-        for file in folder.rglob("*"):
-            path = file.relative_to(folder.parent)
-            if file.is_file() and not any(p.startswith((".", "__pycache__")) for p in path.parts):
-                files[path.as_posix()] = file.read_bytes()
+    files |= code.files()
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name, content in sorted(files.items()):

@@ -20,6 +20,20 @@ LISTING = "manifest.jsonl"
 _MAX_SHEET_ROWS, _MAX_SHEET_COLUMNS = 40, 12
 
 
+def origin_of(file: Path) -> dict[str, Any]:
+    """What a gallery wrote into a picture: its model, prompt and seed."""
+    try:
+        with Image.open(file) as image:
+            return json.loads(image.info["tessera"])
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error}") from None
+    except (KeyError, ValueError):
+        raise UserError(
+            f"{file} does not say which model drew it. Editors often drop that, but the {LISTING} "
+            "beside the original has it too."
+        ) from None
+
+
 class Gallery:
     """Nothing is overwritten, and no prompt or id can name a place outside the folder."""
 

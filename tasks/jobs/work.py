@@ -33,7 +33,7 @@ ASSESSED_SAMPLES = 2048
 
 def backend_for(job: Job) -> Backend:
     precision = job.config["stage"]["train"]["precision"] if "stage" in job.config else "fp32"
-    return create_backend(job.compute, precision, divisible=job.kind in ("dalle", "evaluation"))
+    return create_backend(job.compute, precision, divisible=job.kind not in ("vae", "tokens"))
 
 
 @dataclass(frozen=True)

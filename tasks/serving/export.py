@@ -15,13 +15,15 @@ _USES = {
     "super_resolution": 'bundle.upscale(["picture.png"])',
     "edges_to_image": 'bundle.generate("a prompt", edges="picture.png")',
 }
-_CARD = """\
+_FRONT_MATTER = """\
 ---
 pipeline_tag: text-to-image
 library_name: tessera
 tags: {tags}
 ---
 
+"""
+_CARD = """\
 # {name}
 
 A DALL-E style model, trained with Tessera. It draws pictures of {size} by {size} pixels as {grid}
@@ -30,12 +32,12 @@ safetensors and JSON alone.
 
 ## Use
 
-With `tessera-dalle` installed and this folder downloaded:
+With `tessera-dalle` installed:
 
 ```python
 from tasks import load_bundle
 
-bundle = load_bundle("path/to/this/folder")
+bundle = load_bundle("{place}")
 {uses}
 ```
 
@@ -48,7 +50,12 @@ It knows only the pictures and words of its training data, and shares their bias
 def export_model(model: str, folder: Path) -> str:
     """Returns what `model` was resolved to."""
     stored = find_model(model)
-    card = _card(stored, folder.absolute().name)
+    tags = [
+        "tessera",
+        *(task.replace("_", "-") for task in stored.describe("transformer")["tasks"]),
+    ]
+    card = _FRONT_MATTER.format(tags=json.dumps(tags))
+    card += model_card(stored, folder.absolute().name, "path/to/this/folder")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Give a new folder.")
     write_bundle(stored.files, stored.sampling, folder)
@@ -56,14 +63,15 @@ def export_model(model: str, folder: Path) -> str:
     return stored.uri
 
 
-def _card(stored: StoredModel, name: str) -> str:
+def model_card(stored: StoredModel, name: str, place: str | None = None) -> str:
+    """`place` is where its readers will load it from."""
     transformer, figures = stored.describe("transformer"), {}
     if registry.is_registry_uri(stored.uri):
         version = registry.resolve(stored.uri)
         name, figures = version.name, registry.metrics(version, "evaluation/")
     card = _CARD.format(
         name=name,
-        tags=json.dumps(["tessera", *(task.replace("_", "-") for task in transformer["tasks"])]),
+        place=place or stored.uri,
         size=stored.describe("vae")["image"]["size"],
         grid=transformer["vocabulary"]["grid"],
         uses="\n".join(_USES[task] for task in transformer["tasks"]),

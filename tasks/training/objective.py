@@ -45,6 +45,24 @@ def held_out_batches(
 
 
 @torch.no_grad()
+def sample_losses(
+    model: Model,
+    inputs: Callable[[np.ndarray], Inputs],
+    count: int,
+    config: TrainConfig,
+    backend: Backend,
+) -> dict[str, np.ndarray]:
+    """Each of the model's losses, for each of `count` samples."""
+    found: dict[str, list[np.ndarray]] = {}
+    for rows, num_new in held_out_batches(count, config, backend):
+        with backend.autocast():
+            losses = model(*backend.put(inputs(rows)))
+        backend.end_step()
+        for name, each in losses.items():
+            found.setdefault(name, []).append(backend.collect(each)[:num_new].double().numpy())
+    return {name: np.concatenate(batches) for name, batches in found.items()}
+
+
 def mean_losses(
     model: Model,
     inputs: Callable[[np.ndarray], Inputs],
@@ -52,12 +70,5 @@ def mean_losses(
     config: TrainConfig,
     backend: Backend,
 ) -> dict[str, float]:
-    totals: dict[str, float] = {}
-    for rows, num_new in held_out_batches(count, config, backend):
-        with backend.autocast():
-            losses = model(*backend.put(inputs(rows)))
-        backend.end_step()
-        for name, each in losses.items():
-            total = backend.collect(each)[:num_new].double().sum().item()
-            totals[name] = totals.get(name, 0.0) + total
-    return {name: total / count for name, total in totals.items()}
+    losses = sample_losses(model, inputs, count, config, backend)
+    return {name: float(each.mean()) for name, each in losses.items()}

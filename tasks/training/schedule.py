@@ -4,7 +4,7 @@ import math
 
 from tasks.training.config import TrainConfig
 
-_DEFAULT_STEPS = 10_000
+DEFAULT_STEPS = 10_000
 _MAX_WARMUP_SHARE = 0.2
 
 
@@ -14,7 +14,7 @@ class Schedule:
         limits = [config.steps] if config.steps else []
         if config.epochs:
             limits.append(math.ceil(config.epochs * num_samples / config.batch_size))
-        self._steps = min(limits, default=math.inf if config.hours else _DEFAULT_STEPS)
+        self._steps = min(limits, default=math.inf if config.hours else DEFAULT_STEPS)
         self._seconds = 3600 * config.hours if config.hours else math.inf
 
     def progress(self, step: int, seconds: float) -> float:

@@ -7,16 +7,24 @@ import contextlib
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from infra.backends import create_backend
 from infra.compute import ComputeConfig
 from infra.mesh import MeshConfig
-from models.config import SamplingConfig
+from models.config import SamplingConfig, TransformerConfig, VaeConfig
 from models.sampling import Sampler
+from models.sequences import Vocabulary, build_sequences
+from models.transformer import Transformer
+from models.vae import Vae
+from tasks.training.config import TrainConfig
 from tasks.training.loop import StoppedError
+from tasks.training.state import TrainState, initialise
+from tasks.training.step import train_step
 from tests.models.tiny import examples
 from tests.training import toy
 
@@ -64,6 +72,42 @@ def train(folder, backend, stop_after=None, sample=False, **options):
         "optimizer": held_bytes(state.other_tensors().values(), backend),
         "rows": list(backend.own_rows(range(8))),
         "codes": draw(state.model, backend) if sample else None,
+    }
+
+
+def others(folder, backend):
+    """The rest of what models do: conditions, FSQ digits, captions, scores and a Gumbel VAE."""
+    vocabulary = Vocabulary(20, 30, 3, levels=(5, 6), condition_shape=(6, 6, 4))
+    with torch.device("meta"):
+        model = Transformer(TransformerConfig(32, 1, 2, sandwich_norm=True, z_loss=0.1), vocabulary)
+        vae = Vae(VaeConfig(((1, 8),), 2, "gumbel", num_codes=8, code_dim=4, kl_weight=0.1), 3)
+    rng, config = np.random.default_rng(0), TrainConfig(batch_size=4)
+    condition = rng.integers(-99, 99, (6, 6, 4)).astype(np.int8)
+    batch = [
+        replace(each, condition=condition) for each in examples([0, 0, 3, 2], "edges_to_image")
+    ]
+    pixels = torch.from_numpy(rng.integers(256, size=(4, 8, 8, 3), dtype=np.uint8))
+    rows, length = list(backend.own_rows(range(4))), 6 if backend.fixed_shapes else None
+    inputs = {
+        model: (build_sequences([batch[row] for row in rows], vocabulary, length),),
+        vae: (pixels[rows], torch.tensor(1.0)),
+    }
+    found = {}
+    for each, arguments in inputs.items():
+        state = TrainState.allocate(each, config, backend)
+        initialise(each, 0, backend)
+        step = train_step(state, [backend.put(arguments)], 0, config, backend, seed=0)
+        found.setdefault("losses", []).append(step["loss"].cpu().item())
+        each.eval()
+    sampler, draws = Sampler(model, length, backend.end_step, backend.fetch), [(0, 0), (0, 1)]
+    codes = sampler.images(batch[2:], draws, SamplingConfig()).flatten(1).numpy()
+    with torch.no_grad():
+        copies = backend.collect(vae.decode(vae.encode(backend.put(pixels[rows]))))
+    return found | {
+        "codes": codes.tolist(),
+        "texts": sampler.texts(codes, draws, SamplingConfig(), 4),
+        "scores": sampler.scores(codes, [[1, 2], [3]]),
+        "copies": copies.flatten().tolist(),
     }
 
 

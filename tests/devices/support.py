@@ -14,7 +14,11 @@ from pathlib import Path
 import pytest
 
 from infra.backends import Backend
+from infra.mesh import Mesh
+from tasks.training.config import TrainConfig
+from tasks.training.cost import Cost
 from tests.devices import scenes
+from tests.models.tiny import transformer
 
 needs_xla = pytest.mark.skipif(
     importlib.util.find_spec("torch_xla") is None, reason="torch-xla is for Linux on x86-64"
@@ -76,12 +80,17 @@ def assert_follows_one_device(results, options):
         assert (found["skipped"], found["codes"]) == (wanted["skipped"], wanted["codes"])
 
 
-def assert_split_as_planned(results, mesh, options, xla=False):
-    from infra.mesh import Mesh
-    from tasks.training.config import TrainConfig
-    from tasks.training.cost import Cost
-    from tests.models.tiny import transformer
+def assert_others_follow_one_device(results):
+    wanted = scenes.others(None, Backend.on("cpu"))
+    for found in results:
+        assert found["losses"][0] == pytest.approx(wanted["losses"][0], abs=1e-4)
+        assert found["losses"][1] == pytest.approx(wanted["losses"][1], rel=0.5)  # Gumbel noise.
+        assert (found["codes"], found["texts"]) == (wanted["codes"], wanted["texts"])
+        assert found["scores"] == pytest.approx(wanted["scores"], abs=1e-4)
+        assert found["copies"] == pytest.approx(wanted["copies"], abs=1)
 
+
+def assert_split_as_planned(results, mesh, options, xla=False):
     config, mesh = TrainConfig(optimizer=options.get("optimizer", "adamw")), Mesh(*mesh)
     planned = Cost(transformer(), 6).memory(config, mesh, half=False, xla=xla)
     assert (results[0]["weights"], results[0]["optimizer"]) == (planned.weights, planned.optimizer)

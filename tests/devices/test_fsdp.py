@@ -5,7 +5,12 @@ import pytest
 from infra.manifest import Manifest
 from models.weights import StoredTensors
 from tasks.bundles import locator
-from tests.devices.support import assert_follows_one_device, assert_split_as_planned, play
+from tests.devices.support import (
+    assert_follows_one_device,
+    assert_others_follow_one_device,
+    assert_split_as_planned,
+    play,
+)
 from tests.training import toy
 
 RUNS = {
@@ -22,6 +27,7 @@ RUNS = {
 SCRIPT = RUNS | {
     "stopped": ("train", (1, 2, 2), {"folder": "moved", "stop_after": 4}),
     "moved": ("train", (4, 1, 1), {"sample": True}),
+    "others": ("others", (1, 2, 2), {}),
     "left": ("train", (1, 2, 2), {"stop_after": 7, "checkpoint_every": 5}),
 }
 
@@ -44,6 +50,10 @@ def test_every_host_follows_one_device(results, name):
 @pytest.mark.parametrize("name", [name for name in RUNS if "vae" not in name])
 def test_weights_and_state_are_split_as_planned(results, name):
     assert_split_as_planned(results[name], *RUNS[name][1:])
+
+
+def test_other_tasks_and_options_follow_one_device(results):
+    assert_others_follow_one_device(results["others"])
 
 
 def test_each_host_loads_only_its_rows(results):

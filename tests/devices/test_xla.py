@@ -5,6 +5,7 @@ import pytest
 from tests.devices.support import (
     alone,
     assert_follows_one_device,
+    assert_others_follow_one_device,
     assert_split_as_planned,
     needs_xla,
     play,
@@ -22,6 +23,7 @@ SCRIPT = RUNS | {
     "stopped": ("train", (1, 2, 2), {"folder": "moved", "stop_after": 4}),
     "moved": ("train", (4, 1, 1), {"sample": True}),
     "bf16": ("train", (1, 2, 2), {"precision": "bf16", "optimizer": "muon"}),
+    "others": ("others", (1, 2, 2), {}),
     "settle": ("settle", (1, 2, 2), {}),
 }
 
@@ -39,6 +41,10 @@ def test_a_mesh_follows_one_device(results, name):
 @pytest.mark.parametrize("name", ["fsdp", "fsdp_model", "adafactor", "moved"])
 def test_weights_and_state_are_split_as_planned(results, name):
     assert_split_as_planned(results[name], *SCRIPT[name][1:], xla=True)
+
+
+def test_other_tasks_and_options_follow_one_device(results):
+    assert_others_follow_one_device(results["others"])
 
 
 def test_bfloat16_follows_float32(results):

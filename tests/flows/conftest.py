@@ -44,5 +44,5 @@ def multi(first, services):
     tasks = [f"dalle.tasks.{task}=1" for task in LAYOUTS]
     parent = first.result["stages"]["register"]["uri"]
     changes = [f"dalle.init={parent}", "dalle.model.width=128", "evaluate.task_samples=6", *tasks]
-    arguments = command(first.data, *changes, name="multi")
+    arguments = command(first.data, *changes, "promote.when=always", name="multi")
     return SimpleNamespace(result=tessera_json(*arguments), arguments=arguments)

@@ -11,7 +11,7 @@ from PIL import Image
 from infra.manifest import Manifest
 from tasks import load_bundle
 from tasks.config import DalleSettings, VaeSettings
-from tasks.lineage import inherit
+from tasks.parents import inherit
 from tasks.stored_models import find_model
 from tests.support import tessera, tessera_json
 

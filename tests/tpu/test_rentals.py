@@ -10,9 +10,10 @@ from infra import storage, tracking
 from infra.errors import InterruptedRunError, UserError
 from infra.manifest import Manifest
 from infra.tpu.rental import Rental
-from tasks.encoding import Encoding, _Encoder
+from tasks.encoding import Encoding
 from tasks.jobs.job import Job
 from tasks.jobs.launch import run_job
+from tasks.ray_encoding import Encoder
 from tests.devices.support import hosts, needs_xla
 from tests.tpu.cloud import Fate
 from tests.tpu.support import TIMING, CancelledError, cancel, wait_for, weights
@@ -111,7 +112,7 @@ def test_two_hosts_go_on_when_one_falls_silent_and_then_encode(bench, cloud, mon
     # The same without a break, on a slice of the user's own. Then that encodes.
     with bench.context(short, "compute.tpu.rent=false", root=f"{bucket}/own") as context:
         encoding = Encoding(bench.shards, output, context.root)
-        tokens, encoder = encoding.output, _Encoder(output.files, bench.shards.policy)
+        tokens, encoder = encoding.output, Encoder(output.files, bench.shards.policy)
         assert len(encoding.missing()) == 6  # With one done, a host runs out in the last round.
         num_done = encoder(encoding.orders[encoding.missing()[0]]).metrics["pictures"]
         compute = context.target.compute

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from infra import storage
+from infra import code, storage
 from infra.manifest import Manifest
 from models.bundle import empty_transformer, read_description
 from models.config import SamplingConfig
@@ -21,7 +21,8 @@ def make(work: Work) -> Manifest:
     files = select(Manifest.load(job.sources["vae"]).files)
     files |= Manifest.load(job.sources["tokenizer"]).files
     files |= work.store("transformer.json", storage.to_json(job.config["transformer"]))
-    output = job.manifest(files=files, details={"sampling": job.config["sampling"]})
+    details = {"sampling": job.config["sampling"], "code": code.fingerprint()}
+    output = job.manifest(files=files, details=details)
     locate = locator(files)
     model, objective = empty_transformer(locate), objective_for(work, locate)
     output = work.train(model, "transformer", objective, objective.config, output)

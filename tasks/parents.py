@@ -1,0 +1,74 @@
+"""Going on from a model that exists: which one `dalle.init` means, and what is taken over."""
+
+import math
+from dataclasses import asdict, replace
+
+from infra import registry, storage
+from infra.manifest import Manifest, stage_key
+from infra.registry import CHAMPION
+from models.config import TransformerConfig
+from tasks.config import DalleSettings, TaskWeights, VaeSettings
+from tasks.keys import keyed
+from tasks.stored_models import find_model
+from tasks.training.config import TrainConfig
+from tasks.training.schedule import DEFAULT_STEPS
+
+# Of the weights that are set. A task that is never practised is forgotten.
+_REHEARSAL = 0.15
+
+
+def pin(
+    vae: VaeSettings, dalle: DalleSettings, name: str, request: dict[str, str], root: str
+) -> DalleSettings:
+    """The settings with an alias replaced by what it meant when this request was first made.
+
+    `request` names the data and the seed. Each promotion moves the alias, so without this the same
+    request would have a new parent every time, and retraining would never settle.
+    """
+    init = dalle.init
+    if init != CHAMPION and not (init and registry.is_registry_uri(init) and "@" in init):
+        return dalle
+    settings = {"vae": keyed(vae), "dalle": keyed(dalle), "retrain": keyed(dalle.retrain)}
+    key = stage_key("request", 1, request | {"name": name, "init": init}, settings)
+    uri = storage.join(root, "requests", key)
+    if (pinned := Manifest.find(uri)) is None:
+        version = registry.holder(name, CHAMPION) if init == CHAMPION else registry.resolve(init)
+        copy = version and find_model(version.uri).copy_to(root)
+        details = {"sources": {"parent": storage.relative(copy.uri, root)} if copy else {}}
+        pinned = Manifest(uri, "request", key, request, settings, details=details).commit()
+    if not pinned.details["sources"]:
+        return replace(dalle, init=None)
+    train = _shortened(dalle) if init == CHAMPION else dalle.train
+    return replace(dalle, init=storage.join(root, pinned.details["sources"]["parent"]), train=train)
+
+
+def _shortened(dalle: DalleSettings) -> TrainConfig:
+    train, share = dalle.train, dalle.retrain.length
+    steps = train.steps or (None if train.epochs or train.hours else DEFAULT_STEPS)
+    return replace(
+        train,
+        steps=steps and math.ceil(share * steps),
+        epochs=train.epochs and share * train.epochs,
+        hours=train.hours and share * train.hours,
+        warmup_steps=round(share * train.warmup_steps),
+        lr=dalle.retrain.lr * train.lr,
+    )
+
+
+def inherit(vae: VaeSettings, dalle: DalleSettings, root: str) -> tuple[VaeSettings, DalleSettings]:
+    """The settings with the parent's parts in place, and the parent copied under `root`."""
+    if not dalle.init:
+        return vae, dalle
+    parent = find_model(dalle.init)
+    description, copy = parent.describe("transformer"), parent.copy_to(root)
+    weights = asdict(dalle.tasks)
+    rehearsal = _REHEARSAL * sum(weights.values())
+    weights |= {task: rehearsal for task in description["tasks"] if not weights[task]}
+    tokenizer = copy.files["tokenizer.json"].url
+    return replace(vae, reuse=copy.uri), replace(
+        dalle,
+        init=copy.uri,
+        tasks=TaskWeights(**weights),
+        model=TransformerConfig(**description["model"]),
+        text=replace(dalle.text, tokenizer=tokenizer, max_tokens=description["max_text_tokens"]),
+    )

@@ -1,0 +1,164 @@
+"""Retraining from the champion, and a registry that only gets better."""
+
+import json
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from PIL import Image
+
+from flows.pipeline import pipeline
+from infra import registry, tracking
+from infra.manifest import Manifest
+from infra.registry import Version
+from tasks.config import PromoteConfig
+from tasks.demo import shapes
+from tasks.lineage import Generation, ancestry
+from tasks.promotion import beats, failed_gates, judge, unseen_samples
+from tests.flows.support import SETTINGS, ran
+from tests.support import tessera, tessera_json
+
+NIGHTLY = [*SETTINGS, "dalle.init=champion", "promote.min_samples=5", "dalle.train.steps=5"]
+NIGHTLY += ["dalle.retrain={length: 3, lr: 1}", "evaluate.samples_per_prompt=1"]
+
+
+def aliases():
+    return {a: v.number for v, names in registry.versions("nightly").items() for a in names}
+
+
+@pytest.fixture(scope="module")
+def nights(first, services, tmp_path_factory):
+    """A first model, a better one on changed data, the same again, and one that is ruined."""
+    data = shutil.copytree(first.data, tmp_path_factory.mktemp("nightly") / "data")
+    listing = data / "captions.jsonl"
+
+    def night(*changes):
+        return pipeline("smoke", str(data), "nightly", [*NIGHTLY, *changes])
+
+    start = night()
+    _, recaptioned, *rows = listing.read_text().splitlines()  # The first is deleted.
+    for name in ("2.png", "new.png"):  # One is overwritten, and one added.
+        Image.fromarray(shapes.draw(*shapes.TRAINED[2], 20 + len(name), 20, 10)).save(data / name)
+    rows += [recaptioned.replace('"a ', '"one '), '{"image_path": "new.png", "caption": "a shape"}']
+    listing.write_text("\n".join(rows))
+    better = night()
+    listing.write_text("\n".join(reversed(rows)))
+    same = night()
+    return SimpleNamespace(
+        start=start, better=better, same=same, worse=night("dalle.retrain.lr=300")
+    )
+
+
+def test_the_first_version_starts_from_nothing_and_is_promoted(nights):
+    assert (nights.start["model"], nights.start["promoted"]) == ("models:/nightly/1", True)
+    assert nights.start["stages"]["train_dalle"]["metrics"]["steps"] == 5
+
+
+def test_changed_data_cost_in_proportion_and_a_better_version_is_promoted(nights):
+    metrics = {name: stage["metrics"] for name, stage in nights.better["stages"].items()}
+    assert (
+        metrics["shard"]["decoded"],
+        metrics["shard"]["kept"],
+        metrics["encode"]["encoded"],
+    ) == (2, 54, 2)
+    assert "steps" not in metrics["train_vae"]
+    assert metrics["train_dalle"]["steps"] == 15
+    assert (nights.better["model"], nights.better["promoted"]) == ("models:/nightly/2", True)
+    assert nights.better["reason"].endswith("it is better.")
+
+
+def test_reordered_data_register_nothing_although_the_champion_has_moved(nights):
+    assert (nights.same["model"], nights.same["promoted"]) == ("models:/nightly/2", False)
+    assert set(ran(nights.same)) <= {"shard"}
+
+
+def test_a_worse_version_is_held_back_and_its_card_says_why(nights):
+    assert (nights.worse["model"], nights.worse["promoted"]) == ("models:/nightly/3", False)
+    assert aliases() == {"champion": 2, "challenger": 3}
+    card = tracking.client().get_model_version("nightly", "3").description
+    assert card.startswith(f"**Held back.** {nights.worse['reason']}")
+    assert "it is worse" in card
+    assert 'load_bundle("models:/nightly/3")' in card
+
+
+def test_what_any_ancestor_trained_on_is_left_out_of_a_comparison(nights):
+    tokens = Manifest.load(nights.better["stages"]["encode"]["uri"])
+    line = list(ancestry("models:/nightly/3"))
+    assert [each.model for each in line] == [f"models:/nightly/{n}" for n in (3, 2, 1)]
+    sizes = tokens.details["shard_sizes"]["eval"]
+    assert len(unseen_samples(tokens, line)) == sum(sizes)
+    leaky = replace(
+        tokens, uri="leaky", files={"train/00000.parquet": tokens.files["eval/00000.parquet"]}
+    )
+    assert len(unseen_samples(tokens, [*line, Generation("old", None, leaky)])) == sum(sizes[1:])
+
+
+def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
+    stages, context = nights.worse["stages"], SimpleNamespace(name="nightly")
+    sources = {"dalle": stages["train_dalle"]["uri"], "tokens": stages["encode"]["uri"]}
+
+    def reason(**changes):
+        config = PromoteConfig(min_caption_gain=None)
+        verdict = judge.fn(context, sources | changes, stages["evaluate"]["metrics"], None, config)
+        assert not verdict.promote
+        return verdict.reason
+
+    assert "promote.min_samples is 20" in reason()
+    moved = replace(Manifest.load(sources["dalle"]), uri=str(tmp_path / "dalle" / "moved")).commit()
+    assert "can no longer be found" in reason(dalle=moved.uri)
+    replace(moved, files=moved.files | {"vae.json": moved.files["tokenizer.json"]}).commit()
+    assert "whose VAE is another" in reason(dalle=moved.uri)
+
+
+def test_a_picture_leads_back_to_its_data(nights, tmp_path):
+    tessera("generate", "models:/nightly/2", "a red circle", "--out", tmp_path)
+    row = json.loads((tmp_path / "manifest.jsonl").read_text())
+    found = tessera_json("models", "lineage", tmp_path / row["file"])
+    assert (found["picture"]["prompt"], found["model"]) == ("a red circle", "models:/nightly/2")
+    assert (found["parents"], found["decision"], len(found["code"])) == (
+        ["models:/nightly/1"],
+        "promoted",
+        24,
+    )
+    for name, stage in {"shards": "shard", "vae": "train_vae", "dalle": "train_dalle"}.items():
+        assert found["outputs"][name]["uri"] == nights.better["stages"][stage]["uri"]
+    assert found["rejects"].startswith(found["outputs"]["shards"]["uri"])
+    Image.new("RGB", (1, 1)).save(tmp_path / "other.png")
+    assert (
+        "does not say which"
+        in tessera("models", "lineage", tmp_path / "other.png", status=2).stderr
+    )
+
+
+def test_a_person_can_promote_and_roll_back(nights):
+    assert "nightly/3 is now" in tessera("models", "promote", "models:/nightly@challenger").stdout
+    assert aliases() == {"champion": 3}
+    assert tessera_json("models", "rollback", "nightly") == {"champion": "models:/nightly/2"}
+    assert registry.roll_back("nightly").number == 1
+    assert "took no other" in tessera("models", "rollback", "nightly", status=2).stderr
+    registry.promote(Version("nightly", 2))
+    registry.set_alias(Version("nightly", 3), "challenger")
+
+
+@pytest.mark.parametrize(
+    ("changes", "failed"),
+    [
+        ({}, []),
+        ({"caption_gain": -0.1}, ["caption_gain"]),
+        ({"caption_gain": 0}, []),
+        ({"psnr": 19, "image_loss": float("nan")}, ["psnr", "image_loss"]),
+        ({"image_loss": 3.5}, ["image_loss"]),
+    ],
+)
+def test_gates(changes, failed):
+    metrics = {"caption_gain": 0.1, "psnr": 25, "image_loss": 2} | changes
+    found = failed_gates(metrics, PromoteConfig(min_psnr=20, max_image_loss=3))
+    assert [sentence.split()[1] for sentence in found] == failed
+
+
+@pytest.mark.parametrize(("loss", "how"), [(1.7, "better"), (1.9, "no different"), (2.3, "worse")])
+def test_a_gain_within_the_noise_is_none(loss, how):
+    figures = {"samples": 50, "challenger_loss": loss, "champion_loss": 2, "standard_error": 0.1}
+    promote, reason = beats(figures, 2, Version("m", 1))
+    assert (promote, reason.endswith(f"it is {how}.")) == (how == "better", True)
