@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import yaml
@@ -23,7 +23,7 @@ from tasks.keys import keyed
 from tasks.parents import inherit, pin
 from tasks.promotion import judge
 from tasks.register import bundle_for, is_decided, register
-from tasks.reporting import publish_markdown, say
+from tasks.reporting import publish_link, publish_markdown, say
 from tasks.shard import shard
 from tasks.stage import Context, StageResult
 from tasks.train_dalle import train_dalle
@@ -45,18 +45,21 @@ def allowing_pipes(allowed: bool) -> Iterator[None]:
 @flow(name="pipeline", persist_result=False)
 def pipeline(
     config: str = "small",
-    data: str | None = None,
-    name: str | None = None,
-    overrides: list[str] | None = None,
+    # Empty by default, since for None the form hides a field behind a choice of type.
+    data: str | None = "",
+    name: str | None = "",
+    overrides: Sequence[str] | None = (),
     until: Stage = "register",
 ) -> dict[str, Any]:
     """Train a text-to-image model and register it. Finished stages are not done again.
 
     Args:
-        config: A recipe's name, or the path or URL of a YAML file or a DALLE-mtf config.
-        data: The captioned images: a folder, file, glob or URL.
+        config: A recipe: smoke (a quick check), demo, small (32 px, on a laptop), multitask, base
+            (256 px, on a GPU), coco or 12b (on TPUs). Or the full path or URL of a config file.
+        data: The captioned images: the URL, or the full path on the worker, of a folder, file or
+            glob. smoke and demo draw their own.
         name: The name to register the model under. By default, that of the config.
-        overrides: Settings to change, each as KEY=VALUE.
+        overrides: Settings to change, each as KEY=VALUE, such as dalle.train.hours=2.
         until: The last stage to run.
     """
     notes: list[str] = []
@@ -143,4 +146,6 @@ def _open_tracking(run: RunConfig, shards: ShardSet) -> Iterator[tracking.Run]:
     with tracking.open_run(run.name, key, values) as mlflow_run:
         mlflow_run.file("", "config.yaml", yaml.safe_dump(values, sort_keys=False).encode())
         mlflow_run.metrics("data", shards.manifest.metrics)
+        if page := mlflow_run.page():
+            publish_link("mlflow", page, "Curves and previews in MLflow")
         yield mlflow_run

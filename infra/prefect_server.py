@@ -1,4 +1,7 @@
-"""`python -m infra.prefect_server FD` serves Prefect's API on an inherited socket."""
+"""`python -m infra.prefect_server FD [whole]` serves Prefect's API on an inherited socket.
+
+With `whole`, it also has the UI, the scheduler and Prefect's other services.
+"""
 
 import socket
 import sys
@@ -7,5 +10,6 @@ import uvicorn
 from prefect.server.api.server import create_app
 
 if __name__ == "__main__":
-    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
+    app = create_app(ephemeral="whole" not in sys.argv[2:], final=True)
+    config = uvicorn.Config(app, log_level="error")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

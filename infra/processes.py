@@ -7,6 +7,7 @@ SIGKILL. Run as a module, this file is the child's side.
 import contextlib
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import threading
@@ -35,12 +36,13 @@ def child(
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     run.wait(grace_seconds)
             finally:
-                run.kill()
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(run.pid, signal.SIGKILL)  # With whatever it has started itself.
 
 
 def _exit_with_parent() -> None:
     os.read(0, 1)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Prefect for the length of one command: embedded on loopback, or at `PREFECT_API_URL`."""
+"""Prefect for the length of one command: at `PREFECT_API_URL`, from `tessera up`, or embedded."""
 
 import contextlib
 import importlib
@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from infra import processes, storage, telemetry
 from infra.errors import UserError
@@ -21,31 +21,65 @@ _STOP_SECONDS = 10
 _SLOW_IMPORTS = ("prefect.flow_engine", "mlflow.store.tracking.sqlalchemy_store")
 
 
-@contextlib.contextmanager
-def prefect_api() -> Iterator[None]:
-    """Flows called inside this block are recorded. Enter it before importing Prefect."""
+def running() -> dict[str, str]:
+    """The addresses of the "prefect" and "mlflow" servers, while `tessera up` runs."""
+    if not addresses_file().exists():
+        return {}
+    try:
+        with up_lock():  # So the file is what a killed one has left.
+            return {}
+    except Timeout:
+        return storage.read_json(str(addresses_file()))
+
+
+def addresses_file() -> Path:
+    return storage.home() / "services.json"
+
+
+def up_lock() -> FileLock:
+    return FileLock(storage.home() / "services.lock", timeout=0)
+
+
+def configure() -> None:
+    """Call before importing Prefect."""
     telemetry.switch_off()
     # Prefect's log still reaches its UI. The terminal gets our progress and one clear error.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    if not os.environ.get("PREFECT_API_URL"):
+        storage.home().mkdir(parents=True, exist_ok=True)  # Prefect makes only its own folder.
+        os.environ.setdefault("PREFECT_HOME", str(storage.home() / "prefect"))
+
+
+@contextlib.contextmanager
+def prefect_api() -> Iterator[None]:
+    """Flows called inside this block are recorded. Enter it before importing Prefect."""
+    configure()
     if url := os.environ.get("PREFECT_API_URL"):
         _check_server(url)
         yield
         return
-    folder = storage.home() / "prefect"
-    os.environ.setdefault("PREFECT_HOME", str(folder))
-    with _embedded_server(folder) as url:
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
-        from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+    with contextlib.ExitStack() as stack:
+        address = running().get("prefect") or stack.enter_context(prefect_server())
+        stack.enter_context(using_prefect(address))
+        yield
 
-        with temporary_settings({PREFECT_API_URL: url}, restore_defaults=[PREFECT_API_KEY]):
-            os.environ["PREFECT_API_URL"] = url
-            try:
-                yield
-            finally:
-                del os.environ["PREFECT_API_URL"]
-                APILogWorker.drain_all(_STOP_SECONDS)
-                EventsWorker.drain_all(_STOP_SECONDS)
+
+@contextlib.contextmanager
+def using_prefect(address: str) -> Iterator[None]:
+    """Point this process and its children at a server of ours."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+    from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+
+    url = f"{address}/api"
+    with temporary_settings({PREFECT_API_URL: url}, restore_defaults=[PREFECT_API_KEY]):
+        os.environ["PREFECT_API_URL"] = url
+        try:
+            yield
+        finally:
+            del os.environ["PREFECT_API_URL"]
+            APILogWorker.drain_all(_STOP_SECONDS)
+            EventsWorker.drain_all(_STOP_SECONDS)
 
 
 def _check_server(url: str) -> None:
@@ -60,17 +94,27 @@ def _check_server(url: str) -> None:
 
 
 @contextlib.contextmanager
-def _embedded_server(folder: Path) -> Iterator[str]:
+def prefect_server(port: int | None = None) -> Iterator[str]:
+    """A server over `TESSERA_HOME`. Without a port it is the API alone, for one command."""
+    folder = storage.home() / "prefect"
     folder.mkdir(parents=True, exist_ok=True)
-    database, created, log = folder / "prefect.db", folder / "created", folder / "server.log"
-    environment = os.environ | {
-        "PREFECT_HOME": str(folder),
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
-        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-        "PREFECT_SERVER_UI_ENABLED": "false",
-    }
-    with contextlib.ExitStack() as running:
-        with FileLock(folder / "start.lock"), socket.create_server(("127.0.0.1", 0)) as listener:
+    database, created = folder / "prefect.db", folder / "created"
+    log = folder / ("up.log" if port else "server.log")
+    with contextlib.ExitStack() as stack:
+        with (
+            FileLock(folder / "start.lock"),
+            socket.create_server(("127.0.0.1", port or 0)) as listener,
+        ):
+            address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            environment = os.environ | {
+                "PREFECT_HOME": str(folder),
+                "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
+                "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(bool(port)),
+                "PREFECT_SERVER_UI_ENABLED": str(bool(port)),
+                "PREFECT_SERVER_UI_API_URL": f"{address}/api",
+                "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
+                "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+            }
             first = not created.exists()
             if first:  # A database whose creation was cut short can never be migrated.
                 for file in folder.glob(f"{database.name}*"):
@@ -79,27 +123,33 @@ def _embedded_server(folder: Path) -> Iterator[str]:
             server = processes.child(
                 "infra.prefect_server",
                 str(listener.fileno()),
+                "whole" if port else "api",
                 grace_seconds=_STOP_SECONDS,
                 pass_fds=[listener.fileno()],
                 env=environment,
-                stdout=running.enter_context(log.open("w")),
+                stdout=stack.enter_context(log.open("w")),
                 stderr=subprocess.STDOUT,
             )
-            process = running.enter_context(server)
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+            process = stack.enter_context(server)
             listener.close()
             for module in _SLOW_IMPORTS:  # While the server is busy with its own.
                 importlib.import_module(module)
-            _wait_until_healthy(url, process, log)
+            wait_until_healthy(f"{address}/api/health", process, log)
             created.touch()
-        yield url
+        yield address
 
 
-def _wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) -> None:
+def is_healthy(url: str) -> bool:
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), without_proxy.open(url, timeout=5):
+        return True
+    return False
+
+
+def wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError), without_proxy.open(f"{url}/health", timeout=5):
+        if is_healthy(url):
             return
         time.sleep(0.1)
-    raise RuntimeError(f"The embedded Prefect server did not start:\n{log.read_text()[-3000:]}")
+    raise RuntimeError(f"The server at {url} did not start:\n{log.read_text()[-3000:]}")

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from filelock import FileLock
 
-from infra import storage, telemetry
+from infra import services, storage, telemetry
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -70,6 +71,16 @@ class Run:
         logged = client().get_run(self.id).data.metrics
         new = {name: v for name, v in values.items() if logged.get(f"{prefix}/{name}") != v}
         self._log(prefix, [new | {"step": 0}])
+
+    def page(self) -> str | None:
+        """Its address in MLflow's UI, if there is a server."""
+        uri = tracking_uri()
+        server = uri if uri.startswith("http") else services.running().get("mlflow")
+        if server is None:
+            return None
+        parts, experiment = urlsplit(server), client().get_run(self.id).info.experiment_id
+        public = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()  # No password.
+        return f"{public.rstrip('/')}/#/experiments/{experiment}/runs/{self.id}"
 
     def add(self, prefix: str, name: str, amount: float) -> None:
         """Raise a total that runs on over the attempts."""

@@ -55,6 +55,11 @@ def publish_markdown(key: str, markdown: str) -> None:
         artifacts.create_markdown_artifact(markdown, key=key)
 
 
+def publish_link(key: str, url: str, text: str) -> None:
+    if FlowRunContext.get():
+        artifacts.create_link_artifact(url, text, key=key, description=text)
+
+
 def publish_picture(key: str, png: bytes, description: str) -> None:
     """The picture travels inside the artifact, since a browser may not reach the storage."""
     if FlowRunContext.get():

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from flows.cli import data, generate, plan, precompute, registry, tpu, train
+from flows.cli import data, generate, plan, precompute, registry, services, tpu, train
 from infra import telemetry
 from infra.errors import InterruptedRunError, UserError
 from models.config import ModelError
@@ -16,7 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for commands in (train, plan, generate, data, precompute, registry):
+for commands in (train, plan, generate, data, precompute, registry, services):
     app.add_typer(commands.app)
 app.add_typer(tpu.app, name="tpu")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import psutil
 import requests
+from playwright.sync_api import Error, expect, sync_playwright
+
+from tests.support import unavailable
 
 SETTINGS = [
     "data.eval_fraction=0.2",
@@ -61,6 +65,21 @@ def serving(arguments, path, log, **options):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def chromium():
+    """A page in a browser that can reach loopback alone."""
+    with sync_playwright() as playwright:
+        try:
+            browser = playwright.chromium.launch(
+                executable_path=shutil.which("chromium"),
+                args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
+            )
+        except Error:
+            unavailable("Chromium is not installed. Run: playwright install chromium")
+        expect.set_options(timeout=60_000)
+        yield browser.new_page()
 
 
 def _answers(url):

@@ -1,16 +1,15 @@
 """The playground, in a real browser."""
 
 import io
-import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import Error, expect, sync_playwright
+from playwright.sync_api import expect
 
 from tasks import load_bundle
-from tests.flows.support import serving
-from tests.support import TESSERA, unavailable
+from tests.flows.support import chromium, serving
+from tests.support import TESSERA
 
 MODEL = "models:/multi@champion"
 
@@ -19,23 +18,14 @@ MODEL = "models:/multi@champion"
 def page(multi, tmp_path):
     """The browser may reach the playground alone, and the page may ask for nothing else."""
     elsewhere = []
-    with sync_playwright() as playwright:
-        try:
-            browser = playwright.chromium.launch(
-                executable_path=shutil.which("chromium"),
-                args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
-            )
-        except Error:
-            unavailable("Chromium is not installed. Run: playwright install chromium")
-        with serving([TESSERA, "playground", MODEL], "/", tmp_path / "log", cwd=tmp_path) as url:
-            page = browser.new_page()
-            page.on(
-                "request",
-                lambda r: r.url.startswith((url, "blob:", "data:")) or elsewhere.append(r.url),
-            )
-            expect.set_options(timeout=60_000)
-            page.goto(url)
-            yield page
+    command = [TESSERA, "playground", MODEL]
+    with chromium() as page, serving(command, "/", tmp_path / "log", cwd=tmp_path) as url:
+        page.on(
+            "request",
+            lambda r: r.url.startswith((url, "blob:", "data:")) or elsewhere.append(r.url),
+        )
+        page.goto(url)
+        yield page
     assert elsewhere == []
 
 

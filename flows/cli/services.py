@@ -1,0 +1,87 @@
+"""Commands for running unattended."""
+
+import contextlib
+import os
+import signal
+from typing import Annotated
+
+import typer
+
+from flows.cli.common import JsonFlag, print_json, program
+
+app = typer.Typer()
+
+Nightly = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CONFIG", help="Retrain this config on a schedule. May be repeated."),
+]
+Cron = Annotated[str, typer.Option(help="When to retrain.")]
+Timezone = Annotated[str, typer.Option(help="Of that schedule, such as Europe/Paris.")]
+TpuProject = Annotated[
+    str | None, typer.Option(metavar="ID", help="Reap this project's stale TPU slices every hour.")
+]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="On this machine alone.")]
+_NIGHTLY = "0 2 * * *"
+
+
+@app.command()
+def up(
+    nightly: Nightly = None,
+    cron: Cron = _NIGHTLY,
+    timezone: Timezone = "UTC",
+    tpu_project: TpuProject = None,
+    prefect_port: Port = 4200,
+    mlflow_port: Port = 5000,
+) -> None:
+    """Run Prefect's server, a worker and MLflow's server, with the deployments, until Ctrl-C."""
+    from infra.services import configure
+    from infra.standing_services import standing_services
+
+    configure()
+    from flows.deployments import POOL, declare, register
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
+    declared = declare(nightly or [], cron, timezone, tpu_project)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        standing_services(prefect_port, mlflow_port) as services,
+    ):
+        names = register(declared)
+        services.start_worker(POOL)
+        print(
+            f"Prefect:     {services.addresses['prefect']}\n"
+            f"MLflow:      {services.addresses['mlflow']}\n"
+            f"Deployments: {', '.join(names)}\nCtrl-C stops it all.",
+            flush=True,
+        )
+        services.watch()
+
+
+@app.command()
+def deploy(
+    nightly: Nightly = None,
+    cron: Cron = _NIGHTLY,
+    timezone: Timezone = "UTC",
+    tpu_project: TpuProject = None,
+    pool: Annotated[str, typer.Option(help="The work pool, made if it is new.")] = "tessera",
+    as_json: JsonFlag = False,
+) -> None:
+    """Register the deployments on the server at PREFECT_API_URL, or that of `tessera up`."""
+    from infra.errors import UserError
+    from infra.services import prefect_api, running
+
+    is_theirs = bool(os.environ.get("PREFECT_API_URL"))
+    if not is_theirs and not running():
+        raise UserError(
+            "There is no server to deploy to. Set PREFECT_API_URL, or run `tessera up`."
+        )
+    with prefect_api():
+        from flows.deployments import declare, register
+
+        names = register(declare(nightly or [], cron, timezone, tpu_project, pool), pool)
+    if as_json:
+        print_json({"deployments": names, "pool": pool})
+        return
+    print(f"Deployed {', '.join(names)}.")
+    if is_theirs:
+        print(f"Runs need a worker: {program('prefect')} worker start --pool {pool}")

@@ -1,0 +1,104 @@
+"""Prefect's server and worker and MLflow's server, for as long as `tessera up` runs."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from filelock import Timeout
+
+from infra import processes, services, storage, tracking
+from infra.errors import InterruptedRunError, UserError
+from infra.progress import console
+
+_STOP_SECONDS = 15
+
+
+class Services:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self._processes: dict[Path, subprocess.Popen[bytes]] = {}
+        self.addresses: dict[str, str] = {}
+
+    def start_servers(self, prefect_port: int, mlflow_port: int) -> None:
+        """Commands keep writing to MLflow's database directly. Its server shows the same one."""
+        tracking.client()  # This creates it.
+        console.print("Starting MLflow", style="dim")
+        options = ["--backend-store-uri", tracking.tracking_uri(), "--workers", "1"]
+        options += ["--artifacts-destination", str(storage.home() / "artifacts")]
+        where = ["--host", "127.0.0.1", "--port", str(mlflow_port)]
+        log = self._start(
+            "mlflow", "server", *options, *where, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"
+        )
+        prefect = self._stack.enter_context(services.prefect_server(prefect_port))
+        self._stack.enter_context(services.using_prefect(prefect))
+        self.addresses = {"prefect": prefect, "mlflow": f"http://127.0.0.1:{mlflow_port}"}
+        services.wait_until_healthy(f"{self.addresses['mlflow']}/health", self._processes[log], log)
+        storage.write_json(str(services.addresses_file()), self.addresses)
+        self._stack.callback(services.addresses_file().unlink, missing_ok=True)
+
+    def start_worker(self, pool: str) -> None:
+        options = ["--pool", pool, "--type", "process", "--install-policy", "never"]
+        self._start(
+            "prefect", "worker", "start", *options, PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="INFO"
+        )
+
+    def watch(self) -> NoReturn:
+        """Wait until one of them ends, so that whatever keeps them up can start them again."""
+        while True:
+            for log, process in self._processes.items():
+                if process.poll() is not None:
+                    raise InterruptedRunError(f"A service has ended. See {log}.")
+            time.sleep(1)
+
+    def _start(self, module: str, *arguments: str, **variables: str) -> Path:
+        log = storage.home() / f"{module}-{arguments[0]}.log"
+        child = processes.child(
+            module,
+            *arguments,
+            grace_seconds=_STOP_SECONDS,
+            env=os.environ | variables,
+            cwd=storage.home(),
+            stdout=self._stack.enter_context(log.open("w")),
+            stderr=subprocess.STDOUT,
+        )
+        self._processes[log] = self._stack.enter_context(child)
+        return log
+
+
+@contextlib.contextmanager
+def standing_services(prefect_port: int, mlflow_port: int) -> Iterator[Services]:
+    for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+        if os.environ.get(name):
+            raise UserError(
+                f"{name} is set, and `tessera up` starts servers of its own. Unset it, or use "
+                "`tessera deploy` with yours."
+            )
+    services.configure()
+    os.environ["TESSERA_HOME"] = str(storage.home())  # Runs start in other folders.
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(services.up_lock())
+        except Timeout:
+            raise UserError(f"`tessera up` is already running over {storage.home()}.") from None
+        services.addresses_file().unlink(missing_ok=True)
+        _check_free({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
+        started = Services(stack)
+        started.start_servers(prefect_port, mlflow_port)
+        yield started
+
+
+def _check_free(ports: dict[str, int]) -> None:
+    with contextlib.ExitStack() as held:
+        for flag, port in ports.items():
+            try:
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            except OSError as error:
+                raise UserError(
+                    f"Port {port} cannot be used ({os.strerror(error.errno or 0)}). Stop what is "
+                    f"using it, or choose another with {flag}."
+                ) from None

@@ -1,0 +1,175 @@
+"""A real Prefect server and worker, and an MLflow server, as `tessera up` starts them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import requests
+from playwright.sync_api import expect
+
+from tests.devices.support import free_port
+from tests.flows.support import SETTINGS, chromium, survivors
+from tests.support import TESSERA, tessera, tessera_json
+
+
+def settings(first):
+    """Those of the first run, so that only what a test changes is trained."""
+    return [*SETTINGS, f"storage={Path(first.result['stages']['train_vae']['uri']).parents[1]}"]
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory):
+    home, mark = tmp_path_factory.mktemp("up"), f"MARK_{uuid.uuid4().hex}"
+    env = {"TESSERA_HOME": str(home), "PREFECT_HOME": str(home / "prefect"), "PREFECT_API_URL": ""}
+    quick = {
+        "PREFECT_WORKER_QUERY_SECONDS": "1",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
+    }
+    ports = ["--prefect-port", str(free_port()), "--mlflow-port", str(free_port())]
+    options = {
+        "env": os.environ | env | quick | {mark: "1"},
+        "stdout": subprocess.PIPE,
+        "text": True,
+    }
+    with subprocess.Popen([TESSERA, "up", *ports], cwd=home, **options) as process:
+        try:
+            prefect, mlflow = (process.stdout.readline().split()[1] for _ in range(2))
+            yield SimpleNamespace(prefect=prefect, mlflow=mlflow, env=env, home=home)
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.communicate()
+    assert (process.returncode, survivors(mark)) == (0, [])
+    assert not (home / "services.json").exists()
+
+
+def api(up, path, body=None, method=None):
+    response = requests.request(
+        method or ("GET" if body is None else "POST"), f"{up.prefect}/api/{path}", json=body
+    )
+    assert response.ok, response.text
+    return response.json() if response.content else None
+
+
+def start(up, deployment, **parameters):
+    found = api(up, f"deployments/name/{deployment}")
+    return api(up, f"deployments/{found['id']}/create_flow_run", {"parameters": parameters})["id"]
+
+
+def until(condition):
+    deadline = time.monotonic() + 400
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+    return found
+
+
+def end_of(up, run):
+    until(
+        lambda: (
+            api(up, f"flow_runs/{run}")["state_type"]
+            in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+        )
+    )
+    return api(up, f"flow_runs/{run}")["state"]
+
+
+def aliases(up, name):
+    found = requests.get(f"{up.mlflow}/api/2.0/mlflow/registered-models/get", {"name": name}).json()
+    return {each["alias"]: int(each["version"]) for each in found["registered_model"]["aliases"]}
+
+
+def artifacts(up, run):
+    found = api(up, "artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run]}}})
+    return {each["key"]: each["data"] for each in found}
+
+
+def test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back(up, first):
+    common = {"config": "smoke", "data": str(first.data), "name": "asked"}
+    run = start(up, "pipeline/default", **common, overrides=settings(first))
+    assert end_of(up, run)["type"] == "COMPLETED"
+    shown = artifacts(up, run)
+    assert "**is now the champion**" in shown["report"]
+    assert {"data-report", "samples"} <= shown.keys()
+    assert f"({up.mlflow}/#/experiments/" in shown["mlflow"]
+
+    worse = ["dalle.train.steps=1", "promote.min_samples=5", "evaluate.samples_per_prompt=1"]
+    run = start(up, "pipeline/default", **common, overrides=settings(first) + worse)
+    assert end_of(up, run)["type"] == "COMPLETED"
+    assert "it is worse" in artifacts(up, run)["report"]
+    assert aliases(up, "asked") == {"champion": 1, "challenger": 2}
+
+
+def test_the_form_starts_a_run_that_completes(up, first):
+    deployment = api(up, "deployments/name/pipeline/default")["id"]
+    with chromium() as page:
+        page.goto(f"{up.prefect}/v2/deployments/deployment/{deployment}/run")
+        page.get_by_role("textbox", name="Run Name").fill("by-hand")
+        form = page.get_by_role("tabpanel", name="Form")
+        for place, text in enumerate(["smoke", str(first.data), "typed", *settings(first)]):
+            if place > 2:
+                form.get_by_role("button", name="Add item").click()
+            form.get_by_role("textbox").nth(place).fill(text)
+        page.get_by_role("button", name="Submit").click()
+        named = {"flow_runs": {"name": {"any_": ["by-hand"]}}}
+        (run,) = until(lambda: api(up, "flow_runs/filter", named))
+        assert end_of(up, run["id"])["type"] == "COMPLETED"
+        page.goto(f"{up.prefect}/v2/runs/flow-run/{run['id']}")
+        expect(page.get_by_text("Completed").first).to_be_visible()
+        expect(page.get_by_text("models:/typed/1 is now the champion")).to_be_visible()
+    assert aliases(up, "typed") == {"champion": 1}
+
+
+def test_cron_starts_a_run_and_another_is_skipped_while_it_goes(up, first, tmp_path):
+    from flows.config import load_config
+
+    config = load_config("smoke", str(first.data), "timed", settings(first))
+    (tmp_path / "timed.yaml").write_text(json.dumps(config.model_dump(mode="json")))
+    schedule = ["--nightly", "timed.yaml", "--cron", "* * * * *", "--timezone", "Asia/Tokyo"]
+    found = tessera_json("deploy", *schedule, env=up.env, cwd=tmp_path)
+    assert "pipeline/nightly-timed" in found["deployments"]
+    deployment = api(up, "deployments/name/pipeline/nightly-timed")
+    assert deployment["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
+    begun = {
+        "deployment_id": {"any_": [deployment["id"]]},
+        "state": {"type": {"any_": ["RUNNING"]}},
+    }
+    (run,) = until(lambda: api(up, "flow_runs/filter", {"flow_runs": begun}))
+    assert end_of(up, start(up, "pipeline/nightly-timed"))["type"] == "CANCELLED"
+    api(up, f"deployments/{deployment['id']}/pause_deployment", {})
+    assert (run["auto_scheduled"], end_of(up, run["id"])["type"]) == (True, "COMPLETED")
+    assert aliases(up, "timed") == {"champion": 1}
+
+
+def test_commands_use_the_server_while_it_is_up_and_a_second_is_refused(up, tmp_path):
+    failed = {"flow_runs": {"state": {"type": {"any_": ["FAILED"]}}}}
+    before = api(up, "flow_runs/count", failed)
+    said = tessera("run", "smoke", "--data", tmp_path, env=up.env, status=2).stderr
+    assert "Starting Prefect" not in said
+    assert api(up, "flow_runs/count", failed) == before + 1
+    assert "already running" in tessera("up", env=up.env, status=2).stderr
+
+
+def test_mistakes_are_named_before_anything_starts(tmp_path):
+    from flows.deployments import declare
+    from infra.errors import UserError
+
+    env = {"TESSERA_HOME": tmp_path, "PREFECT_API_URL": ""}
+    assert "no server to deploy to" in tessera("deploy", env=env, status=2).stderr
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        ports = ["--prefect-port", free_port(), "--mlflow-port", busy.getsockname()[1]]
+        assert "another with --mlflow-port" in tessera("up", *ports, env=env, status=2).stderr
+    for arguments, message in [
+        ((["small"], "0 2 * * *", "UTC"), "has no data.source"),
+        ((["smoke"], "nightly", "UTC"), "not a cron line"),
+        ((["smoke"], "0 2 * * *", "Paris"), "no time zone"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            declare(*arguments, None)
+    assert declare([], "0 2 * * *", "UTC", "my-project")[-1].full_name == "reaper/default"
