@@ -36,14 +36,14 @@ def declare(
     """This talks to no server, so that a mistake shows before one is started."""
 
     def deployment(flow: Flow[..., Any], name: str = "default", **options: Any) -> RunnerDeployment:
-        description = (flow.description or "").partition("\n")[0]
+        options.setdefault("description", (flow.description or "").partition("\n")[0])
         # By module, since a file's path would tie it to this machine and folder.
         return RunnerDeployment.from_flow(
             flow,
             name,
             work_pool_name=pool,
             entrypoint_type=EntrypointType.MODULE_PATH,
-            **{"description": description} | options,
+            **options,
         )
 
     declared = [deployment(flow) for flow in (pipeline, batch, latents, embed)]

@@ -123,7 +123,9 @@ def test_a_run_on_two_nodes_outlives_a_killed_worker_and_a_frozen_one(
         assert curve[-1]["loss"] < curve[0]["loss"]
 
 
-def test_a_mesh_that_the_cluster_cannot_hold_names_one_that_it_can(pictures, services, cluster):
-    changes = ["compute.target=ray", "compute.mesh.data=4", "vae.train.steps=1"]
-    error = tessera(*command(pictures, *changes), env=cluster[0], status=2).stderr
+def test_a_mesh_that_the_cluster_cannot_hold_names_one_that_it_can(
+    pictures, services, cluster, tmp_path
+):
+    changes = ["compute.target=ray", "compute.mesh.data=4", f"storage={tmp_path}"]
+    error = tessera(*command(pictures, *changes, name="unfit"), env=cluster[0], status=2).stderr
     assert "there are 2. One that fits: --set compute.mesh.data=2" in error

@@ -106,9 +106,12 @@ def test_the_same_command_again_does_nothing(first, services):
 
 def test_prefect_has_the_tasks_the_report_and_the_pictures(first, services):
     from prefect.client.orchestration import get_client
+    from prefect.client.schemas.filters import FlowRunFilter
 
     with get_client(sync_client=True) as client:
-        artifacts = client.read_artifacts()
+        runs = [run for run in client.read_flow_runs() if run.parameters.get("name") == "spine"]
+        earliest = FlowRunFilter(id={"any_": [min(runs, key=lambda run: run.created).id]})
+        artifacts = client.read_artifacts(flow_run_filter=earliest)
     by_key = {artifact.key: artifact.data for artifact in artifacts}
     assert "| `train_dalle` |" in by_key["report"]
     assert by_key["samples"].startswith("data:image/png;base64,")
