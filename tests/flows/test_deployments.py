@@ -122,7 +122,7 @@ def test_the_form_starts_a_run_that_completes(up, first):
         assert end_of(up, run["id"])["type"] == "COMPLETED"
         page.goto(f"{up.prefect}/v2/runs/flow-run/{run['id']}")
         expect(page.get_by_text("Completed").first).to_be_visible()
-        expect(page.get_by_text("models:/typed/1 is now the champion")).to_be_visible()
+        expect(page.get_by_text("Beginning flow run 'by-hand'")).to_be_visible()
     assert aliases(up, "typed") == {"champion": 1}
 
 
