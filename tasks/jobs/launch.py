@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import time
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,10 +16,12 @@ from infra.tracking import Run
 from tasks.jobs import endings
 from tasks.jobs.job import Job
 from tasks.jobs.journal import CURVES, HEARTBEAT, PICTURES
-from tasks.reporting import figures, say, stage_progress
+from tasks.reporting import figures, log, publish_picture, say, stage_progress
 from tasks.stage import Context
 
 _SECONDS_BETWEEN_RELAYS = 5
+_SECONDS_BETWEEN_LOG_LINES = 60
+_LOGGED = ("step", "loss", "held_out_loss", "tokens_per_second", "mfu")
 
 
 def run_job(job: Job, label: str, context: Context) -> tuple[Manifest, bool]:
@@ -54,7 +57,8 @@ class Relay:
         self._curves: list[dict[str, float]] = []
         self._previews = f"{job.kind}/previews"
         self._in_mlflow, self._pictures = run.file_names(self._previews), set[str]()
-        self._relayed_at, self._is_failing = 0.0, False
+        self._relayed_at = self._logged_at = -math.inf
+        self._is_failing = False
         self._board = None
         if tensorboard and job.kind in ("vae", "dalle"):
             from infra.tensorboard import Board
@@ -99,6 +103,9 @@ class Relay:
             if self._board:
                 self._board.curves(curves)
             self._curves = curves
+            if curves and time.monotonic() > self._logged_at + _SECONDS_BETWEEN_LOG_LINES:
+                log(figures(curves[-1], *_LOGGED))
+                self._logged_at = time.monotonic()
         for name in storage.list_names(self._job.url(PICTURES)):
             if name.endswith(".png") and name not in self._pictures:
                 self._relay_picture(name)
@@ -108,7 +115,9 @@ class Relay:
         if name in self._in_mlflow and not self._board:
             return
         picture = storage.read_bytes(self._job.url(PICTURES, name))
+        step = int(Path(name).stem.removeprefix("step-"))
         if name not in self._in_mlflow:
             self._run.file(self._previews, name, picture)
+            publish_picture(f"{self._job.kind}-preview", picture, f"A preview at step {step:,}")
         if self._board:
-            self._board.picture("preview", picture, int(Path(name).stem.removeprefix("step-")))
+            self._board.picture("preview", picture, step)

@@ -115,7 +115,7 @@ def test_prefect_has_the_tasks_the_report_and_the_pictures(first, services):
     by_key = {artifact.key: artifact.data for artifact in artifacts}
     assert "| `train_dalle` |" in by_key["report"]
     assert by_key["samples"].startswith("data:image/png;base64,")
-    assert "data-report" in by_key
+    assert {"data-report", "vae-preview", "dalle-preview"} <= by_key.keys()
     assert 100 in [artifact.data for artifact in artifacts if artifact.type == "progress"]
 
 
