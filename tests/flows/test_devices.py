@@ -60,6 +60,7 @@ def cluster():
     """The variables that lead to a cluster of two nodes, and the second node's process."""
     script = Path(__file__).parents[1] / "devices" / "cluster.py"
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": uuid.uuid4().hex} | LOOPBACK
+    variables["RAY_USAGE_STATS_REPORT_URL"] = "http://127.0.0.1:9/"  # It reports once regardless.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Or it asks the cloud.
         options = {"env": os.environ | variables | {"HOME": home, "RAY_TMPDIR": home}, "cwd": home}

@@ -47,6 +47,8 @@ class Machine:
         self._env |= {"PATH": os.pathsep.join([str(tools), *path]), "TESSERA_HOME": str(folder)}
 
     def boot(self):
+        # After a real reboot, nothing is still dying that holds the script's lock.
+        subprocess.run(["flock", self.folder / "boot.lock", "true"], check=True)
         command = [shutil.which("bash"), self.folder / "bin" / "startup"]
         options = {"stdin": subprocess.DEVNULL, "start_new_session": True}
         self._process = psutil.Popen(command, env=self._env, cwd=self.folder, **options)
