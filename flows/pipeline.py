@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from flows.preflight import check
 from flows.report import run_report
 from infra import storage, tracking
 from infra.manifest import digest
+from infra.outbox import Outbox, open_outbox
 from tasks.data.shards import ShardSet
 from tasks.encode import encode
 from tasks.evaluate import evaluate
@@ -88,11 +90,11 @@ def _stages(
     yield "shard", shards
     data = ShardSet.open(shards.uri)
     run = _with_parent(run, data)
-    mlflow_run = resources.enter_context(_open_tracking(run, data))
-    target = create_target(run.compute, Client(run.name, run.root, mlflow_run))
+    outbox = resources.enter_context(_open_tracking(run, data))
+    target = create_target(run.compute, Client(run.name, run.root, outbox))
     resources.callback(target.close)
     tensorboard = run.tensorboard and storage.join(storage.absolute(run.tensorboard), run.name)
-    context = Context(run.name, run.root, run.seed, target, mlflow_run, tensorboard)
+    context = Context(run.name, run.root, run.seed, target, outbox, tensorboard)
     vae = _train_vae(run, context, shards.uri)
     yield "train_vae", vae
     if run.vae_root != run.root:  # An output names only files under its own root.
@@ -104,6 +106,7 @@ def _stages(
     sources = {"dalle": dalle.uri, "vae": vae.uri, "tokens": tokens.uri}
     evaluation = evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
     yield "evaluate", evaluation
+    outbox.require()
     verdict = None
     if not is_decided(run.name, bundle_for(dalle.uri, run.sampling, run.root)):
         verdict = judge(context, sources, evaluation.metrics, run.dalle, run.promote)
@@ -136,16 +139,21 @@ def _train_vae(run: RunConfig, context: Context, shards_uri: str) -> StageResult
 
 
 @contextlib.contextmanager
-def _open_tracking(run: RunConfig, shards: ShardSet) -> Iterator[tracking.Run]:
+def _open_tracking(run: RunConfig, shards: ShardSet) -> Iterator[Outbox]:
     """One MLflow run for one request, however often it is interrupted or repeated."""
     settings = [keyed(each) for each in (run.vae, run.dalle, run.sampling, run.evaluate)]
     if run.vae.source:
         settings.append({"vae": [run.vae.source, run.vae.eval_source]})
     key = digest([shards.pixels_digest, shards.captions_digest, run.seed, settings, run.dalle.init])
     values = run.model_dump(mode="json")
-    with tracking.open_run(run.name, key, values) as mlflow_run:
-        mlflow_run.file("", "config.yaml", yaml.safe_dump(values, sort_keys=False).encode())
-        mlflow_run.metrics("data", shards.manifest.metrics)
-        if page := mlflow_run.page():
+
+    def introduce(opened: tracking.Run) -> None:
+        opened.file("", "config.yaml", yaml.safe_dump(values, sort_keys=False).encode())
+        opened.metrics("data", shards.manifest.metrics)
+        if page := opened.page():
             publish_link("mlflow", page, "Curves and previews in MLflow")
-        yield mlflow_run
+
+    warn = functools.partial(say, level=logging.WARNING)
+    with open_outbox(lambda: tracking.open_run(run.name, key, values), warn) as outbox:
+        outbox.send("introduction", introduce)
+        yield outbox

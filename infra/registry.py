@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from infra import storage, tracking
-from infra.errors import UserError
+from infra.errors import InterruptedRunError, UserError
 from infra.manifest import digest
 
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -167,4 +167,6 @@ def _or_none(get: Callable[[], Any]) -> Any:
         # A missing alias is reported as an invalid parameter.
         if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
             return None
+        if "API request to" in error.message:  # How the client begins when it got no answer.
+            raise InterruptedRunError(f"The MLflow registry does not answer. {error}") from error
         raise

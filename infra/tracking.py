@@ -46,6 +46,7 @@ def lock() -> FileLock:
 @functools.cache
 def _client(uri: str) -> "MlflowClient":
     telemetry.switch_off()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # Its own 7 take minutes.
     from mlflow import MlflowClient
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
@@ -120,6 +121,7 @@ class Run:
 def open_run(experiment: str, key: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
     """The run for `key`, new or continued. Nested parameters are logged under dotted names."""
     from mlflow.entities import Param
+    from mlflow.exceptions import MlflowException
 
     mlflow = client()
     with lock():
@@ -139,7 +141,7 @@ def open_run(experiment: str, key: str, parameters: Mapping[str, Any]) -> Iterat
         raise
     finally:
         # The client would print links to stdout, which is for results.
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(MlflowException):
             mlflow.set_terminated(run.info.run_id, status)
 
 

@@ -58,10 +58,10 @@ def register(
     """There is no `verdict` on a version that has been decided on before."""
     stopwatch = Stopwatch("register")
     bundle = bundle_for(dalle_uri, sampling, context.root).commit()
-    vae, promoted = select(bundle.files, "vae"), False
+    vae, run, promoted = select(bundle.files, "vae"), context.tracking.require(), False
     with tracking.lock():
-        _version(f"{context.name}-vae", content_digest(vae), vae, bundle, context.tracking)
-        version, is_new = _version(context.name, bundle.key, bundle.files, bundle, context.tracking)
+        _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
+        version, is_new = _version(context.name, bundle.key, bundle.files, bundle, run)
         if verdict is None or is_decided(context.name, bundle):
             reason = f"This was decided before. {registry.tags(version).get(_REASON, '')}".strip()
         elif registry.holder(context.name, CHAMPION) != verdict.champion:

@@ -9,8 +9,8 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
 from infra.manifest import Manifest, stage_key
+from infra.outbox import Outbox
 from infra.progress import clock
-from infra.tracking import Run
 from tasks.jobs.job import Job
 from tasks.jobs.targets import Target
 from tasks.reporting import figures, say
@@ -29,7 +29,7 @@ class Context:
     root: str
     seed: int
     target: Target
-    tracking: Run
+    tracking: Outbox
     tensorboard: str | None = None
 
     def job(

@@ -1,9 +1,10 @@
 """The hosts' logs, put together from their reports and passed on to Prefect and MLflow."""
 
-import contextlib
+import functools
 import time
 from collections.abc import Sequence
 
+from infra.outbox import Outbox
 from infra.tpu.environment import timing
 from infra.tpu.mailbox import Report
 from infra.tracking import Run
@@ -14,8 +15,8 @@ _BEATS_BETWEEN_UPLOADS = 6
 
 
 class HostLogs:
-    def __init__(self, run: Run, rental: str) -> None:
-        self._run, self._rental = run, rental
+    def __init__(self, tracking: Outbox, rental: str) -> None:
+        self._tracking, self._rental = tracking, rental
         self._logs: dict[int, bytes] = {}
         self._read: dict[int, int] = {}
         self._unsent: set[int] = set()
@@ -37,7 +38,8 @@ class HostLogs:
 
     def send(self) -> None:
         self._sent_at = time.monotonic()
-        with contextlib.suppress(Exception):  # MLflow may be down. They stay unsent until it is up.
-            for host in sorted(self._unsent):
-                self._run.file("hosts", f"{self._rental[:8]}-{host}.log", self._logs[host])
-                self._unsent.remove(host)
+        while self._unsent:
+            host = self._unsent.pop()
+            name = f"{self._rental[:8]}-{host}.log"
+            write = functools.partial(Run.file, folder="hosts", name=name, content=self._logs[host])
+            self._tracking.send(name, write)

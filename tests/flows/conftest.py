@@ -8,6 +8,7 @@ from PIL import Image
 
 from models.sequences import LAYOUTS
 from tasks.demo import shapes
+from tests.buckets import s3  # noqa: F401
 from tests.flows.support import command
 from tests.support import tessera_json
 

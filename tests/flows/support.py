@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import psutil
 import requests
 from playwright.sync_api import Error, expect, sync_playwright
 
+from tests.devices.support import free_port
 from tests.support import unavailable
 
 SETTINGS = [
@@ -46,10 +46,9 @@ def survivors(mark):
 
 
 @contextlib.contextmanager
-def serving(arguments, path, log, **options):
+def serving(arguments, path, log, port=None, **options):
     """Run a server with `--port` added, and give its address once `path` answers."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = port or free_port()
     url, arguments = f"http://127.0.0.1:{port}", [*map(str, arguments), "--port", str(port)]
     with (
         log.open("w") as output,

@@ -5,9 +5,12 @@ import functools
 import time
 from dataclasses import dataclass
 
+import pytest
+
 from flows.config import load_config
 from infra import storage
 from infra.manifest import Manifest
+from infra.outbox import Outbox
 from infra.tracking import Run
 from tasks.data.shards import ShardSet
 from tasks.jobs.launch import run_job
@@ -38,9 +41,9 @@ class Bench:
     @contextlib.contextmanager
     def context(self, *overrides, root=None):
         config = load_config("smoke", overrides=[*SETTINGS, *overrides])
-        client = Client("my.model", root or self.root, self.run)
+        client = Client("my.model", root or self.root, Outbox(lambda: self.run, pytest.fail))
         with contextlib.closing(create_target(config.compute, client)) as target:
-            context = Context(client.name, client.root, 0, target, self.run)
+            context = Context(client.name, client.root, 0, target, client.tracking)
             self.job = vae_job(context, self.shards, config.vae)
             yield context
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from infra.compute import ComputeConfig
-from infra.tracking import Run
+from infra.outbox import Outbox
 from tasks.jobs.job import Job
 
 
@@ -15,7 +15,7 @@ class Client:
 
     name: str
     root: str
-    tracking: Run
+    tracking: Outbox
 
 
 class Target:

@@ -90,9 +90,9 @@ class RentedSlice(Target):
             say(f"The slice {rental.slice_id} is deleted, after {chip_hours:.3g} chip-hours.")
         with contextlib.suppress(Exception):  # Bookkeeping must not hide why the run ended.
             logs.add(rental.mailbox.reports())
-            logs.send()
             rental.mailbox.close(chip_hours)
-            self.client.tracking.add("tpu", "chip_hours", chip_hours)
+        logs.send()
+        self.client.tracking.send(rental.id, lambda run: run.add("tpu", "chip_hours", chip_hours))
         return gone
 
 
