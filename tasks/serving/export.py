@@ -26,9 +26,9 @@ tags: {tags}
 _CARD = """\
 # {name}
 
-A DALL-E style model, trained with Tessera. It draws pictures of {size} by {size} pixels as {grid}
-by {grid} tokens, with a transformer of {num_layers} layers and width {width}. Its files are
-safetensors and JSON alone.
+A DALL-E style model, trained with Tessera. It draws pictures of {size} by {size} pixels as \
+{grid} by {grid} tokens, with a transformer of {num_layers} layers and width {width}. Its \
+files are safetensors and JSON alone.
 
 ## Use
 
