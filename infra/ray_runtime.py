@@ -121,7 +121,8 @@ def ray_session(num_cpus: int | None = None) -> Iterator[Any]:
                     _start(ray, Path(temp), num_cpus)
             yield ray
         finally:
-            ray.shutdown()
+            with _keeping_sigterm_handler():
+                ray.shutdown()
 
 
 def _connect(ray: Any, address: str) -> None:
@@ -173,7 +174,10 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
-    """Ray replaces Prefect's handler, which would turn a cancelled run into a crashed one."""
+    """Ray replaces Prefect's handler when it starts, and resets it to the default when it stops.
+
+    Either would turn a cancelled run into a crashed one, which gives nothing back.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
