@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
 
-.PHONY: install demo test lint interop check-12b check-tpu-install constraints
+.PHONY: install demo test lint chaos bench interop check-postgres check-12b check-tpu-install constraints
 
 install: .venv/installed
 ifdef EXTRAS
@@ -21,6 +21,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: .venv/installed-dev
+	$(BIN)/pytest -v tests/flows/check_chaos.py
+
+check-postgres: .venv/installed-dev
+	$(BIN)/pytest tests/flows/check_postgres.py
 
 interop: .venv/installed-dev
 	tests/interop/run

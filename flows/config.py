@@ -34,6 +34,8 @@ class RunConfig(pydantic.BaseModel):
     """Seeds the first weights, the order of samples and all noise."""
     storage: str | None = None
     """Any fsspec URL for what the run makes. By default, `storage` in `TESSERA_HOME`."""
+    artifacts: str | None = None
+    """A folder, `gs://` or `s3://` URL for MLflow's files. It holds from a name's first run on."""
     until: Stage = "register"
     """The last stage to run. Of this and `--until`, the earlier holds."""
     tensorboard: str | None = None

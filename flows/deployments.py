@@ -16,6 +16,9 @@ from prefect.workers.process import ProcessWorker
 
 from flows.batch import batch
 from flows.config import load_config, recipes
+from flows.evaluation import evaluation
+from flows.housekeeping import housekeeping
+from flows.notifications import subscribe
 from flows.pipeline import pipeline
 from flows.precompute import embed, latents
 from flows.reaper import reaper
@@ -25,6 +28,7 @@ from infra.registry import CHAMPION
 from infra.tpu.config import check_form
 
 POOL = "tessera"
+_ON_DEMAND: tuple[Flow[..., Any], ...] = (pipeline, evaluation, batch, latents, embed, housekeeping)
 _SKIP_WHILE_RUNNING = ConcurrencyLimitConfig(
     limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
 )
@@ -46,7 +50,7 @@ def declare(
             **options,
         )
 
-    declared = [deployment(flow) for flow in (pipeline, batch, latents, embed)]
+    declared = [deployment(flow) for flow in _ON_DEMAND]
     for name, parameters in _retrainings(nightly):
         description = f"Retrain {name} from its champion, if its data have changed."
         options = {"parameters": parameters, "description": description, **_every(cron, timezone)}
@@ -58,9 +62,13 @@ def declare(
     return declared
 
 
-def register(declared: Sequence[RunnerDeployment], pool: str = POOL) -> list[str]:
+def register(
+    declared: Sequence[RunnerDeployment], pool: str = POOL, notify: Sequence[str] = ()
+) -> list[str]:
     """Create or update them on the current server, and return their names."""
     with get_client(sync_client=True) as client:
+        for block in notify:
+            subscribe(client, block, [flow.name for flow in (*_ON_DEMAND, reaper)])
         try:
             client.read_work_pool(pool)
         except ObjectNotFound:  # Prefect's own command would fetch the template from the web.

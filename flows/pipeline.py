@@ -3,29 +3,25 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import yaml
 from prefect import flow
 
 from flows.config import RunConfig, Stage, load_config
+from flows.context import open_context
 from flows.preflight import check
 from flows.report import run_report
-from infra import storage, tracking
-from infra.manifest import digest
-from infra.outbox import Outbox, open_outbox
+from infra import leases
+from infra.errors import naming_a_full_disk
 from tasks.data.shards import ShardSet
 from tasks.encode import encode
 from tasks.evaluate import evaluate
-from tasks.jobs.targets import Client, create_target
-from tasks.keys import keyed
 from tasks.parents import inherit, pin
 from tasks.promotion import judge
 from tasks.register import bundle_for, is_decided, register
-from tasks.reporting import publish_link, publish_markdown, say
+from tasks.reporting import publish_markdown, say
 from tasks.shard import shard
 from tasks.stage import Context, StageResult
 from tasks.train_dalle import train_dalle
@@ -72,7 +68,9 @@ def pipeline(
         say(warning, logging.WARNING)
     result: dict[str, Any] = {"model": None, "promoted": False, "reason": None}
     stages: dict[str, StageResult] = {}
-    with contextlib.ExitStack() as resources:
+    with naming_a_full_disk(), contextlib.ExitStack() as resources:
+        for root in dict.fromkeys([run.root, run.vae_root]):
+            resources.enter_context(leases.running(root, run.name, say))
         for stage, outcome in _stages(run, resources, result):
             stages[stage] = outcome
             if stage == run.stages(until)[-1]:
@@ -90,11 +88,7 @@ def _stages(
     yield "shard", shards
     data = ShardSet.open(shards.uri)
     run = _with_parent(run, data)
-    outbox = resources.enter_context(_open_tracking(run, data))
-    target = create_target(run.compute, Client(run.name, run.root, outbox))
-    resources.callback(target.close)
-    tensorboard = run.tensorboard and storage.join(storage.absolute(run.tensorboard), run.name)
-    context = Context(run.name, run.root, run.seed, target, outbox, tensorboard)
+    context = resources.enter_context(open_context(run, data, run.name))
     vae = _train_vae(run, context, shards.uri)
     yield "train_vae", vae
     if run.vae_root != run.root:  # An output names only files under its own root.
@@ -106,11 +100,11 @@ def _stages(
     sources = {"dalle": dalle.uri, "vae": vae.uri, "tokens": tokens.uri}
     evaluation = evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
     yield "evaluate", evaluation
-    outbox.require()
+    context.tracking.require()
     verdict = None
     if not is_decided(run.name, bundle_for(dalle.uri, run.sampling, run.root)):
         verdict = judge(context, sources, evaluation.metrics, run.dalle, run.promote)
-    target.close()
+    context.target.close()
     registration = register(context, dalle.uri, run.sampling, verdict)
     result.update(
         model=registration.model, promoted=registration.promoted, reason=registration.reason
@@ -136,24 +130,3 @@ def _train_vae(run: RunConfig, context: Context, shards_uri: str) -> StageResult
     if (data, run.vae_root) != (run.data, run.root):
         shards_uri = shard(data, run.vae_root, _pipes_allowed.get()).uri
     return train_vae(dataclasses.replace(context, root=run.vae_root), shards_uri, own)
-
-
-@contextlib.contextmanager
-def _open_tracking(run: RunConfig, shards: ShardSet) -> Iterator[Outbox]:
-    """One MLflow run for one request, however often it is interrupted or repeated."""
-    settings = [keyed(each) for each in (run.vae, run.dalle, run.sampling, run.evaluate)]
-    if run.vae.source:
-        settings.append({"vae": [run.vae.source, run.vae.eval_source]})
-    key = digest([shards.pixels_digest, shards.captions_digest, run.seed, settings, run.dalle.init])
-    values = run.model_dump(mode="json")
-
-    def introduce(opened: tracking.Run) -> None:
-        opened.file("", "config.yaml", yaml.safe_dump(values, sort_keys=False).encode())
-        opened.metrics("data", shards.manifest.metrics)
-        if page := opened.page():
-            publish_link("mlflow", page, "Curves and previews in MLflow")
-
-    warn = functools.partial(say, level=logging.WARNING)
-    with open_outbox(lambda: tracking.open_run(run.name, key, values), warn) as outbox:
-        outbox.send("introduction", introduce)
-        yield outbox

@@ -26,6 +26,8 @@ def check(run: RunConfig, until: str) -> list[str]:
         _check_rental(run)
     for root in dict.fromkeys([run.root, run.vae_root]):
         _check_storage(root)
+    if run.artifacts and not storage.is_local(run.artifacts):
+        _check_storage(run.artifacts, "artifacts")
     for model in (run.vae.reuse, run.dalle.init):
         if model and model != CHAMPION:
             find_model(model)
@@ -52,12 +54,11 @@ def _check_compute(run: RunConfig, with_dalle: bool) -> None:
     check_meshes(expected_mesh(compute), run.vae, run.dalle, with_dalle)
 
 
-def _check_storage(root: str) -> None:
+def _check_storage(root: str, setting: str = "storage") -> None:
     probe = storage.join(root, f".probe-{uuid.uuid4().hex}")
     try:
         storage.write_bytes(probe, b"")
         storage.remove(probe)
-    except UserError:
-        raise
-    except Exception as error:  # Each cloud's client has errors of its own.
-        raise UserError(f"Cannot write to {root}: {error}. Set another `storage`.") from error
+    except OSError as error:
+        why = error.__cause__ or error
+        raise UserError(f"Cannot write to {root}: {why}. Set another `{setting}`.") from error

@@ -1,6 +1,8 @@
 """The errors that are reported by their message alone."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from types import ModuleType
 
 
@@ -13,6 +15,28 @@ class UserError(ValueError):
 
 class InterruptedRunError(RuntimeError):
     """Work was stopped from outside. Running it again goes on from where it was."""
+
+
+class StorageError(InterruptedRunError, OSError):
+    """A disk or a bucket failed, after whatever retries its client makes."""
+
+
+_FULL = ("No space left on device", "Disk quota exceeded", "database or disk is full")
+
+
+@contextlib.contextmanager
+def naming_a_full_disk() -> Iterator[None]:
+    """By its words, since safetensors, SQLite and Ray each wrap it in an error of their own."""
+    try:
+        yield
+    except Exception as error:
+        lines = [line for line in str(error).splitlines() if any(each in line for each in _FULL)]
+        if not lines or isinstance(error, StorageError):
+            raise
+        raise StorageError(
+            f"A disk is full: {lines[-1].strip()}. Nothing that was stored is harmed. Make room in "
+            "the storage (see `tessera gc`), in TESSERA_HOME and in TMPDIR."
+        ) from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

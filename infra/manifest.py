@@ -52,10 +52,8 @@ class File:
     sha256: str
 
     def read(self) -> bytes:
-        try:
-            data = storage.read_bytes(self.url)
-        except FileNotFoundError:
-            raise DamagedError(self.url, "is missing") from None
+        if (data := storage.read_if_there(self.url)) is None:
+            raise DamagedError(self.url, "is missing")
         if hashlib.sha256(data).hexdigest() != self.sha256:
             raise DamagedError(self.url, "does not match its checksum")
         return data
@@ -117,11 +115,11 @@ class Manifest:
         """The output at `uri`, or None if it was never finished."""
         uri = storage.absolute(uri)
         url = storage.join(uri, MANIFEST)
-        try:
-            content = storage.read_json(url)
-            version = content.pop("format")
-        except (FileNotFoundError, NotADirectoryError):
+        if (data := storage.read_if_there(url)) is None:
             return None
+        try:
+            content = json.loads(data)
+            version = content.pop("format")
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             raise DamagedError(url, "is not a Tessera manifest") from None
         if version > FORMAT:

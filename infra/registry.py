@@ -3,17 +3,18 @@
 import functools
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from infra import storage, tracking
-from infra.errors import InterruptedRunError, UserError
+from infra.errors import UserError
 from infra.manifest import digest
+from infra.tracking import or_none
 
 CHAMPION, CHALLENGER = "champion", "challenger"
-BUNDLE_TAG = "tessera.bundle"
+BUNDLE_TAG, DECISION_TAG, REASON_TAG = "tessera.bundle", "tessera.decision", "tessera.reason"
 _REPLACED_TAG = "tessera.replaced"
 _MAX_DESCRIPTION_LENGTH = 5000
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<number>\d+))")
@@ -40,9 +41,9 @@ def resolve(uri: str) -> Version:
         raise UserError(f"{uri} should look like models:/NAME@{CHAMPION} or models:/NAME/3.")
     name, client = match["name"], tracking.client()
     if match["alias"]:
-        found = _or_none(lambda: client.get_model_version_by_alias(name, match["alias"]))
+        found = or_none(lambda: client.get_model_version_by_alias(name, match["alias"]))
     else:
-        found = _or_none(lambda: client.get_model_version(name, match["number"]))
+        found = or_none(lambda: client.get_model_version(name, match["number"]))
     if found is None:
         names = ", ".join(model.name for model in client.search_registered_models(max_results=20))
         raise UserError(
@@ -54,15 +55,26 @@ def resolve(uri: str) -> Version:
 
 def versions(name: str | None = None) -> dict[Version, list[str]]:
     """The aliases of every version, or of one model's, by name and then newest first."""
-    client, found, token = tracking.client(), {}, None
-    aliases_of = functools.cache(lambda model: client.get_registered_model(model).aliases)
+    found = {}
+    aliases_of = functools.cache(lambda n: tracking.client().get_registered_model(n).aliases)
+    for each in _search(name and f"name = '{name}'"):
+        aliases = [a for a, at in aliases_of(each.name).items() if int(at) == int(each.version)]
+        found[Version(each.name, int(each.version))] = aliases
+    return dict(sorted(found.items(), key=lambda item: (item[0].name, -item[0].number)))
+
+
+def tags_of_every_version() -> Iterator[dict[str, str]]:
+    return (each.tags for each in _search(None))
+
+
+def _search(query: str | None) -> Iterator[Any]:
+    token = None
     while True:
-        page = client.search_model_versions(name and f"name = '{name}'", page_token=token)
-        for each in page:
-            aliases = [a for a, at in aliases_of(each.name).items() if int(at) == int(each.version)]
-            found[Version(each.name, int(each.version))] = aliases
+        with tracking.answering():
+            page = tracking.client().search_model_versions(query, page_token=token)
+        yield from page
         if not (token := page.token):
-            return dict(sorted(found.items(), key=lambda item: (item[0].name, -item[0].number)))
+            return
 
 
 def find(name: str, key: str) -> Version | None:
@@ -79,7 +91,7 @@ def add(name: str, key: str, folder: Path, run: tracking.Run, tags: Mapping[str,
     model = client.create_logged_model(experiment_id, name.replace(".", "_"), run.id)
     client.log_model_artifacts(model.model_id, str(folder))
     client.finalize_logged_model(model.model_id, "READY")
-    if _or_none(lambda: client.get_registered_model(name)) is None:
+    if or_none(lambda: client.get_registered_model(name)) is None:
         client.create_registered_model(name)
     tags = {**tags, tracking.KEY_TAG: key}
     version = client.create_model_version(
@@ -96,7 +108,7 @@ def metrics(version: Version, prefix: str) -> dict[str, float]:
     """Those of its run's metrics that have the prefix, without it."""
     client = tracking.client()
     run_id = client.get_model_version(version.name, str(version.number)).run_id
-    run = run_id and _or_none(lambda: client.get_run(run_id))
+    run = run_id and or_none(lambda: client.get_run(run_id))
     found = run.data.metrics if run else {}
     return {key.removeprefix(prefix): v for key, v in found.items() if key.startswith(prefix)}
 
@@ -111,7 +123,7 @@ def describe(version: Version, markdown: str) -> None:
 
 
 def holder(name: str, alias: str) -> Version | None:
-    found = _or_none(lambda: tracking.client().get_model_version_by_alias(name, alias))
+    found = or_none(lambda: tracking.client().get_model_version_by_alias(name, alias))
     return found and Version(name, int(found.version))
 
 
@@ -156,17 +168,3 @@ def download(version: Version) -> Path:
             uri, part = tracking.tracking_uri(), f"{temporary}/part"
             Path(download_artifacts(source, dst_path=part, tracking_uri=uri)).rename(folder)
     return folder
-
-
-def _or_none(get: Callable[[], Any]) -> Any:
-    from mlflow.exceptions import MlflowException
-
-    try:
-        return get()
-    except MlflowException as error:
-        # A missing alias is reported as an invalid parameter.
-        if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-            return None
-        if "API request to" in error.message:  # How the client begins when it got no answer.
-            raise InterruptedRunError(f"The MLflow registry does not answer. {error}") from error
-        raise

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from infra import processes, storage, telemetry
-from infra.errors import UserError
+from infra.errors import InterruptedRunError, UserError
 from infra.progress import console
 
 _START_SECONDS = 300
@@ -99,6 +99,7 @@ def prefect_server(port: int | None = None) -> Iterator[str]:
     folder = storage.home() / "prefect"
     folder.mkdir(parents=True, exist_ok=True)
     database, created = folder / "prefect.db", folder / "created"
+    theirs = os.environ.get("PREFECT_SERVER_DATABASE_CONNECTION_URL")
     log = folder / ("up.log" if port else "server.log")
     with contextlib.ExitStack() as stack:
         with (
@@ -108,14 +109,15 @@ def prefect_server(port: int | None = None) -> Iterator[str]:
             address = f"http://127.0.0.1:{listener.getsockname()[1]}"
             environment = os.environ | {
                 "PREFECT_HOME": str(folder),
-                "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
+                "PREFECT_SERVER_DATABASE_CONNECTION_URL": theirs
+                or f"sqlite+aiosqlite:///{database}",
                 "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(bool(port)),
                 "PREFECT_SERVER_UI_ENABLED": str(bool(port)),
                 "PREFECT_SERVER_UI_API_URL": f"{address}/api",
                 "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
                 "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             }
-            first = not created.exists()
+            first = not (theirs or created.exists())
             if first:  # A database whose creation was cut short can never be migrated.
                 for file in folder.glob(f"{database.name}*"):
                     file.unlink()
@@ -135,7 +137,8 @@ def prefect_server(port: int | None = None) -> Iterator[str]:
             for module in _SLOW_IMPORTS:  # While the server is busy with its own.
                 importlib.import_module(module)
             wait_until_healthy(f"{address}/api/health", process, log)
-            created.touch()
+            if not theirs:
+                created.touch()
         yield address
 
 
@@ -152,4 +155,5 @@ def wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) ->
         if is_healthy(url):
             return
         time.sleep(0.1)
-    raise RuntimeError(f"The server at {url} did not start:\n{log.read_text()[-3000:]}")
+    last = log.read_text().strip().splitlines()[-4:]
+    raise InterruptedRunError("\n".join([f"A server did not start. {log} ends with:", *last]))

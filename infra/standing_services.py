@@ -28,11 +28,12 @@ class Services:
         """Commands keep writing to MLflow's database directly. Its server shows the same one."""
         tracking.client()  # This creates it.
         console.print("Starting MLflow", style="dim")
-        options = ["--backend-store-uri", tracking.tracking_uri(), "--workers", "1"]
-        options += ["--artifacts-destination", str(storage.home() / "artifacts")]
+        options = ["--workers", "1", "--artifacts-destination", str(storage.home() / "artifacts")]
         where = ["--host", "127.0.0.1", "--port", str(mlflow_port)]
         log = self._start(
-            "mlflow", "server", *options, *where, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"
+            *("mlflow", "server", *options, *where),
+            MLFLOW_BACKEND_STORE_URI=tracking.tracking_uri(),  # A password is not for `ps` to show.
+            MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
         )
         prefect = self._stack.enter_context(services.prefect_server(prefect_port))
         self._stack.enter_context(services.using_prefect(prefect))
@@ -73,7 +74,7 @@ class Services:
 @contextlib.contextmanager
 def standing_services(prefect_port: int, mlflow_port: int) -> Iterator[Services]:
     for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
-        if os.environ.get(name):
+        if (value := os.environ.get(name)) and not tracking.is_database(value):
             raise UserError(
                 f"{name} is set, and `tessera up` starts servers of its own. Unset it, or use "
                 "`tessera deploy` with yours."
@@ -89,7 +90,10 @@ def standing_services(prefect_port: int, mlflow_port: int) -> Iterator[Services]
         _check_free({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
         started = Services(stack)
         started.start_servers(prefect_port, mlflow_port)
-        yield started
+        try:
+            yield started
+        finally:
+            console.print("Stopping", style="dim")
 
 
 def _check_free(ports: dict[str, int]) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 import fsspec
 from fsspec.core import split_protocol
 
-from infra.errors import UserError, missing_extra
+from infra.errors import StorageError, UserError, missing_extra, naming_a_full_disk
 
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 _WEB = ("http", "https")
@@ -69,18 +69,35 @@ def exists(url: str) -> bool:
     return fs.exists(path)
 
 
+@contextlib.contextmanager
+def attempting(verb: str, url: str) -> Iterator[None]:
+    """Each cloud's client has errors of its own, which seldom name the place."""
+    try:
+        with naming_a_full_disk():
+            yield
+    except (FileNotFoundError, NotADirectoryError, UserError, StorageError):
+        raise
+    except Exception as error:
+        raise StorageError(f"Cannot {verb} {url}: {error or type(error).__name__}.") from error
+
+
 def list_names(url: str) -> list[str]:
     """The sorted names directly inside a folder; none if there is no such folder."""
     fs, path = filesystem(url)
-    try:
+    with contextlib.suppress(FileNotFoundError), attempting("list", url):
         return sorted(posixpath.basename(each.rstrip("/")) for each in fs.ls(path, detail=False))
-    except FileNotFoundError:
-        return []
+    return []
 
 
 def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
     fs, path = filesystem(url)
     return fs.cat_file(path, start=start, end=end)
+
+
+def read_if_there(url: str) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), attempting("read", url):
+        return read_bytes(url)
+    return None
 
 
 def read_json(url: str) -> Any:
@@ -89,11 +106,12 @@ def read_json(url: str) -> Any:
 
 def write_bytes(url: str, data: bytes) -> None:
     fs, path = filesystem(url)
-    if is_local(url):
-        with replacing(Path(path)) as temporary:
-            temporary.write_bytes(data)
-    else:
-        fs.pipe_file(path, data)
+    with attempting("write", url):
+        if is_local(url):
+            with replacing(Path(path)) as temporary:
+                temporary.write_bytes(data)
+        else:
+            fs.pipe_file(path, data)
 
 
 def to_json(value: Any) -> bytes:
@@ -106,23 +124,24 @@ def write_json(url: str, value: Any) -> None:
 
 def upload(file: Path, url: str) -> None:
     fs, path = filesystem(url)
-    if is_local(url):
-        with replacing(Path(path)) as temporary:
-            shutil.copyfile(file, temporary)
-    else:
-        fs.put_file(str(file), path)
+    with attempting("write", url):
+        if is_local(url):
+            with replacing(Path(path)) as temporary:
+                shutil.copyfile(file, temporary)
+        else:
+            fs.put_file(str(file), path)
 
 
 def download(url: str, file: Path) -> None:
     fs, path = filesystem(url)
-    with replacing(file) as temporary:
+    with attempting("read", url), replacing(file) as temporary:
         fs.get_file(path, str(temporary))
 
 
 def remove(url: str) -> None:
     """Delete a file or a whole folder, if it is there."""
     fs, path = filesystem(url)
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError), attempting("delete", url):
         fs.rm(path, recursive=True)
 
 

@@ -8,7 +8,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from infra import services, storage, telemetry
+from infra.errors import InterruptedRunError, import_extra
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -27,6 +28,11 @@ _MAX_PARAMETER_LENGTH = 6000
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or _embedded_uri()
+
+
+def is_database(uri: str) -> bool:
+    """Rather than a server."""
+    return uri.startswith(("sqlite:", "postgresql"))
 
 
 def _embedded_uri() -> str:
@@ -52,6 +58,8 @@ def _client(uri: str) -> "MlflowClient":
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    if uri.startswith(("postgresql:", "postgresql+psycopg:")):
+        import_extra("psycopg", "postgres")
     with lock():
         database = storage.home() / "mlflow.db"
         if uri == _embedded_uri() and not database.exists():
@@ -60,6 +68,34 @@ def _client(uri: str) -> "MlflowClient":
                 artifacts = (storage.home() / "artifacts").as_uri()
                 SqlAlchemyStore(f"sqlite:///{temporary}", artifacts).engine.dispose()
         return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+
+
+@contextlib.contextmanager
+def answering() -> Iterator[None]:
+    """Tells a server that is away from a mistake of ours."""
+    try:
+        yield
+    except Exception as error:
+        if str(error).startswith("API request to"):  # How the client says that it got no answer.
+            raise InterruptedRunError(f"The MLflow registry does not answer. {error}") from error
+        raise
+
+
+def or_none(get: Callable[[], Any]) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        with answering():
+            return get()
+    except MlflowException as error:
+        # A missing alias is reported as an invalid parameter.
+        if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            return None
+        raise
+
+
+def has_run(run_id: str) -> bool:
+    return or_none(lambda: client().get_run(run_id)) is not None
 
 
 @dataclass(frozen=True)
@@ -118,14 +154,19 @@ class Run:
 
 
 @contextlib.contextmanager
-def open_run(experiment: str, key: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
-    """The run for `key`, new or continued. Nested parameters are logged under dotted names."""
+def open_run(
+    experiment: str, key: str, parameters: Mapping[str, Any], artifacts: str | None = None
+) -> Iterator[Run]:
+    """The run for `key`, new or continued. Nested parameters are logged under dotted names.
+
+    A new experiment keeps its files in a folder of its own under `artifacts`.
+    """
     from mlflow.entities import Param
     from mlflow.exceptions import MlflowException
 
     mlflow = client()
     with lock():
-        experiment_id = _experiment_id(experiment)
+        experiment_id = _experiment_id(experiment, artifacts)
         found = mlflow.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)
         run = found[0] if found else mlflow.create_run(experiment_id, tags={KEY_TAG: key})
         if not run.data.params:
@@ -145,12 +186,15 @@ def open_run(experiment: str, key: str, parameters: Mapping[str, Any]) -> Iterat
             mlflow.set_terminated(run.info.run_id, status)
 
 
-def _experiment_id(name: str) -> str:
+def _experiment_id(name: str, artifacts: str | None) -> str:
     experiment = client().get_experiment_by_name(name)
     if experiment is None:
-        local = tracking_uri().startswith("sqlite:")  # MLflow would use the working folder.
-        artifacts = (storage.home() / "artifacts" / name).as_uri() if local else None
-        return client().create_experiment(name, artifacts)
+        if not artifacts and is_database(tracking_uri()):  # MLflow would use the working folder.
+            artifacts = str(storage.home() / "artifacts")
+        place = artifacts and storage.join(storage.absolute(artifacts), name)
+        return client().create_experiment(
+            name, Path(place).as_uri() if place and storage.is_local(place) else place
+        )
     if experiment.lifecycle_stage == "deleted":  # Its name cannot be used by a new one.
         client().restore_experiment(experiment.experiment_id)
     return experiment.experiment_id

@@ -12,6 +12,7 @@ from tasks.jobs.launch import run_job
 from tasks.keys import keyed
 from tasks.reporting import publish_picture, say
 from tasks.stage import Context, StageResult, Stopwatch, stage_task
+from tasks.tokenizer import prepare_tokenizer
 
 _VERSION = 1
 _PICTURES = {
@@ -35,13 +36,15 @@ def evaluate(
     stopwatch = Stopwatch("evaluate")
     dalle, tokens = Manifest.load(sources["dalle"]), Manifest.load(sources["tokens"])
     parts: dict[str, Any] = {"stage": settings, "evaluate": config, "sampling": sampling}
+    tokenizer = prepare_tokenizer(settings.text, tokens, context.root)
     job = context.job(
         "evaluation",
         _VERSION,
         inputs={"model": content_digest(select(dalle.files)), "tokens": tokens.key},
         settings={"evaluate": keyed(config), "sampling": keyed(sampling)},
         sources=sources,
-        config={name: dataclasses.asdict(part) for name, part in parts.items()},
+        config={name: dataclasses.asdict(part) for name, part in parts.items()}
+        | {"longest_caption": tokenizer.metrics["longest_caption"]},
     )
     output, ran = run_job(job, "Evaluating", context)
     for name, description in _PICTURES.items():

@@ -49,16 +49,24 @@ def ancestry(model: str) -> Iterator[Generation]:
         model = parent.details["origin"] if parent else storage.join(dalle.uri, "lost-parent")
 
 
+def shards_of(model: str) -> Manifest | None:
+    tokens = next(ancestry(model)).tokens
+    return tokens and source(tokens, "shards")
+
+
 def describe(model: str) -> dict[str, Any]:
     """Everything that is known of how a model was made, as JSON."""
     own, *parents = ancestry(model)
     result: dict[str, Any] = {"model": model, "parents": [each.model for each in parents]}
     if registry.is_registry_uri(model):
         tags = registry.tags(registry.resolve(model))
-        result |= {name: tags.get(f"tessera.{name}") for name in ("decision", "reason")}
+        result |= {
+            "decision": tags.get(registry.DECISION_TAG),
+            "reason": tags.get(registry.REASON_TAG),
+        }
     if own.dalle is None:
         return result
-    shards = own.tokens and source(own.tokens, "shards")
+    shards = shards_of(model)
     outputs = {"dalle": own.dalle, "tokenizer": source(own.dalle, "tokenizer")}
     outputs |= {"tokens": own.tokens, "vae": source(own.dalle, "vae"), "shards": shards}
     result["code"] = own.dalle.details.get("code")

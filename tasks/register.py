@@ -8,19 +8,19 @@ from pathlib import Path
 
 from infra import registry, storage, tracking
 from infra.manifest import File, Manifest, stage_key
-from infra.registry import CHALLENGER, CHAMPION, Version
+from infra.registry import CHALLENGER, CHAMPION, DECISION_TAG, REASON_TAG, Version
 from models.config import SamplingConfig
 from tasks.bundles import content_digest, select
+from tasks.housekeeping.garbage import CLAIM
 from tasks.keys import keyed
 from tasks.promotion import Verdict
-from tasks.reporting import say
+from tasks.reporting import publish_decision, say
 from tasks.serving.export import model_card
 from tasks.serving.packaging import save_model
 from tasks.stage import Context, StageResult, Stopwatch, stage_task
 from tasks.stored_models import StoredModel
 
 _VERSION = 1
-_DECISION, _REASON = "tessera.decision", "tessera.reason"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,10 @@ def bundle_for(dalle_uri: str, sampling: SamplingConfig, root: str) -> Manifest:
 def is_decided(name: str, bundle: Manifest) -> bool:
     """A version is judged once: a rerun must not undo a person's choice of another."""
     version = registry.find(name, bundle.key)
-    return version is not None and _DECISION in registry.tags(version)
+    if version is None:
+        return False
+    # A run that was killed just as it had moved the alias has decided, too.
+    return DECISION_TAG in registry.tags(version) or registry.holder(name, CHAMPION) == version
 
 
 @stage_task
@@ -59,11 +62,14 @@ def register(
     stopwatch = Stopwatch("register")
     bundle = bundle_for(dalle_uri, sampling, context.root).commit()
     vae, run, promoted = select(bundle.files, "vae"), context.tracking.require(), False
-    with tracking.lock():
+    storage.write_bytes(storage.join(bundle.uri, CLAIM + run.id), b"")
+    with tracking.lock(), tracking.answering():
         _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
         version, is_new = _version(context.name, bundle.key, bundle.files, bundle, run)
         if verdict is None or is_decided(context.name, bundle):
-            reason = f"This was decided before. {registry.tags(version).get(_REASON, '')}".strip()
+            reason = (
+                f"This was decided before. {registry.tags(version).get(REASON_TAG, '')}".strip()
+            )
         elif registry.holder(context.name, CHAMPION) != verdict.champion:
             reason = (
                 "The champion changed meanwhile. Run the same again to compare with the new one."
@@ -91,9 +97,10 @@ def _decide(version: Version, verdict: Verdict, bundle: Manifest) -> None:
     decision = "promoted" if verdict.promote else "held back"
     card = model_card(StoredModel(version.uri, bundle.files, {}), version.name)
     registry.describe(version, f"**{decision.capitalize()}.** {verdict.reason}\n\n{card}")
+    registry.set_tag(version, REASON_TAG, verdict.reason)
     if verdict.promote:
         registry.promote(version)
     else:
         registry.set_alias(version, CHALLENGER)
-    registry.set_tag(version, _REASON, verdict.reason)
-    registry.set_tag(version, _DECISION, decision)
+    registry.set_tag(version, DECISION_TAG, decision)
+    publish_decision(version.uri, verdict.promote, verdict.reason)

@@ -9,10 +9,13 @@ from typing import Any
 
 from prefect import artifacts
 from prefect.context import FlowRunContext
+from prefect.events import emit_event
 from prefect.logging import get_run_logger
 
 from infra.progress import Progress, console, progress_bar
 
+PROMOTED, HELD_BACK = "tessera.model.promoted", "tessera.model.held-back"
+"""The names of Prefect events."""
 _SECONDS_BETWEEN_UPDATES = 5
 
 
@@ -65,6 +68,12 @@ def publish_picture(key: str, png: bytes, description: str) -> None:
     if FlowRunContext.get():
         url = "data:image/png;base64," + base64.b64encode(png).decode()
         artifacts.create_image_artifact(url, key=key, description=description)
+
+
+def publish_decision(model: str, promoted: bool, reason: str) -> None:
+    if FlowRunContext.get():
+        resource = {"prefect.resource.id": f"tessera.model.{model}", "prefect.resource.name": model}
+        emit_event(PROMOTED if promoted else HELD_BACK, resource, payload={"reason": reason})
 
 
 def figure(value: float) -> str:

@@ -11,11 +11,15 @@ import pytest
 TESSERA = str(Path(sys.executable).with_name("tessera"))
 
 
+def environment(changes):
+    return os.environ | {name: str(value) for name, value in changes.items()}
+
+
 def tessera(*arguments, env=None, cwd=None, status=0, input=None):
     """Run the installed command as a user would, and check how it exits."""
     result = subprocess.run(
         [TESSERA, *map(str, arguments)],
-        env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+        env=environment(env or {}),
         cwd=cwd,
         capture_output=True,
         text=True,

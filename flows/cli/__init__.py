@@ -7,7 +7,7 @@ import typer
 
 from flows.cli import data, generate, plan, precompute, registry, services, tpu, train
 from infra import telemetry
-from infra.errors import InterruptedRunError, UserError
+from infra.errors import InterruptedRunError, UserError, naming_a_full_disk
 from models.config import ModelError
 
 app = typer.Typer(
@@ -26,7 +26,8 @@ def main() -> None:
     # An exception, so that what was started is stopped and training saves a checkpoint.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app()
+        with naming_a_full_disk():
+            app()
     except (UserError, ModelError, InterruptedRunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, InterruptedRunError) else 2)

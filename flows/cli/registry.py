@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from flows.cli.common import JsonFlag, ModelArgument, print_json
+from flows.cli.common import JsonFlag, ModelArgument, SetOption, print_json
 
 app = typer.Typer()
 models = typer.Typer(
-    help="List, promote, trace and export registered models.", no_args_is_help=True
+    help="List, promote, trace, evaluate and export registered models.", no_args_is_help=True
 )
 app.add_typer(models, name="models")
 
@@ -77,6 +77,31 @@ def lineage(
         print_json(result)
     else:
         print(yaml.safe_dump(result, sort_keys=False, default_flow_style=None, allow_unicode=True))
+
+
+@models.command()
+def evaluate(
+    model: ModelArgument,
+    data: Annotated[
+        str, typer.Option(metavar="SOURCE", help="By default, its own held-out data.")
+    ] = "",
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure a model and draw its sheets, without training it."""
+    from infra.services import prefect_api
+
+    with prefect_api():
+        from flows.evaluation import evaluation
+        from tasks.reporting import figure
+
+        result = evaluation(model, data, overrides or [])
+    if as_json:
+        print_json(result)
+        return
+    for name, value in result["metrics"].items():
+        print(f"{name:<34}{figure(value)}")
+    print(f"The sheets are in {result['stages']['evaluate']['uri']}")
 
 
 @models.command()

@@ -20,6 +20,13 @@ Timezone = Annotated[str, typer.Option(help="Of that schedule, such as Europe/Pa
 TpuProject = Annotated[
     str | None, typer.Option(metavar="ID", help="Reap this project's stale TPU slices every hour.")
 ]
+Notify = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="TYPE/NAME",
+        help="Tell this Prefect notification block of failures and of new versions.",
+    ),
+]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="On this machine alone.")]
 _NIGHTLY = "0 2 * * *"
 
@@ -30,6 +37,7 @@ def up(
     cron: Cron = _NIGHTLY,
     timezone: Timezone = "UTC",
     tpu_project: TpuProject = None,
+    notify: Notify = None,
     prefect_port: Port = 4200,
     mlflow_port: Port = 5000,
 ) -> None:
@@ -46,7 +54,7 @@ def up(
         contextlib.suppress(KeyboardInterrupt),
         standing_services(prefect_port, mlflow_port) as services,
     ):
-        names = register(declared)
+        names = register(declared, notify=notify or [])
         services.start_worker(POOL)
         print(
             f"Prefect:     {services.addresses['prefect']}\n"
@@ -58,11 +66,33 @@ def up(
 
 
 @app.command()
+def gc(
+    storage: Annotated[str, typer.Argument(help="By default, the one in TESSERA_HOME.")] = "",
+    keep_days: Annotated[float, typer.Option(min=0, help="Also keep what is newer than this.")] = 7,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove it, too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what in storage no registered version and no live run needs."""
+    from flows.config import RunConfig
+    from tasks.housekeeping.garbage import collect
+    from tasks.housekeeping.summary import summary
+
+    result = collect(RunConfig(storage=storage).root, keep_days, remove)
+    if as_json:
+        print_json(result)
+        return
+    print(*summary(result), sep="\n")
+    if result["garbage"] and not remove:
+        print("Add --remove to do so.")
+
+
+@app.command()
 def deploy(
     nightly: Nightly = None,
     cron: Cron = _NIGHTLY,
     timezone: Timezone = "UTC",
     tpu_project: TpuProject = None,
+    notify: Notify = None,
     pool: Annotated[str, typer.Option(help="The work pool, made if it is new.")] = "tessera",
     as_json: JsonFlag = False,
 ) -> None:
@@ -78,7 +108,8 @@ def deploy(
     with prefect_api():
         from flows.deployments import declare, register
 
-        names = register(declare(nightly or [], cron, timezone, tpu_project, pool), pool)
+        declared = declare(nightly or [], cron, timezone, tpu_project, pool)
+        names = register(declared, pool, notify or [])
     if as_json:
         print_json({"deployments": names, "pool": pool})
         return

@@ -102,10 +102,7 @@ class Mailbox:
         return Report(host=host, log=log, **json.loads(header))
 
     def _read(self, name: str) -> bytes | None:
-        try:
-            return storage.read_bytes(self._at(name))
-        except FileNotFoundError:
-            return None
+        return storage.read_if_there(self._at(name))
 
     def _at(self, name: str) -> str:
         return storage.join(self.url, name)

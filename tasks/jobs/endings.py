@@ -15,10 +15,15 @@ _FOLDER = "endings"
 @dataclass(frozen=True)
 class Ending:
     outcome: Literal["finished", "stopped", "refused", "failed", "lost", "stalled"]
-    """A user's mistake is "refused", and one of ours "failed". "lost" is to have lost a peer."""
+    """A user's mistake is "refused", one of ours "failed", and a peer or the storage "lost"."""
     message: str = ""
     host: int = 0
     num_hosts: int = 1
+
+    @property
+    def is_final(self) -> bool:
+        """Whether another attempt is pointless or unwanted."""
+        return self.outcome in ("refused", "failed", "stopped")
 
     def write(self, job: Job) -> None:
         storage.write_json(job.url(_FOLDER, f"{self.host:05}.json"), dataclasses.asdict(self))

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 
-from infra.errors import UserError
+from infra.errors import StorageError, UserError, naming_a_full_disk
 from models.config import ModelError
 from tasks.jobs.endings import Ending
 from tasks.jobs.job import Job
@@ -37,13 +37,15 @@ def attempt(url: str, stop: threading.Event) -> Ending:
         if host:  # Without a launcher's RANK, only the TPU runtime knew.
             journal.close()
             journal = Journal()
-        with contextlib.closing(journal), watching(job, backend):
+        with naming_a_full_disk(), contextlib.closing(journal), watching(job, backend):
             Work(job, backend, journal, stop.is_set).run()
         ending = Ending("finished", "", host, num_hosts)
     except StoppedError as error:
         ending = Ending("stopped", str(error), host, num_hosts)
     except (UserError, ModelError) as error:
         ending = Ending("refused", str(error), host, num_hosts)
+    except StorageError as error:
+        ending = Ending("lost", str(error), host, num_hosts)
     except torch.OutOfMemoryError as error:
         remedy = "Lower train.microbatch_size, or set train.activation_checkpointing=true."
         ending = Ending("refused", f"{str(error).partition('. ')[0]}. {remedy}", host, num_hosts)
@@ -53,5 +55,8 @@ def attempt(url: str, stop: threading.Event) -> Ending:
             ending = Ending("lost", f"Host {host} lost touch with another.", host, num_hosts)
         else:
             ending = Ending("failed", traceback.format_exc(), host, num_hosts)
-    ending.write(job)
+    try:
+        ending.write(job)
+    except StorageError as error:
+        logging.getLogger(__name__).error("%s", ending.message or error)
     return ending

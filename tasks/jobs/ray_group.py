@@ -46,7 +46,7 @@ def _run(job: Job, url: str, scaling: dict[str, Any], stopping: threading.Event)
         if stopping.is_set() or (error := _fit(job, url, scaling)) is None:
             return
         found = endings.read(job)
-        if any(each.outcome in ("refused", "failed", "stopped") for each in found):
+        if any(each.is_final for each in found):
             return
         why = endings.diagnosis(found) or f"Ray says: {error}"
         if restart == most or stopping.is_set():

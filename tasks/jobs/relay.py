@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from infra import storage
 from infra.manifest import Manifest
@@ -60,9 +59,9 @@ class Relay:
 
     def _poll(self, progress: Progress) -> None:
         if time.monotonic() > self._relayed_at + _SECONDS_BETWEEN_RELAYS:
-            self._relay(_read(self._job.url(CURVES), []))
+            self._relay(json.loads(storage.read_if_there(self._job.url(CURVES)) or "[]"))
             self._relayed_at = time.monotonic()
-        heartbeat = _read(self._job.url(HEARTBEAT), {})
+        heartbeat = json.loads(storage.read_if_there(self._job.url(HEARTBEAT)) or "{}")
         if heartbeat.get("total"):
             note = figures(self._curves[-1], "loss", "mfu") if self._curves else ""
             progress(heartbeat["done"], heartbeat["total"], note)
@@ -89,25 +88,18 @@ class Relay:
 
     def _relay_picture(self, name: str, is_newest: bool) -> None:
         kind, step = self._job.kind, int(Path(name).stem.removeprefix("step-"))
-        read = partial(storage.read_bytes, self._job.url(PICTURES, name))
+        read = partial(storage.read_if_there, self._job.url(PICTURES, name))
         self._send_file(f"{kind}/previews", name, read)
-        if is_newest:
-            publish_picture(f"{kind}-preview", read(), f"A preview at step {step:,}")
-        if self._board:
-            self._board.picture("preview", read(), step)
+        if is_newest and (png := read()):  # `gc` may take a finished job's folder at any time.
+            publish_picture(f"{kind}-preview", png, f"A preview at step {step:,}")
+        if self._board and (png := read()):
+            self._board.picture("preview", png, step)
 
-    def _send_file(self, folder: str, name: str, read: Callable[[], bytes]) -> None:
+    def _send_file(self, folder: str, name: str, read: Callable[[], bytes | None]) -> None:
         def write(run: Run) -> None:
             if folder not in self._in_mlflow:
                 self._in_mlflow[folder] = run.file_names(folder)
-            if name not in self._in_mlflow[folder]:
-                run.file(folder, name, read())
+            if name not in self._in_mlflow[folder] and (content := read()):
+                run.file(folder, name, content)
 
         self._tracking.send((folder, name), write)
-
-
-def _read(url: str, default: Any) -> Any:
-    try:
-        return storage.read_json(url)
-    except FileNotFoundError:
-        return default

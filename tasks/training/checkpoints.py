@@ -83,7 +83,9 @@ class Checkpoints:
         for uri in self._hosts.first(self._committed):
             problem = None
             try:  # Before the state is touched.
-                files = Manifest.load(uri).files
+                if (manifest := Manifest.find(uri)) is None:
+                    raise DamagedError(uri, "has been replaced by another writer")
+                files = manifest.files
                 record = Record(**json.loads(files[_RECORD].read()))
                 stored = {name: self._open(name, files, group) for name, group in groups.items()}
             except DamagedError as error:

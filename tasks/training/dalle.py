@@ -40,9 +40,13 @@ class DalleObjective:
         sampling: SamplingConfig,
         seed: int,
         backend: Backend,
+        cost: Cost,
     ) -> None:
-        """`locate` finds the bundle's files, all but the transformer's weights."""
-        description = read_description("transformer", locate)
+        """`locate` finds the bundle's files, all but the transformer's weights.
+
+        `cost` is that of a sample with the longest caption.
+        """
+        description, longest_caption = read_description("transformer", locate), int(cost.size)
         self._train, self._held_out = train, held_out
         self.config, self._sampling, self._seed = settings.train, sampling, seed
         self._backend, self._locate, self._evaluate = backend, locate, evaluate
@@ -50,14 +54,13 @@ class DalleObjective:
         tokenizer = load_tokenizer(locate)
         self._mixture = Mixture(settings, tokenizer)
         self._order = Order(train.shard_sizes, seed)
-        self._text_length = description["longest_caption"] if backend.fixed_shapes else None
+        self._text_length = longest_caption if backend.fixed_shapes else None
         captions = [texts[0] for _, texts in held_out[held_out.spread(_CAPTIONS_LOOKED_AT)]]
         distinct = list(dict.fromkeys(captions))
         self.prompts = list(evaluate.prompts) or sorted(distinct[:DEFAULT_PROMPTS])
         self.num_samples = len(train)
-        cost = Cost(
-            empty_transformer(locate), statistics.fmean(map(len, tokenizer.encode(captions)))
-        )
+        self._bundles: dict[Model, Bundle] = {}
+        cost = Cost(cost.model, statistics.fmean(map(len, tokenizer.encode(captions))))
         self.tokens_per_sample, self.flops_per_sample = cost.tokens, cost.flops
 
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
@@ -100,7 +103,9 @@ class DalleObjective:
 
     def bundle(self, model: Model) -> Bundle:
         assert isinstance(model, Transformer)
-        return _bundle(model, self._locate, self._sampling, self._backend)
+        if model not in self._bundles:
+            self._bundles[model] = _bundle(model, self._locate, self._sampling, self._backend)
+        return self._bundles[model]
 
 
 def load_bundle_onto(backend: Backend, locate: Locate, sampling: SamplingConfig) -> Bundle:

@@ -8,9 +8,12 @@ from PIL import Image
 
 from models.sequences import LAYOUTS
 from tasks.demo import shapes
-from tests.buckets import s3  # noqa: F401
-from tests.flows.support import command
+from tests.buckets import gs, s3  # noqa: F401
+from tests.flows.support import SETTINGS, command
 from tests.support import tessera_json
+
+NIGHTLY = [*SETTINGS, "dalle.init=champion", "promote.min_samples=5", "dalle.train.steps=5"]
+NIGHTLY += ["dalle.retrain={length: 3, lr: 1}", "evaluate.samples_per_prompt=1"]
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +50,28 @@ def multi(first, services):
     changes = [f"dalle.init={parent}", "dalle.model.width=128", "evaluate.task_samples=6", *tasks]
     arguments = command(first.data, *changes, "promote.when=always", name="multi")
     return SimpleNamespace(result=tessera_json(*arguments), arguments=arguments)
+
+
+@pytest.fixture(scope="session")
+def nights(first, services, tmp_path_factory):
+    """A first model, a better one on changed data, the same again, and one that is ruined."""
+    from flows.pipeline import pipeline
+
+    data = shutil.copytree(first.data, tmp_path_factory.mktemp("nightly") / "data")
+    listing = data / "captions.jsonl"
+
+    def night(*changes):
+        return pipeline("smoke", str(data), "nightly", [*NIGHTLY, *changes])
+
+    start = night()
+    _, recaptioned, *rows = listing.read_text().splitlines()  # The first is deleted.
+    for name in ("2.png", "new.png"):  # One is overwritten, and one added.
+        Image.fromarray(shapes.draw(*shapes.TRAINED[2], 20 + len(name), 20, 10)).save(data / name)
+    rows += [recaptioned.replace('"a ', '"one '), '{"image_path": "new.png", "caption": "a shape"}']
+    listing.write_text("\n".join(rows))
+    better = night()
+    listing.write_text("\n".join(reversed(rows)))
+    same = night()
+    return SimpleNamespace(
+        night=night, start=start, better=better, same=same, worse=night("dalle.retrain.lr=300")
+    )

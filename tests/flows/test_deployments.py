@@ -1,19 +1,23 @@
 """A real Prefect server and worker, and an MLflow server, as `tessera up` starts them."""
 
+import http.server
 import json
 import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import requests
 from playwright.sync_api import expect
 
+from infra import leases
 from tests.devices.support import free_port
 from tests.flows.support import SETTINGS, chromium, survivors
 from tests.support import TESSERA, tessera, tessera_json
@@ -25,9 +29,16 @@ def settings(first):
 
 
 @pytest.fixture(scope="module")
-def up(tmp_path_factory):
+def databases():
+    """Variables that name other databases than SQLite's."""
+    return {}
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory, databases):
     home, mark = tmp_path_factory.mktemp("up"), f"MARK_{uuid.uuid4().hex}"
     env = {"TESSERA_HOME": str(home), "PREFECT_HOME": str(home / "prefect"), "PREFECT_API_URL": ""}
+    env |= databases
     quick = {
         "PREFECT_WORKER_QUERY_SECONDS": "1",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
@@ -41,7 +52,7 @@ def up(tmp_path_factory):
     with subprocess.Popen([TESSERA, "up", *ports], cwd=home, **options) as process:
         try:
             prefect, mlflow = (process.stdout.readline().split()[1] for _ in range(2))
-            yield SimpleNamespace(prefect=prefect, mlflow=mlflow, env=env, home=home)
+            yield SimpleNamespace(prefect=prefect, mlflow=mlflow, env=env, home=home, mark=mark)
         finally:
             process.send_signal(signal.SIGINT)
             process.communicate()
@@ -90,7 +101,39 @@ def artifacts(up, run):
     return {each["key"]: each["data"] for each in found}
 
 
-def test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back(up, first):
+@pytest.fixture(scope="module")
+def told(up):
+    """What a notification block has been sent."""
+    messages = []
+
+    class Webhook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(
+                json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"]
+            )
+            self.send_response(200)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Webhook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        kind = api(up, "block_types/slug/custom-webhook")["id"]
+        schemas = api(
+            up, "block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}}
+        )
+        url = f"http://127.0.0.1:{server.server_port}"
+        block = {"name": "team", "block_type_id": kind, "block_schema_id": schemas[0]["id"]}
+        block["data"] = {"name": "team", "url": url, "json_data": {"text": "{{body}}"}}
+        api(up, "block_documents/", block)
+        blocks = ["--notify", "custom-webhook/team"] * 2 + ["--notify", "slack-webhook/none"]
+        assert (
+            "no notification block slack" in tessera("deploy", *blocks, env=up.env, status=2).stderr
+        )
+        assert len(api(up, "automations/filter", {})) == 3
+        yield lambda words: until(lambda: [each for each in messages if words in each])
+        server.shutdown()
+
+
+def test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back(up, first, told):
     common = {"config": "smoke", "data": str(first.data), "name": "asked"}
     run = start(up, "pipeline/default", **common, overrides=settings(first))
     assert end_of(up, run)["type"] == "COMPLETED"
@@ -104,6 +147,40 @@ def test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back(up, fi
     assert end_of(up, run)["type"] == "COMPLETED"
     assert "it is worse" in artifacts(up, run)["report"]
     assert aliases(up, "asked") == {"champion": 1, "challenger": 2}
+    assert len(told("models:/asked/1 is the champion. It is the first")) == 1
+    assert told("models:/asked/2 was held back")[0].endswith("it is worse.")
+
+
+def test_cancel_stops_the_trainer_and_keeps_its_checkpoint(up, first):
+    endless = ["dalle.train.steps=1000000", "dalle.train.checkpoint_every=1000000"]
+    common = {"config": "smoke", "data": str(first.data), "name": "cancelled"}
+    run = start(up, "pipeline/default", **common, overrides=settings(first) + endless)
+
+    def trainers():
+        ours = [
+            p
+            for p in psutil.process_iter(["environ", "cmdline"])
+            if up.mark in (p.info["environ"] or {})
+        ]
+        return [each for each in ours if "tasks.jobs" in each.info["cmdline"]]
+
+    job = Path(until(trainers)[0].info["cmdline"][-1]).parent
+    until((job / "curves.json").exists)
+    until(lambda: json.loads((job / "curves.json").read_text()))
+    api(up, f"flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})  # As the UI does.
+    assert end_of(up, run)["type"] == "CANCELLED"
+    until(lambda: not trainers())
+    assert list(job.glob("checkpoints/step-*/manifest.json"))
+    until(lambda: not leases.live(str(job.parents[1]), "run"))
+
+
+def test_housekeeping_lists_and_removes_nothing_unless_told_to(up, tmp_path):
+    (left := tmp_path / "vae" / ("a" * 24)).mkdir(parents=True)
+    (left / "half").write_bytes(b"x")
+    run = start(up, "housekeeping/default", storage=str(tmp_path), keep_days=0)
+    assert end_of(up, run)["type"] == "COMPLETED"
+    assert "Would remove 1 byte" in artifacts(up, run)["garbage"]
+    assert left.exists()
 
 
 def test_the_form_starts_a_run_that_completes(up, first):
@@ -147,12 +224,13 @@ def test_cron_starts_a_run_and_another_is_skipped_while_it_goes(up, first, tmp_p
     assert aliases(up, "timed") == {"champion": 1}
 
 
-def test_commands_use_the_server_while_it_is_up_and_a_second_is_refused(up, tmp_path):
+def test_commands_use_the_server_while_it_is_up_and_a_second_is_refused(up, tmp_path, told):
     failed = {"flow_runs": {"state": {"type": {"any_": ["FAILED"]}}}}
     before = api(up, "flow_runs/count", failed)
     said = tessera("run", "smoke", "--data", tmp_path, env=up.env, status=2).stderr
     assert "Starting Prefect" not in said
     assert api(up, "flow_runs/count", failed) == before + 1
+    assert told(": Failed. ")[0].startswith("pipeline/")
     assert "already running" in tessera("up", env=up.env, status=2).stderr
 
 

@@ -1,74 +1,146 @@
-"""Runs whose services fail them."""
+"""Runs whose data, storage and artifacts are in a bucket, and whose services fail them."""
 
 import contextlib
+import http.server
 import json
 import os
-import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+import requests
 from mlflow import MlflowClient
 
 from infra import storage
-from tests.devices.support import free_port
+from tasks.housekeeping.inventory import take_inventory
 from tests.flows.support import STAGES, command, ran, serving
-from tests.support import TESSERA, tessera
+from tests.support import TESSERA, environment, tessera
+
+_SHORT = ["vae.train.steps=30", "vae.min_code_usage=0", "evaluate.samples_per_prompt=1"]
+_SHORT += ["vae.train.checkpoint_every=20", "dalle.train.checkpoint_every=100"]
 
 
-def test_a_run_on_s3_trains_without_mlflow_which_later_gets_the_whole_curve(
-    pictures, services, s3, tmp_path
-):
-    for file in pictures.iterdir():
-        storage.upload(file, f"{s3}/data/{file.name}")
-    changes = [
-        f"storage={s3}/runs",
-        "vae.train.steps=30",
-        "vae.min_code_usage=0",
-        "evaluate.samples_per_prompt=1",
-    ]
-    arguments, port = command(f"{s3}/data", *changes, name="outage"), free_port()
-    url = f"http://127.0.0.1:{port}"
-    env = os.environ | {"MLFLOW_TRACKING_URI": url, "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
-    env["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+@pytest.fixture(scope="module")
+def mlflow(tmp_path_factory):
+    """A real server behind a relay, which hangs up on everyone while `is_down`."""
+    folder = tmp_path_factory.mktemp("mlflow")
+    state = SimpleNamespace(is_down=False)
+
+    class Relay(http.server.BaseHTTPRequestHandler):
+        def relay(self):
+            if state.is_down:
+                return
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            kind = {"Content-Type": "application/json"}
+            answer = requests.request(self.command, real + self.path, data=body, headers=kind)
+            self.send_response(answer.status_code)
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        do_GET = do_POST = do_PATCH = do_DELETE = relay
+
+        def log_message(self, *arguments):
+            pass
+
     server = [Path(sys.executable).with_name("mlflow"), "server", "--workers", 1]
-    server += [
-        "--backend-store-uri",
-        f"sqlite:///{tmp_path}/db",
-        "--default-artifact-root",
-        f"{s3}/artifacts",
-    ]
+    server += ["--backend-store-uri", f"sqlite:///{folder}/db"]
+    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with (
+        serving(server, "/health", folder / "log", cwd=folder, env=env) as real,
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay,
+    ):
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        state.client = MlflowClient(real, real)
+        state.env = {
+            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{relay.server_port}",
+            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0,
+        }
+        yield state
+        relay.shutdown()
 
-    log = tmp_path / "run.log"
-    options = {"env": env, "stdout": subprocess.PIPE}
+
+def in_bucket(pictures, bucket, name):
+    for file in pictures.iterdir():
+        storage.upload(file, f"{bucket}/data/{file.name}")
+    places = [f"storage={bucket}/runs", f"artifacts={bucket}/artifacts"]
+    return command(f"{bucket}/data", *_SHORT, *places, name=name)
+
+
+@contextlib.contextmanager
+def started(arguments, env, log):
+    """Gives a function that waits for some words, and checks at the end that every stage ran."""
+
+    def wait_for(words):
+        while words not in log.read_text():
+            assert run.poll() is None, log.read_text()
+            time.sleep(0.05)
+
+    line, options = [TESSERA, *map(str, arguments), "--json"], {"stdout": subprocess.PIPE}
     with (
         log.open("w") as stderr,
-        subprocess.Popen(
-            [TESSERA, *map(str, arguments), "--json"], stderr=stderr, **options
-        ) as run,
+        subprocess.Popen(line, env=environment(env), stderr=stderr, **options) as run,
     ):
-        while "train_vae " not in log.read_text():
-            assert run.poll() is None, log.read_text()
-            time.sleep(0.1)
-        run.send_signal(signal.SIGSTOP)  # Until the server is up, however long that takes.
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(
-                    serving(server, "/health", tmp_path / "log", port, cwd=tmp_path, env=env)
-                )
-            finally:
-                run.send_signal(signal.SIGCONT)
-            output = run.communicate()[0]
-            assert run.returncode == 0, log.read_text()
-            client = MlflowClient(url, url)
-            found = client.get_run(client.get_model_version("outage", "1").run_id).info
-            curve = client.get_metric_history(found.run_id, "train_vae/loss")
+        yield wait_for
+        output = run.communicate()[0]
+    assert run.returncode == 0, log.read_text()
     assert log.read_text().count("MLflow cannot be written to") == 1
-    assert ran(json.loads(output)) == STAGES
-    assert (sorted(point.step for point in curve), found.status) == ([10, 20, 30], "FINISHED")
-    assert storage.exists(f"{found.artifact_uri}/vae/previews/step-000000030.png")
+    assert ran(json.loads(output))[1:] == STAGES[1:]
 
-    assert "All that was trained is stored" in tessera(*arguments, env=env, status=1).stderr
-    gone = tessera("generate", "models:/outage/1", "a cat", env=env, status=1)
-    assert "registry does not answer" in gone.stderr
+
+def check_record(mlflow, bucket, name):
+    found = mlflow.client.get_run(mlflow.client.get_model_version(name, "1").run_id).info
+    for curve, steps in {"train_vae": [10, 20, 30], "train_dalle": [10, 20, 30, 40]}.items():
+        points = mlflow.client.get_metric_history(found.run_id, f"{curve}/loss")
+        assert sorted(point.step for point in points) == steps
+    assert found.status == "FINISHED"
+    assert found.artifact_uri.startswith(f"{bucket}/artifacts/{name}/")
+    assert storage.exists(f"{found.artifact_uri}/dalle/previews/step-000000040.png")
+    ages = [time.time() - each.modified for each in take_inventory(f"{bucket}/runs").values()]
+    assert 5 < max(ages) < 900
+
+
+def test_on_s3_with_mlflow_down_at_the_start_and_at_the_end(
+    pictures, services, mlflow, s3, tmp_path
+):
+    arguments, mlflow.is_down = in_bucket(pictures, s3, "late"), True
+    with started(arguments, mlflow.env, tmp_path / "log") as wait_for:
+        wait_for("train_vae ")
+        mlflow.is_down = False
+    check_record(mlflow, s3, "late")
+
+    mlflow.is_down = True
+    assert "All that was trained is stored" in tessera(*arguments, env=mlflow.env, status=1).stderr
+    for asked in (["generate", "models:/late/1", "a cat"], ["gc", f"{s3}/runs"]):
+        assert "registry does not answer" in tessera(*asked, env=mlflow.env, status=1).stderr
+
+
+def test_on_gs_with_a_failing_bucket_and_mlflow_lost_in_the_middle(
+    pictures, services, mlflow, gs, tmp_path, monkeypatch
+):
+    from gcp_storage_emulator.server import RequestHandler
+
+    arguments, mlflow.is_down = in_bucket(pictures, gs, "lost"), False
+    upload, statuses = RequestHandler.do_POST, [503, 429, 200, 200, 403]
+
+    def failing(handler):
+        is_big = int(handler.headers.get("Content-Length", 0)) > 100_000  # A checkpoint's.
+        if not (is_big and statuses) or (status := statuses.pop(0)) == 200:
+            return upload(handler)
+        handler.rfile.read(int(handler.headers["Content-Length"]))
+        return handler.send_error(status)
+
+    # The first checkpoint's two files get through after retries, and the next is refused.
+    monkeypatch.setattr(RequestHandler, "do_POST", failing)
+    assert f"Cannot write {gs}/runs/jobs/" in tessera(*arguments, env=mlflow.env, status=1).stderr
+    with started(arguments, mlflow.env, tmp_path / "log") as wait_for:
+        wait_for("Resuming from the checkpoint at step 20")
+        wait_for("encode ")
+        mlflow.is_down = True
+        wait_for("train_dalle ")
+        mlflow.is_down = False
+    check_record(mlflow, gs, "lost")
+    tessera("generate", "models:/lost/1", "a cat", "--out", tmp_path, env=mlflow.env)

@@ -15,14 +15,14 @@ import pytest
 from PIL import Image
 
 from flows.config import load_config
-from infra import tracking
+from infra import registry, tracking
 from infra.errors import UserError
 from infra.manifest import Manifest
 from tasks import load_bundle
 from tasks.stored_models import find_model
 from tasks.train_dalle import dalle_job
 from tests.flows.support import STAGES, command, ran, survivors, weights
-from tests.support import tessera, tessera_json
+from tests.support import TESSERA, environment, tessera, tessera_json
 
 
 @pytest.fixture(scope="module")
@@ -147,8 +147,10 @@ def test_too_few_codes_in_use_stop_the_flow(first, services):
     assert "encode" not in error
 
 
-def test_a_run_that_is_killed_and_stopped_ends_with_the_same_bits(first, services, tmp_path):
-    arguments = command(first.data, f"storage={tmp_path}", name="killed", until="train_dalle")
+def test_a_run_that_is_killed_starved_damaged_stopped_and_doubled_ends_with_the_same_bits(
+    first, services, tmp_path
+):
+    arguments = command(first.data, f"storage={tmp_path}", name="killed")
     mark = f"MARK_{uuid.uuid4().hex}"
 
     def interrupt(fault, status):
@@ -160,14 +162,29 @@ def test_a_run_that_is_killed_and_stopped_ends_with_the_same_bits(first, service
     (torn,) = tmp_path.glob("jobs/vae-*/checkpoints/step-000000030")
     assert list(torn.glob("*.safetensors"))
     assert not (torn / "manifest.json").exists()
-    second = interrupt(r"SIGKILL /dalle-.*/step-0*20/manifest", -9)
-    assert "Resuming from the checkpoint at step 20" in second.stderr
+    full = interrupt(r"ENOSPC /vae-.*/step-0*50/|endings", 1).stderr
+    assert "Resuming from the checkpoint at step 20" in full
+    assert "A disk is full" in full
+    (newest,) = tmp_path.glob("jobs/vae-*/checkpoints/step-000000040/optimizer*.safetensors")
+    newest.write_bytes(newest.read_bytes()[::-1])
+    second = interrupt(r"DIE /dalle-.*/step-0*20/manifest", 1).stderr
+    assert "Run the same again" in second
+    assert f"Passing over a checkpoint: {newest} does not match" in second
+    assert "Resuming from the checkpoint at step 30" in second
     third = interrupt(r"SIGTERM /dalle-.*/heartbeat", 143)
     assert "Resuming from the checkpoint at step 10" in third.stderr
     assert list(tmp_path.glob("jobs/dalle-*/checkpoints/step-000000011/manifest.json"))
-    result = tessera_json(*arguments)
+
+    options = {"env": environment({mark: 1}), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    twins = [subprocess.Popen([TESSERA, *map(str, arguments), "--json"], **options) for _ in "12"]
+    outputs = [twin.communicate() for twin in twins]
+    assert [twin.returncode for twin in twins] == [0, 0], outputs
+    results = [json.loads(stdout) for stdout, _ in outputs]
+    assert sorted(ran(results[0]) + ran(results[1])) == ["evaluate", "register", "train_dalle"]
+    assert registry.versions("killed") == {registry.Version("killed", 1): ["champion"]}
     for stage in ("train_vae", "train_dalle"):
-        assert weights(result, stage) == weights(first.result, stage)
+        assert weights(results[0], stage) == weights(first.result, stage)
+    assert survivors(mark) == []
 
 
 @pytest.fixture(scope="module")

@@ -1,53 +1,25 @@
 """Retraining from the champion, and a registry that only gets better."""
 
 import json
-import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
-from flows.pipeline import pipeline
+from flows.evaluation import evaluation
 from infra import registry, tracking
 from infra.manifest import Manifest
 from infra.registry import Version
 from tasks.config import PromoteConfig
-from tasks.demo import shapes
 from tasks.lineage import Generation, ancestry
 from tasks.promotion import beats, failed_gates, judge, unseen_samples
-from tests.flows.support import SETTINGS, ran
+from tests.flows.support import ran
 from tests.support import tessera, tessera_json
-
-NIGHTLY = [*SETTINGS, "dalle.init=champion", "promote.min_samples=5", "dalle.train.steps=5"]
-NIGHTLY += ["dalle.retrain={length: 3, lr: 1}", "evaluate.samples_per_prompt=1"]
 
 
 def aliases():
     return {a: v.number for v, names in registry.versions("nightly").items() for a in names}
-
-
-@pytest.fixture(scope="module")
-def nights(first, services, tmp_path_factory):
-    """A first model, a better one on changed data, the same again, and one that is ruined."""
-    data = shutil.copytree(first.data, tmp_path_factory.mktemp("nightly") / "data")
-    listing = data / "captions.jsonl"
-
-    def night(*changes):
-        return pipeline("smoke", str(data), "nightly", [*NIGHTLY, *changes])
-
-    start = night()
-    _, recaptioned, *rows = listing.read_text().splitlines()  # The first is deleted.
-    for name in ("2.png", "new.png"):  # One is overwritten, and one added.
-        Image.fromarray(shapes.draw(*shapes.TRAINED[2], 20 + len(name), 20, 10)).save(data / name)
-    rows += [recaptioned.replace('"a ', '"one '), '{"image_path": "new.png", "caption": "a shape"}']
-    listing.write_text("\n".join(rows))
-    better = night()
-    listing.write_text("\n".join(reversed(rows)))
-    same = night()
-    return SimpleNamespace(
-        start=start, better=better, same=same, worse=night("dalle.retrain.lr=300")
-    )
 
 
 def test_the_first_version_starts_from_nothing_and_is_promoted(nights):
@@ -129,6 +101,16 @@ def test_a_picture_leads_back_to_its_data(nights, tmp_path):
         "does not say which"
         in tessera("models", "lineage", tmp_path / "other.png", status=2).stderr
     )
+
+
+def test_a_version_is_evaluated_on_its_own_data_or_on_all_of_others(nights, pictures):
+    same = ["evaluate.samples_per_prompt=1", "evaluate.max_samples=128"]
+    own = evaluation("models:/nightly/2", overrides=same)
+    assert own["metrics"] == nights.better["stages"]["evaluate"]["metrics"]
+    other = tessera_json("models", "evaluate", "models:/nightly/2", "--data", pictures)
+    assert other["stages"]["shard"]["metrics"]["num_eval"] == 54
+    assert other["metrics"]["image_loss"] != own["metrics"]["image_loss"]
+    assert len(registry.versions("nightly")) == 3
 
 
 def test_a_person_can_promote_and_roll_back(nights):

@@ -37,7 +37,9 @@ def tokens_for(work: Work, split: str) -> Tokens:
 def objective_for(work: Work, locate: Locate) -> DalleObjective:
     config, settings = work.job.config, from_json(DalleSettings, work.job.config["stage"])
     longest = read_description("transformer", locate)["longest_caption"]
-    train = work.fit(settings.train, Cost(empty_transformer(locate), longest))
+    # A model may be evaluated on longer captions than it was trained on.
+    cost = Cost(empty_transformer(locate), max(longest, config.get("longest_caption", 0)))
+    train = work.fit(settings.train, cost)
     return DalleObjective(
         tokens_for(work, "train"),
         tokens_for(work, "eval"),
@@ -47,4 +49,5 @@ def objective_for(work: Work, locate: Locate) -> DalleObjective:
         SamplingConfig(**config["sampling"]),
         config["seed"],
         work.backend,
+        cost,
     )

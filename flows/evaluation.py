@@ -1,0 +1,70 @@
+"""The flow that measures a model which exists, on its own held-out data or on other data."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from prefect import flow
+
+from flows import settings
+from flows.config import RunConfig
+from flows.context import open_context
+from flows.preflight import check
+from flows.report import run_report
+from infra import leases, registry, storage
+from infra.errors import UserError
+from tasks.data.shards import ShardSet
+from tasks.encode import encode
+from tasks.evaluate import evaluate
+from tasks.lineage import shards_of
+from tasks.parents import inherit
+from tasks.reporting import publish_markdown, say
+from tasks.shard import shard
+from tasks.stored_models import StoredModel, find_model
+from tasks.train_vae import train_vae
+
+
+@flow(name="evaluation", persist_result=False)
+def evaluation(model: str, data: str = "", overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Measure a model and draw its sheets. Nothing is trained, registered or promoted.
+
+    Args:
+        model: models:/NAME@champion, models:/NAME/3, or the URL of a bundle.
+        data: Captioned images, all of which count as held out. By default, the held-out part of
+            the model's own source as that is now.
+        overrides: Settings to change, each as KEY=VALUE, such as sampling.guidance=2.
+    """
+    stored = find_model(model)
+    run = settings.build(RunConfig, _settings_of(stored, data), overrides)
+    for warning in check(run, "evaluate"):
+        say(warning, logging.WARNING)
+    with leases.running(run.root, run.name, say):
+        stages = {"shard": shard(run.data, run.root, False)}
+        shards = stages["shard"].uri
+        vae, dalle = inherit(run.vae, run.dalle, run.root)
+        with open_context(run, ShardSet.open(shards), f"{run.name}-evaluation") as context:
+            stages["train_vae"] = train_vae(context, shards, vae)
+            stages["encode"] = encode(context, shards, stages["train_vae"].uri)
+            sources = {"dalle": str(dalle.init), "vae": stages["train_vae"].uri}
+            sources["tokens"] = stages["encode"].uri
+            stages["evaluate"] = evaluate(context, sources, dalle, run.evaluate, run.sampling)
+    outcomes = {name: dataclasses.asdict(each) for name, each in stages.items()}
+    publish_markdown("report", run_report(stored.uri, {"model": None, "stages": outcomes}))
+    return {"model": stored.uri, "metrics": stages["evaluate"].metrics, "stages": outcomes}
+
+
+def _settings_of(stored: StoredModel, data: str) -> dict[str, Any]:
+    values: dict[str, Any] = {"sampling": stored.sampling, "dalle": {"init": stored.uri}}
+    values["vae"] = {"reuse": stored.uri, "min_code_usage": 0}
+    if registry.is_registry_uri(stored.uri):
+        values["name"] = registry.resolve(stored.uri).name
+    if shards := shards_of(stored.uri):
+        values |= {"storage": storage.join(shards.uri, "../.."), "data": shards.details["config"]}
+    if data:
+        image = stored.describe("vae")["image"]
+        values["data"] = {"image_size": image.pop("size"), "source": data, "eval_source": data}
+        values["data"] |= image
+    elif not shards:
+        raise UserError(f"What {stored.uri} was trained on cannot be found. Give it data.")
+    return values

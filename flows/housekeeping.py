@@ -1,0 +1,26 @@
+"""The flow that clears a storage root of what is no longer needed."""
+
+from typing import Any
+
+from prefect import flow
+
+from flows.config import RunConfig
+from tasks.housekeeping.garbage import collect
+from tasks.housekeeping.summary import summary
+from tasks.reporting import publish_markdown, say
+
+
+@flow(name="housekeeping", persist_result=False)
+def housekeeping(storage: str = "", keep_days: float = 7, remove: bool = False) -> dict[str, Any]:
+    """List, or remove, what no registered version and no live run needs.
+
+    Args:
+        storage: The `storage` of the runs. By default, the one in the worker's TESSERA_HOME.
+        keep_days: Also keep what is newer than this, such as a stopped run's checkpoints.
+        remove: Without this, nothing is removed.
+    """
+    result = collect(RunConfig(storage=storage).root, keep_days, remove)
+    lines = summary(result)
+    say(lines[-1])
+    publish_markdown("garbage", "\n".join(f"    {line}" for line in lines))
+    return result

@@ -1,0 +1,1 @@
+"""Finding and removing what a storage root no longer needs."""
