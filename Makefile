@@ -22,6 +22,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks --json
+
 chaos: .venv/installed-dev
 	$(BIN)/pytest -v tests/flows/check_chaos.py
 

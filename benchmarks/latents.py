@@ -1,29 +1,27 @@
 """The compute of `tessera latents` against a plain one-at-a-time `transformers` loop.
 
-    python -m benchmarks.latents CAPTIONS_JSONL
-
 The encoders are t5-small and a small random CLIP. Both sides start from text and end with float16
-arrays, on all cores, with their models loaded. They take turns, and the best of three counts.
+arrays, with their models loaded.
 """
 
-import json
+import functools
 import random
-import sys
+import re
 import tempfile
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
+from benchmarks.turns import rates, report, timed
 from tasks.precompute.config import LatentsConfig
 from tasks.precompute.latents import LatentsPlan, LatentsWorker
 
 _T5 = "google-t5/t5-small"
-_NUM_CAPTIONS = {"plain": 24, "default": 96, "zero_padding": 768}  # A few seconds of each.
+_NUM_CAPTIONS = {"loop": 12, "ours": 64, "ours, with zero_padding": 384}
+_WORDS = re.findall(r"\w+", "a man with two dogs rides his red bicycle past the old train station")
 _ROUNDS = 3
 
 
@@ -62,31 +60,22 @@ def ours(clip_folder: str, zero_padding: bool) -> Callable[[list[str]], dict[str
     return lambda captions: worker.encode(captions)[0]
 
 
-def measure(manifest: str) -> dict[str, Any]:
-    lines = Path(manifest).read_text(encoding="utf-8").splitlines()
-    captions = [json.loads(line)["caption"] for line in lines]
-    captions = random.Random(0).choices(captions, k=max(_NUM_CAPTIONS.values()))
+def measure() -> dict[str, Any]:
+    luck = random.Random(0)
+    captions = [
+        " ".join(luck.choices(_WORDS, k=luck.randint(5, 17)))  # COCO's have eleven on average.
+        for _ in range(max(_NUM_CAPTIONS.values()))
+    ]
+
+    def turn(name: str) -> float:
+        return _NUM_CAPTIONS[name] / timed(lambda: ways[name](captions[: _NUM_CAPTIONS[name]]))
+
     with tempfile.TemporaryDirectory() as clip:
         save_small_clip(clip)
-        ways = {"plain": plain_loop(clip), "default": ours(clip, False)}
-        ways["zero_padding"] = ours(clip, True)
-        rates = dict.fromkeys(ways, 0.0)
-        for name, encode in list(ways.items()) * _ROUNDS:
-            started = time.perf_counter()
-            encode(captions[: _NUM_CAPTIONS[name]])
-            rates[name] = max(rates[name], _NUM_CAPTIONS[name] / (time.perf_counter() - started))
-        wanted, found = ways["plain"](captions[:8]), ways["default"](captions[:8])
-    steps = (np.abs(found[k] - v) / np.spacing(np.abs(v).max()) for k, v in wanted.items())
-    tokens = transformers.AutoTokenizer.from_pretrained(_T5)(captions)["input_ids"]
-    return {
-        "mean_tokens": round(sum(map(len, tokens)) / len(tokens), 1),
-        "captions_per_second": {name: round(rate, 1) for name, rate in rates.items()},
-        "speed_up": {name: round(rate / rates["plain"], 1) for name, rate in rates.items()},
-        "largest_difference_in_float16_steps": max(float(each.max()) for each in steps),
-    }
-
-
-if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    print(json.dumps(measure(sys.argv[1]), indent=1))
+        ways = {"loop": plain_loop(clip), "ours": ours(clip, False)}
+        ways["ours, with zero_padding"] = ours(clip, True)
+        wanted, got = ways["loop"](captions[:8]), ways["ours"](captions[:8])
+        found = rates({name: functools.partial(turn, name) for name in ways}, _ROUNDS)
+    steps = (np.abs(got[k] - v) / np.spacing(np.abs(v).max()) for k, v in wanted.items())
+    difference = {"largest_difference_in_float16_steps": max(float(each.max()) for each in steps)}
+    return report(found, "loop", "captions a second") | difference

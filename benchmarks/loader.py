@@ -1,41 +1,27 @@
-"""The text-to-image loader against the same work done with the `webdataset` library.
+"""Shuffled 256 px images, their Canny edges and token ids, from tars of 640 x 480 JPEGs."""
 
-    python -m benchmarks.loader
-
-The shards hold 512 x 384 JPEG crops of scikit-image's photographs. Both loaders give shuffled
-256-pixel images, their Canny edges and token ids. They take turns, and the best of three counts.
-"""
-
-import io
+import functools
 import itertools
-import json
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import cv2
 import numpy as np
-import skimage.data
 import torch
 import webdataset as wds
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
+from benchmarks.photos import photographs
+from benchmarks.turns import rates, report
+from infra.compute import num_local_cores
 from tasks.data import text_to_image_loaders
 from tasks.data.formats import webdataset
-from tasks.data.formats.common import Example
 
 _SIZE, _BATCH_SIZE, _BUFFER_SIZE = 256, 16, 200
-_NUM_PICTURES, _NUM_BATCHES, _ROUNDS = 400, 30, 3
-
-
-def examples() -> Iterator[Example]:
-    photos = [skimage.data.astronaut(), skimage.data.coffee(), skimage.data.rocket()]
-    for number, photo in zip(range(_NUM_PICTURES), itertools.cycle(photos)):
-        top, file = number % 16, io.BytesIO()
-        Image.fromarray(photo[top : top + 384, :512]).save(file, "JPEG", quality=90)
-        yield Example(str(number), file.getvalue(), (f"photograph number {number}",))
+_NUM_PICTURES, _NUM_BATCHES, _ROUNDS = 400, 60, 3
 
 
 def tokenize(captions: list[str]) -> list[list[int]]:
@@ -61,7 +47,7 @@ def loaders(shards: list[str], num_workers: int) -> dict[str, Iterable[Any] | No
         num_workers=num_workers,
     )
     theirs = DataLoader(samples.decode("pil").map(prepare), _BATCH_SIZE, num_workers=num_workers)
-    return {"tessera": ours.train, "webdataset": theirs}
+    return {"ours": ours.train, "webdataset": theirs}
 
 
 def rate(loader: Any) -> float:
@@ -73,16 +59,9 @@ def rate(loader: Any) -> float:
     return count / (time.perf_counter() - started)
 
 
-def measure() -> dict[str, int]:
-    rates: dict[str, int] = {}
+def measure() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        shards = webdataset.write(examples(), folder, shard_size=100)
-        for num_workers in (1, 2) * _ROUNDS:
-            for name, loader in loaders(shards, num_workers).items():
-                key = f"{name}, num_workers={num_workers}"
-                rates[key] = max(rates.get(key, 0), round(rate(loader)))
-    return rates
-
-
-if __name__ == "__main__":
-    print(json.dumps({"samples_per_second": measure()}, indent=1))
+        shards = webdataset.write(photographs(_NUM_PICTURES), folder, shard_size=100)
+        each = loaders(shards, num_local_cores())
+        found = rates({name: functools.partial(rate, each[name]) for name in each}, _ROUNDS)
+    return report(found, "webdataset", "samples a second")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from infra.images import ImagePolicy
 from infra.manifest import File, Manifest
-from infra.memory import keep_freed_memory
+from infra.memory import tune_for_compute
 from infra.progress import Progress, no_progress
 from infra.ray_runtime import map_shards
 from tasks.bundles import locator, select
@@ -33,7 +33,7 @@ class Encoder:
         # Here, so that the flow's own process does not import torch.
         from models.bundle import choose_device, load_vae
 
-        keep_freed_memory()
+        tune_for_compute()
         self._device, self._policy = choose_device("auto"), policy
         self._vae = load_vae(locator(vae_files), self._device)
 

@@ -11,7 +11,7 @@ import torch
 from infra import storage
 from infra.backends import Backend, create_backend
 from infra.manifest import File, Manifest
-from infra.memory import keep_freed_memory
+from infra.memory import tune_for_compute
 from models.transformer import Transformer
 from models.weights import StoredTensors
 from tasks.bundles import locator
@@ -44,9 +44,7 @@ class Work:
     should_stop: Callable[[], bool]
 
     def run(self) -> None:
-        # Denormal numbers turn up in Adam's running squares, and are many times slower.
-        torch.set_flush_denormal(True)
-        keep_freed_memory()
+        tune_for_compute()
         output = importlib.import_module(f"tasks.jobs.kinds.{self.job.kind}").make(self)
         self.backend.hosts.first(lambda: output.commit().uri)
 

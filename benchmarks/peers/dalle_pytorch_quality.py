@@ -1,0 +1,82 @@
+"""Train dalle-pytorch's VAE and transformer for a set time, and draw.
+
+    python dalle_pytorch_quality.py DATA_NPZ SECONDS OUT_NPZ
+
+The data are `pictures`, their `texts` (ids from 1, padded with 0), the `prompts` to draw and some
+`held_out` pictures. The models have about as many parameters and tokens as those of `small`.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from dalle_pytorch import DALLE, DiscreteVAE
+from torch import Tensor
+
+_VAE_SHARE = 0.3
+_BATCH_SIZE = 16
+_GUIDANCE = (1, 2, 4)
+
+
+def train(model: Any, loss: Callable[[float], Tensor], lr: float, seconds: float) -> None:
+    weights = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), fused=True)
+    started = time.monotonic()
+    while (done := (time.monotonic() - started) / seconds) < 1:
+        optimizer.param_groups[0]["lr"] = lr * min(50 * done + 0.01, 1 - done)
+        loss(done).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def signal(pictures: Tensor) -> Tensor:
+    return pictures.movedim(-1, 1) / 255
+
+
+def pixels(decoded: Tensor) -> np.ndarray:
+    return ((decoded.clamp(-1, 1) + 1) * 127.5).round().byte().movedim(1, -1).numpy()
+
+
+def train_vae(pictures: Tensor, seconds: float, lr: float = 3e-3, **changes: Any) -> Any:
+    """Soft codes reconstruct well in training, and badly once they are made tokens."""
+    sizes = {"num_tokens": 1000, "codebook_dim": 32, "num_layers": 2, "hidden_dim": 48}
+    vae = DiscreteVAE(pictures.shape[1], **sizes | {"straight_through": True} | changes)
+
+    def loss(done: float) -> Tensor:
+        batch = signal(pictures[torch.randint(len(pictures), [_BATCH_SIZE])])
+        return vae(batch, return_loss=True, temp=1 - done / 2)
+
+    train(vae, loss, lr, seconds)
+    return vae.eval()
+
+
+def main(source: str, seconds: float, out: str) -> None:
+    torch.manual_seed(0)
+    torch.set_flush_denormal(True)
+    data = {name: torch.from_numpy(array) for name, array in np.load(source).items()}
+    pictures, texts, ends = data["pictures"], data["texts"], time.monotonic() + seconds
+    vae = train_vae(pictures, _VAE_SHARE * seconds)
+    codes = torch.cat([vae.get_codebook_indices(signal(each)) for each in pictures.split(64)])
+    text = {"num_text_tokens": int(texts.max()) + 1, "text_seq_len": texts.shape[1]}
+    model = DALLE(dim=96, depth=3, heads=3, dim_head=32, vae=vae, **text)
+
+    def loss(done: float) -> Tensor:
+        rows = torch.randint(len(pictures), [_BATCH_SIZE])
+        return model(texts[rows], codes[rows], return_loss=True, null_cond_prob=0.1)
+
+    train(model, loss, 3e-3, ends - time.monotonic())
+    copies = vae.decode(vae.get_codebook_indices(signal(data["held_out"])))
+    results: dict[str, Any] = {"reconstructions": pixels(copies)}
+    for guidance in _GUIDANCE:
+        batches = data["prompts"].split(100)
+        drawn = [model.generate_images(b, cond_scale=guidance, use_cache=True) for b in batches]
+        results[f"guidance={guidance}"] = pixels(torch.cat(drawn))
+    np.savez(out, **results)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], float(sys.argv[2]), sys.argv[3])

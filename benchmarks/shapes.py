@@ -1,0 +1,68 @@
+"""The models that are timed: ours, and a `transformers` Llama with as many parameters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from infra.backends import Backend
+from infra.memory import tune_for_compute
+from models.config import TransformerConfig
+from models.sequences import Vocabulary
+from models.transformer import Transformer
+
+TEXT_SIZE = 50_258
+
+
+@dataclass(frozen=True)
+class Shape:
+    caption: int
+    text_slots: int
+    grid: int
+    num_codes: int
+    batch_size: int
+    width: int = 512
+    num_layers: int = 6
+    num_heads: int = 8
+
+    @property
+    def config(self) -> TransformerConfig:
+        return TransformerConfig(self.width, self.num_layers, self.num_heads)
+
+    def ours(self) -> Transformer:
+        with torch.device("meta"):
+            return Transformer(self.config, Vocabulary(TEXT_SIZE, self.num_codes, self.grid))
+
+    def llama(self, device: torch.device) -> Any:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes: dict[str, Any] = {
+            "vocab_size": TEXT_SIZE + self.num_codes,
+            "hidden_size": self.width,
+            "intermediate_size": self.config.inner_width,
+            "num_hidden_layers": self.num_layers,
+            "num_attention_heads": self.num_heads,
+        }
+        with device:
+            return LlamaForCausalLM(LlamaConfig(**sizes, eos_token_id=None))
+
+
+EXAMPLE = Shape(caption=12, text_slots=256, grid=4, num_codes=512, batch_size=32)
+DENSE = Shape(caption=64, text_slots=64, grid=16, num_codes=8192, batch_size=8)
+BILLION = Shape(64, 64, 32, 8192, batch_size=16, width=2048, num_layers=16, num_heads=16)
+
+
+def prepare(device: str = "auto") -> Backend:
+    """The peers get the same tuning of the process as we do."""
+    tune_for_compute()
+    torch.manual_seed(0)
+    return Backend.on(device)
+
+
+def wait(backend: Backend) -> None:
+    if backend.device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def count(model: torch.nn.Module) -> int:
+    return sum(each.numel() for each in model.parameters())

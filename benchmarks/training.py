@@ -1,0 +1,123 @@
+"""Whole training steps: making the batch, both passes, clipping and AdamW."""
+
+import contextlib
+import dataclasses
+import json
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import shapes
+from benchmarks.shapes import TEXT_SIZE, Shape
+from benchmarks.turns import PEERS, peer_python, rates, report, timed
+from infra.backends import Backend
+from models.sequences import Example, build_sequences
+from tasks.training.config import TrainConfig
+from tasks.training.cost import Cost
+from tasks.training.state import TrainState, initialise
+from tasks.training.step import train_step
+
+_LR = 3e-4
+Turn = Callable[[], float]
+
+
+def example() -> dict[str, Any]:
+    shape, backend = shapes.EXAMPLE, shapes.prepare("cpu")
+    with _dalle_pytorch(shape) as (peer, size):
+        found = rates({"ours": _ours(shape, backend, 4), "dalle-pytorch": peer}, 2)
+    sizes = {"ours": shapes.count(shape.ours()), "dalle-pytorch": size}
+    return report(found, "dalle-pytorch", "samples a second") | {"parameters": sizes}
+
+
+def dense() -> dict[str, Any]:
+    shape, backend = shapes.DENSE, shapes.prepare("cpu")
+    with _dalle_pytorch(shape) as (peer, _):
+        return _against_llama(shape, backend, 1, {"dalle-pytorch": peer})
+
+
+def billion() -> dict[str, Any]:
+    return _against_llama(shapes.BILLION, shapes.prepare("cuda"), 10, {})
+
+
+def _against_llama(
+    shape: Shape, backend: Backend, steps: int, others: dict[str, Turn]
+) -> dict[str, Any]:
+    llama = shape.llama(backend.device)
+    turns = {"ours": _ours(shape, backend, steps), "llama": _llama(llama, shape, backend, steps)}
+    found = rates(turns | others | {"matmul": _matmul(backend)}, 3)
+    flops, matmul = found["ours"] * Cost(shape.ours(), shape.caption).flops, found.pop("matmul")
+    result = report(found, "llama", "samples a second")
+    result["parameters"] = {"ours": shapes.count(shape.ours()), "llama": shapes.count(llama)}
+    result |= {"matmul_gflops": round(matmul / 1e9), "share_of_matmul": round(flops / matmul, 3)}
+    if peak := backend.accelerator.peak_flops:
+        result["mfu"] = round(flops / peak, 3)
+    return result
+
+
+def _turn(step: Callable[[], object], work: float, steps: int, backend: Backend) -> Turn:
+    def run(count: int) -> None:
+        for _ in range(count):
+            step()
+        shapes.wait(backend)
+
+    run(min(steps, 3))  # Memory is found and kernels are compiled.
+    return lambda: steps * work / timed(lambda: run(steps))
+
+
+def _ours(shape: Shape, backend: Backend, steps: int) -> Turn:
+    model, config = shape.ours(), TrainConfig(batch_size=shape.batch_size)
+    state, luck = TrainState.allocate(model, config, backend), np.random.default_rng(0)
+    initialise(model, 0, backend)
+
+    def step() -> None:
+        texts = luck.integers(TEXT_SIZE, size=(shape.batch_size, shape.caption)).tolist()
+        codes = luck.integers(shape.num_codes, size=(shape.batch_size, shape.grid**2))
+        rows = [Example("text_to_image", *row, 0.125) for row in zip(texts, codes, strict=True)]
+        batch = backend.put((build_sequences(rows, model.vocabulary),))
+        train_step(state, [batch], _LR, config, backend, 0)
+
+    return _turn(step, shape.batch_size, steps, backend)
+
+
+def _llama(model: Any, shape: Shape, backend: Backend, steps: int) -> Turn:
+    optimizer = torch.optim.AdamW(model.parameters(), _LR, fused=True)
+    size = shape.batch_size, shape.caption + shape.grid**2
+
+    def step() -> None:
+        ids = torch.randint(model.config.vocab_size, size, device=backend.device)
+        with backend.autocast():
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _turn(step, shape.batch_size, steps, backend)
+
+
+def _matmul(backend: Backend) -> Turn:
+    side = 2048 if backend.device.type == "cpu" else 8192
+    a, b, c = torch.randn(3, side, side, dtype=backend.dtype, device=backend.device)
+    return _turn(lambda: torch.mm(a, b, out=c), 2 * side**3, 10, backend)
+
+
+@contextlib.contextmanager
+def _dalle_pytorch(shape: Shape) -> Iterator[tuple[Turn, int]]:
+    """Its turn and its number of parameters. It takes a step for each line that it is sent."""
+    line = [peer_python("dalle-pytorch"), "-W", "ignore", "-m", "benchmarks.peers.dalle_step"]
+    line.append(json.dumps(dataclasses.asdict(shape) | {"text_size": TEXT_SIZE}))
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(line, cwd=PEERS.parents[1], text=True, **pipes) as peer:
+
+        def answer() -> float:
+            assert peer.stdout
+            return float(peer.stdout.readline())
+
+        def turn() -> float:
+            print(file=peer.stdin, flush=True)
+            return shape.batch_size / answer()
+
+        yield turn, int(answer())

@@ -1,0 +1,36 @@
+"""Timing contestants in turn, so that a busy moment on the machine does not favour one."""
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+PEERS = Path(__file__).parent / "peers"
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def rates(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """A turn returns its rate. The median counts."""
+    found = [{name: turn() for name, turn in turns.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in found) for name in turns}
+
+
+def report(found: Mapping[str, float], against: str, unit: str) -> dict[str, Any]:
+    """`found` has "ours", the peer to go by, and any others."""
+    result: dict[str, Any] = {"ratio": round(found["ours"] / found[against], 2)}
+    result |= {"ours": round(found["ours"], 2), "peer": round(found[against], 2)}
+    others = {n: round(rate, 2) for n, rate in found.items() if n not in ("ours", against)}
+    return result | {"unit": unit, "against": against} | ({"others": others} if others else {})
+
+
+def peer_python(name: str) -> str:
+    """Of an environment with that library, which is made the first time."""
+    subprocess.run([PEERS / "install", name], check=True, stdout=2)
+    return str(PEERS.parents[1] / f".venv-{name}" / "bin" / "python")
