@@ -48,7 +48,7 @@ def measure() -> dict[str, Any]:
         config = DataConfig(str(manifest), image_size=_SIZE, image_column="image_path")
         shards = ShardSet(shard_dataset(config, f"{root}/out", mapper=map_here)[0])
         uri, weights = f"{root}/out/vae/random", snapshot(dict(model.named_parameters()), backend)
-        parts = {"model": model.config, "image": config.policy}
+        parts: dict[str, Any] = {"model": model.config, "image": config.policy}
         description = storage.to_json({k: dataclasses.asdict(v) for k, v in parts.items()})
         files = store_tensors(uri, "vae", weights, backend.hosts)
         files["vae.json"] = store(uri, "vae.json", description)

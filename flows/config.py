@@ -67,6 +67,9 @@ class RunConfig(pydantic.BaseModel):
             raise ValueError(
                 "vae.eval_source goes with vae.source. Without that, use data.eval_source."
             )
+        for gate, judge in {"max_frechet_distance": "features", "min_clip_score": "clip"}.items():
+            if getattr(self.promote, gate) is not None and not getattr(self.evaluate, judge):
+                raise ValueError(f"promote.{gate} needs a model in evaluate.{judge}.")
         size, step = self.data.image_size, self.vae.model.reduction
         if size % step and not self.vae.reuse and self.dalle.init in (None, CHAMPION):
             raise ValueError(

@@ -51,8 +51,7 @@ def subscribe(client: SyncPrefectClient, block: str, flows: Sequence[str]) -> No
             block_document_id=document.id, subject=subject, body=f"{subject}. {body}"
         )
         wanted = AutomationCore(name=f"Tessera {topic} to {block}", trigger=trigger, actions=[send])
-        if existing := client.read_automations_by_name(wanted.name):
-            wanted.enabled = existing[0].enabled
-            client.update_automation(existing[0].id, wanted)
-        else:
-            client.create_automation(wanted)
+        for old in client.read_automations_by_name(wanted.name):  # The block may be a new one.
+            wanted.enabled = old.enabled
+            client.delete_automation(old.id)
+        client.create_automation(wanted)

@@ -15,11 +15,12 @@ from flows.preflight import check
 from flows.report import run_report
 from infra import leases
 from infra.errors import naming_a_full_disk
+from infra.manifest import Manifest
 from tasks.data.shards import ShardSet
 from tasks.encode import encode
 from tasks.evaluate import evaluate
 from tasks.parents import inherit, pin
-from tasks.promotion import judge
+from tasks.promotion import Challenger, judge
 from tasks.register import bundle_for, is_decided, register
 from tasks.reporting import publish_markdown, say
 from tasks.shard import shard
@@ -103,7 +104,9 @@ def _stages(
     context.tracking.require()
     verdict = None
     if not is_decided(run.name, bundle_for(dalle.uri, run.sampling, run.root)):
-        verdict = judge(context, sources, evaluation.metrics, run.dalle, run.promote)
+        made = Manifest.load(dalle.uri), Manifest.load(tokens.uri), evaluation.metrics
+        challenger = Challenger(*made, run.dalle, run.evaluate, run.sampling)
+        verdict = judge(context, challenger, run.promote)
     context.target.close()
     registration = register(context, dalle.uri, run.sampling, verdict)
     result.update(

@@ -9,6 +9,7 @@ from infra import storage
 from infra.errors import UserError, missing_extra
 from infra.registry import CHAMPION
 from infra.tpu import access
+from tasks.metrics.judges import pin_judges
 from tasks.stored_models import find_model
 from tasks.tokenizer import fetch_tokenizer
 from tasks.training.splitting import check_meshes, expected_mesh
@@ -33,6 +34,8 @@ def check(run: RunConfig, until: str) -> list[str]:
             find_model(model)
     if run.dalle.text.tokenizer and "train_dalle" in stages:
         fetch_tokenizer(run.dalle.text.tokenizer, run.root)
+    if "evaluate" in stages:
+        pin_judges(run.evaluate)
     return access.check_project(run.compute.tpu, run.root) if rents else []
 
 

@@ -104,13 +104,16 @@ def tags(version: Version) -> dict[str, str]:
     return tracking.client().get_model_version(version.name, str(version.number)).tags
 
 
-def metrics(version: Version, prefix: str) -> dict[str, float]:
-    """Those of its run's metrics that have the prefix, without it."""
+def evaluation(version: Version) -> tuple[dict[str, float], str]:
+    """Its figures, and how those that need a pretrained model were measured."""
     client = tracking.client()
     run_id = client.get_model_version(version.name, str(version.number)).run_id
     run = run_id and or_none(lambda: client.get_run(run_id))
-    found = run.data.metrics if run else {}
-    return {key.removeprefix(prefix): v for key, v in found.items() if key.startswith(prefix)}
+    if not run:
+        return {}, ""
+    named = ((*name.partition("/"), value) for name, value in run.data.metrics.items())
+    figures = {name: value for group, _, name, value in named if group == "evaluation"}
+    return figures, run.data.tags.get(tracking.SCORING_TAG, "")
 
 
 def set_tag(version: Version, name: str, value: str) -> None:

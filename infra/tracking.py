@@ -22,7 +22,7 @@ from infra.errors import InterruptedRunError, import_extra
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-KEY_TAG = "tessera.key"
+KEY_TAG, SCORING_TAG = "tessera.key", "tessera.scoring"
 _MAX_PARAMETER_LENGTH = 6000
 
 
@@ -108,6 +108,9 @@ class Run:
         logged = client().get_run(self.id).data.metrics
         new = {name: v for name, v in values.items() if logged.get(f"{prefix}/{name}") != v}
         self._log(prefix, [new | {"step": 0}])
+
+    def tag(self, name: str, value: str) -> None:
+        client().set_tag(self.id, name, value)
 
     def page(self) -> str | None:
         """Its address in MLflow's UI, if there is a server."""

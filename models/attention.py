@@ -83,7 +83,7 @@ class KvCache:
     def advance(self, count: int) -> None:
         """Make room for `count` more tokens. Sets `mask`, what each of them may look at."""
         self._slots = self._next + torch.arange(count, device=self._next.device)
-        self._next = self._next + count
+        self._next.add_(count)
         self._length += count
         self._visible = self._real.shape[1] if self._fixed_shapes else self._length
         keys, queries = torch.arange(self._visible, device=self._next.device), self._slots[:, None]

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from . import conditions
 from .config import ModelError, SamplingConfig, TransformerConfig, VaeConfig, check_bundle_format
+from .inference import has_bfloat16
 from .sampling import Sampler
 from .sequences import Example, Vocabulary
 from .text import TextTokenizer
@@ -277,16 +278,14 @@ def open_bundle(
 ) -> Bundle:
     where = choose_device(device)
     transformer = StoredTensors("transformer", locate).load_into(empty_transformer(locate), where)
-    # Without bfloat16 in hardware, float32 is both faster and safer than emulating it.
-    fast = where.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return Bundle(
         load_vae(locate, where),
-        Sampler(transformer),
+        Sampler.for_inference(transformer),
         load_tokenizer(locate),
         reader,
         read_description("transformer", locate)["tasks"],
         sampling,
-        lambda: torch.autocast(where.type, torch.bfloat16, enabled=fast),
+        lambda: torch.autocast(where.type, torch.bfloat16, enabled=has_bfloat16(where)),
     )
 
 

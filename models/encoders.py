@@ -77,10 +77,24 @@ def image_embeddings(
     model: Any, pictures: Tensor, mean: Sequence[float], deviation: Sequence[float]
 ) -> Tensor:
     """The same for uint8 [pictures, size, size, 3]."""
+    features = model.get_image_features(pixel_values=_scaled(model, pictures, mean, deviation))
+    return _unit(features.pooler_output)
+
+
+@torch.inference_mode()
+def image_features(
+    model: Any, pictures: Tensor, mean: Sequence[float], deviation: Sequence[float]
+) -> Tensor:
+    """DINOv2's class token, float32 [pictures, width]."""
+    return model(_scaled(model, pictures, mean, deviation)).pooler_output.float().cpu()
+
+
+def _scaled(
+    model: Any, pictures: Tensor, mean: Sequence[float], deviation: Sequence[float]
+) -> Tensor:
     pixels = pictures.to(model.device) / 255
     pixels = (pixels - pixels.new_tensor(mean)) / pixels.new_tensor(deviation)
-    features = model.get_image_features(pixel_values=pixels.permute(0, 3, 1, 2).to(model.dtype))
-    return _unit(features.pooler_output)
+    return pixels.permute(0, 3, 1, 2).to(model.dtype)
 
 
 def _unit(vectors: Tensor) -> Tensor:

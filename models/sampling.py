@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from .attention import KvCache
 from .config import SamplingConfig
+from .inference import Capture, cuda_graph, prepare_for_decoding
 from .sequences import Control, Example, Prompts, build_prompts, build_sequences, stack_conditions
 from .transformer import Transformer
 
@@ -79,7 +80,7 @@ class Sampler:
 
     For a tracing compiler, give `end_step`, which is called after each token, and
     `fixed_text_length`, to which prompts are padded. Shapes then never change. `fetch` brings a
-    result to the host.
+    result to the host. With `capture`, shapes are fixed too, and a picture's tokens are replayed.
     """
 
     def __init__(
@@ -88,11 +89,18 @@ class Sampler:
         fixed_text_length: int | None = None,
         end_step: Callable[[], None] = lambda: None,
         fetch: Callable[[Tensor], Tensor] = Tensor.cpu,
+        capture: Capture | None = None,
     ) -> None:
         self._model, self.vocabulary = model, model.vocabulary
         self._device = next(model.parameters()).device
         self._fixed_text_length = fixed_text_length
-        self._end_step, self._fetch = end_step, fetch
+        self._end_step, self._fetch, self._capture = end_step, fetch, capture
+
+    @classmethod
+    def for_inference(cls, model: Transformer) -> "Sampler":
+        """The quickest for a whole model on one device. The model is of no other use afterwards."""
+        prepare_for_decoding(model)
+        return cls(model, capture=cuda_graph if next(model.parameters()).is_cuda else None)
 
     @torch.no_grad()
     def images(
@@ -108,7 +116,7 @@ class Sampler:
         codes = (
             torch.full_like(keys, -1) if given is None else given.flatten(1).T.clone().to(device)
         )
-        hints = hint = None
+        hints = None
         guided = config.guidance != 1 and any(example.text for example in examples)
         if examples[0].condition is not None:
             hints = self._model.read_conditions(stack_conditions(examples, vocabulary).to(device))
@@ -120,20 +128,30 @@ class Sampler:
         ids, positions, cache = self._begin(prompts, vocabulary.num_cells)
         cells = torch.from_numpy(vocabulary.cell_positions()).to(device)
         step = torch.zeros(1, dtype=torch.int64, device=device)
-        for _ in range(vocabulary.num_cells):
-            if hints is not None:
-                hint = hints.index_select(1, step)
+
+        def draw(ids: Tensor, positions: Tensor) -> None:
+            hint = None if hints is None else hints.index_select(1, step)
             logits = self._model.next_logits(ids, positions, "image", cache, hint)
             with_text, without = logits.chunk(2) if guided else (logits, logits)
             logits = guide(with_text, without, config.guidance)
             chosen = choose(logits, keys.index_select(0, step)[0], config)
             kept = codes.index_select(0, step)[0]
-            chosen = torch.where(kept < 0, chosen, kept)
-            codes.index_copy_(0, step, chosen[None])
-            ids = (chosen + vocabulary.image_offset).repeat(1 + guided)[:, None]
-            positions = cells.index_select(0, step).expand(len(ids), 1, 3)
-            step = step + 1
+            codes.index_copy_(0, step, torch.where(kept < 0, chosen, kept)[None])
+            step.add_(1)
             self._end_step()
+
+        def draw_next() -> None:
+            """All that it changes are tensors, in place, so it can be captured."""
+            last = codes.index_select(0, step - 1)[0] + vocabulary.image_offset
+            ids = last.repeat(1 + guided)[:, None]
+            draw(ids, cells.index_select(0, step - 1).expand(len(ids), 1, 3))
+
+        draw(ids, positions)
+        again, remaining = draw_next, vocabulary.num_cells - 1
+        if self._capture and remaining:
+            again, remaining = self._capture(draw_next), remaining - 1
+        for _ in range(remaining):
+            again()
         return self._fetch(codes).T.reshape(-1, vocabulary.grid, vocabulary.grid)
 
     @torch.no_grad()
@@ -173,4 +191,5 @@ class Sampler:
 
     def _begin(self, prompts: Prompts, num_steps: int) -> tuple[Tensor, Tensor, KvCache]:
         ids, positions, mask = (each.to(self._device) for each in prompts)
-        return ids, positions, KvCache(mask, num_steps - 1, self._fixed_text_length is not None)
+        fixed = self._fixed_text_length is not None or self._capture is not None
+        return ids, positions, KvCache(mask, num_steps - 1, fixed)

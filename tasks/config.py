@@ -96,6 +96,14 @@ class EvaluateConfig:
     """Held-out samples behind the transformer's final losses."""
     task_samples: int = field(default=64, metadata={"ge": 1})
     """Held-out samples behind the figures for captions, upscaling and edges."""
+    features: str | None = field(default=None, metadata=UNKEYED)
+    """A DINOv2 model, such as facebook/dinov2-small, for Fréchet and kernel distances."""
+    feature_size: int = field(default=224, metadata={"ge": 14} | UNKEYED)
+    """The side at which it sees pictures. For small ones, 112 is four times as quick."""
+    clip: str | None = field(default=None, metadata=UNKEYED)
+    """A CLIP or SigLIP model, such as google/siglip-base-patch16-224, for `clip_score`."""
+    scored_samples: int = field(default=2048, metadata={"ge": 8} | UNKEYED)
+    """Held-out samples, and pictures drawn for their captions, that those two are given."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +116,13 @@ class PromoteConfig:
     """Gate: the VAE's `psnr` must be above this."""
     max_image_loss: float | None = None
     """Gate: the held-out `image_loss` must be below this."""
+    max_frechet_distance: float | None = None
+    """Gate: `frechet_distance` must be below this. It needs `evaluate.features`."""
+    min_clip_score: float | None = None
+    """Gate: `clip_score` must be above this. It needs `evaluate.clip`."""
     margin: float = field(default=2.0, metadata={"ge": 0})
-    """The standard errors by which its held-out image loss must be below the champion's."""
-    min_samples: int = field(default=20, metadata={"ge": 2})
+    """The standard errors by which its image loss or kernel distance must beat the champion's."""
+    min_samples: int = field(default=20, metadata={"ge": 4})
     """With fewer pictures that neither model has trained on, they are not compared."""
 
 

@@ -4,19 +4,25 @@ import dataclasses
 import logging
 from typing import Any
 
+from infra.errors import UserError
 from infra.manifest import Manifest
+from infra.tracking import SCORING_TAG, Run
 from models.config import SamplingConfig
 from tasks.bundles import content_digest, select
 from tasks.config import DalleSettings, EvaluateConfig
 from tasks.jobs.launch import run_job
 from tasks.keys import keyed
 from tasks.reporting import publish_picture, say
+from tasks.scoring import Scoring
 from tasks.stage import Context, StageResult, Stopwatch, stage_task
 from tasks.tokenizer import prepare_tokenizer
+from tasks.training.order import spread
 
-_VERSION = 1
+_VERSION = 2
+_HEADLINE = ("image_loss", "caption_gain", "frechet_distance", "clip_score")
 _PICTURES = {
     "samples": "What the model draws for each prompt",
+    "nearest": "Each sample above the training picture that is most like it",
     "reconstructions": "Held-out pictures above what the VAE makes of them",
     "image_to_text": "Held-out pictures under the model's captions",
     "super_resolution": "Held-out pictures, halved and upscaled again",
@@ -50,7 +56,16 @@ def evaluate(
     for name, description in _PICTURES.items():
         if file := output.files.get(f"{name}.png"):
             publish_picture(name.replace("_", "-"), file.read(), description)
-    result = stopwatch.result(output, ran, "image_loss", "caption_gain")
+    if config.features or config.clip:
+        samples = spread(tokens.details["shard_sizes"]["eval"], config.scored_samples).tolist()
+        if len(samples) < 2:
+            raise UserError("A score needs at least two held-out pictures. Hold out more.")
+        scoring = Scoring(context, settings, config, tokens, samples)
+        scores, scored = scoring.score(scoring.drawing(dalle, dataclasses.asdict(sampling)))
+        output = dataclasses.replace(output, metrics=output.metrics | scores.metrics)
+        _record(scores, config, tokens, context)
+        ran |= scored
+    result = stopwatch.result(output, ran, *_HEADLINE)
     if output.metrics["caption_gain"] == 0:
         say("The held-out pictures all have one caption, so the caption gain tells nothing.")
     elif output.metrics["caption_gain"] < 0:
@@ -60,3 +75,20 @@ def evaluate(
             logging.WARNING,
         )
     return result
+
+
+def _record(scores: Manifest, config: EvaluateConfig, tokens: Manifest, context: Context) -> None:
+    """A distance means nothing without what it was measured with."""
+    names = {"features": config.features, "clip": config.clip}
+    judges = [f"{n} ({scores.settings[s]['revision'][:12]})" for s, n in names.items() if n]
+    method = (
+        f"Scored by {' and '.join(judges)}, with features at {config.feature_size} px, against "
+        f"{scores.metrics['scored_samples']:.0f} held-out pictures of tokens/{tokens.key}."
+    )
+
+    def write(run: Run) -> None:
+        run.metrics("evaluation", scores.metrics)
+        run.tag(SCORING_TAG, method)
+
+    say(method)
+    context.tracking.send(SCORING_TAG, write)

@@ -13,6 +13,8 @@ from tasks.housekeeping.inventory import KINDS, Folder, folder_of, take_inventor
 
 CLAIM = "run-"
 """Begins the name of an empty file in a bundle's folder, for an MLflow run that registered it."""
+_MEASUREMENTS = {"evaluation": "dalle", "samples": "model", "scores": "drawn"}
+"""For each kind, the source that it measures."""
 
 
 def collect(root: str, keep_days: float, remove: bool) -> dict[str, Any]:
@@ -106,8 +108,9 @@ def _shortcuts(root: str, folders: dict[str, Folder], needed: set[str]) -> Itera
             continue
         if folder.kind == "requests":
             helps = folder.manifest.inputs["captions"] in captions
-        elif folder.kind == "evaluation":
-            helps = folder.manifest.details["sources"]["dalle"] in needed
+        elif folder.kind in _MEASUREMENTS:
+            sources = folder.manifest.details["sources"]
+            helps = sources[_MEASUREMENTS[folder.kind]] in needed and "rival" not in sources
         else:
             tars = map(folder_of, folder.files_named(root))
             helps = folder.kind == "shards/sources" and not needed.isdisjoint(tars)

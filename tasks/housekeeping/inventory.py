@@ -12,8 +12,9 @@ from infra.manifest import MANIFEST, Manifest
 from tasks.jobs.job import Job
 
 KINDS = (
-    *("jobs", "requests", "comparison", "evaluation", "bundles", "dalle", "tokenizers", "tokens"),
-    *("codes", "vae", "imported", "shards/sources", "shards", "shards/parts", "shards/known"),
+    *("jobs", "requests", "comparison", "scores", "samples", "evaluation", "bundles", "dalle"),
+    *("tokenizers", "tokens", "codes", "vae", "imported"),
+    *("shards/sources", "shards", "shards/parts", "shards/known"),
 )
 """Each before those that it may depend on."""
 _KEY = "[0-9a-f]{24}"

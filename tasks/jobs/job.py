@@ -15,7 +15,7 @@ class Job:
     root: str
     """The storage root."""
     kind: str
-    """What is made: "vae", "tokens", "dalle", "evaluation" or "comparison"."""
+    """What is made: the name of a module in `kinds`."""
     key: str
     inputs: dict[str, str]
     settings: dict[str, Any]

@@ -20,13 +20,12 @@ from tasks.data.sources.base import Reject
 from tasks.precompute.config import EmbedConfig
 from tasks.precompute.inputs import Row, open_inputs
 from tasks.precompute.output import Outcome, Output, Part
-from tasks.precompute.pretrained import Pretrained, pin, plan_workers, tokenize
+from tasks.precompute.pretrained import JOINT_CLASSES, Pretrained, pin, plan_workers, tokenize
 
 KIND = "embeddings"
 _VERSION = 1
 _SHARD_SIZE = 2048
 _PICTURES_PER_BATCH = {"cpu": 8, "cuda": 256}
-_CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel"}
 _SHARD_NAMES = r"(img|text)_emb_\d+\.npy|metadata_\d+\.parquet"
 
 
@@ -41,16 +40,8 @@ class EmbedPlan:
 
     @classmethod
     def of(cls, config: EmbedConfig) -> "EmbedPlan":
-        model = pin(config.model, config.subfolder, tuple(_CLASSES), config)
-        scaling = model.read_json("preprocessor_config.json") or (
-            model.read_json("processor_config.json") or {}
-        ).get("image_processor", {})
-        if not {"image_mean", "image_std"} <= scaling.keys():
-            raise UserError(
-                f"{model.name} does not say how to scale pixels. Save its image processor in the "
-                "same folder as the model."
-            )
-        return cls(config, model, scaling["image_mean"], scaling["image_std"])
+        model = pin(config.model, config.subfolder, tuple(JOINT_CLASSES), config)
+        return cls(config, model, *model.pixel_scaling())
 
     @property
     def policy(self) -> ImagePolicy:
@@ -103,7 +94,7 @@ class EmbedWorker:
         if threads:
             torch.set_num_threads(threads)
         self._plan, self._tokenizer = plan, plan.model.load_tokenizer()
-        class_name = _CLASSES[plan.model.config.model_type]
+        class_name = JOINT_CLASSES[plan.model.config.model_type]
         self._model = plan.model.load_model(class_name, plan.config.precision)
 
     def __call__(self, part: Part) -> Manifest:

@@ -15,6 +15,9 @@ from infra.errors import UserError, import_extra
 from infra.manifest import digest, file_sha256
 from tasks.precompute.config import JobConfig
 
+JOINT_CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel"}
+"""The models that put pictures and captions in one space."""
+_WITHOUT_TEXT = ("dinov2",)
 _CONFIG = "config.json"
 _PIPELINE_ENCODER, _PIPELINE_TOKENIZER = "text_encoder", "tokenizer"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "spiece.model", "vocab.json")
@@ -60,7 +63,19 @@ class Pretrained:
             raise UserError(f"The tokenizer of {self.name} has no padding token. Give it one.")
         return tokenizer
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
+    def pixel_scaling(self) -> tuple[list[float], list[float]]:
+        """The mean and the deviation of each channel."""
+        scaling = self._read_json("preprocessor_config.json") or (
+            self._read_json("processor_config.json") or {}
+        ).get("image_processor", {})
+        if not {"image_mean", "image_std"} <= scaling.keys():
+            raise UserError(
+                f"{self.name} does not say how to scale pixels. Save its image processor in the "
+                "same folder as the model."
+            )
+        return scaling["image_mean"], scaling["image_std"]
+
+    def _read_json(self, name: str) -> dict[str, Any] | None:
         path = _find(self.name, self.subfolder, name, self.options)
         return None if path is None else json.loads(path.read_bytes())
 
@@ -106,7 +121,7 @@ def pin(name: str, subfolder: str | None, kinds: Collection[str], job: JobConfig
         options["revision"] = path.parents[len(Path(subfolder).parts)].name
     places = [subfolder, subfolder.replace(_PIPELINE_ENCODER, _PIPELINE_TOKENIZER), ""]
     tokenizer_subfolder, path = _first(name, places, _TOKENIZER_FILES, options)
-    if path is None:  # transformers would make up an empty one.
+    if path is None and kind not in _WITHOUT_TEXT:  # transformers would make up an empty one.
         raise UserError(f"{name} has no tokenizer. Save it in the same folder as the model.")
     revision = options.get("revision") or _folder_digest(name, {subfolder, tokenizer_subfolder})
     return Pretrained(name, subfolder, tokenizer_subfolder, revision, config, options)

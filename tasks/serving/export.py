@@ -65,10 +65,11 @@ def export_model(model: str, folder: Path) -> str:
 
 def model_card(stored: StoredModel, name: str, place: str | None = None) -> str:
     """`place` is where its readers will load it from."""
-    transformer, figures = stored.describe("transformer"), {}
+    transformer, method = stored.describe("transformer"), ""
+    figures: dict[str, float] = {}
     if registry.is_registry_uri(stored.uri):
         version = registry.resolve(stored.uri)
-        name, figures = version.name, registry.metrics(version, "evaluation/")
+        name, (figures, method) = version.name, registry.evaluation(version)
     card = _CARD.format(
         name=name,
         place=place or stored.uri,
@@ -80,4 +81,4 @@ def model_card(stored: StoredModel, name: str, place: str | None = None) -> str:
     if not figures:
         return card
     rows = "".join(f"| `{key}` | {figure(value)} |\n" for key, value in sorted(figures.items()))
-    return f"{card}\n## On held-out data\n\n| Figure | Value |\n|---|---|\n{rows}"
+    return f"{card}\n## On held-out data\n\n| Figure | Value |\n|---|---|\n{rows}\n{method}"

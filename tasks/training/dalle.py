@@ -93,13 +93,12 @@ class DalleObjective:
         return mean_losses(model, inputs, len(samples), self.config, self._backend)
 
     def preview(self, model: Model) -> Image.Image:
-        return self.sample_sheet(model, _PREVIEWS_PER_PROMPT, columns=5)
+        return contact_sheet(self.samples(model, _PREVIEWS_PER_PROMPT), columns=5)
 
-    def sample_sheet(self, model: Model, n: int, columns: int = 1) -> Image.Image:
+    def samples(self, model: Model, n: int) -> list[tuple[str, list[Image.Image]]]:
         bundle, size = self.bundle(model), self._evaluate.batch_size
         pictures = bundle.generate(self.prompts, n, seed=self._seed, batch_size=size)
-        rows = [(prompt, pictures[k * n : (k + 1) * n]) for k, prompt in enumerate(self.prompts)]
-        return contact_sheet(rows, columns)
+        return [(prompt, pictures[k * n : (k + 1) * n]) for k, prompt in enumerate(self.prompts)]
 
     def bundle(self, model: Model) -> Bundle:
         assert isinstance(model, Transformer)

@@ -9,7 +9,7 @@ from infra import storage
 from infra.cache import local_path
 from infra.manifest import Manifest
 from tasks.data.shards import ShardSet, read_images, read_index
-from tasks.training.order import WINDOW_SHARDS, Order
+from tasks.training.order import WINDOW_SHARDS, spread
 
 
 class Dataset:
@@ -19,8 +19,7 @@ class Dataset:
         return sum(self.shard_sizes)
 
     def spread(self, count: int) -> np.ndarray:
-        """Up to `count` samples from across the split, the same ones whatever the seed."""
-        return Order(self.shard_sizes, seed=0)[range(min(count, len(self)))]
+        return spread(self.shard_sizes, count)
 
 
 class Pictures(Dataset):
@@ -51,6 +50,11 @@ class Tokens(Dataset):
             codes, records, captions = self._open(shard)
             found.append((codes[records[row]].reshape(-1), captions[row].as_py()))
         return found
+
+    def codes(self, shard: int) -> np.ndarray:
+        """[samples, rows, columns] for a whole shard."""
+        codes, records, _ = self._open(shard)
+        return codes[records]
 
     def pixels(self, sample: np.ndarray) -> np.ndarray:
         """The picture that a sample's codes stand for."""

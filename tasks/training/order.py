@@ -46,3 +46,8 @@ class Order:
         samples = np.stack([np.repeat(shards, self._sizes[shards]), rows], 1)
         shuffle = np.random.default_rng([self._seed, 1, epoch, window]).permutation(len(samples))
         return samples[shuffle]
+
+
+def spread(shard_sizes: Sequence[int], count: int) -> np.ndarray:
+    """Up to `count` samples from across the shards, the same ones whatever a run's seed."""
+    return Order(shard_sizes, seed=0)[range(min(count, sum(shard_sizes)))]

@@ -127,7 +127,7 @@ def test_on_gs_with_a_failing_bucket_and_mlflow_lost_in_the_middle(
     upload, statuses = RequestHandler.do_POST, [503, 429, 200, 200, 403]
 
     def failing(handler):
-        is_big = int(handler.headers.get("Content-Length", 0)) > 100_000  # A checkpoint's.
+        is_big = int(handler.headers.get("Content-Length", 0)) > 250_000  # A checkpoint's.
         if not (is_big and statuses) or (status := statuses.pop(0)) == 200:
             return upload(handler)
         handler.rfile.read(int(handler.headers["Content-Length"]))

@@ -15,12 +15,16 @@ import pytest
 from PIL import Image
 
 from flows.config import load_config
-from infra import registry, tracking
+from infra import registry, storage, tracking
 from infra.errors import UserError
 from infra.manifest import Manifest
+from models.bundle import load_vae
 from tasks import load_bundle
+from tasks.bundles import locator
+from tasks.metrics.neighbours import nearest
 from tasks.stored_models import find_model
 from tasks.train_dalle import dalle_job
+from tasks.training.datasets import Tokens
 from tests.flows.support import STAGES, command, ran, survivors, weights
 from tests.support import TESSERA, environment, tessera, tessera_json
 
@@ -55,7 +59,7 @@ def test_mlflow_has_the_parameters_curves_pictures_and_both_models(first):
         steps = sorted(point.step for point in client.get_metric_history(run.info.run_id, curve))
         assert steps == list(range(10, length + 1, 10))
     logged = tracking.Run(run.info.run_id)
-    assert logged.file_names("evaluation") == {"samples.png", "reconstructions.png"}
+    assert logged.file_names("evaluation") == {"samples.png", "nearest.png", "reconstructions.png"}
     assert logged.file_names("dalle/previews") == {"step-000000040.png"}
     assert client.get_model_version("spine-vae", "1").run_id == run.info.run_id
 
@@ -93,6 +97,16 @@ def test_a_bundle_or_a_checkpoint_draws_the_same_in_any_batch(first, drawn):
     for bundle in map(load_bundle, [folder, *places]):
         images = bundle.generate(["two blue squares", "a red circle"], 3, seed=7, batch_size=4)
         assert np.array_equal(np.stack(images[3:5]), drawn[1])
+
+
+def test_a_training_picture_is_its_own_nearest(first):
+    stages, root = first.result["stages"], str(storage.home() / "storage")
+    train = Tokens(Manifest.load(stages["encode"]["uri"]), "train", root)
+    vae = load_vae(locator(Manifest.load(stages["train_vae"]["uri"]).files), "cpu")
+    pictures = np.stack([train.pixels(sample) for sample in train.spread(9)])
+    found, count = nearest(pictures, train, vae)
+    assert np.array_equal(found, pictures)
+    assert count == stages["evaluate"]["metrics"]["nearest_among"] == len(train)
 
 
 def test_the_same_command_again_does_nothing(first, services):

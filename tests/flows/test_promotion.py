@@ -1,6 +1,7 @@
 """Retraining from the champion, and a registry that only gets better."""
 
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,14 +9,16 @@ import pytest
 from PIL import Image
 
 from flows.evaluation import evaluation
+from flows.pipeline import pipeline
 from infra import registry, tracking
-from infra.manifest import Manifest
+from infra.manifest import Manifest, store
 from infra.registry import Version
-from tasks.config import PromoteConfig
+from tasks.config import EvaluateConfig, PromoteConfig
 from tasks.lineage import Generation, ancestry
-from tasks.promotion import beats, failed_gates, judge, unseen_samples
-from tests.flows.support import ran
-from tests.support import tessera, tessera_json
+from tasks.promotion import Challenger, beats, failed_gates, judge, unseen_samples
+from tests.flows.support import SETTINGS, ran
+from tests.precompute.support import save_tiny_clip
+from tests.support import hub_model, tessera, tessera_json
 
 
 def aliases():
@@ -68,19 +71,38 @@ def test_what_any_ancestor_trained_on_is_left_out_of_a_comparison(nights):
 
 def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
     stages, context = nights.worse["stages"], SimpleNamespace(name="nightly")
-    sources = {"dalle": stages["train_dalle"]["uri"], "tokens": stages["encode"]["uri"]}
+    dalle, tokens = (Manifest.load(stages[name]["uri"]) for name in ("train_dalle", "encode"))
 
-    def reason(**changes):
-        config = PromoteConfig(min_caption_gain=None)
-        verdict = judge.fn(context, sources | changes, stages["evaluate"]["metrics"], None, config)
+    def reason(dalle, **evaluate):
+        made = dalle, tokens, stages["evaluate"]["metrics"]
+        challenger = Challenger(*made, None, EvaluateConfig(**evaluate), None)
+        verdict = judge.fn(context, challenger, PromoteConfig(min_caption_gain=None))
         assert not verdict.promote
         return verdict.reason
 
-    assert "promote.min_samples is 20" in reason()
-    moved = replace(Manifest.load(sources["dalle"]), uri=str(tmp_path / "dalle" / "moved")).commit()
-    assert "can no longer be found" in reason(dalle=moved.uri)
-    replace(moved, files=moved.files | {"vae.json": moved.files["tokenizer.json"]}).commit()
-    assert "whose VAE is another" in reason(dalle=moved.uri)
+    assert "promote.min_samples is 20" in reason(dalle)
+    moved = replace(dalle, uri=str(tmp_path / "dalle" / "moved")).commit()
+    assert "can no longer be found" in reason(moved)
+    larger = store(moved.uri, "vae.json", b'{"image": {"size": 64}}')
+    other = replace(moved, files=moved.files | {"vae.json": larger})
+    assert "whose VAE is another" in reason(other)
+    assert "another size" in reason(other, features="any")
+
+
+def test_a_model_with_another_vae_is_scored_and_compared_by_its_pictures(first, services, tmp_path):
+    pipeline("smoke", str(first.data), "scored", SETTINGS)
+    judges = [f"evaluate.features={hub_model('facebook/dinov2-small')}", "evaluate.feature_size=28"]
+    judges += [f"evaluate.clip={save_tiny_clip(tmp_path)}", "promote.min_samples=4"]
+    ruined = ["vae.train.steps=1", "vae.min_code_usage=0", "dalle.train.steps=1"]
+    result = pipeline("smoke", str(first.data), "scored", [*SETTINGS, *judges, *ruined])
+    metrics = result["stages"]["evaluate"]["metrics"]
+    assert metrics["scored_samples"] == result["stages"]["shard"]["metrics"]["num_eval"]
+    assert min(metrics["frechet_distance"], metrics["reconstruction_kernel_distance"]) > 0
+    assert 0 < abs(metrics["clip_score"] - metrics["held_out_clip_score"]) < 200
+    assert not result["promoted"]
+    assert re.search("its kernel distance is .* it is worse", result["reason"])
+    card = tracking.client().get_model_version("scored", "2").description
+    assert re.search(r"`frechet_distance`.*Scored by .*dinov2-small.* at 28 px", card, re.S)
 
 
 def test_a_picture_leads_back_to_its_data(nights, tmp_path):
@@ -131,16 +153,19 @@ def test_a_person_can_promote_and_roll_back(nights):
         ({"caption_gain": 0}, []),
         ({"psnr": 19, "image_loss": float("nan")}, ["psnr", "image_loss"]),
         ({"image_loss": 3.5}, ["image_loss"]),
+        ({"frechet_distance": 90, "clip_score": 4}, ["frechet_distance", "clip_score"]),
     ],
 )
 def test_gates(changes, failed):
-    metrics = {"caption_gain": 0.1, "psnr": 25, "image_loss": 2} | changes
-    found = failed_gates(metrics, PromoteConfig(min_psnr=20, max_image_loss=3))
+    metrics = {"caption_gain": 0.1, "psnr": 25, "image_loss": 2}
+    metrics |= {"frechet_distance": 10, "clip_score": 30} | changes
+    limits = {"max_image_loss": 3, "max_frechet_distance": 50, "min_clip_score": 5}
+    found = failed_gates(metrics, PromoteConfig(min_psnr=20, **limits))
     assert [sentence.split()[1] for sentence in found] == failed
 
 
 @pytest.mark.parametrize(("loss", "how"), [(1.7, "better"), (1.9, "no different"), (2.3, "worse")])
 def test_a_gain_within_the_noise_is_none(loss, how):
     figures = {"samples": 50, "challenger_loss": loss, "champion_loss": 2, "standard_error": 0.1}
-    promote, reason = beats(figures, 2, Version("m", 1))
+    promote, reason = beats(figures, 2, Version("m", 1), "image loss")
     assert (promote, reason.endswith(f"it is {how}.")) == (how == "better", True)

@@ -1,9 +1,13 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from models.config import ModelError, SamplingConfig
+from models.inference import cuda_graph
 from models.sampling import Sampler, choose, guide, noise_keys
 from models.sequences import build_prompts
 from tests.models.tiny import VOCABULARY, examples, transformer
@@ -27,7 +31,46 @@ def decode_plainly(model, example, draw, config):
     return codes.view(3, 3)
 
 
-@pytest.mark.parametrize("fixed_text_length", [None, 9])
+def replaying(step):
+    """As a CUDA graph does: the same kernels on the same memory, and no Python."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, kernel, types, arguments=(), options=None):
+            assert kernel != torch.ops.aten._local_scalar_dense.default, "It waits for the device."
+            result = kernel(*arguments, **(options or {}))
+            if not kernel.is_view:
+                calls.append((kernel, arguments, options or {}, result))
+            return result
+
+    def replay():
+        for kernel, arguments, options, result in calls:
+            fresh = kernel(*arguments, **options)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                old.data.copy_(new)
+
+    with Recorder():
+        step()
+    return replay
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_cuda_graph_draws_what_plain_decoding_does():
+    model, asked = transformer().cuda(), (examples([6, 0, 3]), [(7, n) for n in range(3)])
+    plain = Sampler(model).images(*asked, SamplingConfig(top_k=9, top_p=0.8))
+    graphed = Sampler(model, capture=cuda_graph).images(*asked, SamplingConfig(top_k=9, top_p=0.8))
+    assert torch.equal(plain, graphed)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Sampler,
+        Sampler.for_inference,
+        partial(Sampler, fixed_text_length=9),
+        partial(Sampler, capture=replaying),
+    ],
+)
 @pytest.mark.parametrize(
     "config",
     [
@@ -36,11 +79,11 @@ def decode_plainly(model, example, draw, config):
         SamplingConfig(guidance=5.0, temperature=0.5, top_k=9, top_p=0.8),
     ],
 )
-def test_cached_batched_decoding_equals_uncached(config, fixed_text_length):
+def test_cached_batched_decoding_equals_uncached(config, make):
     model, batch = transformer(), examples([6, 0, 1, 3])
     draws = [(7, index) for index in range(4)]
     expected = [decode_plainly(model, *each, config) for each in zip(batch, draws, strict=True)]
-    found = Sampler(model, fixed_text_length).images(batch, draws, config)
+    found = make(model).images(batch, draws, config)
     assert torch.equal(found, torch.stack(expected))
 
 

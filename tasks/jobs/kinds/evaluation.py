@@ -1,17 +1,20 @@
 """Measure a trained model on held-out data, and draw its sheets."""
 
 import numpy as np
+from PIL import Image
 
 from infra.images import encode_png
 from infra.manifest import Manifest
-from infra.sheets import contact_sheet
-from models.bundle import empty_transformer
+from infra.sheets import Row, contact_sheet
+from models.bundle import empty_transformer, load_vae
+from models.vae import Vae
 from tasks.bundles import locator
 from tasks.config import EvaluateConfig
 from tasks.jobs.kinds.dalle import objective_for, tokens_for
 from tasks.jobs.work import Work
 from tasks.keys import from_json
-from tasks.metrics.abilities import MEASURES, HeldOut
+from tasks.metrics.abilities import MEASURES, Findings, HeldOut, pixels_of
+from tasks.metrics.neighbours import median_distance, nearest
 from tasks.training.datasets import Tokens
 from tasks.training.state import load
 
@@ -26,12 +29,15 @@ def make(work: Work) -> Manifest:
     metrics = objective.held_out(model, config.max_samples)
     shuffled = objective.held_out(model, config.max_samples, shuffled=True)["image_loss"]
     metrics |= {"shuffled_loss": shuffled, "caption_gain": shuffled - metrics["image_loss"]}
-    sheets = {"samples": objective.sample_sheet(model, config.samples_per_prompt)}
+    samples = objective.samples(model, config.samples_per_prompt)
+    data = _held_out(tokens_for(work, "eval"), config.task_samples, model.vocabulary.grid)
+    figures, rows = _copying(samples, data, tokens_for(work, "train"), load_vae(locate, "cpu"))
+    metrics |= figures
+    sheets = {"samples": contact_sheet(samples), "nearest": contact_sheet(rows)}
     for done, task in enumerate((task for task in bundle.tasks if task in MEASURES), 1):
         work.journal.progress(done, len(bundle.tasks))
         losses = objective.held_out(model, config.max_samples, task)
         metrics[f"{task}_loss"] = losses["text_loss" if task == "image_to_text" else "image_loss"]
-        data = _held_out(tokens_for(work, "eval"), config.task_samples, model.vocabulary.grid)
         figures, rows = MEASURES[task](bundle, data)
         metrics |= figures
         sheets[task] = contact_sheet(rows, columns=3)
@@ -41,6 +47,26 @@ def make(work: Work) -> Manifest:
     for name, sheet in sheets.items():
         files |= work.store(f"{name}.png", encode_png(sheet))
     return job.manifest(files=files, metrics=metrics)
+
+
+def _copying(
+    samples: list[tuple[str, list[Image.Image]]], data: HeldOut, train: Tokens, vae: Vae
+) -> Findings:
+    """Held-out pictures show how near to the training data an honest new picture lies."""
+    drawn = np.stack([pixels_of(images) for _, images in samples])
+    flat = np.concatenate(drawn)
+    found, count = nearest(np.concatenate([flat, data.pictures]), train, vae)
+    figures = {
+        "nearest_distance": median_distance(flat, found[: len(flat)]),
+        "held_out_nearest_distance": median_distance(data.pictures, found[len(flat) :]),
+        "nearest_among": count,
+    }
+    rows: list[Row] = []
+    for (prompt, _), own, theirs in zip(
+        samples, drawn, found[: len(flat)].reshape(drawn.shape), strict=True
+    ):
+        rows += [(prompt, [*own]), ("nearest", [*theirs])]
+    return figures, rows
 
 
 def _held_out(tokens: Tokens, count: int, grid: int) -> HeldOut:
