@@ -1,9 +1,31 @@
-"""Tuning for processes that do nothing but compute."""
+"""Tuning for processes that do nothing but compute.
+
+Most of it spares page faults, which can be a third of the time on a virtual machine.
+"""
 
 import ctypes
 import platform
+import sys
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4
+_POPULATE_FOR_WRITING = 23
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands large blocks back to the kernel, and the next ones start cold."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_MAX, 0)
+        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_TOP_PAD, 64 * 2**20)
+
+
+def populate(address: int, size: int) -> None:
+    """Get all the pages of a new mapping in one call. An older kernel just declines."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(address), ctypes.c_size_t(size), _POPULATE_FOR_WRITING
+        )
 
 
 def tune_for_compute() -> None:
@@ -11,10 +33,4 @@ def tune_for_compute() -> None:
 
     # Denormal numbers turn up in Adam's running squares, and are many times slower.
     torch.set_flush_denormal(True)
-    # By default glibc hands each step's activations back to the kernel, and the next step then
-    # takes a page fault for every 4 KiB of them: up to a third of its time on a virtual machine.
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_MAX, 0)
-        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_TOP_PAD, 64 * 2**20)
+    keep_freed_memory()

@@ -90,6 +90,8 @@ class TransformerConfig:
     """Normalise each branch's output as well as its input, for stability at scale."""
     z_loss: float = field(default=0.0, metadata={"ge": 0})
     """The weight of the squared log-normaliser of the logits, which keeps them small."""
+    split_codes: bool = field(default=False, metadata={"key": "unless default"})
+    """Predict each FSQ code in two halves, which makes many codes cheap for a small model."""
 
     def __post_init__(self) -> None:
         if self.width % (2 * self.num_heads) or self.head_dim < 8:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .attention import Attention, Kernel, KvCache, Packing, rotary_angles
 from .config import TransformerConfig
 from .sequences import Sequences, Vocabulary, padded
+from .split_head import LowHalf
 
 Split = Literal["outputs", "inputs", "table", "logits"]
 _BLOCK_SPLITS: dict[str, Split] = {
@@ -92,7 +93,12 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.config, self.vocabulary = config, vocabulary
-        text_size, image_size = vocabulary.image_offset, padded(vocabulary.image_size)
+        self.low: LowHalf | None = None
+        self._num_classes = vocabulary.image_size
+        if config.split_codes:
+            self.low = LowHalf(config.width, vocabulary.levels)
+            self._num_classes //= self.low.size
+        text_size, image_size = vocabulary.image_offset, padded(self._num_classes)
         self.embedding = nn.Embedding(text_size + image_size, config.width)
         # Rotary positions are relative; this tells a token where in the picture it is.
         self.cell_embedding = nn.Embedding(padded(vocabulary.num_cells + 1), config.width)
@@ -104,7 +110,8 @@ class Transformer(nn.Module):
         # What is learned about one code then carries over to its neighbours.
         if num_features := sum(level - 1 for level in vocabulary.levels):
             self.digits_in = nn.Linear(num_features, config.width, bias=False)
-            self.digits_out = nn.Linear(config.width, num_features, bias=False)
+            if self.low is None:
+                self.digits_out = nn.Linear(config.width, num_features, bias=False)
         if vocabulary.condition_shape:
             self.stem = ConditionStem(config.width, vocabulary)
 
@@ -146,13 +153,14 @@ class Transformer(nn.Module):
             hints = cells.new_zeros((*batch.ids.shape, cells.shape[-1]))
             hints = hints.scatter(1, batch.image_at[..., None].expand_as(cells), cells)
         hidden = self._hidden(batch.ids, batch.positions, hints, real=batch.real)
-        image, image_z = self._losses(_take(hidden, batch.image_at), batch.image_targets, "image")
+        image, image_z = self._image_losses(_take(hidden, batch.image_at), batch.image_targets)
         text_hidden, targets = _take(hidden, batch.text_at), batch.text_targets
         if batch.real_text is None:
-            text, text_z = self._losses(text_hidden, targets, "text")
+            text, text_z = self._losses(self._text_logits(text_hidden), targets)
         else:
             real, zeros = batch.real_text, torch.zeros_like(batch.text_mask).flatten()
-            found = self._losses(text_hidden.flatten(0, 1)[real], targets.flatten()[real], "text")
+            logits = self._text_logits(text_hidden.flatten(0, 1).index_select(0, real))
+            found = self._losses(logits, targets.flatten()[real])
             text, text_z = (zeros.index_copy(0, real, each).view_as(targets) for each in found)
         share = batch.text_mask / batch.text_mask.sum(1, keepdim=True).clamp(min=1)
         return {
@@ -180,7 +188,14 @@ class Transformer(nn.Module):
         """
         if hints is not None:
             hints = F.pad(hints, (0, 0, ids.shape[1] - hints.shape[1], 0))
-        return self._logits(self._hidden(ids, positions, hints, cache=cache)[:, -1], modality)
+        hidden = self._hidden(ids, positions, hints, cache=cache)[:, -1]
+        if modality == "text":
+            return self._text_logits(hidden)
+        logits = self._image_logits(hidden)
+        if self.low is None:
+            return logits
+        low = self.low(hidden[:, None], torch.arange(self._num_classes, device=hidden.device))
+        return (logits[..., None] + low.log_softmax(-1)).flatten(1)
 
     def _hidden(
         self,
@@ -197,10 +212,7 @@ class Transformer(nn.Module):
             cache.advance(ids.shape[1])
         _, row, column = positions.unbind(-1)
         cell = (row - 1).clamp(min=0) * self.vocabulary.grid + column
-        x = self.embedding(ids) + self.cell_embedding(cell)
-        if levels := self.vocabulary.levels:
-            codes = ids - self.vocabulary.image_offset
-            x = x + self.digits_in(digit_features(codes, levels) * (codes >= 0)[..., None])
+        x = self._embed(ids) + self.cell_embedding(cell)
         if hints is not None:
             x = x + (hints if packing is None else packing.pack(hints))
         x = self.dropout(x)
@@ -211,26 +223,39 @@ class Transformer(nn.Module):
         x = self.norm(x)
         return x if packing is None else packing.unpack(x)
 
-    def _logits(self, hidden: Tensor, modality: str) -> Tensor:
-        """The ids that only pad a table are cut off, so they are never scored or sampled."""
-        vocabulary = self.vocabulary
-        if modality == "text":
-            return self.text_head(hidden)[..., : vocabulary.text_size + 1].float()
-        rows, weight = hidden.flatten(0, -2), self.image_head.weight
-        if weight.is_cpu and type(weight) is nn.Parameter:  # Whole, so it can be cut.
-            # Cutting the logits instead would copy them on the way back.
-            logits = F.linear(rows, weight[: vocabulary.image_size])
-        else:
-            logits = self.image_head(rows)[:, : vocabulary.image_size]
-        if vocabulary.levels:
-            codes = torch.arange(vocabulary.image_size, device=hidden.device)
-            features = digit_features(codes, vocabulary.levels)
+    def _embed(self, ids: Tensor) -> Tensor:
+        offset, levels = self.vocabulary.image_offset, self.vocabulary.levels
+        if not levels:
+            return self.embedding(ids)
+        codes, is_code = ids - offset, ids >= offset
+        x = self.digits_in(digit_features(codes, levels))
+        if self.low is not None:
+            x = x + self.low.embedding(codes % self.low.size)
+            ids = torch.where(is_code, offset + codes // self.low.size, ids)
+        return self.embedding(ids) + x * is_code[..., None]
+
+    def _text_logits(self, hidden: Tensor) -> Tensor:
+        return _project(hidden, self.text_head, self.vocabulary.text_size + 1).float()
+
+    def _image_logits(self, hidden: Tensor) -> Tensor:
+        """Of the codes, or of their high halves."""
+        rows, levels = hidden.flatten(0, -2), self.vocabulary.levels
+        logits = _project(rows, self.image_head, self._num_classes)
+        if levels and self.low is None:
+            features = digit_features(torch.arange(self._num_classes, device=rows.device), levels)
             logits = torch.addmm(logits, self.digits_out(rows), features.T)
         return logits.unflatten(0, hidden.shape[:-1]).float()
 
-    def _losses(self, hidden: Tensor, targets: Tensor, modality: str) -> tuple[Tensor, Tensor]:
+    def _image_losses(self, hidden: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+        if self.low is None:
+            return self._losses(self._image_logits(hidden), codes)
+        high = codes // self.low.size
+        first, first_z = self._losses(self._image_logits(hidden), high)
+        second, second_z = self._losses(self.low(hidden, high), codes % self.low.size)
+        return first + second, first_z + second_z
+
+    def _losses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's cross-entropy and its weighted z-loss."""
-        logits = self._logits(hidden, modality)
         losses = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
         losses = losses.view_as(targets)
         if not self.config.z_loss:
@@ -240,3 +265,12 @@ class Transformer(nn.Module):
 
 def _take(hidden: Tensor, slots: Tensor) -> Tensor:
     return hidden.gather(1, slots[..., None].expand(-1, -1, hidden.shape[-1]))
+
+
+def _project(hidden: Tensor, head: nn.Module, size: int) -> Tensor:
+    """The ids that only pad a table are cut off, so they are never scored or sampled."""
+    weight = getattr(head, "weight", None)
+    if type(weight) is nn.Parameter and weight.is_cpu and hidden.numel() > weight.shape[1] ** 2:
+        # What is cut is copied on the way back, and here the weight is the smaller.
+        return F.linear(hidden, weight[:size])
+    return head(hidden)[..., :size]

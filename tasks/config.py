@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from models.config import TransformerConfig, VaeConfig
+from models.config import ModelError, TransformerConfig, VaeConfig
 from tasks.keys import UNKEYED
 from tasks.training.config import TrainConfig
 
@@ -130,6 +130,8 @@ def vocabulary_for(
     vae: VaeConfig, image: dict[str, Any], settings: DalleSettings, text_size: int
 ) -> dict[str, Any]:
     """The fields of the transformer's `Vocabulary`."""
+    if settings.model.split_codes and (vae.quantizer != "fsq" or len(vae.levels) < 2):
+        raise ModelError("dalle.model.split_codes needs an FSQ VAE with two or more levels.")
     conditioned = settings.tasks.super_resolution or settings.tasks.edges_to_image
     return {
         "text_size": text_size,

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from torch import nn
 
 from infra.mesh import Mesh
-from models.sequences import padded
 from models.transformer import Transformer
 from models.vae import Vae
 from tasks.training.config import TrainConfig
@@ -68,7 +67,8 @@ class Cost:
         model = self.model
         if isinstance(model, Vae):
             return 6 * sum(conv.weight.numel() * area for _, conv, area in self._convs(model))
-        heads: float = _count(model.image_head) * model.vocabulary.num_cells
+        low = _count(model.low.mix) + _count(model.low.head) if model.low else 0
+        heads: float = (_count(model.image_head) + low) * model.vocabulary.num_cells
         heads += _count(model.text_head) * (self.size + 1)
         attention = 2 * model.config.num_layers * model.config.width * self.tokens**2
         return 6 * (_count(model.layers) * self.tokens + heads + attention)
@@ -119,7 +119,9 @@ class Cost:
         norms = (2 + 2 * config.sandwich_norm) * _FP32 + 2 * value_bytes
         attention, mlp = 2 * _FP32 + 6 * value_bytes, 4 * value_bytes * config.inner_width
         inside = self.tokens * (norms * config.width + (attention * config.width + mlp) / ways)
-        logits = vocabulary.num_cells * padded(vocabulary.image_size)
+        logits = vocabulary.num_cells * (
+            model.image_head.out_features + (model.low.size if model.low else 0)
+        )
         logits += round(self.size + 1) * vocabulary.image_offset
         entry = self.tokens * _FP32 * config.width
         rest = 4 * entry + (value_bytes + 3 * _FP32) * logits

@@ -66,7 +66,6 @@ def test_a_cuda_graph_draws_what_plain_decoding_does():
     "make",
     [
         Sampler,
-        Sampler.for_inference,
         partial(Sampler, fixed_text_length=9),
         partial(Sampler, capture=replaying),
     ],
@@ -85,6 +84,12 @@ def test_cached_batched_decoding_equals_uncached(config, make):
     expected = [decode_plainly(model, *each, config) for each in zip(batch, draws, strict=True)]
     found = make(model).images(batch, draws, config)
     assert torch.equal(found, torch.stack(expected))
+
+
+def test_weights_that_are_laid_out_for_decoding_draw_the_same():
+    asked = examples([6, 0, 3]), [(7, n) for n in range(3)], SamplingConfig()
+    plain = Sampler(transformer(width=512)).images(*asked)
+    assert torch.equal(Sampler.for_inference(transformer(width=512)).images(*asked), plain)
 
 
 def test_guidance_sharpens_what_the_text_adds_but_never_raises_a_wild_token():

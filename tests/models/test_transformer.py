@@ -36,10 +36,12 @@ def test_padding_is_not_computed():
     assert rows == {"layers.0.mlp": (7 + 11) + (1 + 11), "text_head": 8 + 2}
 
 
+@pytest.mark.parametrize("split_codes", [False, True])
 @pytest.mark.parametrize("task", LAYOUTS)
-def test_each_loss_is_that_of_predicting_a_token_from_those_before_it(task):
+def test_each_loss_is_that_of_predicting_a_token_from_those_before_it(task, split_codes):
     """Fails if attention can see ahead, or if any target is off by one."""
-    model, (example,) = transformer(), examples([4], task)
+    model = transformer(replace(VOCABULARY, levels=(3, 2, 5)), split_codes=split_codes)
+    (example,) = examples([4], task)
     batch = build_sequences([example], VOCABULARY)
     targets = {"image": example.codes.tolist(), "text": [*example.text, VOCABULARY.text_size]}
     for part, wanted in targets.items():

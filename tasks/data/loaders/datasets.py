@@ -10,6 +10,7 @@ import cv2
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from infra.memory import keep_freed_memory
 from tasks.data.loaders import streams
 from tasks.data.loaders.common import find_worker, generator
 from tasks.data.loaders.pictures import Batch, Batcher, Picture
@@ -155,4 +156,5 @@ class EvalDataset(Batches):
 def _start_worker() -> tuple[int, int]:
     if get_worker_info() is not None:
         cv2.setNumThreads(0)  # The workers are the parallelism, and a forked pool can hang.
+        keep_freed_memory()
     return find_worker()
