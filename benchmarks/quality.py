@@ -16,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from benchmarks.classifier import Classifier, read_labelled, share_equal
+from benchmarks.reference import Reference
 from infra import storage
 from infra.images import ImagePolicy
 from models.bundle import Bundle
@@ -54,6 +55,7 @@ def drawing(bundle: Bundle, judge: Classifier, train: Tensor, test: Tensor) -> F
     samples, prompts = draw(count, None)
     figures: Figures = {
         "agreement": judge.agreement(samples, prompts),
+        **Reference(test.numpy()).distances(samples.numpy()),
         "samples_to_training": nearest_distances(samples, train),
         "test_pictures_to_training": nearest_distances(test[:_NUM_SAMPLES], train),
     }

@@ -52,11 +52,13 @@ DENSE = Shape(caption=64, text_slots=64, grid=16, num_codes=8192, batch_size=8)
 BILLION = Shape(64, 64, 32, 8192, batch_size=16, width=2048, num_layers=16, num_heads=16)
 
 
-def prepare(device: str = "auto") -> Backend:
+def prepare(device: str) -> Backend:
     """The peers get the same tuning of the process as we do."""
     tune_for_compute()
     torch.manual_seed(0)
-    return Backend.on(device)
+    backend = Backend.on(device)
+    backend.compiles = backend.device.type == "cuda"
+    return backend
 
 
 def wait(backend: Backend) -> None:

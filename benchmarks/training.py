@@ -84,6 +84,8 @@ def _ours(shape: Shape, backend: Backend, steps: int) -> Turn:
 
 def _llama(model: Any, shape: Shape, backend: Backend, steps: int) -> Turn:
     optimizer = torch.optim.AdamW(model.parameters(), _LR, fused=True)
+    for layer in model.model.layers if backend.compiles else ():
+        layer.compile()
     size = shape.batch_size, shape.caption + shape.grid**2
 
     def step() -> None:

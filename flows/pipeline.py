@@ -94,7 +94,7 @@ def _stages(
     yield "train_vae", vae
     if run.vae_root != run.root:  # An output names only files under its own root.
         vae = train_vae(context, shards.uri, dataclasses.replace(run.vae, reuse=vae.uri))
-    tokens = encode(context, shards.uri, vae.uri)
+    tokens = encode(context, shards.uri, vae.uri, run.dalle.mirror)
     yield "encode", tokens
     dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, run.evaluate, run.sampling)
     yield "train_dalle", dalle

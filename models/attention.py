@@ -35,7 +35,8 @@ def rotary_angles(positions: Tensor, head_dim: int) -> Tensor:
 def rotate(x: Tensor, turn: Tensor) -> Tensor:
     """Rotate neighbouring pairs of channels. `turn` is [..., pairs, 2], cosines and sines."""
     pairs = x.float().unflatten(-1, (-1, 2))
-    if x.device.type == "cpu":  # One kernel instead of six; compilers fuse the other form.
+    # One kernel instead of six; compilers fuse the other form.
+    if x.device.type == "cpu" and not torch.compiler.is_compiling():
         turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turn))
     else:
         turned = rotate_plainly(pairs, turn)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from models.config import ModelError, TransformerConfig, VaeConfig
-from tasks.keys import UNKEYED
+from tasks.keys import ADDED, UNKEYED
 from tasks.training.config import TrainConfig
 
 DEFAULT_PROMPTS = 10
@@ -80,6 +80,8 @@ class DalleSettings:
     """How the transformer is trained."""
     caption_dropout: float = field(default=0.1, metadata={"ge": 0, "lt": 1})
     """The share of pictures shown without their caption, which guidance needs."""
+    mirror: bool = field(default=False, metadata=ADDED)
+    """Show half of the pictures mirrored, which helps with few data. They are encoded twice."""
     text_loss_weight: float = field(default=0.125, metadata={"ge": 0})
     """The weight of predicting a caption from its own beginning, beside the picture's loss."""
 

@@ -1,7 +1,7 @@
 """Turning shards of pictures into shards of codes."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,11 +10,12 @@ from infra import storage
 from infra.images import ImagePolicy
 from infra.manifest import File, Manifest, stage_key, store
 from tasks.bundles import vae_digest
-from tasks.data.shards import ShardSet
+from tasks.data.shards import ShardSet, iter_records
 
 _VERSION = 1
 _SPLITS = ("train", "eval")
 _CODES = "codes.npy"
+_MIRRORED = {"mirrored": "yes"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Order:
 
     tar: File
     output: Manifest
+
+    def batches(self, policy: ImagePolicy, size: int) -> Iterator[np.ndarray]:
+        for batch in iter_records(self.tar, policy, size):
+            yield batch[:, :, ::-1].copy() if "mirrored" in self.output.inputs else batch
 
     def fill(self, codes: np.ndarray, num_codes: int) -> Manifest:
         buffer = io.BytesIO()
@@ -35,21 +40,26 @@ class Encoding:
     """The tokens of a shard set.
 
     Codes are kept for each (VAE, tar), so only new tars are encoded. Captions and deletions stay
-    in the shards' own indexes.
+    in the shards' own indexes. With `mirror`, training pictures get a second set: the codes of a
+    mirrored picture cannot be made from its own.
     """
 
-    def __init__(self, shards: ShardSet, vae: Manifest, root: str) -> None:
+    def __init__(self, shards: ShardSet, vae: Manifest, root: str, mirror: bool = False) -> None:
         self._shards, self._root, vae_id = shards, root, vae_digest(vae)
         self.sources = {"shards": shards.manifest.uri, "vae": vae.uri}
         inputs = {"vae": vae_id, "pixels": shards.pixels_digest, "captions": shards.captions_digest}
-        self.output = self._manifest("tokens", inputs)
+        self.output = self._manifest("tokens", inputs | _MIRRORED if mirror else inputs)
         self._named = {
             f"{s}/{n:05}": each for s in _SPLITS for n, each in enumerate(shards.shards(s))
         }
-        self.orders = {
-            tar.sha256: Order(tar, self._manifest("codes", {"vae": vae_id, "tar": tar.sha256}))
-            for tar in (shard.tar for shard in self._named.values())
-        }
+        self._files: dict[str, Order] = {}
+        for name, shard in self._named.items():
+            own = {"vae": vae_id, "tar": shard.tar.sha256}
+            self._files[f"{name}.npy"] = Order(shard.tar, self._manifest("codes", own))
+            if mirror and name.startswith("train/"):
+                output = self._manifest("codes", own | _MIRRORED)
+                self._files[f"{name}.mirrored.npy"] = Order(shard.tar, output)
+        self.orders = {order.output.key: order for order in self._files.values()}
 
     def missing(self) -> list[str]:
         """Keys of `orders`."""
@@ -58,9 +68,7 @@ class Encoding:
     def finish(self, encoded: Sequence[str]) -> Manifest:
         """The output, not yet committed, once every order is filled."""
         done = {key: Manifest.load(order.output.uri) for key, order in self.orders.items()}
-        files = {
-            f"{n}.npy": done[shard.tar.sha256].files[_CODES] for n, shard in self._named.items()
-        }
+        files = {name: done[each.output.key].files[_CODES] for name, each in self._files.items()}
         files |= {f"{name}.parquet": shard.index for name, shard in self._named.items()}
         sizes = {s: [shard.num_samples for shard in self._shards.shards(s)] for s in _SPLITS}
         metrics = {

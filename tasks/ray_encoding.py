@@ -9,15 +9,19 @@ from infra.memory import tune_for_compute
 from infra.progress import Progress, no_progress
 from infra.ray_runtime import map_shards
 from tasks.bundles import locator, select
-from tasks.data.shards import ShardSet, iter_records
+from tasks.data.shards import ShardSet
 from tasks.encoding import Encoding, Order, batch_size_for
 
 
 def encode_shards(
-    shards: ShardSet, vae: Manifest, root: str, progress: Progress = no_progress
+    shards: ShardSet,
+    vae: Manifest,
+    root: str,
+    progress: Progress = no_progress,
+    mirror: bool = False,
 ) -> tuple[Manifest, bool]:
     """The tokens, made on Ray, and whether they had to be made."""
-    encoding = Encoding(shards, vae, root)
+    encoding = Encoding(shards, vae, root, mirror)
     if found := Manifest.find(encoding.output.uri):
         return found, False
     missing, total = encoding.missing(), len(encoding.orders)
@@ -42,6 +46,6 @@ class Encoder:
 
         batch_size = batch_size_for(self._device.type, self._policy)
         with torch.inference_mode():
-            batches = iter_records(order.tar, self._policy, batch_size)
+            batches = order.batches(self._policy, batch_size)
             codes = torch.cat([self._vae.encode(torch.tensor(b).to(self._device)) for b in batches])
         return order.fill(codes.cpu().numpy(), self._vae.config.vocab_size)

@@ -15,7 +15,9 @@ __all__ = ["Backend", "create_backend"]
 def create_backend(compute: ComputeConfig, precision: str, divisible: bool = True) -> Backend:
     """Unless the model has `divisible` layers, the devices of the `model` axis join `fsdp`."""
     module = importlib.import_module(f"{__name__}.{_module(compute)}")
-    return module.create(compute, precision, divisible)
+    backend = module.create(compute, precision, divisible)
+    backend.compiles = compute.compile
+    return backend
 
 
 def _module(compute: ComputeConfig) -> str:

@@ -28,6 +28,8 @@ class Backend:
     fixed_shapes = False
     """Whether every new tensor shape costs a compilation."""
     has_fused_optimizer = True
+    compiles = False
+    """Whether blocks are to be trained through `torch.compile`."""
     attention_kernel: AttentionKernel | None = None
     """What to use where torch's own attention is not the fastest."""
 
@@ -80,9 +82,14 @@ class Backend:
         `splits` names the layers that the `model` axis divides. `methods` are those of the model,
         besides `forward`, that use its weights.
         """
+        self._wrap(list(blocks), recompute)
+        model.to_empty(device=self.device)
+
+    def _wrap(self, blocks: Sequence[nn.Module], recompute: bool) -> None:
         if recompute:
             recompute_inside(blocks, functools.partial(checkpoint, use_reentrant=False))
-        model.to_empty(device=self.device)
+        for block in blocks if self.compiles else ():
+            block.forward = _compiled_for_training(block.forward)
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
         """A tensor that every device holds whole."""
@@ -182,6 +189,12 @@ def whole(tensor: Tensor) -> Box:
 def recompute_inside(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> None:
     for block in blocks:
         block.forward = functools.partial(wrapper, block.forward)
+
+
+def _compiled_for_training(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Evaluation and previews are too short, and have too many shapes, to repay compiling."""
+    compiled = torch.compile(forward)
+    return lambda *inputs: (compiled if torch.is_grad_enabled() else forward)(*inputs)
 
 
 def device_type(device: str) -> str:

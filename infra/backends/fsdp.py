@@ -17,9 +17,8 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     parallelize_module,
 )
-from torch.utils.checkpoint import checkpoint
 
-from infra.backends.base import Backend, device_type, mesh_for, recompute_inside, whole
+from infra.backends.base import Backend, device_type, mesh_for, whole
 from infra.backends.hosts import Group, Hosts, patience
 from infra.compute import ComputeConfig
 from infra.mesh import AXES, Box, Mesh, Spec, Split
@@ -49,8 +48,7 @@ class FsdpBackend(Backend):
         if splits and self.mesh.model > 1:
             plan = {name: _STYLES[split]() for name, split in splits.items()}
             parallelize_module(model, self._devices["model"], plan)
-        if recompute:
-            recompute_inside(blocks, functools.partial(checkpoint, use_reentrant=False))
+        self._wrap(blocks, recompute)
         replicas = self._devices[("data", "fsdp") if self.mesh.data > 1 else "fsdp"]
         for unit in (*blocks, model):
             # The root too gives its weights back, or a checkpoint after evaluation would see

@@ -66,6 +66,8 @@ class Work:
         metrics = {
             "steps": state.record.step,
             "skipped_steps": state.record.num_skipped,
+            "outside_steps": 1
+            - state.record.step_seconds / max(state.record.seconds, state.record.step_seconds),
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
         }
         return dataclasses.replace(output, files=files, metrics=dict(metrics))

@@ -29,8 +29,8 @@ class TrainConfig:
     final_lr_fraction: float = field(default=0.1, metadata={"ge": 0, "le": 1})
     """The last learning rate, as a share of `lr`."""
     optimizer: Literal["adamw", "muon", "adafactor"] = "adamw"
-    """`muon` learns more from each step of a transformer, and is AdamW for a VAE. `adafactor` keeps
-    almost no state, has no betas, and takes `lr` as a share of each weight's size: try 0.01."""
+    """`muon` learns more from each step, and takes a higher `lr` well. `adafactor` keeps almost
+    no state, has no betas, and takes `lr` as a share of each weight's size: try 0.01."""
     beta1: float = field(default=0.9, metadata={"ge": 0, "lt": 1})
     """The decay of the gradient's running mean."""
     beta2: float = field(default=0.95, metadata={"ge": 0, "lt": 1})

@@ -26,7 +26,7 @@ from tasks.training.step import Inputs
 
 _CAPTIONS_LOOKED_AT = 200
 _PREVIEWS_PER_PROMPT = 2
-_CHOICES_STREAM = 2  # The order of samples uses 0 and 1.
+_CHOICES_STREAM, _MIRROR_STREAM = 2, 3  # The order of samples uses 0 and 1.
 
 
 class DalleObjective:
@@ -68,10 +68,12 @@ class DalleObjective:
         samples = self._order[[step * size + row for row in rows]]
         # Drawn for the whole batch, so that a row's luck does not depend on who loads it.
         lucks = np.random.default_rng([self._seed, _CHOICES_STREAM, step]).random((size, 3))[rows]
-        examples = [
-            self._mixture.draw(*found, functools.partial(self._train.pixels, sample), luck)
-            for sample, found, luck in zip(samples, self._train[samples], lucks, strict=True)
-        ]
+        sides = np.random.default_rng([self._seed, _MIRROR_STREAM, step]).integers(2, size=size)
+        examples = []
+        for sample, luck, side in zip(samples, lucks, sides[rows], strict=True):
+            tokens = self._train.mirror if side and self._train.mirror else self._train
+            (found,), pixels = tokens[sample[None]], functools.partial(tokens.pixels, sample)
+            examples.append(self._mixture.draw(*found, pixels, luck))
         return (build_sequences(examples, self._vocabulary, self._text_length),)
 
     def held_out(

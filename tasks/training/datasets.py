@@ -37,8 +37,12 @@ class Pictures(Dataset):
 
 
 class Tokens(Dataset):
-    def __init__(self, tokens: Manifest, split: str, root: str) -> None:
-        self._files, self._split = tokens.files, split
+    def __init__(self, tokens: Manifest, split: str, root: str, mirrored: bool = False) -> None:
+        self._files, self._split, self._is_mirrored = tokens.files, split, mirrored
+        self.mirror = None
+        """The same samples mirrored, if they have been encoded so."""
+        if not mirrored and f"{split}/00000.mirrored.npy" in tokens.files:
+            self.mirror = Tokens(tokens, split, root, mirrored=True)
         self._shards_uri = storage.join(root, tokens.details["sources"]["shards"])
         self.shard_sizes = tokens.details["shard_sizes"][split]
         self._open = functools.lru_cache(maxsize=2 * WINDOW_SHARDS)(self._read)
@@ -58,7 +62,8 @@ class Tokens(Dataset):
 
     def pixels(self, sample: np.ndarray) -> np.ndarray:
         """The picture that a sample's codes stand for."""
-        return self._pictures[sample[None]][0]
+        picture = self._pictures[sample[None]][0]
+        return picture[:, ::-1].copy() if self._is_mirrored else picture
 
     @functools.cached_property
     def _pictures(self) -> Pictures:
@@ -69,5 +74,6 @@ class Tokens(Dataset):
         name = f"{self._split}/{shard:05}"
         index = read_index(self._files[f"{name}.parquet"])
         # Read whole, since a mapped file would hold one of few descriptors; it is a few MB.
-        codes = np.load(local_path(self._files[f"{name}.npy"], verify=True), allow_pickle=False)
+        file = self._files[f"{name}{'.mirrored' * self._is_mirrored}.npy"]
+        codes = np.load(local_path(file, verify=True), allow_pickle=False)
         return codes, index["record"].to_numpy(), index["captions"]

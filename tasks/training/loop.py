@@ -4,7 +4,7 @@ import contextlib
 import logging
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from tasks.training.config import TrainConfig
 from tasks.training.feed import Feed
 from tasks.training.objective import Objective
 from tasks.training.schedule import Schedule
-from tasks.training.state import Model, TrainState, initialise
+from tasks.training.state import Model, Record, TrainState, initialise
 from tasks.training.step import train_step
 
 _log = logging.getLogger(__name__)
@@ -26,6 +26,13 @@ _RECENT_STEPS = 100
 
 class StoppedError(Exception):
     """Training was asked to stop, and has saved a checkpoint."""
+
+
+@contextlib.contextmanager
+def _stepping(record: Record) -> Iterator[None]:
+    started = time.monotonic()
+    yield
+    record.step_seconds += time.monotonic() - started
 
 
 class Trainer:
@@ -72,7 +79,9 @@ class Trainer:
         while not finished:
             lr = schedule.lr(record.step, record.seconds)
             batch = feed.next(record)
-            self._unlogged.append(train_step(state, batch, lr, config, self._backend, self._seed))
+            with _stepping(record):
+                results = train_step(state, batch, lr, config, self._backend, self._seed)
+            self._unlogged.append(results)
             own = [time.monotonic() - started, should_stop()]
             record.seconds, stop = self._backend.hosts.largest(own)
             self._journal.progress(record.step, schedule.total_steps(record.step, record.seconds))
@@ -92,7 +101,8 @@ class Trainer:
     def _log(self, state: TrainState, lr: float, evaluate: bool) -> None:
         """Add a point to the curves. This is where the host waits for the device."""
         record = state.record
-        steps = [{k: value.cpu().item() for k, value in each.items()} for each in self._unlogged]
+        with _stepping(record):
+            steps = [{k: v.cpu().item() for k, v in each.items()} for each in self._unlogged]
         self._unlogged.clear()
         skipped = [bool(step.pop("skipped")) for step in steps]
         self._count_skipped(state, skipped)

@@ -112,14 +112,14 @@ class AdamW(Optimizer):
 
 
 class Muon(AdamW):
-    """Orthogonalised momentum (Jordan et al., 2024) in a transformer's blocks; AdamW elsewhere.
+    """Orthogonalised momentum (Jordan et al., 2024) in a model's blocks; AdamW elsewhere.
 
     Updates are scaled to about the size of AdamW's, so both take the same learning rate.
     """
 
     @staticmethod
     def slots(name: str, shape: Sequence[int]) -> list[Slot]:
-        is_matrix = name.startswith("layers.") and len(shape) == 2
+        is_matrix = name.startswith(("layers.", "encoder.", "decoder.")) and len(shape) > 1
         return [Slot("mean")] if is_matrix else AdamW.slots(name, shape)
 
     def _update(self, lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
@@ -141,10 +141,11 @@ class Muon(AdamW):
             mean.add_(pace * (fresh - mean))
             direction = fresh.lerp(mean, _MOMENTUM)
             ahead.append(self._backend.join_parts(direction, self._parameters[name]))
-        updates = orthogonalise(torch.stack(ahead)) * (0.2 * max(ahead[0].shape) ** 0.5)
+        matrices = torch.stack(ahead).flatten(2)  # A convolution has a row for each output.
+        updates = orthogonalise(matrices) * (0.2 * max(matrices.shape[1:]) ** 0.5)
         for name, update in zip(names, updates, strict=True):
             weight, box = self._backend.local(self._parameters[name])
-            weight.sub_(rate * (update[box] + self._decay(name) * weight))
+            weight.sub_(rate * (update.reshape(ahead[0].shape)[box] + self._decay(name) * weight))
 
 
 class Adafactor(Optimizer):

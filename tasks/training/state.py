@@ -27,6 +27,8 @@ class Record:
 
     step: int = 0
     seconds: float = 0.0
+    step_seconds: float = 0.0
+    """Of those, the time in steps or waiting for the device to finish them."""
     num_skipped: int = 0
     recently_skipped: list[int] = field(default_factory=list)
     curves: list[dict[str, Any]] = field(default_factory=list)

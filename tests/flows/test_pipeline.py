@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from flows.config import load_config
@@ -136,6 +137,19 @@ def test_prefect_has_the_tasks_the_report_and_the_pictures(first, services):
 def test_a_transformer_setting_reuses_the_shards_the_vae_and_the_tokens(first, services):
     result = tessera_json(*command(first.data, "dalle.train.steps=2", until="train_dalle"))
     assert (ran(result), result["model"]) == (["train_dalle"], None)
+
+
+def test_mirroring_adds_the_codes_of_mirrored_pictures_and_trains_on_them(first, services):
+    stages = tessera_json(*command(first.data, "dalle.mirror=true", until="train_dalle"))["stages"]
+    assert stages["encode"]["metrics"]["encoded"] == stages["shard"]["metrics"]["num_train"]
+    assert weights({"stages": stages}, "train_dalle") != weights(first.result, "train_dalle")
+    train = Tokens(Manifest.load(stages["encode"]["uri"]), "train", str(storage.home() / "storage"))
+    vae = load_vae(locator(Manifest.load(stages["train_vae"]["uri"]).files), "cpu")
+    samples = train.spread(9)
+    pictures = np.stack([train.mirror.pixels(sample) for sample in samples])
+    assert np.array_equal(pictures[0], train.pixels(samples[0])[:, ::-1])
+    stored = np.stack([codes for codes, _ in train.mirror[samples]])
+    assert np.array_equal(stored, vae.encode(torch.from_numpy(pictures)).flatten(1))
 
 
 def test_an_edited_caption_is_noticed_and_keeps_the_vae(first, services, tmp_path):

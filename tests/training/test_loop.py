@@ -1,11 +1,15 @@
+import shutil
+
 import pytest
 import torch
 
-from infra.backends import Backend
+from infra.backends import Backend, create_backend
 from infra.backends.hosts import Hosts
+from infra.compute import ComputeConfig
 from infra.manifest import Manifest
 from tasks.training.checkpoints import DivergedError, store_tensors
 from tasks.training.loop import StoppedError
+from tests.support import unavailable
 from tests.training.toy import after, losses, train
 
 
@@ -120,3 +124,18 @@ def test_weights_that_are_not_finite_are_never_stored(tmp_path):
         tensors = {"w": ((1,), [((0,), torch.tensor([torch.nan]))])}
         store_tensors(str(tmp_path), "vae", tensors, Hosts())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_compiled_model_learns_as_a_plain_one_does(device, tmp_path):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if not shutil.which("c++"):
+        unavailable("torch.compile needs a C++ compiler.")
+    found = []
+    for compiles in (False, True):
+        backend = create_backend(ComputeConfig(device=device, compile=compiles), "fp32")
+        backend.fixed_shapes = True  # One compilation is costly enough.
+        found.append(losses(train(tmp_path / str(compiles), backend=backend, steps=4)))
+    assert found[1] == pytest.approx(found[0], abs=1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

@@ -12,7 +12,7 @@ from infra.manifest import Manifest
 from models.bundle import empty_vae
 from models.vae import Vae
 from tasks.bundles import locator
-from tasks.data.shards import ShardSet, iter_records
+from tasks.data.shards import ShardSet
 from tasks.encoding import Encoding, batch_size_for
 from tasks.jobs.work import Work
 from tasks.training.state import load
@@ -21,7 +21,7 @@ from tasks.training.state import load
 def make(work: Work) -> Manifest:
     job, backend, hosts = work.job, work.backend, work.backend.hosts
     shards, vae = ShardSet.open(job.sources["shards"]), Manifest.load(job.sources["vae"])
-    encoding, locate = Encoding(shards, vae, job.root), locator(vae.files)
+    encoding, locate = Encoding(shards, vae, job.root, "mirrored" in job.inputs), locator(vae.files)
     model = empty_vae(locate)
     load(model, "vae", locate, backend)
     missing, total = hosts.first(encoding.missing), len(encoding.orders)
@@ -36,7 +36,7 @@ def make(work: Work) -> Manifest:
         work.journal.progress(total - len(missing) + start, total)
         mine = start + hosts.index
         order = encoding.orders[missing[mine]] if mine < len(missing) else None
-        batches = iter_records(order.tar, shards.policy, len(rows)) if order else ()
+        batches = order.batches(shards.policy, len(rows)) if order else ()
         codes = _encode(model, batches, rows, shards.policy, backend)
         if order:
             order.fill(np.concatenate(codes), model.config.vocab_size)

@@ -1,9 +1,9 @@
 """Train dalle-pytorch's VAE and transformer for a set time, and draw.
 
-    python dalle_pytorch_quality.py DATA_NPZ SECONDS OUT_NPZ
+    python -m benchmarks.peers.dalle_model DATA_NPZ SECONDS OUT_NPZ
 
 The data are `pictures`, their `texts` (ids from 1, padded with 0), the `prompts` to draw and some
-`held_out` pictures. The models have about as many parameters and tokens as those of `small`.
+`held_out` pictures. The models have the width, depth and grid of those in `small`.
 """
 
 import sys
@@ -16,9 +16,11 @@ import torch
 from dalle_pytorch import DALLE, DiscreteVAE
 from torch import Tensor
 
+from infra.memory import tune_for_compute
+
 _VAE_SHARE = 0.3
 _BATCH_SIZE = 16
-_GUIDANCE = (1, 2, 4)
+_GUIDANCE = (1, 3)
 
 
 def train(model: Any, loss: Callable[[float], Tensor], lr: float, seconds: float) -> None:
@@ -41,22 +43,21 @@ def pixels(decoded: Tensor) -> np.ndarray:
     return ((decoded.clamp(-1, 1) + 1) * 127.5).round().byte().movedim(1, -1).numpy()
 
 
-def train_vae(pictures: Tensor, seconds: float, lr: float = 3e-3, **changes: Any) -> Any:
-    """Soft codes reconstruct well in training, and badly once they are made tokens."""
-    sizes = {"num_tokens": 1000, "codebook_dim": 32, "num_layers": 2, "hidden_dim": 48}
-    vae = DiscreteVAE(pictures.shape[1], **sizes | {"straight_through": True} | changes)
+def train_vae(pictures: Tensor, seconds: float) -> Any:
+    """The best of two dozen short trials. With more codes or hard ones, few get used."""
+    vae = DiscreteVAE(32, num_tokens=256, codebook_dim=32, num_layers=2, hidden_dim=48)
 
     def loss(done: float) -> Tensor:
         batch = signal(pictures[torch.randint(len(pictures), [_BATCH_SIZE])])
         return vae(batch, return_loss=True, temp=1 - done / 2)
 
-    train(vae, loss, lr, seconds)
+    train(vae, loss, 5e-3, seconds)
     return vae.eval()
 
 
 def main(source: str, seconds: float, out: str) -> None:
     torch.manual_seed(0)
-    torch.set_flush_denormal(True)
+    tune_for_compute()
     data = {name: torch.from_numpy(array) for name, array in np.load(source).items()}
     pictures, texts, ends = data["pictures"], data["texts"], time.monotonic() + seconds
     vae = train_vae(pictures, _VAE_SHARE * seconds)

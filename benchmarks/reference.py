@@ -1,0 +1,23 @@
+"""The test pictures that samples are held against, and the features that they are seen by."""
+
+import numpy as np
+
+from tasks.config import EvaluateConfig
+from tasks.metrics.distances import frechet_distance, kernel_distance
+from tasks.metrics.judges import Features, pin_judges
+
+COUNT = 1000
+_CONFIG = EvaluateConfig(features="facebook/dinov2-small", feature_size=112)
+
+
+class Reference:
+    def __init__(self, pictures: np.ndarray) -> None:
+        self._features = Features(pin_judges(_CONFIG)["features"], _CONFIG.feature_size)
+        self._found = self._features(pictures[:: len(pictures) // COUNT][:COUNT])
+
+    def distances(self, pictures: np.ndarray) -> dict[str, float]:
+        found = self._features(pictures)
+        return {
+            "frechet_distance": round(frechet_distance(found, self._found), 1),
+            "kernel_distance": round(kernel_distance(found, self._found), 2),
+        }
