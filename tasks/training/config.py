@@ -24,8 +24,8 @@ class TrainConfig:
     """The peak learning rate."""
     warmup_steps: int = field(default=200, metadata={"ge": 0})
     """Steps over which the rate rises from zero, but never more than a fifth of the run."""
-    decay: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate falls over the run."""
+    decay: Literal["cosine", "linear", "late", "constant"] = "cosine"
+    """How the rate falls over the run. `late` holds it, then falls linearly over the last 40%."""
     final_lr_fraction: float = field(default=0.1, metadata={"ge": 0, "le": 1})
     """The last learning rate, as a share of `lr`."""
     optimizer: Literal["adamw", "muon", "adafactor"] = "adamw"

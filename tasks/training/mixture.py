@@ -9,8 +9,6 @@ from models.sequences import Example
 from models.text import TextTokenizer
 from tasks.config import DalleSettings
 
-# A caption is a few tokens beside a picture's many, so its mean loss needs more than their weight.
-_CAPTIONING_WEIGHT = 4.0
 # Upscaling and tracing are often asked for without a prompt.
 _CONDITIONED_CAPTION_DROPOUT = 0.5
 
@@ -20,6 +18,7 @@ class Mixture:
         shares = settings.tasks.shares()
         self.tasks, self._bounds = list(shares), np.cumsum(list(shares.values()))[:-1]
         self._tokenizer, self._text_weight = tokenizer, settings.text_loss_weight
+        self._captioning_weight = settings.captioning_weight
         self._dropout = dict.fromkeys(FROM_TARGET, _CONDITIONED_CAPTION_DROPOUT)
         # A captioning example begins with a picture that has no caption, so it counts as one.
         dropped = shares.get("image_to_text", 0.0)
@@ -45,5 +44,5 @@ class Mixture:
         if caption is None:
             return Example(task, (), codes, condition=condition)
         (text,) = self._tokenizer.encode([caption])
-        weight = _CAPTIONING_WEIGHT if task == "image_to_text" else self._text_weight
+        weight = self._captioning_weight if task == "image_to_text" else self._text_weight
         return Example(task, text, codes, weight, condition)

@@ -6,6 +6,7 @@ from tasks.training.config import TrainConfig
 
 DEFAULT_STEPS = 10_000
 _MAX_WARMUP_SHARE = 0.2
+_LATE_SHARE = 0.4
 
 
 class Schedule:
@@ -36,6 +37,7 @@ class Schedule:
         height = {
             "cosine": (1 + math.cos(math.pi * progress)) / 2,
             "linear": 1 - progress,
+            "late": min(1.0, (1 - progress) / _LATE_SHARE),
             "constant": 1.0,
         }[config.decay]
         floor = config.final_lr_fraction

@@ -18,6 +18,11 @@ def test_the_rate_warms_up_and_decays(decay, rates):
     assert [lr(step, 0) for step in (250, 500, 1000)] == pytest.approx(rates, abs=0.001)
 
 
+def test_a_late_decay_holds_the_peak_until_the_last_two_fifths():
+    lr = schedule(steps=1000, warmup_steps=10, decay="late").lr
+    assert [lr(step, 0) for step in (600, 800, 1000)] == pytest.approx([1, 0.55, 0.1])
+
+
 def test_a_short_run_still_reaches_its_peak():
     assert schedule(steps=50, warmup_steps=3000, decay="constant").lr(9, 0) == 1
 
