@@ -1,6 +1,7 @@
 """A bounded local cache, through which stored files are read when they need a real path."""
 
 import contextlib
+import functools
 import os
 import time
 from pathlib import Path
@@ -19,13 +20,17 @@ def local_path(file: File, *, verify: bool = False) -> Path:
     in place and checked against its size, and with `verify` against its hash too.
     """
     try:
-        if storage.is_local(file.url):
-            path = Path(storage.absolute(file.url))
+        if path := _on_disk(file.url):
             _check(file, path, verify)
             return path
         return _fetch(file)
     except FileNotFoundError:
         raise DamagedError(file.url, "is missing") from None
+
+
+@functools.lru_cache(maxsize=1024)  # A training step asks for dozens, and parsing them shows.
+def _on_disk(url: str) -> Path | None:
+    return Path(storage.absolute(url)) if storage.is_local(url) else None
 
 
 def _check(file: File, path: Path, verify: bool) -> None:

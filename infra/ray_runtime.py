@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from infra import telemetry
 from infra.errors import UserError
+from infra.memory import keep_freed_memory
 from infra.progress import console
 
 Item = TypeVar("Item")
@@ -83,6 +84,7 @@ def map_shards(
 
 class _Actor:
     def __init__(self, make_worker: Callable[[], Callable[[Any], Any]]) -> None:
+        keep_freed_memory()
         self._make_worker = make_worker
         self._worker: Callable[[Any], Any] | None = None
 

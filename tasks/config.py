@@ -83,7 +83,7 @@ class DalleSettings:
     mirror: bool = field(default=False, metadata=ADDED)
     """Show half of the pictures mirrored, which helps with few data. They are encoded twice."""
     captioning_weight: float = field(default=4.0, metadata={"gt": 0} | ADDED)
-    """The weight of a caption's loss when it follows its picture. More costs drawing its quality."""
+    """The weight of a caption's loss when it follows its picture. More makes drawing worse."""
     text_loss_weight: float = field(default=0.125, metadata={"ge": 0})
     """The weight of predicting a caption from its own beginning, beside the picture's loss."""
 

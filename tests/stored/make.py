@@ -1,0 +1,54 @@
+"""`python -m tests.stored.make NAME` keeps a tiny workspace as NAME.zip, for later code to open.
+
+Add one whenever what is stored changes. Never make an old one again.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tasks import load_bundle
+from tasks.demo import shapes
+from tests.stored.test_workspaces import PROMPT
+from tests.support import tessera, tessera_json
+
+CONFIG = {
+    "name": "kept",
+    "storage": "workspace/storage",
+    "data": {"source": "pictures", "image_size": 8, "eval_fraction": 0.2},
+    "vae": {
+        "model": {"stages": [[1, 8]], "levels": [3, 3, 3]},
+        "train": {"steps": 40, "batch_size": 8, "lr": 0.01},
+    },
+    "dalle": {
+        "model": {"width": 16, "num_layers": 1, "num_heads": 2, "split_codes": True},
+        "train": {"steps": 20, "batch_size": 8, "lr": 0.01, "optimizer": "muon"},
+    },
+    "evaluate": {"prompts": [PROMPT], "samples_per_prompt": 1},
+}
+
+
+def main(out):
+    Path("pictures").mkdir()
+    for number, pair in enumerate(shapes.TRAINED[:12]):
+        Image.fromarray(shapes.draw(*pair, 24, 24, 14)).save(f"pictures/{number}.png")
+        Path(f"pictures/{number}.txt").write_text(shapes.caption(*pair))
+    Path("kept.yaml").write_text(json.dumps(CONFIG))
+    env = {"TESSERA_HOME": "home"}
+    result = tessera_json("run", "kept.yaml", env=env)
+    tessera("models", "export", result["model"], "workspace/bundle", env=env)
+    np.save("workspace/drawn.npy", np.stack(load_bundle("workspace/bundle").generate(PROMPT, 4)))
+    shutil.make_archive(out, "zip", "workspace")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        place = str(Path(__file__).absolute().with_name(sys.argv[1]))
+        os.chdir(folder)
+        main(place)

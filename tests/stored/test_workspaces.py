@@ -1,0 +1,72 @@
+"""What an earlier Tessera stored must open, whole."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from infra import storage
+from infra.backends import Backend
+from infra.manifest import Manifest
+from models.bundle import load_vae
+from tasks import load_bundle
+from tasks.bundles import locator
+from tasks.jobs.job import Job
+from tasks.jobs.journal import Journal
+from tasks.jobs.kinds import dalle
+from tasks.jobs.work import Work
+from tasks.lineage import describe
+from tasks.training.datasets import Tokens
+
+PROMPT = "a red circle"
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
+def root(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path)
+    return tmp_path / "storage"
+
+
+def only(root, pattern):
+    (path,) = root.glob(pattern)
+    return str(path)
+
+
+def test_every_output_is_whole_and_the_model_leads_back_to_its_shards(root):
+    manifests = [Manifest.load(str(path.parent)) for path in root.rglob("manifest.json")]
+    assert {"shards", "tokens", "vae", "checkpoint", "bundle"} <= {each.kind for each in manifests}
+    assert all(len(file.read()) == file.size for each in manifests for file in each.files.values())
+    assert all(describe(only(root, "bundles/*"))["outputs"].values())
+
+
+def test_the_tokens_are_those_of_the_shards(root):
+    tokens = Tokens(Manifest.load(only(root, "tokens/*")), "train", str(root))
+    vae = load_vae(locator(Manifest.load(only(root, "vae/*")).files), "cpu")
+    samples = tokens.spread(len(tokens))
+    pictures = torch.from_numpy(np.stack([tokens.pixels(sample) for sample in samples]))
+    codes, captions = zip(*tokens[samples], strict=True)
+    assert np.array_equal(vae.encode(pictures).flatten(1), np.stack(codes))
+    assert all(texts[0].startswith("a") for texts in captions)
+
+
+@pytest.mark.parametrize("place", ["../bundle", "bundles/*", "jobs/dalle-*/checkpoints"])
+def test_the_model_draws_what_it_drew(root, place):
+    drawn = np.stack(load_bundle(only(root, place), "cpu").generate(PROMPT, 4)).astype(int)
+    assert np.abs(drawn - np.load(root.parent / "drawn.npy")).max() <= 1  # Another CPU's rounding.
+
+
+def test_training_goes_on_from_the_checkpoint(root, caplog):
+    job = Job.read(only(root, "jobs/dalle-*/job.json"))
+    moved = {
+        k: storage.join(str(root), storage.relative(v, job.root)) for k, v in job.sources.items()
+    }
+    job.config["stage"]["train"]["steps"] += 1
+    job = dataclasses.replace(job, root=str(root), sources=moved)
+    with caplog.at_level("INFO", "tasks"):
+        output = dalle.make(Work(job, Backend.on("cpu"), Journal(), lambda: False))
+    assert "Resuming from the checkpoint at step 20" in caplog.text
+    assert output.metrics["steps"] == 21
+    assert output.metrics["loss"] == pytest.approx(Manifest.load(job.output).metrics["loss"], 0.05)
