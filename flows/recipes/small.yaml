@@ -19,7 +19,7 @@ vae:
     eval_every: 1000
     checkpoint_every: 1000
 dalle:
-  tasks: {text_to_image: 2, image_to_text: 1}
+  tasks: {text_to_image: 1, image_to_text: 1}
   captioning_weight: 1
   model: {width: 96, num_layers: 3, num_heads: 3, split_codes: true}
   text: {vocab_size: 2048, max_tokens: 32}

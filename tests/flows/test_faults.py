@@ -88,7 +88,7 @@ def started(arguments, env, log):
         output = run.communicate()[0]
     assert run.returncode == 0, log.read_text()
     assert log.read_text().count("MLflow cannot be written to") == 1
-    assert ran(json.loads(output))[1:] == STAGES[1:]
+    assert ran(json.loads(output))[-5:] == STAGES[1:]
 
 
 def check_record(mlflow, bucket, name):

@@ -119,7 +119,7 @@ def test_sampling_reads_a_condition_as_training_does(model):
                 [Example(prompt.task, prompt.text, codes, 0, condition), other], VOCABULARY
             )
         )
-    assert model._logits(seen[0][:16], "image").argmax(-1).tolist() == codes.tolist()
+    assert model._image_logits(seen[0][:16]).argmax(-1).tolist() == codes.tolist()
 
 
 @pytest.mark.parametrize("grid", [1, 2, 3, 4, 5, 8, 32])
