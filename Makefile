@@ -14,7 +14,7 @@ demo: .venv/installed
 	$(BIN)/tessera demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks --json
 
 chaos: .venv/installed-dev
-	$(BIN)/pytest -v tests/flows/check_chaos.py
+	$(BIN)/pytest -n 2 --dist load -v tests/flows/check_chaos.py
 
 check-postgres: .venv/installed-dev
 	$(BIN)/pytest tests/flows/check_postgres.py

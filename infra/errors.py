@@ -48,7 +48,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def missing_extra(package: str, extra: str) -> UserError:
+    from infra.installation import command_for_extra  # Slow, for what every process imports.
+
     return UserError(
-        f"This needs {package}, which is not installed. "
-        f"In Tessera's folder, run: make install EXTRAS={extra}"
+        f"This needs {package}, which is not installed. Run: {command_for_extra(extra)}"
     )

@@ -1,14 +1,22 @@
-"""Tuning for processes that do nothing but compute.
+"""Tuning of memory, for processes that are ours alone.
 
 Most of it spares page faults, which can be a third of the time on a virtual machine.
 """
 
+import atexit
 import ctypes
+import gc
 import platform
 import sys
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4
 _POPULATE_FOR_WRITING = 23
+
+
+def collect_garbage_seldom() -> None:
+    """Walking the objects of torch, Prefect and MLflow is a third of starting and ending."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

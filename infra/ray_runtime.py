@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from infra import telemetry
 from infra.errors import UserError
-from infra.memory import keep_freed_memory
+from infra.memory import collect_garbage_seldom, keep_freed_memory
 from infra.progress import console
 
 Item = TypeVar("Item")
@@ -74,9 +74,7 @@ def map_shards(
             while calls:
                 yield ray.get(calls.popleft())
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, UserError):
-                raise error.cause from None
-            raise
+            raise error.cause from error  # Ray's own has a traceback for its message.
         finally:
             for actor in actors:
                 ray.kill(actor)
@@ -84,6 +82,7 @@ def map_shards(
 
 class _Actor:
     def __init__(self, make_worker: Callable[[], Callable[[Any], Any]]) -> None:
+        collect_garbage_seldom()
         keep_freed_memory()
         self._make_worker = make_worker
         self._worker: Callable[[Any], Any] | None = None

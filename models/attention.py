@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import TransformerConfig
+from .layers import Linear
 
 # Normalised queries and keys have length sqrt(head_dim), so scores lie within plus or minus this:
 # enough to single out one token among thousands, and too little to overflow.
@@ -107,9 +108,9 @@ class Attention(nn.Module):
         super().__init__()
         self.layer, self.head_dim, self.dropout = layer, config.head_dim, config.attention_dropout
         # Rows are grouped by head, so splitting them across devices splits the heads.
-        self.query_key = nn.Linear(config.width, 2 * config.width, bias=False)
-        self.value = nn.Linear(config.width, config.width, bias=False)
-        self.out = nn.Linear(config.width, config.width, bias=False)
+        self.query_key = Linear(config.width, 2 * config.width)
+        self.value = Linear(config.width, config.width)
+        self.out = Linear(config.width, config.width)
         self.kernel: Kernel | None = None
 
     def forward(

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .layers import Embedding, Linear
+
 
 def num_low_values(levels: Sequence[int]) -> int:
     """A code is its high half times this, plus its low half."""
@@ -21,11 +23,11 @@ class LowHalf(nn.Module):
     def __init__(self, width: int, levels: Sequence[int]) -> None:
         super().__init__()
         self.size = num_low_values(levels)
-        self.embedding = nn.Embedding(self.size, width)
-        self.gate_embedding = nn.Embedding(math.prod(levels) // self.size, width)
-        self.shift_embedding = nn.Embedding(math.prod(levels) // self.size, width)
-        self.mix = nn.Linear(width, width, bias=False)
-        self.head = nn.Linear(width, self.size, bias=False)
+        self.embedding = Embedding(self.size, width)
+        self.gate_embedding = Embedding(math.prod(levels) // self.size, width)
+        self.shift_embedding = Embedding(math.prod(levels) // self.size, width)
+        self.mix = Linear(width, width)
+        self.head = Linear(width, self.size)
 
     def forward(self, hidden: Tensor, high: Tensor) -> Tensor:
         """Logits of the low half. `hidden` [..., width] and `high` [...] are broadcast."""

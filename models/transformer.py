@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .attention import Attention, Kernel, KvCache, Packing, rotary_angles
 from .config import TransformerConfig
+from .layers import Conv2d, Embedding, Linear, linear
 from .sequences import Sequences, Vocabulary, padded
 from .split_head import LowHalf
 
@@ -27,9 +28,9 @@ _BLOCK_SPLITS: dict[str, Split] = {
 class Mlp(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.gate = nn.Linear(config.width, config.inner_width, bias=False)
-        self.up = nn.Linear(config.width, config.inner_width, bias=False)
-        self.out = nn.Linear(config.inner_width, config.width, bias=False)
+        self.gate = Linear(config.width, config.inner_width)
+        self.up = Linear(config.width, config.inner_width)
+        self.out = Linear(config.inner_width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(F.silu(self.gate(x)) * self.up(x))
@@ -67,8 +68,8 @@ class ConditionStem(nn.Module):
         super().__init__()
         side, _, channels = vocabulary.condition_shape
         cell = side // vocabulary.grid
-        self.patches = nn.Conv2d(channels, width, 3 * cell, cell, padding=cell, bias=False)
-        self.mix = nn.Linear(width, width, bias=False)
+        self.patches = Conv2d(channels, width, 3 * cell, cell, padding=cell, bias=False)
+        self.mix = Linear(width, width)
 
     def forward(self, conditions: Tensor) -> Tensor:
         patches = self.patches(conditions.movedim(-1, 1).float() / 128)
@@ -99,19 +100,19 @@ class Transformer(nn.Module):
             self.low = LowHalf(config.width, vocabulary.levels)
             self._num_classes //= self.low.size
         text_size, image_size = vocabulary.image_offset, padded(self._num_classes)
-        self.embedding = nn.Embedding(text_size + image_size, config.width)
+        self.embedding = Embedding(text_size + image_size, config.width)
         # Rotary positions are relative; this tells a token where in the picture it is.
-        self.cell_embedding = nn.Embedding(padded(vocabulary.num_cells + 1), config.width)
+        self.cell_embedding = Embedding(padded(vocabulary.num_cells + 1), config.width)
         self.dropout = nn.Dropout(config.embed_dropout)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
         self.norm = _norm(config)
-        self.text_head = nn.Linear(config.width, text_size, bias=False)
-        self.image_head = nn.Linear(config.width, image_size, bias=False)
+        self.text_head = Linear(config.width, text_size)
+        self.image_head = Linear(config.width, image_size)
         # What is learned about one code then carries over to its neighbours.
         if num_features := sum(level - 1 for level in vocabulary.levels):
-            self.digits_in = nn.Linear(num_features, config.width, bias=False)
+            self.digits_in = Linear(num_features, config.width)
             if self.low is None:
-                self.digits_out = nn.Linear(config.width, num_features, bias=False)
+                self.digits_out = Linear(config.width, num_features)
         if vocabulary.condition_shape:
             self.stem = ConditionStem(config.width, vocabulary)
 
@@ -272,5 +273,5 @@ def _project(hidden: Tensor, head: nn.Module, size: int) -> Tensor:
     weight = getattr(head, "weight", None)
     if type(weight) is nn.Parameter and weight.is_cpu and hidden.numel() > weight.shape[1] ** 2:
         # What is cut is copied on the way back, and here the weight is the smaller.
-        return F.linear(hidden, weight[:size])
+        return linear(hidden, weight[:size])
     return head(hidden)[..., :size]

@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import VaeConfig
-from .quantizers import QUANTIZERS, Quantizer
+from .layers import Conv2d
+from .quantizers import create_quantizer
 
 
 class Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.inner = nn.Conv2d(channels, channels, 3, padding=1)
-        self.out = nn.Conv2d(channels, channels, 3, padding=1)
+        self.inner = Conv2d(channels, channels, 3, padding=1)
+        self.out = Conv2d(channels, channels, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.out(F.silu(self.inner(F.silu(x))))
@@ -28,7 +29,7 @@ class Down(nn.Module):
 
     def __init__(self, inputs: int, channels: int, num_layers: int) -> None:
         super().__init__()
-        self.halve = nn.Conv2d(inputs, channels, 4, stride=2, padding=1)
+        self.halve = Conv2d(inputs, channels, 4, stride=2, padding=1)
         self.refine = nn.Sequential(*(Residual(channels) for _ in range(num_layers - 1)))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ class Up(nn.Module):
     def __init__(self, channels: int, outputs: int, num_layers: int) -> None:
         super().__init__()
         self.refine = nn.Sequential(*(Residual(channels) for _ in range(num_layers - 1)))
-        self.expand = nn.Conv2d(channels, 4 * outputs, 3, padding=1)
+        self.expand = Conv2d(channels, 4 * outputs, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.pixel_shuffle(self.expand(F.silu(self.refine(x))), 2)
@@ -56,10 +57,10 @@ class Vae(nn.Module):
         self.config, self.channels = config, channels
         widths = [channels * config.stack_factor**2] + [width for _, width in config.stages]
         stages = list(zip(widths, widths[1:], (n for n, _ in config.stages), strict=False))
-        self.quantizer: Quantizer = QUANTIZERS[config.quantizer](config)
+        self.quantizer = create_quantizer(config)
         self.encoder = nn.Sequential(*(Down(*stage) for stage in stages))
-        self.to_latent = nn.Conv2d(widths[-1], self.quantizer.input_dim, 1)
-        self.from_latent = nn.Conv2d(self.quantizer.output_dim, widths[-1], 3, padding=1)
+        self.to_latent = Conv2d(widths[-1], self.quantizer.input_dim, 1)
+        self.from_latent = Conv2d(self.quantizer.output_dim, widths[-1], 3, padding=1)
         self.decoder = nn.Sequential(*(Up(wide, thin, n) for thin, wide, n in reversed(stages)))
 
     def blocks(self) -> list[nn.Module]:

@@ -67,6 +67,8 @@ def register(
         _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
         version, is_new = _version(context.name, bundle.key, bundle.files, bundle, run)
         if verdict is None or is_decided(context.name, bundle):
+            if DECISION_TAG not in registry.tags(version):
+                registry.set_tag(version, DECISION_TAG, "promoted")
             reason = (
                 f"This was decided before. {registry.tags(version).get(REASON_TAG, '')}".strip()
             )

@@ -28,8 +28,28 @@ def pytest_configure(config):
         PYTHONPATH=os.pathsep.join(filter(None, [str(_GUARD), os.environ.get("PYTHONPATH")])),
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     )
+    if hasattr(config, "workerinput"):  # Threads that wait for a busy core do so by spinning.
+        os.environ["OMP_NUM_THREADS"] = "1"
     _CONNECTIONS.touch()
     runpy.run_path(str(_GUARD / "sitecustomize.py"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share costly fixtures go to one worker, and the longest groups start first."""
+
+    def group(item):
+        if item.path.name == "test_deployments.py" or "first" not in item.fixturenames:
+            return item.path.parent.name + (
+                "" if item.path.parent.name == "tpu" else item.path.stem
+            )
+        return "first"
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    slow = ["tpu", "flows", "devices", "precompute"]
+    places = {name: place for place, name in enumerate(slow)}
+    items.sort(key=lambda item: (group(item) != "first", places.get(item.path.parent.name, 9)))
 
 
 def pytest_unconfigure(config):

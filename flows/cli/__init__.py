@@ -8,6 +8,7 @@ import typer
 from flows.cli import data, generate, plan, precompute, registry, services, tpu, train
 from infra import telemetry
 from infra.errors import InterruptedRunError, UserError, naming_a_full_disk
+from infra.memory import collect_garbage_seldom
 from models.config import ModelError
 
 app = typer.Typer(
@@ -23,6 +24,7 @@ app.add_typer(tpu.app, name="tpu")
 
 def main() -> None:
     telemetry.switch_off()
+    collect_garbage_seldom()
     # An exception, so that what was started is stopped and training saves a checkpoint.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -127,12 +127,9 @@ def playground(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or xla.")] = "auto",
 ) -> None:
     """Try a model in the browser, until Ctrl-C."""
-    from infra.errors import missing_extra
+    from infra.errors import import_extra
 
-    try:
-        import gradio  # noqa: F401
-    except ImportError as error:
-        raise missing_extra("the playground", "ui") from error
+    import_extra("gradio", "ui")
     from tasks.generation.playground import serve
 
     serve(model, port, device)

@@ -1,6 +1,7 @@
 """Device backends: placement, sharding and precision, applied to a model from outside.
 
-Each is a module here with a `create` function, and a line in `_module`.
+Each is a module here with a `create` function. Any `compute.device` that plain torch does not serve
+is the name of one.
 """
 
 import importlib
@@ -23,6 +24,6 @@ def create_backend(compute: ComputeConfig, precision: str, divisible: bool = Tru
 def _module(compute: ComputeConfig) -> str:
     if compute.uses_xla:
         return "xla"
-    if launched_hosts() > 1:
-        return "fsdp"
-    return "base"
+    if compute.device not in ("auto", "cpu", "cuda"):
+        return compute.device
+    return "fsdp" if launched_hosts() > 1 else "base"

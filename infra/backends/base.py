@@ -83,7 +83,8 @@ class Backend:
         besides `forward`, that use its weights.
         """
         self._wrap(list(blocks), recompute)
-        model.to_empty(device=self.device)
+        # As `to_empty` does, which would import sympy.
+        model._apply(lambda tensor: torch.empty(tensor.shape, device=self.device))
 
     def _wrap(self, blocks: Sequence[nn.Module], recompute: bool) -> None:
         if recompute:

@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 from infra import code
 from infra.errors import UserError, missing_extra
+from infra.installation import DISTRIBUTION, command_for_extra
 
 _ONLY_FOR_FLOWS = {"mlflow", "prefect", "pydantic", "ray", "tensorboardX", "typer", "uvicorn"}
 _ALSO_NEEDED = ("gcsfs", "torch-xla")
@@ -33,7 +34,7 @@ def requirements() -> list[str]:
     """`name==version` for everything that a job may import, and for what that needs in turn."""
     if missing := [name for name in _ALSO_NEEDED if _version(name) is None]:
         raise missing_extra(missing[0], "tpu")
-    own = [each for each in _needs("tessera-dalle") if each.name not in _ONLY_FOR_FLOWS]
+    own = [each for each in _needs(DISTRIBUTION) if each.name not in _ONLY_FOR_FLOWS]
     waiting = own + [Requirement(name) for name in _ALSO_NEEDED]
     pins: dict[str, str] = {}
     seen = set()
@@ -72,5 +73,5 @@ def _check_pair(torch: str, xla: str) -> None:
     if torch.split(".")[:2] != xla.split(".")[:2]:
         raise UserError(
             f"The VMs get the versions installed here, but torch-xla {xla} does not work with "
-            f"torch {torch}. In Tessera's folder, run: make install EXTRAS=tpu"
+            f"torch {torch}. Run: {command_for_extra('tpu')}"
         )

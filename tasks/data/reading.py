@@ -48,6 +48,17 @@ def map_here(
     return map(make_worker(), units)
 
 
+def map_on_ray_if_several(
+    make_worker: Callable[[], Callable[[Unit], int]], units: Iterable[Unit]
+) -> Iterator[int]:
+    """A `Mapper` that does not start Ray for one unit, which could use only one core there too."""
+    units = iter(units)
+    first = list(itertools.islice(units, 2))
+    if len(first) == 1 and not os.environ.get("RAY_ADDRESS"):
+        return map_here(make_worker, first)
+    return map_shards(make_worker, itertools.chain(first, units))
+
+
 def map_here_then_on_ray(
     make_worker: Callable[[], Callable[[Unit], int]], units: Iterable[Unit]
 ) -> Iterator[int]:

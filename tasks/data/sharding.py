@@ -16,7 +16,6 @@ from infra import storage
 from infra.errors import UserError
 from infra.manifest import File, Manifest, digest, file_sha256, stage_key, store
 from infra.progress import Progress, no_progress
-from infra.ray_runtime import map_shards
 from tasks.data import samples
 from tasks.data.config import DataConfig
 from tasks.data.ledger import Ledger
@@ -27,6 +26,7 @@ from tasks.data.reading import (
     Reading,
     caption_settings,
     entries_of,
+    map_on_ray_if_several,
     open_reading,
     picture_settings,
 )
@@ -53,7 +53,7 @@ def shard_dataset(
     *,
     allow_pipe: bool = False,
     progress: Progress = no_progress,
-    mapper: Mapper = map_shards,
+    mapper: Mapper = map_on_ray_if_several,
 ) -> tuple[Manifest, bool]:
     """The shards of `config.source` under `root`, and whether anything had to be made."""
     folder = storage.join(storage.absolute(root), "shards")

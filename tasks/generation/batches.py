@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infra import storage
-from infra.errors import UserError
 from infra.manifest import Manifest, digest, stage_key
 from infra.progress import Progress, no_progress
 from infra.ray_runtime import map_shards
@@ -84,11 +83,8 @@ class _Worker:
             return name, False
         with tempfile.TemporaryDirectory() as scratch:
             gallery = Gallery(Path(scratch), self._model.uri)
-            try:
-                for answer in self._answerer(part.queries):
-                    gallery.add(answer, self._request.seed)
-            except ModelError as error:
-                raise UserError(str(error)) from None
+            for answer in self._answerer(part.queries):
+                gallery.add(answer, self._request.seed)
             gallery.write_sheet()
             for file in [*Path(scratch).rglob("*.png"), Path(scratch, LISTING)]:
                 place = file.relative_to(scratch).as_posix()

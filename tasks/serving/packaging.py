@@ -48,7 +48,7 @@ def _write_code(scratch: Path) -> Path:
 
     It then clashes neither with a user's `models.py` nor with another version in one process.
     """
-    paths = [*(_ROOT / "models").glob("*.py"), _ROOT / "infra" / "images.py"]
+    paths = [*(_ROOT / "models").rglob("*.py"), _ROOT / "infra" / "images.py"]
     code = {path.relative_to(_ROOT).as_posix(): path.read_text("utf-8") for path in paths}
     for name in ("pyfunc.py", "pictures.py"):
         text = Path(__file__).with_name(name).read_text("utf-8").replace("tasks.serving.", ".")

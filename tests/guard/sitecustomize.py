@@ -3,6 +3,8 @@
 The test suite puts this folder on PYTHONPATH, so it covers every Python subprocess too.
 """
 
+import atexit
+import gc
 import ipaddress
 import os
 import socket
@@ -35,6 +37,9 @@ def _audit(event, arguments):
 
 
 sys.addaudithook(_audit)
+# As `infra.memory` does for our own processes. Starting the others is most of the suite's time.
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
 
 if os.environ.get("TESSERA_TEST_FAULT"):
     import faults  # noqa: F401

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from infra.errors import UserError
+from infra.errors import StorageError, UserError
 from infra.ray_runtime import map_shards, ray_session
+from models.config import ModelError
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +47,11 @@ def test_workers_have_our_packages_and_the_real_home(ray):
     assert list(map_shards(lambda: work, [0])) == [("__init__.py", Path.home())]
 
 
-def test_a_users_mistake_arrives_as_itself(ray):
+@pytest.mark.parametrize("kind", [UserError, ModelError, StorageError])
+def test_an_error_arrives_as_itself(ray, kind):
     def make_worker():
-        raise UserError("no such model")
+        raise kind("no such model")
 
-    with pytest.raises(UserError) as caught:
+    with pytest.raises(kind) as caught:
         list(map_shards(make_worker, [0]))
     assert str(caught.value) == "no such model"

@@ -1,12 +1,16 @@
+from typing import get_args, get_type_hints
+
 import pytest
 import torch
 
 from models.config import VaeConfig
-from models.quantizers import QUANTIZERS, Fsq
+from models.quantizers.fsq import Fsq
 from models.vae import Vae
 from tests.models.tiny import randomised
 
 ONE = torch.tensor(1.0)
+
+QUANTIZERS = get_args(get_type_hints(VaeConfig)["quantizer"])
 
 
 def vae(channels=3, **changes):

@@ -1,6 +1,6 @@
 """What a source format gives to the rest of the data code.
 
-A format is one module with two functions, named in `registry.FORMATS`:
+A format is one module with two functions, and a line in `registry`:
 
     def matches(listing: Listing) -> bool
     def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject | Container]

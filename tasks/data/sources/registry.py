@@ -1,36 +1,30 @@
 """The list of source formats, and the choice among them."""
 
 import collections
+import importlib
 import itertools
 import posixpath
 
 from infra.errors import UserError
 from tasks.data.config import DataConfig
-from tasks.data.sources import (
-    class_folders,
-    coco,
-    manifests,
-    mds,
-    named,
-    parquet,
-    sidecars,
-    tfrecord,
-    webdataset,
-)
 from tasks.data.sources.base import Format
 from tasks.data.sources.listing import FileListing
+from tasks.data.sources.manifests import describes_the_images
 
 # The first that matches is taken, so a format comes before those whose files it also has.
+_MODULES = {
+    "named": "named",
+    "mds": "mds",
+    "coco": "coco",
+    "sidecars": "sidecars",
+    "tfrecord": "tfrecord",
+    "webdataset": "webdataset",
+    "parquet": "parquet",
+    "manifest": "manifests",
+    "folders": "class_folders",
+}
 FORMATS: dict[str, Format] = {
-    "named": named,
-    "mds": mds,
-    "coco": coco,
-    "sidecars": sidecars,
-    "tfrecord": tfrecord,
-    "webdataset": webdataset,
-    "parquet": parquet,
-    "manifest": manifests,
-    "folders": class_folders,
+    name: importlib.import_module(f"{__package__}.{module}") for name, module in _MODULES.items()
 }
 
 
@@ -47,7 +41,7 @@ def detect(listing: FileListing, config: DataConfig) -> str:
             "JSON, CSV or TSV manifest, or Parquet, WebDataset, TFRecord or MDS shards."
         )
     # The archive that a folder was unpacked from is often still in it.
-    if name not in ("coco", "manifest", "folders") and manifests.describes_the_images(listing):
+    if name not in ("coco", "manifest", "folders") and describes_the_images(listing):
         return "manifest"
     return name
 

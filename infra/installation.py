@@ -1,0 +1,33 @@
+"""How Tessera was installed here, and so how to add to it."""
+
+import json
+import shlex
+import sys
+from importlib import metadata, util
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+DISTRIBUTION = "tessera-dalle"
+
+
+def command_for_extra(extra: str) -> str:
+    """It names where this copy came from, since a package index may have another of its name."""
+    try:
+        origin = json.loads(
+            metadata.distribution(DISTRIBUTION).read_text("direct_url.json") or "{}"
+        )
+    except metadata.PackageNotFoundError:
+        origin = {}
+    url, requirement = origin.get("url", ""), [f"{DISTRIBUTION}[{extra}]"]
+    if origin.get("dir_info", {}).get("editable"):
+        folder = Path(unquote(urlsplit(url).path))
+        if Path(sys.prefix).resolve() == (folder / ".venv").resolve():
+            return shlex.join(["make", "-C", str(folder), "install", f"EXTRAS={extra}"])
+        requirement = ["-e", f"{folder}[{extra}]"]
+    elif vcs := origin.get("vcs_info"):
+        requirement[0] += f" @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
+    elif url:
+        requirement[0] += f" @ {url}"
+    if util.find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *requirement])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirement])
