@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from benchmarks import shapes
+from benchmarks.peers.tuning import quickest_products
 from benchmarks.shapes import TEXT_SIZE, Shape
 from benchmarks.turns import PEERS, peer_python, rates, report, timed
 from infra.backends import Backend
+from models.layers import CONVOLVES, linear_by_convolution
 from models.sequences import Example, build_sequences
 from tasks.training.config import TrainConfig
 from tasks.training.cost import Cost
@@ -88,6 +90,7 @@ def _llama(model: Any, shape: Shape, backend: Backend, steps: int) -> Turn:
         layer.compile()
     size = shape.batch_size, shape.caption + shape.grid**2
 
+    @quickest_products()
     def step() -> None:
         ids = torch.randint(model.config.vocab_size, size, device=backend.device)
         with backend.autocast():
@@ -103,6 +106,8 @@ def _llama(model: Any, shape: Shape, backend: Backend, steps: int) -> Turn:
 def _matmul(backend: Backend) -> Turn:
     side = 2048 if backend.device.type == "cpu" else 8192
     a, b, c = torch.randn(3, side, side, dtype=backend.dtype, device=backend.device)
+    if CONVOLVES and a.is_cpu:
+        return _turn(lambda: linear_by_convolution(a, b), 2 * side**3, 10, backend)
     return _turn(lambda: torch.mm(a, b, out=c), 2 * side**3, 10, backend)
 
 

@@ -10,10 +10,9 @@ from infra import storage
 from infra.images import ImagePolicy
 from infra.manifest import File, Manifest, stage_key, store
 from tasks.bundles import vae_digest
-from tasks.data.shards import ShardSet, iter_records
+from tasks.data.shards import SPLITS, ShardSet, iter_records
 
 _VERSION = 1
-_SPLITS = ("train", "eval")
 _CODES = "codes.npy"
 _MIRRORED = {"mirrored": "yes"}
 
@@ -50,7 +49,7 @@ class Encoding:
         inputs = {"vae": vae_id, "pixels": shards.pixels_digest, "captions": shards.captions_digest}
         self.output = self._manifest("tokens", inputs | _MIRRORED if mirror else inputs)
         self._named = {
-            f"{s}/{n:05}": each for s in _SPLITS for n, each in enumerate(shards.shards(s))
+            f"{s}/{n:05}": each for s in SPLITS for n, each in enumerate(shards.shards(s))
         }
         self._files: dict[str, Order] = {}
         for name, shard in self._named.items():
@@ -70,7 +69,7 @@ class Encoding:
         done = {key: Manifest.load(order.output.uri) for key, order in self.orders.items()}
         files = {name: done[each.output.key].files[_CODES] for name, each in self._files.items()}
         files |= {f"{name}.parquet": shard.index for name, shard in self._named.items()}
-        sizes = {s: [shard.num_samples for shard in self._shards.shards(s)] for s in _SPLITS}
+        sizes = {s: [shard.num_samples for shard in self._shards.shards(s)] for s in SPLITS}
         metrics = {
             "samples": sum(map(sum, sizes.values())),
             "encoded": sum(done[key].metrics["pictures"] for key in encoded),

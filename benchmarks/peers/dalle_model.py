@@ -16,6 +16,7 @@ import torch
 from dalle_pytorch import DALLE, DiscreteVAE
 from torch import Tensor
 
+from benchmarks.peers.tuning import quickest_products
 from infra.memory import tune_for_compute
 
 _VAE_SHARE = 0.3
@@ -55,6 +56,7 @@ def train_vae(pictures: Tensor, seconds: float) -> Any:
     return vae.eval()
 
 
+@quickest_products()
 def main(source: str, seconds: float, out: str) -> None:
     torch.manual_seed(0)
     tune_for_compute()

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 from dalle_pytorch import DALLE, DiscreteVAE
 
+from benchmarks.peers.tuning import quickest_products
 from infra.memory import tune_for_compute
 
 
@@ -31,6 +32,7 @@ def main(shape: SimpleNamespace) -> None:
     weights = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(weights, 3e-4, fused=True)
 
+    @quickest_products()
     def step() -> float:
         started = time.perf_counter()
         text = torch.randint(1, shape.text_size, (shape.batch_size, shape.text_slots))

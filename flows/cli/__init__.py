@@ -14,6 +14,7 @@ from models.config import ModelError
 app = typer.Typer(
     help="Turn captioned images into a registered text-to-image model.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )

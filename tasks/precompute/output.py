@@ -24,6 +24,7 @@ from infra.manifest import MANIFEST, DamagedError, File, Manifest, digest, file_
 from infra.progress import Progress
 from infra.ray_runtime import map_shards
 from tasks.data.formats.common import PARTS
+from tasks.data.parts import lost_files
 from tasks.data.sources.base import Reject
 from tasks.precompute.inputs import Inputs, Row
 
@@ -267,12 +268,7 @@ def _finished(wanted: Manifest) -> Manifest | None:
     """The shard's manifest, if it has the wanted key and its files are all there in full."""
     try:
         found = Manifest.find(wanted.uri)
-        if found and found.key == wanted.key:
-            for file in found.files.values():
-                fs, path = storage.filesystem(file.url)
-                if fs.size(path) != file.size:
-                    return None
-            return found
-    except (FileNotFoundError, DamagedError):
-        pass
-    return None
+    except DamagedError:
+        return None
+    is_whole = found and found.key == wanted.key and not lost_files(found.files.values())
+    return found if is_whole else None

@@ -49,7 +49,7 @@ class Watch:
             # After the reports, so that it is there if they say that the job has ended well.
             is_done = Manifest.find(job.output) is not None
             reaped = self._rental.mailbox.stop_reason() == "reaped"
-            beating = storage.exists(job.url(HEARTBEAT)) and storage.read_bytes(job.url(HEARTBEAT))
+            beating = storage.read_if_there(job.url(HEARTBEAT))
             ended = [r for r in reports if r.order == order.id and r.status is not None]
             accounts = endings.read(job) if ended else []
         except UserError:

@@ -76,10 +76,11 @@ def train(folder, backend, stop_after=None, sample=False, **options):
 
 
 def others(folder, backend):
-    """The rest of what models do: conditions, FSQ digits, captions, scores and a Gumbel VAE."""
+    """The rest of what models do: conditions, FSQ digits, split codes, captions and a Gumbel VAE."""
     vocabulary = Vocabulary(20, 30, 3, levels=(5, 6), condition_shape=(6, 6, 4))
     with torch.device("meta"):
         model = Transformer(TransformerConfig(32, 1, 2, sandwich_norm=True, z_loss=0.1), vocabulary)
+        halves = Transformer(TransformerConfig(32, 1, 2, split_codes=True), vocabulary)
         vae = Vae(VaeConfig(((1, 8),), 2, "gumbel", num_codes=8, code_dim=4, kl_weight=0.1), 3)
     rng, config = np.random.default_rng(0), TrainConfig(batch_size=4)
     condition = rng.integers(-99, 99, (6, 6, 4)).astype(np.int8)
@@ -88,10 +89,8 @@ def others(folder, backend):
     ]
     pixels = torch.from_numpy(rng.integers(256, size=(4, 8, 8, 3), dtype=np.uint8))
     rows, length = list(backend.own_rows(range(4))), 6 if backend.fixed_shapes else None
-    inputs = {
-        model: (build_sequences([batch[row] for row in rows], vocabulary, length),),
-        vae: (pixels[rows], torch.tensor(1.0)),
-    }
+    sequences = build_sequences([batch[row] for row in rows], vocabulary, length)
+    inputs = {model: (sequences,), halves: (sequences,), vae: (pixels[rows], torch.tensor(1.0))}
     found = {}
     for each, arguments in inputs.items():
         state = TrainState.allocate(each, config, backend)
@@ -101,10 +100,12 @@ def others(folder, backend):
         each.eval()
     sampler, draws = Sampler(model, length, backend.end_step, backend.fetch), [(0, 0), (0, 1)]
     codes = sampler.images(batch[2:], draws, SamplingConfig()).flatten(1).numpy()
+    in_halves = Sampler(halves, length, backend.end_step, backend.fetch)
+    split_codes = in_halves.images(batch[2:], draws, SamplingConfig()).flatten(1)
     with torch.no_grad():
         copies = backend.collect(vae.decode(vae.encode(backend.put(pixels[rows]))))
     return found | {
-        "codes": codes.tolist(),
+        "codes": codes.tolist() + split_codes.tolist(),
         "texts": sampler.texts(codes, draws, SamplingConfig(), 4),
         "scores": sampler.scores(codes, [[1, 2], [3]]),
         "copies": copies.flatten().tolist(),

@@ -23,6 +23,7 @@ RUNS = {
     "muon": ("train", (1, 2, 2), {"optimizer": "muon"}),
     "vae": ("train", (1, 2, 2), {"vae": True}),  # Its 3 and 6 channels split unevenly.
     "vae_adafactor": ("train", (1, 4, 1), {"vae": True, "optimizer": "adafactor"}),
+    "vae_muon": ("train", (1, 4, 1), {"vae": True, "optimizer": "muon"}),
 }
 SCRIPT = RUNS | {
     "stopped": ("train", (1, 2, 2), {"folder": "moved", "stop_after": 4}),

@@ -17,7 +17,11 @@ RUNS = {
     "fsdp": ("train", (1, 4, 1), {}),
     "fsdp_model": ("train", (1, 2, 2), {"sample": True, "poisoned": [3]}),
     "adafactor": ("train", (1, 2, 2), {"optimizer": "adafactor"}),
-    "vae": ("train", (1, 2, 2), {"vae": True, "activation_checkpointing": True}),
+    "vae": (
+        "train",
+        (1, 2, 2),
+        {"vae": True, "activation_checkpointing": True, "optimizer": "muon"},
+    ),
 }
 SCRIPT = RUNS | {
     "stopped": ("train", (1, 2, 2), {"folder": "moved", "stop_after": 4}),

@@ -7,7 +7,6 @@ import posixpath
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,6 @@ import pyarrow.parquet as pq
 from infra import fetch, storage
 from infra.errors import UserError
 
-_THREADS = 16
 _NPY_HEADER_BYTES = 4096
 _CACHED_ROW_GROUPS = 8
 
@@ -82,7 +80,9 @@ class Embeddings(_Rows):
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """float32 [rows, width] for ascending rows."""
-        return np.concatenate(_concurrently(self._read, list(self._runs(rows))), dtype=np.float32)
+        return np.concatenate(
+            list(fetch.concurrently(self._read, self._runs(rows))), dtype=np.float32
+        )
 
     def _read(self, run: tuple[_Array, int, int]) -> np.ndarray:
         file, start, stop = run
@@ -147,7 +147,7 @@ def _describe(url: str, suffix: str, describe: Callable[[str, int], File]) -> li
     if not sizes:
         raise UserError(f"There is no {suffix} file in {url}. Name the folder that holds them.")
     _check_order(urls := sorted(sizes))
-    return _concurrently(lambda each: describe(each, sizes[each]), urls)
+    return list(fetch.concurrently(lambda each: describe(each, sizes[each]), urls))
 
 
 def _check_order(urls: list[str]) -> None:
@@ -236,8 +236,3 @@ def _read_range(url: str, start: int, stop: int) -> bytes:
             "it was being read, or its server ignores ranges: use a copy that stays as it is."
         )
     return data
-
-
-def _concurrently(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(function, items))

@@ -124,6 +124,12 @@ class Listing(Protocol):
         """Tell the user of a choice that was made for them, such as a file's encoding."""
 
 
+def names_picture(listing: Listing, file: SourceFile, path: str) -> bool:
+    """Whether `path`, from the folder of `file`, leads to an image."""
+    found = listing.candidates(file, path)
+    return any(each.name.lower().endswith(IMAGE_SUFFIXES) for each in found)
+
+
 class Format(Protocol):
     """The shape of a format's module."""
 

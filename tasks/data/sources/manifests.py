@@ -6,7 +6,14 @@ import posixpath
 from collections.abc import Generator, Iterator
 
 from tasks.data.config import DataConfig
-from tasks.data.sources.base import IMAGE_SUFFIXES, Listing, Record, Reject, SourceFile
+from tasks.data.sources.base import (
+    IMAGE_SUFFIXES,
+    Listing,
+    Record,
+    Reject,
+    SourceFile,
+    names_picture,
+)
 from tasks.data.sources.csv_rows import csv_rows
 from tasks.data.sources.fields import image_field
 from tasks.data.sources.json_rows import Row, json_rows
@@ -48,14 +55,12 @@ def _tables(listing: Listing) -> Iterator[SourceFile]:
     for file in listing.files(*_SUFFIXES, *([".txt"] if alone else [])):
         stem, suffix = posixpath.splitext(posixpath.basename(file.name))
         # A JSON or text file that is named after a picture is that picture's own.
-        if alone or suffix.lower() not in (".json", ".txt") or not _is_picture(listing, file, stem):
+        if (
+            alone
+            or suffix.lower() not in (".json", ".txt")
+            or not names_picture(listing, file, stem)
+        ):
             yield file
-
-
-def _is_picture(listing: Listing, file: SourceFile, stem: str) -> bool:
-    return any(
-        each.name.lower().endswith(IMAGE_SUFFIXES) for each in listing.candidates(file, stem)
-    )
 
 
 def _is_surely_a_table(listing: Listing, file: SourceFile) -> bool:
@@ -82,7 +87,7 @@ def _names_images(listing: Listing, file: SourceFile, config: DataConfig) -> boo
             value = str(row[1][field])
             if not file.name.lower().endswith(".json") or value.lower().endswith(IMAGE_SUFFIXES):
                 return True
-            if "://" in value or _is_picture(listing, file, value):
+            if "://" in value or names_picture(listing, file, value):
                 return True
     return False
 

@@ -18,6 +18,7 @@ from tasks.data.sources.base import (
     Record,
     Reject,
     SourceFile,
+    names_picture,
 )
 from tasks.data.sources.fields import to_record
 from tasks.data.sources.text import decode_text
@@ -96,7 +97,4 @@ def _sidecars(listing: Listing, image: SourceFile, with_json: bool) -> list[Sour
 
 
 def _has_picture(listing: Listing, file: SourceFile) -> bool:
-    stem = posixpath.splitext(posixpath.basename(file.name))[0]
-    return any(
-        each.name.lower().endswith(IMAGE_SUFFIXES) for each in listing.candidates(file, stem)
-    )
+    return names_picture(listing, file, posixpath.splitext(posixpath.basename(file.name))[0])
