@@ -83,8 +83,8 @@ def assert_follows_one_device(results, options):
 def assert_others_follow_one_device(results):
     wanted = scenes.others(None, Backend.on("cpu"))
     for found in results:
-        assert found["losses"][0] == pytest.approx(wanted["losses"][0], abs=1e-4)
-        assert found["losses"][1] == pytest.approx(wanted["losses"][1], rel=0.5)  # Gumbel noise.
+        assert found["losses"][:2] == pytest.approx(wanted["losses"][:2], abs=1e-4)
+        assert found["losses"][2] == pytest.approx(wanted["losses"][2], rel=0.5)  # Gumbel noise.
         assert (found["codes"], found["texts"]) == (wanted["codes"], wanted["texts"])
         assert found["scores"] == pytest.approx(wanted["scores"], abs=1e-4)
         assert found["copies"] == pytest.approx(wanted["copies"], abs=1)
