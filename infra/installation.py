@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -28,6 +28,7 @@ def command_for_extra(extra: str) -> str:
         requirement[0] += f" @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
     elif url:
         requirement[0] += f" @ {url}"
-    if util.find_spec("pip"):
+    # Not by `find_spec`, at which setuptools gives up the distutils that torch.compile needs.
+    if any(metadata.distributions(name="pip")):
         return shlex.join([sys.executable, "-m", "pip", "install", *requirement])
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirement])

@@ -3,6 +3,7 @@
 import os
 import runpy
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -63,6 +64,14 @@ def only_loopback():
     attempts = _CONNECTIONS.read_text()
     _CONNECTIONS.write_text("")
     assert not attempts
+
+
+@pytest.fixture(autouse=True)
+def exact_floats():
+    """A job that a test runs in this process switches denormal numbers off for good."""
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.set_flush_denormal(False)
 
 
 @pytest.fixture(scope="session")

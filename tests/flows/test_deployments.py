@@ -16,6 +16,7 @@ import psutil
 import pytest
 import requests
 from playwright.sync_api import expect
+from requests.adapters import HTTPAdapter, Retry
 
 from infra import leases
 from tests.devices.support import free_port
@@ -61,9 +62,12 @@ def up(tmp_path_factory, databases):
 
 
 def api(up, path, body=None, method=None):
-    response = requests.request(
-        method or ("GET" if body is None else "POST"), f"{up.prefect}/api/{path}", json=body
-    )
+    """503 means that SQLite is locked, and Prefect's own client tries again too."""
+    method, url = method or ("GET" if body is None else "POST"), f"{up.prefect}/api/{path}"
+    with requests.Session() as session:
+        again = Retry(5, allowed_methods=None, status_forcelist=[503], backoff_factor=0.2)
+        session.mount("http://", HTTPAdapter(max_retries=again))
+        response = session.request(method, url, json=body)
     assert response.ok, response.text
     return response.json() if response.content else None
 
