@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from benchmarks.turns import rates, report, timed
+from models.products import quickest_products
 from tasks.precompute.config import LatentsConfig
 from tasks.precompute.latents import LatentsPlan, LatentsWorker
 
@@ -41,6 +42,7 @@ def plain_loop(clip_folder: str) -> Callable[[list[str]], dict[str, np.ndarray]]
     clip = transformers.CLIPTextModel.from_pretrained(clip_folder)
     options: dict[str, Any] = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
 
+    @quickest_products()
     @torch.inference_mode()
     def encode(captions: list[str]) -> dict[str, np.ndarray]:
         rows = []

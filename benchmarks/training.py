@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from benchmarks import shapes
-from benchmarks.peers.tuning import quickest_products
 from benchmarks.shapes import TEXT_SIZE, Shape
 from benchmarks.turns import PEERS, peer_python, rates, report, timed
 from infra.backends import Backend
-from models.layers import CONVOLVES, linear_by_convolution
+from models.products import quickest_products
 from models.sequences import Example, build_sequences
 from tasks.training.config import TrainConfig
 from tasks.training.cost import Cost
@@ -49,7 +48,7 @@ def _against_llama(
 ) -> dict[str, Any]:
     llama = shape.llama(backend.device)
     turns = {"ours": _ours(shape, backend, steps), "llama": _llama(llama, shape, backend, steps)}
-    found = rates(turns | others | {"matmul": _matmul(backend)}, 3)
+    found = rates(turns | others | {"matmul": _matmul(backend)}, 5)
     flops, matmul = found["ours"] * Cost(shape.ours(), shape.caption).flops, found.pop("matmul")
     result = report(found, "llama", "samples a second")
     result["parameters"] = {"ours": shapes.count(shape.ours()), "llama": shapes.count(llama)}
@@ -65,7 +64,7 @@ def _turn(step: Callable[[], object], work: float, steps: int, backend: Backend)
             step()
         shapes.wait(backend)
 
-    run(min(steps, 3))  # Memory is found and kernels are compiled.
+    run(3)  # Memory is found and kernels are compiled.
     return lambda: steps * work / timed(lambda: run(steps))
 
 
@@ -106,9 +105,7 @@ def _llama(model: Any, shape: Shape, backend: Backend, steps: int) -> Turn:
 def _matmul(backend: Backend) -> Turn:
     side = 2048 if backend.device.type == "cpu" else 8192
     a, b, c = torch.randn(3, side, side, dtype=backend.dtype, device=backend.device)
-    if CONVOLVES and a.is_cpu:
-        return _turn(lambda: linear_by_convolution(a, b), 2 * side**3, 10, backend)
-    return _turn(lambda: torch.mm(a, b, out=c), 2 * side**3, 10, backend)
+    return _turn(quickest_products()(lambda: torch.mm(a, b, out=c)), 2 * side**3, 10, backend)
 
 
 @contextlib.contextmanager

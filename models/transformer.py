@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from .attention import Attention, Kernel, KvCache, Packing, rotary_angles
 from .config import TransformerConfig
-from .layers import Conv2d, Embedding, Linear, linear
+from .layers import Conv2d, Embedding, Linear
+from .products import linear
 from .sequences import Sequences, Vocabulary, padded
 from .split_head import LowHalf
 

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import torch
 from dalle_pytorch import DALLE, DiscreteVAE
 
-from benchmarks.peers.tuning import quickest_products
 from infra.memory import tune_for_compute
+from models.products import quickest_products
+
+_MICROBATCH = 8  # The logits of 32 sequences, and their copies, take over 20 GB.
 
 
 def main(shape: SimpleNamespace) -> None:
@@ -38,13 +40,14 @@ def main(shape: SimpleNamespace) -> None:
         text = torch.randint(1, shape.text_size, (shape.batch_size, shape.text_slots))
         text[:, shape.caption :] = 0
         codes = torch.randint(shape.num_codes, (shape.batch_size, shape.grid**2))
-        model(text, codes, return_loss=True).backward()
+        for part in zip(text.split(_MICROBATCH), codes.split(_MICROBATCH), strict=True):
+            model(*part, return_loss=True).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return time.perf_counter() - started
 
-    step()
+    step()  # Memory is found.
     print(sum(each.numel() for each in weights), flush=True)
     for _ in sys.stdin:
         print(step(), flush=True)

@@ -76,7 +76,7 @@ def train(folder, backend, stop_after=None, sample=False, **options):
 
 
 def others(folder, backend):
-    """The rest of what models do: conditions, FSQ digits, split codes, captions and a Gumbel VAE."""
+    """The rest: conditions, FSQ digits, split codes, captions, scores and a Gumbel VAE."""
     vocabulary = Vocabulary(20, 30, 3, levels=(5, 6), condition_shape=(6, 6, 4))
     with torch.device("meta"):
         model = Transformer(TransformerConfig(32, 1, 2, sandwich_norm=True, z_loss=0.1), vocabulary)
