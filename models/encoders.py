@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .products import quickest_products
+
 Ids = Sequence[Sequence[int]]
 
 # Positions in a batch. On a CPU, larger batches only fall out of the cache.
@@ -24,6 +26,7 @@ def attention_masks(ids: Ids, length: int) -> Tensor:
     return torch.arange(length) < torch.tensor([len(each) for each in ids])[:, None]
 
 
+@quickest_products()
 @torch.inference_mode()
 def t5_latents(
     model: Any, ids: Ids, length: int, pad_id: int, dtype: torch.dtype, *, zero_padding: bool
@@ -41,6 +44,7 @@ def t5_latents(
     return latents
 
 
+@quickest_products()
 @torch.inference_mode()
 def clip_latents(
     model: Any, ids: Ids, length: int, pad_id: int, dtype: torch.dtype, *, zero_padding: bool
@@ -58,6 +62,7 @@ def clip_latents(
     return latents, pooled
 
 
+@quickest_products()
 @torch.inference_mode()
 def text_embeddings(model: Any, ids: Ids, length: int, pad_id: int) -> Tensor:
     """CLIP's or SigLIP's unit vectors, float32 [captions, width]."""
@@ -72,6 +77,7 @@ def text_embeddings(model: Any, ids: Ids, length: int, pad_id: int) -> Tensor:
     return torch.cat(vectors)[torch.tensor(order).argsort()]
 
 
+@quickest_products()
 @torch.inference_mode()
 def image_embeddings(
     model: Any, pictures: Tensor, mean: Sequence[float], deviation: Sequence[float]
@@ -81,6 +87,7 @@ def image_embeddings(
     return _unit(features.pooler_output)
 
 
+@quickest_products()
 @torch.inference_mode()
 def image_features(
     model: Any, pictures: Tensor, mean: Sequence[float], deviation: Sequence[float]
