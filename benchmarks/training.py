@@ -48,7 +48,7 @@ def _against_llama(
 ) -> dict[str, Any]:
     llama = shape.llama(backend.device)
     turns = {"ours": _ours(shape, backend, steps), "llama": _llama(llama, shape, backend, steps)}
-    found = rates(turns | others | {"matmul": _matmul(backend)}, 5)
+    found = rates(turns | others | {"matmul": _matmul(backend)}, 3)
     flops, matmul = found["ours"] * Cost(shape.ours(), shape.caption).flops, found.pop("matmul")
     result = report(found, "llama", "samples a second")
     result["parameters"] = {"ours": shapes.count(shape.ours()), "llama": shapes.count(llama)}
@@ -64,8 +64,12 @@ def _turn(step: Callable[[], object], work: float, steps: int, backend: Backend)
             step()
         shapes.wait(backend)
 
-    run(3)  # Memory is found and kernels are compiled.
-    return lambda: steps * work / timed(lambda: run(steps))
+    def turn() -> float:
+        run(1)  # A virtual machine takes back memory that lay idle during the others' turns.
+        return steps * work / timed(lambda: run(steps))
+
+    run(2)  # Memory is found and kernels are compiled.
+    return turn
 
 
 def _ours(shape: Shape, backend: Backend, steps: int) -> Turn:
@@ -110,7 +114,7 @@ def _matmul(backend: Backend) -> Turn:
 
 @contextlib.contextmanager
 def _dalle_pytorch(shape: Shape) -> Iterator[tuple[Turn, int]]:
-    """Its turn and its number of parameters. It takes a step for each line that it is sent."""
+    """Its turn and its number of parameters. It times a step for each line that it is sent."""
     line = [peer_python("dalle-pytorch"), "-W", "ignore", "-m", "benchmarks.peers.dalle_step"]
     line.append(json.dumps(dataclasses.asdict(shape) | {"text_size": TEXT_SIZE}))
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

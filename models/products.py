@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 _MIN_ROWS = 256
 # Each new shape costs oneDNN milliseconds, so the rows are rounded up to few sizes.
-_ROW_MULTIPLE = 64
+_ROW_MULTIPLE = 16
 
 
 @contextlib.contextmanager

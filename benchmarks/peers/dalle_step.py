@@ -47,9 +47,9 @@ def main(shape: SimpleNamespace) -> None:
         optimizer.zero_grad()
         return time.perf_counter() - started
 
-    step()  # Memory is found.
     print(sum(each.numel() for each in weights), flush=True)
     for _ in sys.stdin:
+        step()  # Warms up, as in every contestant's turn.
         print(step(), flush=True)
 
 
