@@ -14,7 +14,7 @@ demo: .venv/installed
 	$(BIN)/tessera demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

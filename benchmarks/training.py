@@ -48,7 +48,7 @@ def _against_llama(
 ) -> dict[str, Any]:
     llama = shape.llama(backend.device)
     turns = {"ours": _ours(shape, backend, steps), "llama": _llama(llama, shape, backend, steps)}
-    found = rates(turns | others | {"matmul": _matmul(backend)}, 3)
+    found = rates(turns | others | {"matmul": _matmul(backend)}, 4)
     flops, matmul = found["ours"] * Cost(shape.ours(), shape.caption).flops, found.pop("matmul")
     result = report(found, "llama", "samples a second")
     result["parameters"] = {"ours": shapes.count(shape.ours()), "llama": shapes.count(llama)}

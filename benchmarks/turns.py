@@ -1,6 +1,5 @@
 """Timing contestants in turn, so that a busy moment on the machine does not favour one."""
 
-import statistics
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -17,9 +16,9 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def rates(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """A turn returns its rate. The median counts."""
+    """A turn returns its rate. The best counts, since a shared machine only ever slows one down."""
     found = [{name: turn() for name, turn in turns.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in found) for name in turns}
+    return {name: max(each[name] for each in found) for name in turns}
 
 
 def report(found: Mapping[str, float], against: str, unit: str) -> dict[str, Any]:

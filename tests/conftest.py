@@ -28,6 +28,7 @@ def pytest_configure(config):
         TESSERA_TEST_CONNECTIONS=str(_CONNECTIONS),
         PYTHONPATH=os.pathsep.join(filter(None, [str(_GUARD), os.environ.get("PYTHONPATH")])),
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_worker_niceness="0",  # Or the other tests starve Ray's workers.
     )
     if hasattr(config, "workerinput"):  # Threads that wait for a busy core do so by spinning.
         os.environ["OMP_NUM_THREADS"] = "1"
@@ -40,17 +41,15 @@ def pytest_collection_modifyitems(items):
     """Tests that share costly fixtures go to one worker, and the longest groups start first."""
 
     def group(item):
-        if item.path.name == "test_deployments.py" or "first" not in item.fixturenames:
-            return item.path.parent.name + (
-                "" if item.path.parent.name == "tpu" else item.path.stem
-            )
-        return "first"
+        folder = item.path.parent.name
+        if "first" in item.fixturenames or "up" in item.fixturenames:
+            return "first"
+        return folder if folder == "tpu" else f"{folder}-{item.path.stem}"
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
-    slow = ["tpu", "flows", "devices", "precompute"]
-    places = {name: place for place, name in enumerate(slow)}
-    items.sort(key=lambda item: (group(item) != "first", places.get(item.path.parent.name, 9)))
+    slow = ("first", "flows-test_devices", "tpu", "devices", "flows", "precompute")
+    items.sort(key=lambda item: [not group(item).startswith(each) for each in slow])
 
 
 def pytest_unconfigure(config):
