@@ -45,8 +45,9 @@ class Folder:
     def needs(self, root: str) -> Iterator[str]:
         """The folders that hold its files, and those that it was made from."""
         paths = self.files_named(root)
-        if self.job:
-            paths += [storage.relative(uri, self.job.root) for uri in self.job.sources.values()]
+        if self.job:  # Its checkpoints name files in its output, finished or not.
+            uris = [self.job.output, *self.job.sources.values()]
+            paths += [storage.relative(uri, self.job.root) for uri in uris]
         if self.manifest:
             details = self.manifest.details
             paths += details.get("sources", {}).values()

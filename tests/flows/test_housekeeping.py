@@ -1,5 +1,6 @@
 """`tessera gc`, on copies of the storage that real runs have filled."""
 
+import os
 import shutil
 import threading
 import time
@@ -9,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from infra import leases, storage
-from infra.manifest import Manifest
+from infra.compute import ComputeConfig
+from infra.manifest import Manifest, store
 from tasks.housekeeping.garbage import collect
+from tasks.jobs.job import Job
 from tasks.lineage import describe
 from tests.flows.support import ran
 from tests.support import tessera, tessera_json
@@ -73,6 +76,17 @@ def test_a_dry_run_changes_nothing_and_a_live_run_keeps_every_output(root, monke
         assert result["notes"][-1].endswith("birds.")
         monkeypatch.setattr(leases, "LAPSE_SECONDS", 0)  # As if it had been killed.
         assert f"dalle/{UNREGISTERED}" in collect(root, 0, True)["garbage"]
+
+
+def test_a_stopped_job_keeps_the_files_that_it_stored_when_it_began(tmp_path):
+    job = Job(str(tmp_path), "dalle", ABANDONED, {}, {}, {}, {}, ComputeConfig())
+    description = store(job.output, "transformer.json", b"{}")
+    os.utime(description.url, (1, 1))
+    job.write()
+    assert collect(job.root, 7, True)["garbage"] == {}
+    os.utime(job.url("job.json"), (1, 1))
+    collect(job.root, 7, True)
+    assert files(tmp_path) == set()
 
 
 def test_a_run_waits_until_nothing_is_being_deleted(tmp_path):
