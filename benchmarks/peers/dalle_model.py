@@ -76,7 +76,8 @@ def main(source: str, seconds: float, out: str) -> None:
     results: dict[str, Any] = {"reconstructions": pixels(copies)}
     for guidance in _GUIDANCE:
         batches = data["prompts"].split(100)
-        drawn = [model.generate_images(b, cond_scale=guidance, use_cache=True) for b in batches]
+        # Its cache serves only with guidance, and then shows the text to the pass without it.
+        drawn = [model.generate_images(each, cond_scale=guidance) for each in batches]
         results[f"guidance={guidance}"] = pixels(torch.cat(drawn))
     np.savez(out, **results)
 
