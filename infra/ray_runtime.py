@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from infra import telemetry
-from infra.errors import UserError
+from infra.errors import InterruptedRunError, UserError
 from infra.memory import collect_garbage_seldom, keep_freed_memory
 from infra.progress import console
 
@@ -146,7 +146,7 @@ def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
     (temp / "ray_bootstrap_config.yaml").write_text("{}")
     worker_environment = {"env_vars": {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": _LOOPBACK}}
     private = {"HOME": str(temp), "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN": _TOKEN}
-    with _environment(private):
+    with _environment(private), _naming_a_late_start():
         ray.init(
             "local",
             num_cpus=num_cpus,
@@ -157,6 +157,19 @@ def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
             logging_level=logging.ERROR,
             _temp_dir=str(temp),
         )
+
+
+@contextlib.contextmanager
+def _naming_a_late_start() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray has no class for it, and no setting for the time.
+        if "timed out during startup" not in str(error):
+            raise
+        raise InterruptedRunError(
+            "Ray did not start within its 30 seconds, as happens on a very busy machine. "
+            "Run the same again to go on."
+        ) from error
 
 
 @contextlib.contextmanager

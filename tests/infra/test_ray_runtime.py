@@ -1,10 +1,12 @@
+import importlib
+import inspect
 import os
 import signal
 from pathlib import Path
 
 import pytest
 
-from infra.errors import StorageError, UserError
+from infra.errors import InterruptedRunError, StorageError, UserError
 from infra.ray_runtime import map_shards, ray_session
 from models.config import ModelError
 
@@ -55,3 +57,16 @@ def test_an_error_arrives_as_itself(ray, kind):
     with pytest.raises(kind) as caught:
         list(map_shards(make_worker, [0]))
     assert str(caught.value) == "no such model"
+
+
+def test_a_late_start_is_named(monkeypatch):
+    def give_up(*_, **__):
+        raise Exception(words)
+
+    words = "The current node timed out during startup."
+    assert words in inspect.getsource(importlib.import_module("ray._private.node"))
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", give_up)
+    monkeypatch.setattr("ray.shutdown", lambda: None)
+    with pytest.raises(InterruptedRunError, match="very busy machine"), ray_session():
+        pass
