@@ -1,4 +1,4 @@
-# Any data at 32 px, in under twelve minutes on two cores.
+# Any data at 32 px, in about ten minutes on two recent cores.
 data:
   image_size: 32
 vae:
