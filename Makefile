@@ -14,6 +14,7 @@ demo: .venv/installed
 	$(BIN)/tessera demo
 
 test: .venv/installed-dev
+	@$(BIN)/python -m compileall -q flows tasks models infra # Tests start hundreds of processes.
 	$(BIN)/pytest -n 3
 
 lint: .venv/installed-dev

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from infra import telemetry
 from infra.errors import InterruptedRunError, UserError
 from infra.memory import collect_garbage_seldom, keep_freed_memory
@@ -26,6 +28,7 @@ Result = TypeVar("Result")
 _PACKAGES = ("flows", "tasks", "models", "infra")
 _CALLS_IN_FLIGHT_PER_ACTOR = 2
 _ACTOR_RESTARTS = 3
+_START_ATTEMPTS = 3
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Only work orders and small results pass through Ray; the data go through storage.
 _OBJECT_STORE_BYTES = 512 * 2**20
@@ -146,30 +149,39 @@ def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
     (temp / "ray_bootstrap_config.yaml").write_text("{}")
     worker_environment = {"env_vars": {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": _LOOPBACK}}
     private = {"HOME": str(temp), "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN": _TOKEN}
-    with _environment(private), _naming_a_late_start():
-        ray.init(
-            "local",
-            num_cpus=num_cpus,
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            runtime_env=worker_environment,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(temp),
-        )
+    for attempts_left in reversed(range(_START_ATTEMPTS)):
+        try:
+            with _environment(private):
+                ray.init(
+                    "local",
+                    num_cpus=num_cpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    runtime_env=worker_environment,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(temp),
+                )
+            return
+        except Exception as error:  # Ray has no class for it, and no setting for the time.
+            _end_what_was_started(temp)
+            if "timed out during startup" not in str(error):
+                raise
+            if not attempts_left:
+                raise InterruptedRunError(
+                    f"Ray did not start within its 30 seconds in {_START_ATTEMPTS} attempts, as "
+                    "happens on a very busy machine. Run the same again to go on."
+                ) from error
+            console.print("Ray was slow to start. Trying again.", style="dim")
+            ray.shutdown()
 
 
-@contextlib.contextmanager
-def _naming_a_late_start() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Ray has no class for it, and no setting for the time.
-        if "timed out during startup" not in str(error):
-            raise
-        raise InterruptedRunError(
-            "Ray did not start within its 30 seconds, as happens on a very busy machine. "
-            "Run the same again to go on."
-        ) from error
+def _end_what_was_started(temp: Path) -> None:
+    """Ray keeps no hold of a node that failed to start. Its processes are known by its folder."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("HOME") == str(temp) or str(temp) in str(process.cmdline()):
+                process.kill()
 
 
 @contextlib.contextmanager

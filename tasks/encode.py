@@ -1,26 +1,49 @@
 """The encode stage: every picture becomes the VAE's codes, once."""
 
+import dataclasses
+import os
+
+from infra.compute import ComputeConfig
 from infra.manifest import Manifest
-from tasks.data.shards import ShardSet
+from infra.mesh import MeshConfig
+from tasks.data.shards import SPLITS, ShardSet
 from tasks.encoding import Encoding
 from tasks.jobs.job import Job
 from tasks.jobs.launch import run_job
+from tasks.jobs.targets import create_target
 from tasks.ray_encoding import encode_shards
 from tasks.reporting import stage_progress
 from tasks.stage import Context, StageResult, Stopwatch, stage_task
+
+_ONE_PROCESS = ComputeConfig(mesh=MeshConfig(1, 1, 1))
 
 
 @stage_task
 def encode(context: Context, shards_uri: str, vae_uri: str, mirror: bool = False) -> StageResult:
     stopwatch = Stopwatch("encode")
     shards, vae = ShardSet.open(shards_uri), Manifest.load(vae_uri, "vae")
-    compute = context.target.compute
-    if compute.encodes_on_target:
-        encoding = Encoding(shards, vae, context.root, mirror)
-        key, inputs = encoding.output.key, encoding.output.inputs
-        job = Job(context.root, "tokens", key, inputs, {}, encoding.sources, {}, compute)
-        output, ran = run_job(job, "Encoding", context)
+    encoding = Encoding(shards, vae, context.root, mirror)
+    if context.target.compute.encodes_on_target:
+        output, ran = _as_a_job(encoding, context)
+    elif _suits_one_process(shards) and encoding.missing():
+        here = create_target(_ONE_PROCESS, context.target.client)
+        output, ran = _as_a_job(encoding, dataclasses.replace(context, target=here))
     else:
         with stage_progress("Encoding") as progress:
             output, ran = encode_shards(shards, vae, context.root, progress, mirror)
     return stopwatch.result(output, ran, "samples")
+
+
+def _suits_one_process(shards: ShardSet) -> bool:
+    """Ray would give a single tar to one core. A job has them all, and starts sooner.
+
+    It goes by the dataset and not by what is left to do, so a resumed run computes the same bits.
+    """
+    most = max(len(shards.shards(split)) for split in SPLITS)
+    return most == 1 and not os.environ.get("RAY_ADDRESS")
+
+
+def _as_a_job(encoding: Encoding, context: Context) -> tuple[Manifest, bool]:
+    key, inputs, compute = encoding.output.key, encoding.output.inputs, context.target.compute
+    job = Job(context.root, "tokens", key, inputs, {}, encoding.sources, {}, compute)
+    return run_job(job, "Encoding", context)

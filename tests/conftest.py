@@ -15,6 +15,12 @@ from infra.services import prefect_api
 _GUARD = Path(__file__).parent / "guard"
 _SCRATCH = Path(tempfile.mkdtemp(prefix="tessera-tests-"))
 _CONNECTIONS = _SCRATCH / "connections.log"
+# The graph passes and the partitioner are whole. Polishing the CPU's machine code, which no TPU
+# runs, would be four fifths of the time of the XLA tests.
+_QUICK_XLA = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 
 telemetry.switch_off()  # Some libraries read their switch when another conftest imports them.
 
@@ -28,6 +34,7 @@ def pytest_configure(config):
         TESSERA_TEST_CONNECTIONS=str(_CONNECTIONS),
         PYTHONPATH=os.pathsep.join(filter(None, [str(_GUARD), os.environ.get("PYTHONPATH")])),
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        XLA_FLAGS=_QUICK_XLA,
         RAY_worker_niceness="0",  # Or the other tests starve Ray's workers.
     )
     if hasattr(config, "workerinput"):  # Threads that wait for a busy core do so by spinning.

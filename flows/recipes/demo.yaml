@@ -3,6 +3,7 @@ data:
   source: demo:shapes
   image_size: 48
   eval_fraction: 0.05
+  shard_size: 256 # More than one shard, so that they go through Ray as real data do.
 vae:
   model: {stages: [[2, 64]], stack_factor: 4, levels: [5, 5, 5, 4]} # 6 x 6 tokens of 500 codes
   train: &train

@@ -88,6 +88,11 @@ def read_index(index: File) -> pa.Table:
         return file.read(use_threads=False)
 
 
+def record_numbers(index: pa.Table) -> np.ndarray:
+    """Not by `to_numpy`, which would have every trainer import pandas."""
+    return np.from_dlpack(index["record"].combine_chunks()).copy()
+
+
 def read_images(shard: Shard, rows: Sequence[int], policy: ImagePolicy) -> np.ndarray:
     """The pictures of some rows of the index: uint8 [len(rows), size, size, channels]."""
     return _read_records(shard.tar, _records_of(shard.index)[np.asarray(rows, np.int64)], policy)
@@ -103,7 +108,7 @@ def iter_records(tar: File, policy: ImagePolicy, batch_size: int) -> Iterator[np
 
 @functools.lru_cache(maxsize=1024)
 def _records_of(index: File) -> np.ndarray:
-    return read_index(index)["record"].to_numpy().copy()
+    return record_numbers(read_index(index))
 
 
 def _stride(policy: ImagePolicy) -> int:

@@ -7,8 +7,7 @@ import numpy as np
 
 from models.conditions import resize
 from tasks.config import EvaluateConfig
-from tasks.precompute.config import JobConfig
-from tasks.precompute.pretrained import JOINT_CLASSES, Pretrained, pin, tokenize
+from tasks.pretrained import JOINT_CLASSES, Pretrained, pin, tokenize
 
 _KINDS = {"features": ("dinov2",), "clip": tuple(JOINT_CLASSES)}
 _BATCH_SIZE = 16
@@ -17,7 +16,7 @@ _BATCH_SIZE = 16
 def pin_judges(config: EvaluateConfig) -> dict[str, Pretrained]:
     """Those that are asked for, by their setting."""
     names = {setting: name for setting in _KINDS if (name := getattr(config, setting))}
-    return {each: pin(name, None, _KINDS[each], JobConfig()) for each, name in names.items()}
+    return {each: pin(name, None, _KINDS[each]) for each, name in names.items()}
 
 
 class Features:

@@ -20,7 +20,8 @@ from tasks.data.sources.base import Reject
 from tasks.precompute.config import EmbedConfig
 from tasks.precompute.inputs import Row, open_inputs
 from tasks.precompute.output import Outcome, Output, Part
-from tasks.precompute.pretrained import JOINT_CLASSES, Pretrained, pin, plan_workers, tokenize
+from tasks.precompute.workers import plan_workers
+from tasks.pretrained import JOINT_CLASSES, Pretrained, pin, tokenize
 
 KIND = "embeddings"
 _VERSION = 1
@@ -40,7 +41,7 @@ class EmbedPlan:
 
     @classmethod
     def of(cls, config: EmbedConfig) -> "EmbedPlan":
-        model = pin(config.model, config.subfolder, tuple(JOINT_CLASSES), config)
+        model = pin(config.model, config.subfolder, JOINT_CLASSES, config.cache_dir, config.offline)
         return cls(config, model, *model.pixel_scaling())
 
     @property

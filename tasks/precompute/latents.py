@@ -21,7 +21,8 @@ from tasks.precompute.config import LatentsConfig
 from tasks.precompute.inputs import Row, open_inputs
 from tasks.precompute.originals import original_rows
 from tasks.precompute.output import Outcome, Output, Part
-from tasks.precompute.pretrained import Pretrained, pin, plan_workers, tokenize
+from tasks.precompute.workers import plan_workers
+from tasks.pretrained import Pretrained, pin, tokenize
 
 KIND = "latents"
 _VERSION = 1
@@ -44,7 +45,7 @@ class LatentsPlan:
         if config.compression:
             mds.parse_compression(config.compression)
         models = {
-            kind: pin(name, subfolder, _MODEL_TYPES[kind], config)
+            kind: pin(name, subfolder, _MODEL_TYPES[kind], config.cache_dir, config.offline)
             for kind, (name, subfolder) in config.encoders.items()
         }
         lengths = {"t5": config.t5_length} if "t5" in models else {}

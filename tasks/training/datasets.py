@@ -8,7 +8,7 @@ import pyarrow as pa
 from infra import storage
 from infra.cache import local_path
 from infra.manifest import Manifest
-from tasks.data.shards import ShardSet, read_images, read_index
+from tasks.data.shards import ShardSet, read_images, read_index, record_numbers
 from tasks.training.order import WINDOW_SHARDS, spread
 
 
@@ -76,4 +76,4 @@ class Tokens(Dataset):
         # Read whole, since a mapped file would hold one of few descriptors; it is a few MB.
         file = self._files[f"{name}{'.mirrored' * self._is_mirrored}.npy"]
         codes = np.load(local_path(file, verify=True), allow_pickle=False)
-        return codes, index["record"].to_numpy(), index["captions"]
+        return codes, record_numbers(index), index["captions"]

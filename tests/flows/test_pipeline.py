@@ -114,7 +114,6 @@ def test_the_same_command_again_does_nothing(first, services):
     again = tessera(*command(first.data, "dalle.train.log_every=7"), "--json")
     result = json.loads(again.stdout)
     assert (ran(result), result["model"], result["promoted"]) == ([], "models:/spine/1", False)
-    assert "Ray" not in again.stderr
     client = tracking.client()
     assert len(client.search_runs([client.get_experiment_by_name("spine").experiment_id])) == 1
 
@@ -150,6 +149,22 @@ def test_mirroring_adds_the_codes_of_mirrored_pictures_and_trains_on_them(first,
     assert np.array_equal(pictures[0], train.pixels(samples[0])[:, ::-1])
     stored = np.stack([codes for codes, _ in train.mirror[samples]])
     assert np.array_equal(stored, vae.encode(torch.from_numpy(pictures)).flatten(1))
+
+
+def test_several_shards_go_through_ray_and_get_the_same_codes(first, services, tmp_path):
+    changes = ["data.shard_size=20", "vae.reuse=models:/spine/1", f"storage={tmp_path}"]
+    arguments, mark = command(first.data, *changes, until="encode"), f"MARK_{uuid.uuid4().hex}"
+    done = tessera(*arguments, "--json", cwd=first.project, env={mark: 1})
+    assert (done.stderr.count("Starting Ray"), survivors(mark)) == (2, [])
+
+    def samples(result, root):
+        train = Tokens(Manifest.load(result["stages"]["encode"]["uri"]), "train", str(root))
+        return sorted((texts, codes.tolist()) for codes, texts in train[train.spread(len(train))])
+
+    on_ray = samples(json.loads(done.stdout), tmp_path)
+    assert on_ray == samples(first.result, storage.home() / "storage")
+    assert len(on_ray) > 40
+    assert "Ray" not in tessera(*arguments).stderr
 
 
 def test_an_edited_caption_is_noticed_and_keeps_the_vae(first, services, tmp_path):

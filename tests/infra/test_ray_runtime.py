@@ -1,7 +1,7 @@
-import importlib
-import inspect
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,14 +59,37 @@ def test_an_error_arrives_as_itself(ray, kind):
     assert str(caught.value) == "no such model"
 
 
-def test_a_late_start_is_named(monkeypatch):
-    def give_up(*_, **__):
-        raise Exception(words)
+_LATE = """
+import psutil, time
+from infra.ray_runtime import map_shards
+from ray._private import services
 
-    words = "The current node timed out during startup."
-    assert words in inspect.getsource(importlib.import_module("ray._private.node"))
+get_node, monotonic, first = services.get_node, time.monotonic, []
+
+def late_once(*arguments):
+    services.get_node, time.monotonic = get_node, lambda: monotonic() + 31
+    first.extend(p for p in psutil.Process().children() if "reaper" not in str(p.cmdline()))
+    raise RuntimeError("No such node yet")
+
+services.get_node = late_once
+assert list(map_shards(lambda: abs, [-3])) == [3]
+assert len(first) > 2
+assert not [p for p in first if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+"""
+
+
+def test_a_late_start_is_cleared_away_and_made_again():
+    result = subprocess.run([sys.executable, "-c", _LATE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("Trying again") == 1
+
+
+def test_a_start_that_is_always_late_is_named(monkeypatch):
+    def give_up(*_, **__):
+        raise Exception("The current node timed out during startup.")
+
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", give_up)
     monkeypatch.setattr("ray.shutdown", lambda: None)
-    with pytest.raises(InterruptedRunError, match="very busy machine"), ray_session():
+    with pytest.raises(InterruptedRunError, match="in 3 attempts"), ray_session():
         pass

@@ -71,8 +71,9 @@ def test_a_killed_flow_reattaches_and_one_xla_slice_serves_every_stage(
 
 def test_a_cancelled_flow_deletes_its_slice(cloud, bucket, pictures, services):
     cloud.fates = [Fate(hold="WAITING_FOR_RESOURCES")]
-    # New storage, so that Ray has come and gone for the shards, as in any first run.
-    arguments = command(pictures, *SLICE, f"storage={bucket}/cancelled", name="cancelled")
+    # Several new shards, so that Ray has come and gone, as in any first run.
+    changes = [f"storage={bucket}/cancelled", "data.shard_size=20"]
+    arguments = command(pictures, *SLICE, *changes, name="cancelled")
     with subprocess.Popen([TESSERA, *map(str, arguments)]) as flow:
         wait_for(lambda: cloud.resources or flow.poll() is not None)
         flow.terminate()  # As a Prefect worker does.

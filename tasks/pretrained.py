@@ -8,12 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from infra import storage, telemetry
 from infra.errors import UserError, import_extra
 from infra.manifest import digest, file_sha256
-from tasks.precompute.config import JobConfig
 
 JOINT_CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel"}
 """The models that put pictures and captions in one space."""
@@ -23,8 +20,6 @@ _PIPELINE_ENCODER, _PIPELINE_TOKENIZER = "text_encoder", "tokenizer"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "spiece.model", "vocab.json")
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt")
 _MAX_CHARACTERS = 100_000  # Far more than fit, but a tokenizer would read them all.
-_CORES_PER_WORKER = 4  # A small dataset is one shard, which should not be left to one core.
-_WORKER_BYTES = 4 * 2**30  # Beside the weights: torch, a shard, and its compressed copy.
 
 
 @dataclass(frozen=True)
@@ -94,21 +89,27 @@ class Pretrained:
             ) from error
 
 
-def pin(name: str, subfolder: str | None, kinds: Collection[str], job: JobConfig) -> Pretrained:
+def pin(
+    name: str,
+    subfolder: str | None,
+    kinds: Collection[str],
+    cache_dir: str | None = None,
+    offline: bool = False,
+) -> Pretrained:
     """Find a model of one of the `kinds` and fix its version, without loading its weights."""
     telemetry.switch_off()
     transformers = import_extra("transformers", "encoders")
     local = Path(name).expanduser().is_dir()
     name = storage.absolute(name) if local else name
-    cache_dir = job.cache_dir and storage.absolute(job.cache_dir)
-    options: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": job.offline}
+    cache_dir = cache_dir and storage.absolute(cache_dir)
+    options: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": offline}
     places = [subfolder.strip("/")] if subfolder else ["", _PIPELINE_ENCODER]
     subfolder, path = _first(name, places, [_CONFIG], options)
     if path is None:
         raise UserError(
             f"There is no model with a {posixpath.join(places[0], _CONFIG)} at {name}"
-            f"{' on this machine' * job.offline}. Name a folder, or a model on the Hugging Face "
-            f"Hub that you can reach{', and run once without offline' * job.offline}."
+            f"{' on this machine' * offline}. Name a folder, or a model on the Hugging Face "
+            f"Hub that you can reach{', and run once without offline' * offline}."
         )
     try:
         kind = json.loads(path.read_bytes()).get("model_type")
@@ -136,31 +137,6 @@ def tokenize(tokenizer: Any, captions: list[str], length: int) -> tuple[list[lis
     for row in long:
         ids[row] = tokenizer(captions[row], truncation=True, max_length=length)["input_ids"]
     return ids, len(long)
-
-
-def plan_workers(models: Sequence[Pretrained], job: JobConfig) -> tuple[int | None, int | None]:
-    """The most workers to start and each one's threads, where this machine is the cluster."""
-    if os.environ.get("RAY_ADDRESS"):
-        return job.workers, None
-    import torch
-
-    num_cores = torch.get_num_threads()  # Physical cores, or what OMP_NUM_THREADS allows.
-    itemsize = getattr(torch, job.precision).itemsize
-    weights = itemsize * sum(_parameters(each.config) for each in models)
-    # Of all memory and not of what is free, so that each run computes in the same way.
-    fitting = int(0.8 * psutil.virtual_memory().total) // (weights + _WORKER_BYTES)
-    wanted = torch.cuda.device_count() or num_cores // _CORES_PER_WORKER
-    workers = min(job.workers or max(1, min(wanted, fitting)), os.cpu_count() or 1)
-    return workers, max(1, num_cores // workers)
-
-
-def _parameters(config: Any) -> int:
-    """Roughly, from the sizes of the layers."""
-    if hasattr(config, "text_config"):
-        return _parameters(config.text_config) + _parameters(config.vision_config)
-    inner = getattr(config, "d_ff", None) or config.intermediate_size
-    layers = config.num_hidden_layers * (4 * config.hidden_size + 3 * inner)
-    return config.hidden_size * (layers + getattr(config, "vocab_size", 0))
 
 
 def _first(
