@@ -5,6 +5,7 @@ Registered models carry a copy of this file, so it imports nothing from our othe
 
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,14 @@ MAX_PIXELS = 80_000_000
 # Pillow knows more, but some of those (EPS) are decoded by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8", b"II*\0", b"MM\0*")
+_OTHER_KINDS = {
+    rb"(?is).*<(!doctype )?html": "it is a web page, perhaps an error from a download",
+    rb"(?s).*<svg": "it is an SVG drawing. Convert it to PNG",
+    rb"(?s)....ftyp(hei[cxms]|hev[cx]|mif1)": "it is HEIC. Convert it to JPEG",
+    rb"\xff\x0a|\0\0\0\x0cJXL ": "it is JPEG XL. Convert it to PNG",
+    rb"%PDF": "it is a PDF. Convert it to PNG",
+    rb"version https://git-lfs": "it is a Git LFS pointer. Run `git lfs pull`",
+}
 
 
 class ImageError(ValueError):
@@ -67,7 +76,7 @@ def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
         except UnidentifiedImageError:
             if data.startswith(_SIGNATURES):
                 raise ImageError("truncated", "the header is cut short or damaged") from None
-            raise ImageError("not an image", f"it starts with {data[:24]!r}") from None
+            raise ImageError("not an image", _what_it_is(data)) from None
     if image.width * image.height > max_pixels:
         raise ImageError("too large", f"{image.width}x{image.height} is over {max_pixels:,} pixels")
     return image
@@ -116,6 +125,11 @@ def encode_png(picture: np.ndarray | Image.Image) -> bytes:
 def _formats() -> list[str]:
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _what_it_is(data: bytes) -> str:
+    kinds = (words for pattern, words in _OTHER_KINDS.items() if re.match(pattern, data[:2048]))
+    return next(kinds, f"it starts with {data[:24]!r}")
 
 
 def _resize(image: Image.Image, width: int, height: int) -> Image.Image:

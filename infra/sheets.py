@@ -1,17 +1,24 @@
 """Contact sheets: rows of pictures, each row under its label."""
 
+import contextlib
+import functools
+import importlib.util
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 Row = tuple[str, Sequence[np.ndarray | Image.Image | None]]
+_Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 _MIN_CELL = 96  # Pixels. Smaller pictures are enlarged by a whole factor, without smoothing.
 _GAP = 4
 _LABEL_HEIGHT = 20
 _PAPER, _INK = (240, 240, 240), (20, 20, 20)
+_FONT_SIZE = 13
+_EAST_ASIAN_FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "wqy-zenhei.ttc")
 
 
 def contact_sheet(rows: Sequence[Row], columns: int = 1) -> Image.Image:
@@ -27,9 +34,10 @@ def contact_sheet(rows: Sequence[Row], columns: int = 1) -> Image.Image:
     columns = min(columns, len(rows))
     size = (columns * row_width + _GAP, math.ceil(len(rows) / columns) * row_height + _GAP)
     sheet = Image.new("RGB", size, _PAPER)
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    draw = ImageDraw.Draw(sheet)
     for number, ((label, _), row) in enumerate(zip(rows, pictures, strict=True)):
         left, top = number % columns * row_width + 2 * _GAP, number // columns * row_height
+        font = _font(east_asian=any("\u2e80" <= each <= "\ud7af" for each in label))
         draw.text((left, top + _GAP), _fit(label, font, row_width - 3 * _GAP), _INK, font)
         for place, picture in enumerate(row):
             if picture is None:
@@ -43,13 +51,25 @@ def contact_sheet(rows: Sequence[Row], columns: int = 1) -> Image.Image:
     return sheet
 
 
+@functools.cache
+def _font(east_asian: bool) -> _Font:
+    """Pillow's own has not even accents. Matplotlib, which MLflow brings, has DejaVu."""
+    names = [*_EAST_ASIAN_FONTS * east_asian, "DejaVuSans.ttf"]
+    if (spec := importlib.util.find_spec("matplotlib")) and spec.origin:
+        names.insert(-1, str(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"))
+    for name in names:
+        with contextlib.suppress(OSError):
+            return ImageFont.truetype(name, _FONT_SIZE)
+    return ImageFont.load_default(_FONT_SIZE)
+
+
 def _to_image(picture: np.ndarray | Image.Image) -> Image.Image:
     if isinstance(picture, np.ndarray):
         picture = Image.fromarray(picture[..., 0] if picture.shape[-1] == 1 else picture)
     return picture.convert("RGB")
 
 
-def _fit(label: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:
+def _fit(label: str, font: _Font, width: int) -> str:
     text = " ".join(label.split())[:width]
     if font.getlength(text) <= width:
         return text

@@ -61,15 +61,13 @@ def demo(
     if as_json:
         print_json(result)
         return
-    from infra.tracking import tracking_uri
-
     trained, held_out = (result["correct"][pairs] for pairs in ("trained", "held_out"))
     print(
         f"\nRight colour and shape: {trained:.0%} of samples, and {held_out:.0%} for pairs never "
         f"seen in training.\nThe pictures are in {result['sheet']}\n\nTry next:\n"
         f'  {program("tessera")} generate {result["model"]} "a purple diamond" -n 8\n'
         f"  {program('tessera')} run small --data FOLDER_OF_YOUR_PICTURES\n"
-        f"  {program('mlflow')} ui --backend-store-uri {tracking_uri()}"
+        f"  {program('tessera')} up    # This run in Prefect's and MLflow's pages"
     )
 
 

@@ -63,4 +63,5 @@ def inspect(
         reading.scan(progress)
         reading.decode(payload, map_here_then_on_ray, progress)
         ledger = reading.ledger
-        yield Inspection(ledger, samples.make_samples(ledger), samples.too_many_rejects(ledger))
+        summary = samples.make_samples(ledger, resized=payload != "original")
+        yield Inspection(ledger, summary, samples.too_many_rejects(ledger))

@@ -50,6 +50,9 @@ def _facts(counts: Mapping[str, float], details: Mapping[str, Any]) -> Iterator[
     example = "".join(f" (such as {' = '.join(same)})" for same in details["duplicates"][:1])
     yield "Duplicates", f"{counts['duplicates']:,}{example}"
     yield "In both splits", f"{counts['overlap']:,}"
+    if captions := details.get("captions"):
+        shown = (each if len(each) <= 60 else f"{each[:57]}..." for each in captions)
+        yield "A sample's captions", ", ".join(f'"{each}"' for each in shown)
     yield "Captions cut", f"{counts['captions_cut']:,}"
     for name, label in _SPREADS.items():
         if name in details["spreads"]:

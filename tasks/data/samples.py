@@ -14,7 +14,7 @@ from tasks.data.rows import RANKS, split_score
 from tasks.data.scratch import insert
 from tasks.data.sources.base import Reject
 
-_EXAMPLES_PER_REASON = 3
+_NUM_EXAMPLES = 3
 
 _SCHEMA = """
 CREATE TABLE samples (held_out INT, id TEXT, picture TEXT, captions TEXT, origin TEXT,
@@ -55,8 +55,8 @@ class Summary:
     captions_digest: str
 
 
-def make_samples(ledger: Ledger) -> Summary:
-    """Fill the table `samples`."""
+def make_samples(ledger: Ledger, resized: bool = True) -> Summary:
+    """Fill the table `samples`. Unless `resized`, the pictures' files are taken as they are."""
     cutoff = _cutoff(ledger)
     pixels, captions = hashlib.sha256(), hashlib.sha256()
     counts = dict.fromkeys(["num_train", "num_eval", "pictures", "duplicates", "overlap"], 0)
@@ -76,8 +76,8 @@ def make_samples(ledger: Ledger) -> Summary:
                 merged = [_merge(list(same)) for _, same in itertools.groupby(side, _name)]
                 counts["num_eval" if held_out else "num_train"] += len(merged)
                 counts["duplicates"] += len(merged) - 1
-                if len(merged) > 1 and len(duplicates) < _EXAMPLES_PER_REASON:
-                    duplicates.append([_origin(row) for row, _ in merged[:_EXAMPLES_PER_REASON]])
+                if len(merged) > 1 and len(duplicates) < _NUM_EXAMPLES:
+                    duplicates.append([_origin(row) for row, _ in merged[:_NUM_EXAMPLES]])
                 pixels.update(f"{picture} {held_out} {len(merged)}\n".encode())
                 merged.sort(key=lambda each: sorted(each[1]))
                 for copy, (row, texts) in enumerate(merged, 1):
@@ -100,7 +100,8 @@ def make_samples(ledger: Ledger) -> Summary:
     counts["captions_cut"] = ledger.one("SELECT sum(cut) FROM rows")
     details = {
         "formats": ledger.formats,
-        "notes": ledger.notes,
+        "notes": [*ledger.notes, *(_cropping_notes(ledger) if resized else ())],
+        "captions": _example_captions(ledger),
         "reasons": reasons,
         "rejects": [[e.where, e.reason, e.detail] for e in example_rejects(ledger, reasons)],
         "duplicates": duplicates,
@@ -124,7 +125,7 @@ def example_rejects(ledger: Ledger, reasons: dict[str, int]) -> list[Reject]:
     return [
         Reject(*row)
         for reason in reasons
-        for row in ledger.db.execute(query, [reason, _EXAMPLES_PER_REASON])
+        for row in ledger.db.execute(query, [reason, _NUM_EXAMPLES])
     ]
 
 
@@ -165,6 +166,22 @@ def require_both_splits(ledger: Ledger, summary: Summary) -> None:
         f"The data have only one distinct {unit}, and training needs another to hold out. "
         "Add more, or set data.eval_source."
     )
+
+
+def _cropping_notes(ledger: Ledger) -> Iterator[str]:
+    """Photographs of up to 16:9 bear cropping, but a long subject is left unrecognisable."""
+    long = ledger.one(
+        "SELECT count(*) FROM rows JOIN contents USING (content) WHERE picture NOT NULL "
+        "AND max(width, height) >= 2 * min(width, height)"
+    )
+    if long and ledger.config.fit == "crop":
+        yield f"Pictures that lose half or more to cropping: {long:,}. data.fit=pad keeps it all."
+
+
+def _example_captions(ledger: Ledger) -> list[str]:
+    """The first few of one sample. A sheet shows only the first, and training draws on them all."""
+    found = ledger.db.execute("SELECT captions FROM samples ORDER BY number LIMIT 1").fetchone()
+    return json.loads(found[0])[:_NUM_EXAMPLES] if found else []
 
 
 def _by_picture(ledger: Ledger) -> Iterator[tuple[str, list[_Row]]]:

@@ -27,6 +27,16 @@ def test_check_reports_and_draws_a_sheet(tmp_path):
     assert "Training would stop" in plain.stderr
 
 
+def test_check_shows_captions_beyond_the_first_and_what_cropping_costs(tmp_path):
+    sizes = {"a": (20, 10), "b": (16, 9), "c": (4, 30)}
+    files = {f"{name}.png": encode(pixels(0, size), "PNG") for name, size in sizes.items()}
+    write(tmp_path, files | {f"{name}.txt": "A crow.\nfr=Un corbeau." for name in sizes})
+    said = tessera("check", tmp_path).stdout
+    assert '"A crow.", "fr=Un corbeau."' in said
+    assert "lose half or more to cropping: 2." in said
+    assert tessera_json("check", tmp_path, "--set", "data.fit=pad")["notes"] == []
+
+
 def test_check_fails_when_nothing_is_usable(tmp_path):
     write(tmp_path, images() | {"c.csv": "image,blurb\nimg/0.png,a cat"})
     assert "the fields are image, blurb" in tessera("check", tmp_path, status=2).stderr
@@ -47,9 +57,10 @@ def test_an_export_reads_back_the_same(tmp_path, format, gpt2_folder):
 
 
 def test_without_a_size_the_files_are_copied_unchanged(tmp_path):
-    jpeg = encode(pixels(0, (30, 20)), "JPEG")
+    jpeg = encode(pixels(0, (60, 20)), "JPEG")
     write(tmp_path, {"in/cat/0.jpg": jpeg})
-    tessera("export", tmp_path / "in", tmp_path / "out", "--format", "webdataset")
+    said = tessera("export", tmp_path / "in", tmp_path / "out", "--format", "webdataset").stdout
+    assert "cropping" not in said
     with (tmp_path / "out/00000.tar").open("rb") as stream:
         (sample,) = webdataset.read(stream, "00000.tar")
     assert sample.files["jpg"] == jpeg

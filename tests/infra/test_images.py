@@ -78,3 +78,20 @@ def test_a_picture_past_the_limit_is_not_decoded(monkeypatch):
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     with pytest.raises(ImageError, match="too large: 9000x9000"):
         load_image(data, POLICY)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b'<?xml version="1.0"?>\n<!-- Drawn -->\n<svg width="1"/>', "SVG drawing. Convert"),
+        (b"\n<!DOCTYPE html><body><svg/>", "web page"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC. Convert"),
+        (b"\xff\x0a\xfa\x1f", "JPEG XL"),
+        (b"%PDF-1.7", "PDF"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"junk", "starts with b'junk'"),
+    ],
+)
+def test_what_cannot_be_decoded_is_named(data, words):
+    with pytest.raises(ImageError, match=f"not an image: .*{words}"):
+        load_image(data, ImagePolicy(8))
