@@ -47,6 +47,8 @@ def declare(
             name,
             work_pool_name=pool,
             entrypoint_type=EntrypointType.MODULE_PATH,
+            # A worker runs it in a temporary folder, which would take any output with it.
+            job_variables={"env": {storage.START_VARIABLE: storage.absolute(".")}},
             **options,
         )
 

@@ -54,9 +54,9 @@ def pipeline(
 
     Args:
         config: A recipe: smoke (a quick check), demo, small (32 px, on a laptop), multitask, base
-            (256 px, on a GPU), coco or 12b (on TPUs). Or the full path or URL of a config file.
-        data: The captioned images: the URL, or the full path on the worker, of a folder, file or
-            glob. smoke and demo draw their own.
+            (256 px, on a GPU), coco or 12b (on TPUs). Or the path or URL of a config file.
+        data: The captioned images: the URL, or the path on the worker, of a folder, file or glob.
+            smoke and demo draw their own.
         name: The name to register the model under. By default, that of the config.
         overrides: Settings to change, each as KEY=VALUE, such as dalle.train.hours=2.
         until: The last stage to run.

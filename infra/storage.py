@@ -19,6 +19,8 @@ from fsspec.core import split_protocol
 
 from infra.errors import StorageError, UserError, missing_extra, naming_a_full_disk
 
+START_VARIABLE = "TESSERA_WORKING_FOLDER"
+"""Where relative paths start, in a process whose own working folder means nothing to the user."""
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 _WEB = ("http", "https")
 
@@ -35,7 +37,8 @@ def is_local(url: str) -> bool:
 def absolute(url: str) -> str:
     """The form of `url` that means the same in any process: local paths become absolute."""
     if is_local(url):
-        return os.path.normpath(Path(split_protocol(url)[1]).expanduser().absolute())
+        path = Path(os.environ.get(START_VARIABLE, ""), Path(split_protocol(url)[1]).expanduser())
+        return os.path.normpath(path.absolute())
     return url.rstrip("/")
 
 

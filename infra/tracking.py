@@ -195,9 +195,10 @@ def _experiment_id(name: str, artifacts: str | None) -> str:
         if not artifacts and is_database(tracking_uri()):  # MLflow would use the working folder.
             artifacts = str(storage.home() / "artifacts")
         place = artifacts and storage.join(storage.absolute(artifacts), name)
-        return client().create_experiment(
-            name, Path(place).as_uri() if place and storage.is_local(place) else place
-        )
+        place = Path(place).as_uri() if place and storage.is_local(place) else place
+        # Or MLflow's pages open on tracing for language models, and not on runs and curves.
+        kind = {"mlflow.experimentKind": "custom_model_development"}
+        return client().create_experiment(name, place, kind)
     if experiment.lifecycle_stage == "deleted":  # Its name cannot be used by a new one.
         client().restore_experiment(experiment.experiment_id)
     return experiment.experiment_id

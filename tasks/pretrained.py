@@ -99,7 +99,7 @@ def pin(
     """Find a model of one of the `kinds` and fix its version, without loading its weights."""
     telemetry.switch_off()
     transformers = import_extra("transformers", "encoders")
-    local = Path(name).expanduser().is_dir()
+    local = Path(storage.absolute(name)).is_dir()
     name = storage.absolute(name) if local else name
     cache_dir = cache_dir and storage.absolute(cache_dir)
     options: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": offline}
@@ -111,11 +111,15 @@ def pin(
             f"{' on this machine' * offline}. Name a folder, or a model on the Hugging Face "
             f"Hub that you can reach{', and run once without offline' * offline}."
         )
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It warns of its own defaults for SigLIP.
     try:
         kind = json.loads(path.read_bytes()).get("model_type")
         config = transformers.AutoConfig.from_pretrained(path.parent) if kind in kinds else None
     except (ValueError, OSError, AttributeError) as error:
         raise UserError(f"{path} cannot be read ({_first_line(error)}). Restore it.") from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     if config is None:
         raise UserError(f"{name} is a {kind} model. Name one of type {' or '.join(kinds)}.")
     if not local:  # The cache's layout is snapshots/COMMIT/SUBFOLDER/FILE.

@@ -210,7 +210,8 @@ def test_the_form_starts_a_run_that_completes(up, first):
 def test_cron_starts_a_run_and_another_is_skipped_while_it_goes(up, first, tmp_path):
     from flows.config import load_config
 
-    config = load_config("smoke", str(first.data), "timed", settings(first))
+    (tmp_path / "photos").symlink_to(first.data)
+    config = load_config("smoke", "photos", "timed", [*settings(first), "tensorboard=board"])
     (tmp_path / "timed.yaml").write_text(json.dumps(config.model_dump(mode="json")))
     schedule = ["--nightly", "timed.yaml", "--cron", "* * * * *", "--timezone", "Asia/Tokyo"]
     found = tessera_json("deploy", *schedule, env=up.env, cwd=tmp_path)
@@ -226,6 +227,7 @@ def test_cron_starts_a_run_and_another_is_skipped_while_it_goes(up, first, tmp_p
     api(up, f"deployments/{deployment['id']}/pause_deployment", {})
     assert (run["auto_scheduled"], end_of(up, run["id"])["type"]) == (True, "COMPLETED")
     assert aliases(up, "timed") == {"champion": 1}
+    assert list((tmp_path / "board").rglob("events.*"))  # Not lost with the worker's own folder.
 
 
 def test_commands_use_the_server_while_it_is_up_and_a_second_is_refused(up, tmp_path, told):
