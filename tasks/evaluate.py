@@ -59,7 +59,7 @@ def evaluate(
     if config.features or config.clip:
         samples = spread(tokens.details["shard_sizes"]["eval"], config.scored_samples).tolist()
         if len(samples) < 2:
-            raise UserError("A score needs at least two held-out pictures. Hold out more.")
+            raise UserError("A score needs two held-out pictures. Raise data.eval_fraction.")
         scoring = Scoring(context, settings, config, tokens, samples)
         scores, scored = scoring.score(scoring.drawing(dalle, dataclasses.asdict(sampling)))
         output = dataclasses.replace(output, metrics=output.metrics | scores.metrics)

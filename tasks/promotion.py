@@ -103,7 +103,7 @@ def _against(
     if len(samples) < config.min_samples:
         return False, (
             f"{unfair}: {len(samples)} held-out pictures are new to both, and promote.min_samples "
-            f"is {config.min_samples}. Hold out more, or add data."
+            f"is {config.min_samples}. Raise data.eval_fraction, or add data."
         )
     compare, measure = (_losses, "image loss") if same_vae else (_distances, "kernel distance")
     figures = compare(stored.copy_to(context.root), challenger, samples, context).metrics

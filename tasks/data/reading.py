@@ -152,7 +152,7 @@ class Reading:
     def decode(self, payload: Payload, mapper: Mapper, progress: Progress = no_progress) -> None:
         """Give every row its content, decoding only what the ledger does not know yet."""
         ledger, config = self.ledger, self.ledger.config
-        job = Job(config, storage.join(self.folder, "parts"), payload, None, str(Path.cwd()))
+        job = Job(config, storage.join(self.folder, "parts"), payload, None, storage.absolute("."))
         run = functools.partial(self._run, job, mapper, progress)
         ledger.match_files()
         run(*self._file_units())

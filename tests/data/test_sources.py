@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from infra import storage
 from infra.errors import UserError
 from tasks.data.config import DataConfig
 from tasks.data.inspection import inspect
@@ -166,3 +167,10 @@ def test_duplicates_and_overlap_are_counted(tmp_path):
     write(tmp_path / "test", {"a/2.png": png(2), "b/again.png": png(1)})
     counts = read(tmp_path / "train", eval_source=str(tmp_path / "test")).counts
     assert [counts[n] for n in ("duplicates", "overlap", "num_train", "num_eval")] == [1, 1, 3, 2]
+
+
+@pytest.mark.parametrize("name", ["photos", "photos [2024] {a,b}", "cifar10"])
+def test_a_deployed_run_finds_a_relative_source_where_it_was_deployed(tmp_path, monkeypatch, name):
+    write(tmp_path / name, images() | {"c.jsonl": jsonl(ROWS)})
+    monkeypatch.setenv(storage.START_VARIABLE, str(tmp_path))
+    assert read(name).samples == EXPECTED

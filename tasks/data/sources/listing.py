@@ -6,7 +6,6 @@ import posixpath
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import quote, urljoin
 
 from braceexpand import braceexpand
@@ -195,7 +194,7 @@ def _without_query(url: str) -> str:
 
 def _exists_here(text: str) -> bool:
     """A real name wins over a pattern: folders have brackets and braces in their names."""
-    return bool(text) and "://" not in text and os.path.lexists(os.path.expanduser(text))  # noqa: PTH111
+    return bool(text) and "://" not in text and os.path.lexists(storage.absolute(text))
 
 
 def _braces(text: str) -> list[str]:
@@ -211,7 +210,7 @@ def _braces(text: str) -> list[str]:
 def _absolute(entry: str) -> str:
     if entry.startswith(fetch.PIPE):
         return entry
-    if named.is_name(entry) and not Path(entry).exists():
+    if named.is_name(entry) and not _exists_here(entry):
         return named.PREFIX + entry.lower()
     return storage.absolute(entry)
 
