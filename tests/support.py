@@ -1,12 +1,19 @@
 """Helpers that several test folders share."""
 
+import contextlib
+import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+
+from flows.cli import main
 
 TESSERA = str(Path(sys.executable).with_name("tessera"))
 
@@ -32,6 +39,31 @@ def tessera(*arguments, env=None, cwd=None, status=0, input=None):
 
 def tessera_json(*arguments, **options):
     return json.loads(tessera(*arguments, "--json", **options).stdout)
+
+
+def tessera_here(*arguments, status=0):
+    """The command in this process, which spares seconds of imports.
+
+    It is for further calls of a command that some test also runs with `tessera`, since only a new
+    process shows a missing import. What its children print is not in the result.
+    """
+    stdout, stderr, handler = io.StringIO(), io.StringIO(), signal.getsignal(signal.SIGTERM)
+    try:
+        with (
+            mock.patch.object(sys, "argv", [TESSERA, *map(str, arguments)]),
+            contextlib.redirect_stdout(stdout),
+            contextlib.redirect_stderr(stderr),
+            pytest.raises(SystemExit) as ending,
+        ):
+            main()
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert ending.value.code == status, stderr.getvalue()
+    return SimpleNamespace(stdout=stdout.getvalue(), stderr=stderr.getvalue())
+
+
+def tessera_json_here(*arguments):
+    return json.loads(tessera_here(*arguments, "--json").stdout)
 
 
 def hub_model(name, patterns=("*.json", "*.txt", "*.model", "model.safetensors")):

@@ -10,7 +10,7 @@ from models.sequences import LAYOUTS
 from tasks.demo import shapes
 from tests.buckets import gs, s3  # noqa: F401
 from tests.flows.support import SETTINGS, command
-from tests.support import tessera_json
+from tests.support import tessera_json, tessera_json_here
 
 NIGHTLY = [*SETTINGS, "dalle.init=champion", "promote.min_samples=5", "dalle.train.steps=5"]
 NIGHTLY += ["dalle.retrain={length: 3, lr: 1}", "evaluate.samples_per_prompt=1"]
@@ -44,12 +44,12 @@ def first(pictures, tmp_path_factory):
 @pytest.fixture(scope="session")
 def multi(first, services):
     """Version 1 of "multi" is the first run's model. Version 2 is that, tuned for every task."""
-    tessera_json(*command(first.data, name="multi"))
+    tessera_json_here(*command(first.data, name="multi"))
     tasks = [f"dalle.tasks.{task}=1" for task in LAYOUTS]
     parent = first.result["stages"]["register"]["uri"]
     changes = [f"dalle.init={parent}", "dalle.model.width=128", "evaluate.task_samples=6", *tasks]
     arguments = command(first.data, *changes, "promote.when=always", name="multi")
-    return SimpleNamespace(result=tessera_json(*arguments), arguments=arguments)
+    return SimpleNamespace(result=tessera_json_here(*arguments), arguments=arguments)
 
 
 @pytest.fixture(scope="session")

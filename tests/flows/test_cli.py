@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.support import tessera
+from tests.support import tessera, tessera_here
 
 
 def test_help_imports_nothing_slow():
@@ -33,7 +33,7 @@ def test_a_mistake_exits_2_before_anything_starts(arguments, message):
 
 @pytest.mark.parametrize("folder", ["missing", ""])
 def test_missing_or_empty_data_are_named(services, tmp_path, folder):
-    error = tessera("run", "smoke", "--data", tmp_path / folder, status=2).stderr
+    error = tessera_here("run", "smoke", "--data", tmp_path / folder, status=2).stderr
     assert str(tmp_path / folder) in error
     assert "Ray" not in error
 

@@ -16,7 +16,7 @@ from tasks.housekeeping.garbage import collect
 from tasks.jobs.job import Job
 from tasks.lineage import describe
 from tests.flows.support import ran
-from tests.support import tessera, tessera_json
+from tests.support import tessera_here, tessera_json
 
 UNREGISTERED, ELSEWHERE, ABANDONED = (letter * 24 for letter in "abc")
 
@@ -45,7 +45,7 @@ def files(root):
 
 
 def test_it_shows_first_and_then_removes_only_what_nothing_needs(root, nights):
-    shown = tessera("gc", root, "--keep-days", 0).stdout
+    shown = tessera_here("gc", root, "--keep-days", 0).stdout
     assert f"dalle/{UNREGISTERED}" in shown
     assert collect(root, 1, True)["garbage"].keys().isdisjoint([f"dalle/{UNREGISTERED}"])
     before, sizes = files(root), {path: path.stat().st_size for path in files(root)}

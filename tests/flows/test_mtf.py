@@ -9,7 +9,7 @@ from flows.preflight import check
 from infra.errors import UserError
 from infra.manifest import Manifest
 from tests.flows.support import ran
-from tests.support import tessera
+from tests.support import tessera, tessera_here
 
 SHARED = {
     "train_batch_size": 16,
@@ -223,7 +223,7 @@ def test_a_vae_is_trained_alone_in_grey_and_then_found_by_its_transformer(
     dalle = own("dalle", pictures) | {"text_vocab_size": 300, "train_steps": 4, "wandb": 1}
     file = write(tmp_path, own("vae", pictures / "1*.png"), dalle)
     options = ["--set", "vae.min_code_usage=0", "--json"]
-    alone = json.loads(tessera("run", tmp_path / "my_vae.json", *options).stdout)
+    alone = json.loads(tessera_here("run", tmp_path / "my_vae.json", *options).stdout)
     assert (ran(alone), alone["model"]) == (["shard", "train_vae"], None)
     done = tessera("run", file, *options)
     both = json.loads(done.stdout)

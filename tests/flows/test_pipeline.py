@@ -27,7 +27,13 @@ from tasks.stored_models import find_model
 from tasks.train_dalle import dalle_job
 from tasks.training.datasets import Tokens
 from tests.flows.support import STAGES, command, ran, survivors, weights
-from tests.support import TESSERA, environment, tessera, tessera_json
+from tests.support import (
+    TESSERA,
+    environment,
+    tessera,
+    tessera_here,
+    tessera_json_here,
+)
 
 
 @pytest.fixture(scope="module")
@@ -134,12 +140,13 @@ def test_prefect_has_the_tasks_the_report_and_the_pictures(first, services):
 
 
 def test_a_transformer_setting_reuses_the_shards_the_vae_and_the_tokens(first, services):
-    result = tessera_json(*command(first.data, "dalle.train.steps=2", until="train_dalle"))
+    result = tessera_json_here(*command(first.data, "dalle.train.steps=2", until="train_dalle"))
     assert (ran(result), result["model"]) == (["train_dalle"], None)
 
 
 def test_mirroring_adds_the_codes_of_mirrored_pictures_and_trains_on_them(first, services):
-    stages = tessera_json(*command(first.data, "dalle.mirror=true", until="train_dalle"))["stages"]
+    arguments = command(first.data, "dalle.mirror=true", until="train_dalle")
+    stages = tessera_json_here(*arguments)["stages"]
     assert stages["encode"]["metrics"]["encoded"] == stages["shard"]["metrics"]["num_train"]
     assert weights({"stages": stages}, "train_dalle") != weights(first.result, "train_dalle")
     train = Tokens(Manifest.load(stages["encode"]["uri"]), "train", str(storage.home() / "storage"))
@@ -164,20 +171,20 @@ def test_several_shards_go_through_ray_and_get_the_same_codes(first, services, t
     on_ray = samples(json.loads(done.stdout), tmp_path)
     assert on_ray == samples(first.result, storage.home() / "storage")
     assert len(on_ray) > 40
-    assert "Ray" not in tessera(*arguments).stderr
+    assert "Ray" not in tessera_here(*arguments).stderr
 
 
 def test_an_edited_caption_is_noticed_and_keeps_the_vae(first, services, tmp_path):
     captions = shutil.copytree(first.data, tmp_path / "data") / "captions.jsonl"
     captions.write_text(captions.read_text().replace("a red circle", "a red square", 1))
-    result = tessera_json(*command(captions.parent, until="train_dalle"))
+    result = tessera_json_here(*command(captions.parent, until="train_dalle"))
     assert ran(result) == ["shard", "encode", "train_dalle"]
     assert result["stages"]["encode"]["metrics"]["encoded"] == 0
 
 
 def test_a_reused_vae_is_not_trained_and_keeps_its_tokens(first, services):
     overrides = ["vae.reuse=models:/spine/1", "vae.model.levels=[9]"]
-    stages = tessera_json(*command(first.data, *overrides, until="train_dalle"))["stages"]
+    stages = tessera_json_here(*command(first.data, *overrides, until="train_dalle"))["stages"]
     original = first.result["stages"]
     assert "steps" not in stages["train_vae"]["metrics"]
     assert stages["train_vae"]["metrics"]["psnr"] == original["train_vae"]["metrics"]["psnr"]
@@ -185,7 +192,7 @@ def test_a_reused_vae_is_not_trained_and_keeps_its_tokens(first, services):
 
 
 def test_too_few_codes_in_use_stop_the_flow(first, services):
-    error = tessera(*command(first.data, "vae.min_code_usage=0.9"), status=2).stderr
+    error = tessera_here(*command(first.data, "vae.min_code_usage=0.9"), status=2).stderr
     assert "codebook has collapsed" in error
     assert "encode" not in error
 
@@ -238,7 +245,7 @@ def few(pictures, services):
         "dalle.train.steps=2",
         "vae.min_code_usage=0",
     ]
-    return tessera_json(*command(pictures, *changes, name="few", until="evaluate"))["stages"]
+    return tessera_json_here(*command(pictures, *changes, name="few", until="evaluate"))["stages"]
 
 
 def test_a_dataset_smaller_than_a_batch_trains(few):

@@ -7,7 +7,7 @@ from flows.plan import Plan
 from infra.compute import ComputeConfig
 from infra.errors import UserError
 from infra.mesh import MeshConfig
-from tests.support import tessera, tessera_json
+from tests.support import tessera_here, tessera_json
 
 
 def plan(recipe, *overrides):
@@ -23,7 +23,7 @@ def test_the_command_shows_12b_on_its_slice_and_starts_nothing(tmp_path):
     assert not (tmp_path / "home").exists()
     assert (
         "It would fit with: --set"
-        in tessera("plan", "12b", "--set", "compute.tpu.type=v4-8").stdout
+        in tessera_here("plan", "12b", "--set", "compute.tpu.type=v4-8").stdout
     )
 
 

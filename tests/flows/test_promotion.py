@@ -18,7 +18,7 @@ from tasks.lineage import Generation, ancestry
 from tasks.promotion import Challenger, beats, failed_gates, judge, unseen_samples
 from tests.flows.support import SETTINGS, ran
 from tests.precompute.support import save_tiny_clip
-from tests.support import hub_model, tessera, tessera_json
+from tests.support import hub_model, tessera, tessera_here, tessera_json
 
 
 def aliases():
@@ -106,7 +106,7 @@ def test_a_model_with_another_vae_is_scored_and_compared_by_its_pictures(first, 
 
 
 def test_a_picture_leads_back_to_its_data(nights, tmp_path):
-    tessera("generate", "models:/nightly/2", "a red circle", "--out", tmp_path)
+    tessera_here("generate", "models:/nightly/2", "a red circle", "--out", tmp_path)
     row = json.loads((tmp_path / "manifest.jsonl").read_text())
     found = tessera_json("models", "lineage", tmp_path / row["file"])
     assert (found["picture"]["prompt"], found["model"]) == ("a red circle", "models:/nightly/2")
@@ -121,7 +121,7 @@ def test_a_picture_leads_back_to_its_data(nights, tmp_path):
     Image.new("RGB", (1, 1)).save(tmp_path / "other.png")
     assert (
         "does not say which"
-        in tessera("models", "lineage", tmp_path / "other.png", status=2).stderr
+        in tessera_here("models", "lineage", tmp_path / "other.png", status=2).stderr
     )
 
 
@@ -140,7 +140,7 @@ def test_a_person_can_promote_and_roll_back(nights):
     assert aliases() == {"champion": 3}
     assert tessera_json("models", "rollback", "nightly") == {"champion": "models:/nightly/2"}
     assert registry.roll_back("nightly").number == 1
-    assert "took no other" in tessera("models", "rollback", "nightly", status=2).stderr
+    assert "took no other" in tessera_here("models", "rollback", "nightly", status=2).stderr
     registry.promote(Version("nightly", 2))
     registry.set_alias(Version("nightly", 3), "challenger")
 

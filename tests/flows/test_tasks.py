@@ -13,7 +13,7 @@ from tasks import load_bundle
 from tasks.config import DalleSettings, VaeSettings
 from tasks.parents import inherit
 from tasks.stored_models import find_model
-from tests.support import tessera, tessera_json
+from tests.support import tessera, tessera_here, tessera_json, tessera_json_here
 
 MODEL = "models:/multi@champion"
 
@@ -87,7 +87,7 @@ def test_the_interactive_loop_survives_a_bad_line(bundle, pictures, tmp_path):
 
 
 def test_a_missing_task_is_refused(multi, pictures):
-    error = tessera("caption", "models:/multi/1", pictures / "0.png", status=2).stderr
+    error = tessera_here("caption", "models:/multi/1", pictures / "0.png", status=2).stderr
     assert "dalle.tasks.image_to_text=1" in error
 
 
@@ -97,7 +97,7 @@ def test_a_batch_on_ray_resumes_and_equals_the_bundle(bundle, tmp_path):
     arguments = ["batch", MODEL, tmp_path / "p.txt", tmp_path / "out", "-n", 2, "--part-size", 3]
     out = Path(tessera_json(*arguments)["uri"])
     next(out.glob("00001-*/manifest.jsonl")).unlink()  # As if it was killed in that part.
-    assert tessera_json(*arguments)["metrics"]["computed_parts"] == 1
+    assert tessera_json_here(*arguments)["metrics"]["computed_parts"] == 1
     found = np.stack([Image.open(out / row["file"]) for row in listed(out)])
     # A worker has one thread, and convolutions round differently with another number of them.
     assert np.abs(found.astype(int) - np.stack(bundle.generate(prompts, 2))).max() <= 1

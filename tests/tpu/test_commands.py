@@ -18,7 +18,7 @@ from infra.tpu.config import TpuConfig
 from infra.tpu.request import build_request
 from tests.devices.support import needs_xla
 from tests.flows.support import command
-from tests.support import TESSERA, tessera, tessera_json
+from tests.support import TESSERA, tessera, tessera_here, tessera_json, tessera_json_here
 from tests.tpu.cloud import Fate
 from tests.tpu.support import SLICE, TIMING, wait_for, weights
 
@@ -115,7 +115,7 @@ def test_cloud_nat_serves_in_place_of_external_addresses(cloud, bucket):
 
 
 def test_plan_gives_a_request_that_the_client_takes():
-    result = tessera_json("plan", "coco", "--set", "compute.tpu.service_account=a@b.c")
+    result = tessera_json_here("plan", "coco", "--set", "compute.tpu.service_account=a@b.c")
     request = tpu_v2.CreateQueuedResourceRequest.from_json(json.dumps(result["tpu_request"]))
     node = request.queued_resource.tpu.node_spec[0].node
     assert (node.accelerator_type, node.runtime_version) == ("v5litepod-16", "v2-alpha-tpuv5-lite")
@@ -162,6 +162,7 @@ def test_listing_and_reaping_touch_only_what_is_ours_and_stale(cloud, bucket, se
     assert stale == {"busy": None, "overdue": "past its deadline", "preempted": "preempted"}
     assert [each["name"] for each in reaper("my-project")["deleted"]] == ["overdue", "preempted"]
     theirs = foreign.body["name"].rpartition("/")[2]
-    assert "only those with its labels" in tessera("tpu", "reap", theirs, *project, status=2).stderr
+    refusal = tessera_here("tpu", "reap", theirs, *project, status=2).stderr
+    assert "only those with its labels" in refusal
     assert "Deleted tessera-busy" in tessera("tpu", "reap", listed["busy"]["id"], *project).stdout
     assert cloud.resources.pop(foreign.body["name"]) is foreign
