@@ -1,5 +1,6 @@
 """Every test runs in a private home, behind a guard that refuses all but loopback."""
 
+import contextlib
 import os
 import runpy
 import shutil
@@ -9,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from infra import services as servers
 from infra import telemetry
-from infra.services import prefect_api
 
 _GUARD = Path(__file__).parent / "guard"
 _SCRATCH = Path(tempfile.mkdtemp(prefix="tessera-tests-"))
 _CONNECTIONS = _SCRATCH / "connections.log"
+_PREFECT_ADDRESS = _SCRATCH / "prefect-address"
 # The graph passes and the partitioner are whole. Polishing the CPU's machine code, which no TPU
 # runs, would be four fifths of the time of the XLA tests.
 _QUICK_XLA = (
@@ -26,6 +28,7 @@ telemetry.switch_off()  # Some libraries read their switch when another conftest
 
 
 def pytest_configure(config):
+    config.add_cleanup(lambda: shutil.rmtree(_SCRATCH, ignore_errors=True))
     for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "TESSERA_ALLOW_PIPE"):
         os.environ.pop(name, None)
     os.environ.update(
@@ -59,8 +62,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not group(item).startswith(each) for each in slow])
 
 
-def pytest_unconfigure(config):
-    shutil.rmtree(_SCRATCH, ignore_errors=True)
+def pytest_configure_node(node):
+    node.workerinput["prefect_address"] = str(_PREFECT_ADDRESS)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_sessionstart(session):
+    """Workers share a Prefect server, which starts while they collect. Even idle, one is costly."""
+    yield
+    if session.config.pluginmanager.has_plugin("dsession"):
+        stack = contextlib.ExitStack()
+        session.config.add_cleanup(stack.close)
+        servers.configure()
+        _PREFECT_ADDRESS.write_text(stack.enter_context(servers.prefect_server()))
 
 
 @pytest.fixture(autouse=True)
@@ -81,10 +95,15 @@ def exact_floats():
 
 
 @pytest.fixture(scope="session")
-def services():
-    """One Prefect server for flows and commands, since starting one takes many seconds.
+def services(request):
+    """One Prefect server for flows and commands: that of all the workers, or else its own.
 
     `PREFECT_API_URL` names it from then on. MLflow is the SQLite store in `TESSERA_HOME`.
     """
-    with prefect_api():
+    if worker := getattr(request.config, "workerinput", None):
+        servers.configure()
+        api = servers.using_prefect(Path(worker["prefect_address"]).read_text())
+    else:
+        api = servers.prefect_api()
+    with api:
         yield

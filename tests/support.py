@@ -41,7 +41,7 @@ def tessera_json(*arguments, **options):
     return json.loads(tessera(*arguments, "--json", **options).stdout)
 
 
-def tessera_here(*arguments, status=0):
+def tessera_here(*arguments, env=None, status=0):
     """The command in this process, which spares seconds of imports.
 
     It is for further calls of a command that some test also runs with `tessera`, since only a new
@@ -51,6 +51,7 @@ def tessera_here(*arguments, status=0):
     try:
         with (
             mock.patch.object(sys, "argv", [TESSERA, *map(str, arguments)]),
+            mock.patch.dict(os.environ, environment(env or {})),
             contextlib.redirect_stdout(stdout),
             contextlib.redirect_stderr(stderr),
             pytest.raises(SystemExit) as ending,
@@ -62,8 +63,8 @@ def tessera_here(*arguments, status=0):
     return SimpleNamespace(stdout=stdout.getvalue(), stderr=stderr.getvalue())
 
 
-def tessera_json_here(*arguments):
-    return json.loads(tessera_here(*arguments, "--json").stdout)
+def tessera_json_here(*arguments, **options):
+    return json.loads(tessera_here(*arguments, "--json", **options).stdout)
 
 
 def hub_model(name, patterns=("*.json", "*.txt", "*.model", "model.safetensors")):

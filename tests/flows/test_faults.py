@@ -18,7 +18,7 @@ from mlflow import MlflowClient
 from infra import storage
 from tasks.housekeeping.inventory import take_inventory
 from tests.flows.support import STAGES, command, ran, serving
-from tests.support import TESSERA, environment, tessera
+from tests.support import TESSERA, environment, tessera, tessera_here
 
 _SHORT = ["vae.train.steps=30", "vae.min_code_usage=0", "evaluate.samples_per_prompt=1"]
 _SHORT += ["vae.train.checkpoint_every=20", "dalle.train.checkpoint_every=100"]
@@ -113,9 +113,10 @@ def test_on_s3_with_mlflow_down_at_the_start_and_at_the_end(
     check_record(mlflow, s3, "late")
 
     mlflow.is_down = True
-    assert "All that was trained is stored" in tessera(*arguments, env=mlflow.env, status=1).stderr
+    error = tessera_here(*arguments, env=mlflow.env, status=1).stderr
+    assert "All that was trained is stored" in error
     for asked in (["generate", "models:/late/1", "a cat"], ["gc", f"{s3}/runs"]):
-        assert "registry does not answer" in tessera(*asked, env=mlflow.env, status=1).stderr
+        assert "registry does not answer" in tessera_here(*asked, env=mlflow.env, status=1).stderr
 
 
 def test_on_gs_with_a_failing_bucket_and_mlflow_lost_in_the_middle(
@@ -135,7 +136,8 @@ def test_on_gs_with_a_failing_bucket_and_mlflow_lost_in_the_middle(
 
     # The first checkpoint's two files get through after retries, and the next is refused.
     monkeypatch.setattr(RequestHandler, "do_POST", failing)
-    assert f"Cannot write {gs}/runs/jobs/" in tessera(*arguments, env=mlflow.env, status=1).stderr
+    error = tessera_here(*arguments, env=mlflow.env, status=1).stderr
+    assert f"Cannot write {gs}/runs/jobs/" in error
     with started(arguments, mlflow.env, tmp_path / "log") as wait_for:
         wait_for("Resuming from the checkpoint at step 20")
         wait_for("encode ")

@@ -19,6 +19,7 @@ from flows.config import load_config
 from infra import registry, storage, tracking
 from infra.errors import UserError
 from infra.manifest import Manifest
+from infra.services import prefect_server
 from models.bundle import load_vae
 from tasks import load_bundle
 from tasks.bundles import locator
@@ -27,13 +28,7 @@ from tasks.stored_models import find_model
 from tasks.train_dalle import dalle_job
 from tasks.training.datasets import Tokens
 from tests.flows.support import STAGES, command, ran, survivors, weights
-from tests.support import (
-    TESSERA,
-    environment,
-    tessera,
-    tessera_here,
-    tessera_json_here,
-)
+from tests.support import TESSERA, environment, tessera, tessera_here, tessera_json_here
 
 
 @pytest.fixture(scope="module")
@@ -124,11 +119,11 @@ def test_the_same_command_again_does_nothing(first, services):
     assert len(client.search_runs([client.get_experiment_by_name("spine").experiment_id])) == 1
 
 
-def test_prefect_has_the_tasks_the_report_and_the_pictures(first, services):
-    from prefect.client.orchestration import get_client
+def test_prefect_has_the_tasks_the_report_and_the_pictures(first):
+    from prefect.client.orchestration import SyncPrefectClient
     from prefect.client.schemas.filters import FlowRunFilter
 
-    with get_client(sync_client=True) as client:
+    with prefect_server() as address, SyncPrefectClient(f"{address}/api") as client:
         runs = [run for run in client.read_flow_runs() if run.parameters.get("name") == "spine"]
         earliest = FlowRunFilter(id={"any_": [min(runs, key=lambda run: run.created).id]})
         artifacts = client.read_artifacts(flow_run_filter=earliest)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from tasks import load_bundle
 from tests.flows.support import serving
-from tests.support import tessera_json, unavailable
+from tests.support import tessera_json_here, unavailable
 
 BIN = Path(sys.executable).parent
 CONSTRAINTS = Path(__file__).parents[2] / "constraints.txt"
@@ -28,7 +28,7 @@ def tracking_server(multi, tmp_path_factory):
     arguments += ["--backend-store-uri", f"sqlite:///{folder}/db"]
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with serving(arguments, "/health", folder / "log", cwd=folder, env=env) as url:
-        tessera_json(*multi.arguments, env={"MLFLOW_TRACKING_URI": url})
+        tessera_json_here(*multi.arguments, env={"MLFLOW_TRACKING_URI": url})
         yield url
 
 

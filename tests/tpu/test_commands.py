@@ -63,7 +63,7 @@ def test_a_killed_flow_reattaches_and_one_xla_slice_serves_every_stage(
 
     here = [*changes, "compute.device=xla", f"storage={bucket}/here"]
     env = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": 4, "OMP_NUM_THREADS": 1}
-    unbroken = tessera_json(*command(pictures, *here, name="pod", until="train_vae"), env=env)
+    unbroken = tessera_json_here(*command(pictures, *here, name="pod", until="train_vae"), env=env)
     assert weights(result["stages"]["train_vae"]["uri"]) == weights(
         unbroken["stages"]["train_vae"]["uri"]
     )
