@@ -130,8 +130,11 @@ class XlaBackend(Backend):
         if not any(self._spec(tensor)):
             copy = self.fetch(tensor.detach())  # By every host, since it may take a collective.
             return [([0] * tensor.ndim, copy)] if self.hosts.index == 0 else []
-        return [
-            ([side.start for side in shard.indices], shard.unpadded_data)
+        return [  # `unpadded_data` indexes by a list, which torch has deprecated.
+            (
+                [side.start for side in shard.indices],
+                shard.data[tuple(slice(side.stop - side.start) for side in shard.indices)],
+            )
             for shard in spmd.XLAShardedTensor(tensor).local_shards
             if shard.replica_id == 0
         ]

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from infra.manifest import Manifest
 from tests.devices.support import LOOPBACK, needs_xla
 from tests.flows.support import STAGES, command, ran, survivors
-from tests.support import TESSERA, tessera, tessera_json
+from tests.support import TESSERA, tessera
 
 _PLAIN = """
 import sys
@@ -37,7 +37,9 @@ def test_a_run_on_xla_registers_a_model_that_draws_the_same_without_xla(
     changes += [f"storage={tmp_path}", "dalle.train.steps=10", "evaluate.samples_per_prompt=2"]
     changes += ["evaluate.prompts=[a red circle, a blue square]", f"tensorboard={tmp_path}/board"]
     env = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": 4}
-    result = tessera_json(*command(pictures, *changes, name="xla"), env=env)
+    done = tessera(*command(pictures, *changes, name="xla"), "--json", env=env)
+    assert "Warning" not in done.stderr
+    result = json.loads(done.stdout)
     assert (result["model"], ran(result)) == ("models:/xla/1", STAGES)
     assert result["stages"]["train_vae"]["metrics"]["psnr"] > 12
 
