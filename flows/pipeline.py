@@ -20,7 +20,7 @@ from tasks.data.shards import ShardSet
 from tasks.encode import encode
 from tasks.evaluate import evaluate
 from tasks.parents import inherit, pin
-from tasks.promotion import Challenger, judge
+from tasks.promotion import Challenger, judge, too_few_to_compare
 from tasks.register import bundle_for, is_decided, register
 from tasks.reporting import publish_markdown, say
 from tasks.shard import shard
@@ -87,6 +87,10 @@ def _stages(
     """Run each stage when it is asked for. Registration is noted in `result`."""
     shards = shard(run.data, run.root, _pipes_allowed.get())
     yield "shard", shards
+    if "register" in run.stages() and (
+        warning := too_few_to_compare(int(shards.metrics["num_eval"]), run.promote)
+    ):
+        say(warning, logging.WARNING)
     data = ShardSet.open(shards.uri)
     run = _with_parent(run, data)
     context = resources.enter_context(open_context(run, data, run.name))

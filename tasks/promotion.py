@@ -66,6 +66,17 @@ def judge(context: Context, challenger: Challenger, config: PromoteConfig) -> Ve
     return Verdict(*_against(champion, challenger, context, config), champion)
 
 
+def too_few_to_compare(num_held_out: int, config: PromoteConfig) -> str | None:
+    """A warning for before training. Later, a larger share would hold out what was trained on."""
+    if config.when != "better" or num_held_out >= config.min_samples:
+        return None
+    return (
+        f"With {num_held_out} pictures held out and promote.min_samples={config.min_samples}, no "
+        "version can be compared with a champion. To retrain and promote unattended, raise "
+        "data.eval_fraction before the first version is trained."
+    )
+
+
 def failed_gates(metrics: Mapping[str, float], config: PromoteConfig) -> list[str]:
     limits = {name: limit for name in _GATES if (limit := getattr(config, name)) is not None}
     if metrics["caption_gain"] == 0:  # The held-out pictures share a caption, so it tells nothing.
@@ -103,7 +114,7 @@ def _against(
     if len(samples) < config.min_samples:
         return False, (
             f"{unfair}: {len(samples)} held-out pictures are new to both, and promote.min_samples "
-            f"is {config.min_samples}. Raise data.eval_fraction, or add data."
+            f"is {config.min_samples}. Add data, or decide yourself with `tessera models promote`."
         )
     compare, measure = (_losses, "image loss") if same_vae else (_distances, "kernel distance")
     figures = compare(stored.copy_to(context.root), challenger, samples, context).metrics

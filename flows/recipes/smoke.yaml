@@ -2,6 +2,7 @@
 data:
   source: demo:shapes
   image_size: 32
+  eval_fraction: 0.05
   shard_size: 256 # More than one shard, so that Ray is tried too.
 vae:
   min_code_usage: 0.01 # So short a run has yet to spread over its codes.

@@ -115,6 +115,7 @@ def test_the_same_command_again_does_nothing(first, services):
     again = tessera(*command(first.data, "dalle.train.log_every=7"), "--json")
     result = json.loads(again.stdout)
     assert (ran(result), result["model"], result["promoted"]) == ([], "models:/spine/1", False)
+    assert again.stderr.index("raise data.eval_fraction") < again.stderr.index("train_vae")
     client = tracking.client()
     assert len(client.search_runs([client.get_experiment_by_name("spine").experiment_id])) == 1
 

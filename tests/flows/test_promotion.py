@@ -15,7 +15,14 @@ from infra.manifest import Manifest, store
 from infra.registry import Version
 from tasks.config import EvaluateConfig, PromoteConfig
 from tasks.lineage import Generation, ancestry
-from tasks.promotion import Challenger, beats, failed_gates, judge, unseen_samples
+from tasks.promotion import (
+    Challenger,
+    beats,
+    failed_gates,
+    judge,
+    too_few_to_compare,
+    unseen_samples,
+)
 from tests.flows.support import SETTINGS, ran
 from tests.precompute.support import save_tiny_clip
 from tests.support import hub_model, tessera, tessera_here, tessera_json
@@ -87,6 +94,12 @@ def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
     other = replace(moved, files=moved.files | {"vae.json": larger})
     assert "whose VAE is another" in reason(other)
     assert "another size" in reason(other, features="any")
+
+
+def test_too_small_a_split_is_warned_of_while_it_can_still_be_raised():
+    assert "With 19 pictures held out" in too_few_to_compare(19, PromoteConfig())
+    assert too_few_to_compare(20, PromoteConfig()) is None
+    assert too_few_to_compare(19, PromoteConfig(when="always")) is None
 
 
 def test_a_model_with_another_vae_is_scored_and_compared_by_its_pictures(first, services, tmp_path):
