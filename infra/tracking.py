@@ -120,7 +120,8 @@ class Run:
             return None
         parts, experiment = urlsplit(server), client().get_run(self.id).info.experiment_id
         public = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()  # No password.
-        return f"{public.rstrip('/')}/#/experiments/{experiment}/runs/{self.id}"
+        view = "workflowType=machine_learning"  # The default has no registry in its menu.
+        return f"{public.rstrip('/')}/#/experiments/{experiment}/runs/{self.id}?{view}"
 
     def add(self, prefix: str, name: str, amount: float) -> None:
         """Raise a total that runs on over the attempts."""
@@ -196,9 +197,7 @@ def _experiment_id(name: str, artifacts: str | None) -> str:
             artifacts = str(storage.home() / "artifacts")
         place = artifacts and storage.join(storage.absolute(artifacts), name)
         place = Path(place).as_uri() if place and storage.is_local(place) else place
-        # Or MLflow's pages open on tracing for language models, and not on runs and curves.
-        kind = {"mlflow.experimentKind": "custom_model_development"}
-        return client().create_experiment(name, place, kind)
+        return client().create_experiment(name, place)
     if experiment.lifecycle_stage == "deleted":  # Its name cannot be used by a new one.
         client().restore_experiment(experiment.experiment_id)
     return experiment.experiment_id

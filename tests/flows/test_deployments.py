@@ -145,6 +145,7 @@ def test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back(up, fi
     assert "**is now the champion**" in shown["report"]
     assert {"data-report", "samples"} <= shown.keys()
     assert f"({up.mlflow}/#/experiments/" in shown["mlflow"]
+    assert "?workflowType=machine_learning)" in shown["mlflow"]
 
     worse = ["dalle.train.steps=1", "promote.min_samples=5", "evaluate.samples_per_prompt=1"]
     run = start(up, "pipeline/default", **common, overrides=settings(first) + worse)
