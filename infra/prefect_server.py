@@ -9,7 +9,9 @@ import sys
 import uvicorn
 from prefect.server.api.server import create_app
 
+from infra.busy_requests import repeating
+
 if __name__ == "__main__":
     app = create_app(ephemeral="whole" not in sys.argv[2:], final=True)
-    config = uvicorn.Config(app, log_level="error")
+    config = uvicorn.Config(repeating(app), log_level="error")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
