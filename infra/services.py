@@ -109,6 +109,7 @@ def prefect_server(port: int | None = None) -> Iterator[str]:
             address = f"http://127.0.0.1:{listener.getsockname()[1]}"
             environment = os.environ | {
                 "PREFECT_HOME": str(folder),
+                "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",  # Its console is the log.
                 "PREFECT_SERVER_DATABASE_CONNECTION_URL": theirs
                 or f"sqlite+aiosqlite:///{database}",
                 "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(bool(port)),

@@ -1,10 +1,12 @@
 """A real Prefect server and worker, and an MLflow server, as `tessera up` starts them."""
 
+import contextlib
 import http.server
 import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import threading
 import time
@@ -16,7 +18,6 @@ import psutil
 import pytest
 import requests
 from playwright.sync_api import expect
-from requests.adapters import HTTPAdapter, Retry
 
 from infra import leases
 from tests.devices.support import free_port
@@ -62,12 +63,9 @@ def up(tmp_path_factory, databases):
 
 
 def api(up, path, body=None, method=None):
-    """503 means that SQLite is locked, and Prefect's own client tries again too."""
+    """Like Prefect's UI, this asks only once."""
     method, url = method or ("GET" if body is None else "POST"), f"{up.prefect}/api/{path}"
-    with requests.Session() as session:
-        again = Retry(5, allowed_methods=None, status_forcelist=[503], backoff_factor=0.2)
-        session.mount("http://", HTTPAdapter(max_retries=again))
-        response = session.request(method, url, json=body)
+    response = requests.request(method, url, json=body)
     assert response.ok, response.text
     return response.json() if response.content else None
 
@@ -188,6 +186,37 @@ def test_housekeeping_lists_and_removes_nothing_unless_told_to(up, tmp_path):
     assert left.exists()
 
 
+@contextlib.contextmanager
+def another_writer(up):
+    """Prefect's database is locked for the first two seconds of this block."""
+    file = up.home / "prefect" / "prefect.db"
+    with contextlib.closing(sqlite3.connect(file, 60, check_same_thread=False)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        (release := threading.Timer(2, database.rollback)).start()
+        try:
+            yield
+        finally:
+            release.join()
+
+
+def test_a_click_counts_once_though_the_database_is_locked(up):
+    deployment = api(up, "deployments/name/housekeeping/default")["id"]
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    named = {"flow_runs": {"name": {"any_": ["patient"]}}}
+    with another_writer(up):
+        api(up, f"deployments/{deployment}/create_flow_run", {"name": "patient", "state": later})
+    (run,) = api(up, "flow_runs/filter", named)
+    with another_writer(up):
+        api(up, f"flow_runs/{run['id']}", method="DELETE")
+    assert api(up, "flow_runs/filter", named) == []
+
+
+def test_the_servers_errors_reach_its_log(up):
+    orphan = {"flow_id": str(uuid.uuid4())}
+    assert requests.post(f"{up.prefect}/api/flow_runs/", json=orphan).status_code == 409
+    assert "FOREIGN KEY constraint failed" in (up.home / "prefect" / "up.log").read_text()
+
+
 def test_the_form_starts_a_run_that_completes(up, first):
     deployment = api(up, "deployments/name/pipeline/default")["id"]
     with chromium() as page:
@@ -198,9 +227,10 @@ def test_the_form_starts_a_run_that_completes(up, first):
             if place > 2:
                 form.get_by_role("button", name="Add item").click()
             form.get_by_role("textbox").nth(place).fill(text)
-        page.get_by_role("button", name="Submit").click()
-        named = {"flow_runs": {"name": {"any_": ["by-hand"]}}}
-        (run,) = until(lambda: api(up, "flow_runs/filter", named))
+        with page.expect_response("**/create_flow_run", timeout=120_000) as submitted:
+            page.get_by_role("button", name="Submit").click()
+        assert submitted.value.status == 201
+        (run,) = api(up, "flow_runs/filter", {"flow_runs": {"name": {"any_": ["by-hand"]}}})
         assert end_of(up, run["id"])["type"] == "COMPLETED"
         page.goto(f"{up.prefect}/v2/runs/flow-run/{run['id']}")
         expect(page.get_by_text("Completed").first).to_be_visible()
