@@ -10,12 +10,14 @@ import subprocess
 import sys
 
 BENCHMARKS = {
+    "train-small": "small_step:measure",
     "train-example": "training:example",
     "train-dense": "training:dense",
     "sample": "sampling:measure",
     "sample-janus": "published.speed:sampling",
     "lora-1b": "published.speed:billion",
     "shard": "shard:measure",
+    "codecs": "codecs:measure",
     "loader": "loader:measure",
     "encode": "encode:measure",
     "latents": "latents:measure",

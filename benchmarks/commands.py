@@ -1,4 +1,4 @@
-"""The seconds that a fully cached run takes, and `generate` on a model of the demo's size."""
+"""The seconds that `run smoke` takes, a fully cached run, and `generate` at the demo's size."""
 
 import os
 import statistics
@@ -25,7 +25,11 @@ def measure() -> dict[str, Any]:
         run = ["run", "demo", *(part for each in _SHORT for part in ("--set", each))]
         seconds(*run)
         commands = {"cached_run": run, "generate": ["generate", "models:/demo/1", "a red circle"]}
-        return {
+        # The first run has made the databases. New storage each time leaves nothing cached.
+        smoke = (
+            seconds("run", "smoke", "--name", f"s{n}", "--set", f"storage={n}s") for n in (1, 2)
+        )
+        return {"smoke_seconds": round(min(smoke), 1)} | {
             f"{name}_seconds": round(statistics.median(seconds(*each) for _ in range(3)), 1)
             for name, each in commands.items()
         }

@@ -1,10 +1,12 @@
-"""The whole encode stage, Ray's start included, against the VAE alone on images in memory."""
+"""The whole encode stage, its start included, against the VAE alone on images in memory."""
 
+import contextlib
 import dataclasses
 import functools
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -12,15 +14,17 @@ from benchmarks import shapes
 from benchmarks.photos import photographs, write_folder
 from benchmarks.turns import report, timed
 from infra import storage
+from infra.devices.compute import ComputeConfig
+from infra.runtime.mapping import map_here
 from infra.storage.manifest import Manifest, store
 from models.config import VaeConfig
 from models.image_tokenizers.vae.model import Vae
 from tasks.data.config import DataConfig
-from tasks.data.reading import map_here
 from tasks.data.sharding import shard_dataset
 from tasks.data.shards import ShardSet
-from tasks.stages.encode.encoding import Encoding
-from tasks.stages.encode.on_ray import encode_on_ray
+from tasks.jobs.launch import Context
+from tasks.jobs.targets import Client, create_target
+from tasks.stages.encode.task import encode
 from tasks.training.checkpoints import snapshot, store_tensors
 from tasks.training.state import initialise
 
@@ -36,11 +40,11 @@ def measure() -> dict[str, Any]:
         """At its best batch size."""
         pixels = torch.randint(256, (256, _SIZE, _SIZE, 3), dtype=torch.uint8)
 
-        def encode(size: int) -> None:
+        def run(size: int) -> None:
             for batch in pixels.split(size):
                 model.encode(batch)
 
-        return len(pixels) / min(timed(functools.partial(encode, size)) for size in (8, 16, 64))
+        return len(pixels) / min(timed(functools.partial(run, size)) for size in (8, 16, 64))
 
     before = bare()
     count = round(_SECONDS * before)
@@ -54,6 +58,10 @@ def measure() -> dict[str, Any]:
         files = store_tensors(uri, "vae", weights, backend.hosts)
         files["vae.json"] = store(uri, "vae.json", description)
         vae = Manifest(uri, "vae", "random", files=files).commit()
-        seconds = timed(lambda: encode_on_ray(Encoding(shards, vae, f"{root}/out")))
+        outbox: Any = mock.Mock()  # For MLflow, which this stage tells nothing.
+        target = create_target(ComputeConfig(), Client("encode", f"{root}/out", outbox))
+        with contextlib.closing(target):
+            context = Context("encode", f"{root}/out", 0, target, outbox)
+            seconds = timed(lambda: encode.fn(context, shards.manifest.uri, vae.uri))
     found = {"ours": count / seconds, "the forward pass": (before + bare()) / 2}
     return report(found, "the forward pass", "images a second") | {"images": count}

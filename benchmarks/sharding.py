@@ -3,11 +3,13 @@
     python -m benchmarks.sharding [COUNT]...
 
 Each dataset is a JSONL manifest and a file for each image. The images are 8 pixels wide, so
-what is measured is the cost of a sample and not that of decoding it.
+what is measured is the cost of a sample and not that of decoding it. Each is sharded, and then
+again with 1,000 more images.
 """
 
 import functools
 import http.server
+import itertools
 import json
 import subprocess
 import sys
@@ -16,24 +18,21 @@ import threading
 import time
 from pathlib import Path
 
+from infra.runtime.mapping import map_here
+from infra.storage.manifest import MANIFEST
+from tasks.data.codecs import netpbm_header
 from tasks.data.config import DataConfig
-from tasks.data.reading import map_here
 from tasks.data.sharding import shard_dataset
-from tasks.data.shards import netpbm_header
 
 _LATENCY_SECONDS = 0.05
 _NUM_URLS = 2000
-_SHARD = (
-    "import sys; from tasks.data.config import DataConfig;"
-    "from tasks.data.sharding import shard_dataset;"
-    "shard_dataset(DataConfig(sys.argv[1], image_size=8), sys.argv[2])"
-)
+_ADDED = 1000
 
 
-def write_dataset(folder: Path, count: int, prefix: str = "") -> None:
-    folder.mkdir()
-    with (folder / "captions.jsonl").open("w") as manifest:
-        for number in range(count):
+def write_dataset(folder: Path, numbers: range, prefix: str = "") -> None:
+    folder.mkdir(exist_ok=True)
+    with (folder / "captions.jsonl").open("a") as manifest:
+        for number in numbers:
             name = f"{number // 1000}/{number}.ppm"
             if number % 1000 == 0:
                 (folder / name).parent.mkdir()
@@ -42,14 +41,36 @@ def write_dataset(folder: Path, count: int, prefix: str = "") -> None:
             print(json.dumps(row), file=manifest)
 
 
-def from_disk(count: int) -> dict[str, float]:
+def shard_once(source: str, root: str) -> None:
+    """Prints how the time divides, and the size of the output's manifest."""
+    started, reached = time.monotonic(), dict[str, float]()
+
+    def progress(done: int, total: int | None, note: str = "") -> None:
+        reached.setdefault(note, time.monotonic())
+
+    output, _ = shard_dataset(DataConfig(source, image_size=8), root, progress=progress)
+    moments = [
+        started,
+        reached["reading captions"],
+        reached["finding what is new"],
+        time.monotonic(),
+    ]
+    spans = (round(end - start, 1) for start, end in itertools.pairwise(moments))
+    result = dict(zip(["listing_files", "listing_rows", "the_rest"], spans, strict=True))
+    print(json.dumps(result | {"manifest_bytes": Path(output.uri, MANIFEST).stat().st_size}))
+
+
+def from_disk(count: int) -> dict[str, dict[str, float]]:
+    code = "import sys, benchmarks.sharding as own; own.shard_once(*sys.argv[1:])"
+    measured = [sys.executable, "-m", "benchmarks.resources", sys.executable, "-c", code]
+    found = {}
     with tempfile.TemporaryDirectory() as scratch:
-        write_dataset(data := Path(scratch, "data"), count)
-        measured = [sys.executable, "-m", "benchmarks.resources", sys.executable, "-c", _SHARD]
-        result = subprocess.run(
-            [*measured, data, f"{scratch}/out"], capture_output=True, check=True
-        )
-        return json.loads(result.stderr.splitlines()[-1])
+        for name, numbers in {"first": range(count), "added": range(count, count + _ADDED)}.items():
+            write_dataset(data := Path(scratch, "data"), numbers)
+            line = [*measured, str(data), f"{scratch}/out"]
+            done = subprocess.run(line, capture_output=True, check=True)
+            found[name] = json.loads(done.stdout) | json.loads(done.stderr.splitlines()[-1])
+    return found
 
 
 class _SlowHandler(http.server.SimpleHTTPRequestHandler):
@@ -69,7 +90,7 @@ def from_urls() -> dict[str, float]:
         with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
             server.socket.listen(128)
             threading.Thread(target=server.serve_forever, daemon=True).start()
-            write_dataset(data, _NUM_URLS, f"http://127.0.0.1:{server.server_port}/")
+            write_dataset(data, range(_NUM_URLS), f"http://127.0.0.1:{server.server_port}/")
             config, started = (
                 DataConfig(str(data / "captions.jsonl"), image_size=8),
                 time.monotonic(),
@@ -81,6 +102,6 @@ def from_urls() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    counts = [int(each) for each in sys.argv[1:]] or [60_000, 600_000]
+    counts = [int(each) for each in sys.argv[1:]] or [100_000, 1_000_000]
     results = {"urls": from_urls()} | {str(count): from_disk(count) for count in counts}
     print(json.dumps(results, indent=1))

@@ -9,7 +9,7 @@ import importlib.util
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -97,12 +97,16 @@ def needs_srgb_conversion(image: Image.Image) -> bool:
     return _srgb_transform(image) is not None
 
 
-def decode_image(image: Image.Image, policy: ImagePolicy, *, to_srgb: bool = True) -> Image.Image:
-    """An opened image, upright and opaque, in 8-bit sRGB or grey, with its aspect ratio kept."""
+def decode_image(
+    image: Image.Image, policy: ImagePolicy, *, to_srgb: bool = True, oversampling: int = 2
+) -> Image.Image:
+    """An opened image, upright and opaque, in 8-bit sRGB or grey, with its aspect ratio kept.
+
+    A JPEG is decoded at the smallest scale that leaves `oversampling` times the policy's size.
+    """
     transform = _srgb_transform(image) if to_srgb else None
     with _image_errors():
-        # JPEG can skip most of the work of a large reduction. Twice the size keeps the detail.
-        image.draft(None, (2 * policy.size, 2 * policy.size))
+        image.draft(None, (oversampling * policy.size, oversampling * policy.size))
         image.load()
         with contextlib.suppress(Exception):  # Broken EXIF is common and spoils no pixel.
             ImageOps.exif_transpose(image, in_place=True)
@@ -116,17 +120,25 @@ def decode_image(image: Image.Image, policy: ImagePolicy, *, to_srgb: bool = Tru
         return image if image.mode == mode else image.convert("RGB").convert(mode)
 
 
-def fit_image(image: Image.Image, policy: ImagePolicy) -> np.ndarray:
+def bicubic(image: Image.Image, width: int, height: int) -> Image.Image:
+    return image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0)
+
+
+def fit_image(
+    image: Image.Image,
+    policy: ImagePolicy,
+    resize: Callable[[Image.Image, int, int], Image.Image] = bicubic,
+) -> np.ndarray:
     """Crop the middle of a decoded image, or pad it: uint8 [size, size, channels]."""
     size = policy.size
     if policy.fit == "crop":
         side = min(image.size)
         left, top = (image.width - side) // 2, (image.height - side) // 2
-        square = _resize(image.crop((left, top, left + side, top + side)), size, size)
+        square = resize(image.crop((left, top, left + side, top + side)), size, size)
     else:
         width, height = (max(1, round(each * size / max(image.size))) for each in image.size)
         square = Image.new("RGB", (size, size), policy.background).convert(image.mode)
-        square.paste(_resize(image, width, height), ((size - width) // 2, (size - height) // 2))
+        square.paste(resize(image, width, height), ((size - width) // 2, (size - height) // 2))
     return np.array(square).reshape(policy.shape)
 
 
@@ -177,10 +189,6 @@ def _apply(transform: ImageCms.ImageCmsTransform, image: Image.Image) -> Image.I
     if rgba:
         converted.putalpha(rgba.getchannel("A"))
     return converted
-
-
-def _resize(image: Image.Image, width: int, height: int) -> Image.Image:
-    return image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0)
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -4,13 +4,12 @@ Everything else is real: the stages, their keys, the stored job descriptions, tr
 on its SQLite store. Use it through the `in_process` fixture.
 """
 
-import sys
 import threading
 
 import pytest
 from prefect import Flow, Task
 
-from infra.runtime import ray_runtime
+from infra.runtime import mapping, ray_runtime
 from tasks.jobs import exit_status
 from tasks.jobs.runner import attempt
 from tasks.jobs.targets.local import LocalTarget
@@ -23,7 +22,7 @@ class JobStarted(BaseException):
 
 class InProcess:
     def __init__(self, patch):
-        import flows.pipeline  # Every module that has imported `map_shards` must be loaded.
+        import flows.pipeline
 
         self._pipeline = flows.pipeline.pipeline
         self.jobs = []
@@ -33,10 +32,9 @@ class InProcess:
             patch.setattr(wrapper, "__call__", lambda own, *a, **k: own.fn(*a, **k))
         for target in (LocalTarget, RayTarget):
             patch.setattr(target, "run", lambda _, job, poll: self._run_job(job, poll))
-        on_ray = ray_runtime.map_shards
-        for name, module in list(sys.modules.items()):
-            if name.startswith("tasks.") and vars(module).get("map_shards") is on_ray:
-                patch.setattr(module, "map_shards", _map_shards)
+        patch.setattr(mapping, "map_on_this_machine", _map_shards)
+        patch.setattr(ray_runtime, "map_on_ray", _map_shards)
+        patch.setattr("tasks.stages.encode.on_ray.map_on_ray", _map_shards)
 
     def run(self, config, data="", name="", overrides=(), until="register"):
         """The result of the `pipeline` flow."""

@@ -55,11 +55,14 @@ def check(
     from infra.images import encode_png
     from infra.progress import console, progress_bar
     from infra.storage.manifest import digest
+    from tasks.data.identity import ids_under
     from tasks.data.inspection import inspect
     from tasks.data.report import one_line, plain_report
 
     settings = _settings(overrides, source, eval_source=eval_source, image_size=image_size)
     config = settings.curate.reading(settings.data)
+    ids = ids_under(storage.root_or_default(settings.storage), config, claim=False)
+    config = dataclasses.replace(config, image_ids=ids)  # So that its split is that of a run.
     name = digest(" ".join(map(storage.absolute, source)))[:8]
     sheet = sheet or storage.home() / "checks" / f"{name}.png"
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,8 @@
 # Twelve billion parameters at 256 px, on a v5p-64. It needs the data, a bucket and a project.
 data:
+  codec: jpeg
   image_size: 256
+  shard_size: 8192 # Fewer files to list, for hundreds of millions of images.
 vae:
   model: # 32 x 32 tokens of 8,192 codes
     stages: [[2, 128], [3, 256], [4, 512]]

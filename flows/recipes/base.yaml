@@ -2,6 +2,7 @@
 # To skip training the VAE, reuse a published one with as many tokens:
 #   --set vae.reuse=hf:amused/amused-256#vqvae
 data:
+  codec: jpeg
   image_size: 256
 vae:
   model: # 16 x 16 tokens of 4,096 codes

@@ -3,7 +3,7 @@ data:
   source: demo:shapes
   image_size: 32
   eval_fraction: 0.05
-  shard_size: 256 # More than one shard, so that Ray is tried too.
+  shard_size: 256 # More than one shard, so that workers are tried too.
 vae:
   min_code_usage: 0.01 # So short a run has yet to spread over its codes.
   model: {stages: [[1, 16], [2, 32]], stack_factor: 2, levels: [5, 5, 5]}

@@ -36,20 +36,14 @@ _OBJECT_STORE_BYTES = 512 * 2**20
 _TOKEN = secrets.token_hex(32)
 
 
-def map_shards(
+def map_on_ray(
     make_worker: Callable[[], Callable[[Item], Result]],
     items: Iterable[Item],
     *,
     use_gpu: bool = False,
     max_workers: int | None = None,
 ) -> Iterator[Result]:
-    """Yield `worker(item)` for each item, in order, computed on Ray actors.
-
-    Each actor calls `make_worker` once, so that is the place to load a model. There is an actor
-    for each core, or with `use_gpu` for each GPU if there are any. `items` is read only a little
-    ahead, and if it is empty Ray is not started. A call whose actor dies is made again, so a
-    worker must be safe to repeat. Run the iterator to its end or close it: that stops Ray.
-    """
+    """As `mapping.map_shards`, on Ray actors. If there are no items, Ray is not started."""
     items = iter(items)
     first = list(itertools.islice(items, 1))
     if not first:

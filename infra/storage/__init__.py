@@ -95,7 +95,9 @@ def list_names(url: str) -> list[str]:
 
 def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
     fs, path = filesystem(url)
-    return fs.cat_file(path, start=start, end=end)
+    # s3fs would first ask for the size, to decide whether to fetch the file in pieces.
+    options = {"max_concurrency": 1} if "s3" in fs.protocol else {}
+    return fs.cat_file(path, start=start, end=end, **options)
 
 
 def read_if_there(url: str) -> bytes | None:

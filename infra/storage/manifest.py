@@ -18,7 +18,7 @@ from typing import Any
 from infra import storage
 from infra.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _CHECKSUM = "manifest_checksum"  # Among the details, where a reader that lacks it passes over it.
 _TABLES = ("inputs", "settings", "files", "metrics", "details")
@@ -109,10 +109,12 @@ class Manifest:
     files: dict[str, File] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    format: int = 1
+    """The oldest whose readers understand the output, so that they open all that they can."""
 
     def commit(self) -> "Manifest":
         """Publish the output. Every file must be stored already."""
-        content: dict[str, Any] = dataclasses.asdict(self) | {"format": FORMAT}
+        content: dict[str, Any] = dataclasses.asdict(self)
         del content["uri"]
         for entry in content["files"].values():
             entry["path"] = storage.relative(entry.pop("url"), self.uri)
@@ -150,7 +152,7 @@ class Manifest:
             name: File(storage.join(uri, entry["path"]), entry["size"], entry["sha256"])
             for name, entry in content["files"].items()
         }
-        return cls(uri, content["kind"], content["key"], **tables)
+        return cls(uri, content["kind"], content["key"], **tables, format=content["format"])
 
     @classmethod
     def load(cls, uri: str, *kinds: str) -> "Manifest":

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..config import TransformerConfig
 from ..interfaces import Kernel
 from . import Linear
+from .eager_cpu import causal_attention
 from .lowering import layer_norm
 
 # Normalised queries and keys have length sqrt(head_dim), so scores lie within plus or minus this:
@@ -127,8 +128,8 @@ class Attention(nn.Module):
         if cache is not None:
             key, value = cache.extend(self.layer, key, value)
         dropout, scale = self.dropout if self.training else 0.0, _MAX_SCORE / self.head_dim
-        if self.kernel and cache is None and not dropout:
-            mixed = self.kernel(query, key, value, scale)
+        if cache is None and not dropout:
+            mixed = (self.kernel or causal_attention)(query, key, value, scale)
         else:
             mask = None if cache is None else cache.mask
             mixed = F.scaled_dot_product_attention(

@@ -35,6 +35,7 @@ KINDS = {
     "scores": Kind("scores", is_disposable=True, measures="drawn", job="evaluate.scores_job"),
     "samples": Kind("samples", is_disposable=True, measures="model", job="evaluate.samples_job"),
     "evaluation": Kind("evaluation", is_disposable=True, measures="dalle", job="evaluate.job"),
+    "exposure": Kind("exposure", is_disposable=True, measures="dalle"),
     "bundle": Kind("bundles"),
     "dalle": Kind("dalle", optional_files=("curves.json",), job="train_dalle.job"),
     "tokenizer": Kind("tokenizers"),

@@ -8,6 +8,7 @@ from infra.images import MAX_PIXELS, ImagePolicy
 
 _MAX_SHARD_SAMPLES = 2048
 _MAX_SHARD_BYTES = 192 * 2**20
+_COMPRESSION = {"raw": 1, "lossless": 2, "jpeg": 6}  # Of photographs, roughly.
 _MAX_WEIGHT_RATIO = 100
 _OVERRIDABLE = (
     *("format", "image_column", "caption_column", "caption_template", "group_column"),
@@ -123,8 +124,15 @@ class DataConfig:
     max_record_bytes: int = field(default=64 * 2**20, metadata={"ge": 1})
     """A larger image file, line or record is rejected without being parsed."""
 
+    codec: Literal["raw", "lossless", "jpeg"] = "raw"
+    """[How shards hold their images](data.md#storage). `jpeg` takes about a seventh of the room."""
+
+    image_ids: Literal["auto", "original", "resized"] = "auto"
+    """What an image's id, and so [the held-out split](data.md#the-held-out-split), is a hash of.
+    `auto` is `original`, except in storage that already has ids of resized pixels."""
+
     shard_size: int | None = field(default=None, metadata={"ge": 1})
-    """Images in a shard. By default 2048, or fewer to stay within 192 MiB of pixels."""
+    """Images in a shard. By default 2048, or fewer to stay within about 192 MiB."""
 
     version: str | int | None = None
     """Change this when data behind a `pipe:` or image URLs change: they have no listing."""
@@ -172,5 +180,13 @@ class DataConfig:
 
     @property
     def images_per_shard(self) -> int:
-        fitting = _MAX_SHARD_BYTES // (self.image_size**2 * self.channels)
+        fitting = (
+            _COMPRESSION[self.codec] * _MAX_SHARD_BYTES // (self.image_size**2 * self.channels)
+        )
         return self.shard_size or max(1, min(_MAX_SHARD_SAMPLES, fitting))
+
+    @property
+    def newer_settings(self) -> dict[str, str]:
+        """Those that shards of format 1 cannot have. Without any, keys are as they were in it."""
+        codec = {"codec": self.codec} if self.codec != "raw" else {}
+        return codec | ({"image_ids": self.image_ids} if self.image_ids == "original" else {})

@@ -2,28 +2,25 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import heapq
-import io
 import json
-import tarfile
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
-from PIL import Image
 
 from infra import images, storage
 from infra.storage import fetch
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, store
+from tasks.data import codecs
 from tasks.data.config import DataConfig
 from tasks.data.fingerprints import fingerprint
+from tasks.data.identity import HASH_DIGITS, short_hash
 from tasks.data.parts import (
     FINGERPRINTS,
     FINGERPRINTS_SCHEMA,
@@ -32,20 +29,15 @@ from tasks.data.parts import (
     Tar,
     describe_tars,
 )
+from tasks.data.pictures import Payload, Picture, read_picture
 from tasks.data.rows import RANKS, split_score, stored_captions
 from tasks.data.scratch import ParquetRows, printable, rank, scratch_database
-from tasks.data.shards import TAR_BLOCK, netpbm_header
 from tasks.data.sources import base
 from tasks.data.sources.base import Container, Record, Reject
-
-# What goes into the tars: pixels to train on, a few of them to look at, files to export, or views.
-# A view is the whole image as a JPEG, reduced to the policy's size if it is larger.
-Payload = Literal["pixels", "preview", "png", "original", "view"]
+from tasks.data.tars import TarWriter
 
 NUM_PREVIEWS = 48
-HASH_DIGITS = 24
 _PORTABLE_FORMATS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
-_VIEW_QUALITY = 90
 _REMEMBERED_CONTENTS = 100_000
 _BYTES_PER_RECORD_LOOKED_AT = 10_000
 
@@ -113,7 +105,7 @@ class Decoder:
             if isinstance(result, bytes):
                 content = part.add_image(result, group)
             else:
-                content = part.add_reject(_hash(f"{url}\0{stamp}".encode()), *result)
+                content = part.add_reject(short_hash(f"{url}\0{stamp}".encode()), *result)
             part.tables["seen"].add(url, stamp, content)
 
     def _read_container(self, unit: Unit, container: Container, part: "_PartWriter") -> None:
@@ -190,41 +182,17 @@ def _drawn(items: Iterator[Record | Reject], draw: Draw) -> Iterator[Record | Re
             yield Reject(where, *rest) if image is None else Record(where, image, *rest)
 
 
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:HASH_DIGITS]
-
-
 def _has_colour_profile(data: bytes, max_pixels: int) -> bool:
     with contextlib.suppress(images.ImageError):
         return images.needs_srgb_conversion(images.open_image(data, max_pixels))
     return False
 
 
-class _TarWriter:
-    """Members have no time and no owner, so the same images always make the same bytes."""
-
-    def __init__(self, name: str, path: Path) -> None:
-        self.name, self.path, self.num_records = name, path, 0
-        self.stream = path.open("wb")
-        self.places: dict[str, tuple[str, int, int, int]] = {}
-
-    def add(self, name: str, data: bytes) -> tuple[str, int, int, int]:
-        """The tar's name, and the member's number, offset and size."""
-        if name not in self.places:  # A repeated name would spoil a WebDataset.
-            member = tarfile.TarInfo(name)
-            member.size = len(data)
-            self.stream.write(member.tobuf(tarfile.USTAR_FORMAT))
-            self.places[name] = self.name, self.num_records, self.stream.tell(), len(data)
-            self.stream.write(data + bytes(-len(data) % TAR_BLOCK))
-            self.num_records += 1
-        return self.places[name]
-
-    def finish(self, folder: str) -> Tar:
-        self.stream.write(bytes(2 * TAR_BLOCK))
-        self.stream.close()
-        file = store(folder, "pictures.tar", self.path)
-        self.path.unlink()
-        return Tar(self.name, file, self.num_records)
+def _is_ready(data: bytes, picture: Picture) -> bool:
+    """Whether a file is a JPEG of just these pixels, which compressing again could only harm."""
+    if picture.format != "JPEG" or picture.size != picture.pixels.shape[:2]:
+        return False
+    return np.array_equal(codecs.decode(data, picture.pixels.shape), picture.pixels)
 
 
 class _PartWriter:
@@ -239,7 +207,7 @@ class _PartWriter:
         }
         if job.payload == "preview":
             self.tables[FINGERPRINTS] = ParquetRows(temp / "prints.parquet", FINGERPRINTS_SCHEMA)
-        self._open: dict[bool, _TarWriter] = {}
+        self._open: dict[bool, TarWriter] = {}
         self._tars: list[Tar] = []
         self._recent: set[str] = set()
         self._previews: list[int] = []
@@ -253,36 +221,24 @@ class _PartWriter:
         """Decode and store an image file, unless that was done before, and return its hash."""
         # The first release knew a file by its bytes alone, and left its colours unconverted.
         converts = _has_colour_profile(data, self._config.max_pixels)
-        content = _hash(data + b"sRGB" if converts else data)
+        content = short_hash(data + b"sRGB" if converts else data)
         if self._is_known(content):
             return content
         if len(data) > self._config.max_record_bytes:
             return self.add_reject(content, base.TOO_LARGE, f"the image has {len(data):,} bytes")
         self._num_decoded += 1
         try:
-            image = images.open_image(data, self._config.max_pixels)
-            size, suffix = image.size, _PORTABLE_FORMATS.get(image.format or "")
-            decoded, pixels, raw = self._pixels(image, to_srgb=True)
-            stored = _hash(raw)
-            # The id decides the split, so converting an image's colours must not change it.
-            image_id = _hash(self._pixels(image, to_srgb=False)[2]) if converts else stored
+            picture = read_picture(data, self._config, self._job.payload)
+            name, payload = self._member(picture, data, content)
         except images.ImageError as error:
             return self.add_reject(content, error.reason, error.detail)
-        name, payload = f"{stored}.{'ppm' if self._policy.channels == 3 else 'pgm'}", raw
-        if self._job.payload == "png":
-            name, payload = f"{stored}.png", images.encode_png(pixels)
-        elif self._job.payload == "original":
-            name, payload = f"{content}.{suffix or 'png'}", data if suffix else self._as_png(data)
-        elif self._job.payload == "view":
-            decoded.save(file := io.BytesIO(), "JPEG", quality=_VIEW_QUALITY, subsampling=0)
-            name, payload = f"{stored}.jpg", file.getvalue()
-        elif self._job.payload == "preview":
-            self.tables[FINGERPRINTS].add(image_id, fingerprint(decoded))
+        if self._job.payload == "preview":
+            self.tables[FINGERPRINTS].add(picture.id, fingerprint(picture.whole))
         place: tuple[object, ...] = (None,) * 4
-        if self._job.payload != "preview" or self._wins_a_preview(image_id):
-            place = self._tar(self._is_held_out(image_id, group)).add(name, payload)
-        srgb = stored if stored != image_id else None
-        self.tables["contents"].add(content, image_id, *size, *place, None, None, srgb)
+        if self._job.payload != "preview" or self._wins_a_preview(picture.id):
+            place = self._tar(self._is_held_out(picture.id, group)).add(name, payload)
+        row = picture.id, *picture.size, *place, None, None, picture.srgb
+        self.tables["contents"].add(content, *row)
         return content
 
     def commit(self) -> int:
@@ -297,19 +253,19 @@ class _PartWriter:
         ).commit()
         return self._num_decoded
 
-    def _pixels(
-        self, image: Image.Image, *, to_srgb: bool
-    ) -> tuple[Image.Image, np.ndarray, bytes]:
-        """The image before it is made square, the pixels to store, and those as a file."""
-        decoded = images.decode_image(image, self._policy, to_srgb=to_srgb)
-        if self._job.payload == "view":
-            decoded = decoded.copy()
-            decoded.thumbnail((self._policy.size, self._policy.size))
-            decoded.info.clear()  # Or a comment in the file would reach the view.
-            pixels = np.asarray(decoded)
-        else:
-            pixels = images.fit_image(decoded, self._policy)
-        return decoded, pixels, netpbm_header(pixels.shape) + pixels.tobytes()
+    def _member(self, picture: Picture, data: bytes, content: str) -> tuple[str, bytes]:
+        """The name and the bytes that go into the tar."""
+        name, payload = picture.srgb or picture.id, self._job.payload
+        if payload == "png":
+            return f"{name}.png", images.encode_png(picture.pixels)
+        if payload == "original":
+            suffix = _PORTABLE_FORMATS.get(picture.format)
+            return f"{content}.{suffix or 'png'}", data if suffix else self._as_png(data)
+        codec = {"view": "jpeg", "preview": "raw"}.get(payload, self._config.codec)
+        suffix, stored = codecs.encode(picture.pixels, codec)
+        if payload == "pixels" and codec == "jpeg" and len(data) < len(stored):
+            stored = data if _is_ready(data, picture) else stored
+        return f"{name}.{suffix}", stored
 
     def _is_known(self, content: str) -> bool:
         if content in self._recent:
@@ -341,12 +297,12 @@ class _PartWriter:
             return self._unit.held_out
         return split_score(image_id, group) < self._config.eval_fraction * RANKS
 
-    def _tar(self, held_out: bool) -> _TarWriter:
+    def _tar(self, held_out: bool) -> TarWriter:
         writer = self._open.get(held_out)
         if writer and writer.num_records >= self._config.images_per_shard:
             self._tars.append(self._open.pop(held_out).finish(self._folder))
         if held_out not in self._open:
             name = f"{self._unit.key}-{len(self._tars) + len(self._open)}"
-            self._open[held_out] = _TarWriter(name, self._temp / name)
+            self._open[held_out] = TarWriter(name, self._temp / name, held_out)
             self._stack.callback(self._open[held_out].stream.close)
         return self._open[held_out]

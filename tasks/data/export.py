@@ -10,12 +10,12 @@ from infra.errors import UserError
 from infra.progress import Progress, no_progress
 from infra.storage.manifest import Manifest
 from tasks.data.config import DataConfig
-from tasks.data.decoding import Payload
 from tasks.data.formats import folder, gpt2, mds, tfrecord, webdataset
 from tasks.data.formats.common import Example, publishing
 from tasks.data.inspection import inspect
-from tasks.data.samples import Summary
+from tasks.data.pictures import Payload
 from tasks.data.shards import REPORT, ShardSet
+from tasks.data.tally import Summary
 
 WRITERS: dict[str, Callable[[Iterable[Example], str], list[str]]] = {
     "folder": folder.write,

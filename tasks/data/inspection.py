@@ -1,6 +1,7 @@
 """Reading a dataset once, to report on it or to convert it. Nothing is kept afterwards."""
 
 import contextlib
+import functools
 import json
 import tempfile
 from collections.abc import Iterator
@@ -13,16 +14,19 @@ from infra import storage
 from infra.errors import UserError
 from infra.images import load_image
 from infra.progress import Progress, no_progress
+from infra.runtime.mapping import map_once_it_pays
 from infra.sheets import SheetRow, contact_sheet
-from tasks.data import samples
+from tasks.data import rejects, samples
 from tasks.data.config import DataConfig
-from tasks.data.decoding import NUM_PREVIEWS, Payload
+from tasks.data.decoding import NUM_PREVIEWS
 from tasks.data.formats.common import Example
 from tasks.data.ledger import Ledger
-from tasks.data.reading import map_here_then_on_ray, open_reading
+from tasks.data.pictures import Payload
+from tasks.data.reading import open_reading
 from tasks.data.scratch import insert
 from tasks.data.shards import SPLITS, ShardSet, read_index
 from tasks.data.sources.base import Reject
+from tasks.data.tally import Summary
 
 if TYPE_CHECKING:
     from tasks.data.survey import Survey
@@ -33,12 +37,12 @@ _STORED = "SELECT id, captions, tar, offset, size FROM samples WHERE tar IS NOT 
 @dataclass(frozen=True)
 class Inspection:
     _ledger: Ledger
-    summary: samples.Summary
+    summary: Summary
     problem: str | None
     """Why the shard stage would refuse these data."""
 
     def rejects(self) -> Iterator[Reject]:
-        return (Reject(*row) for row in samples.all_rejects(self._ledger))
+        return (Reject(*row) for row in rejects.all_rejects(self._ledger))
 
     def examples(self) -> Iterator[Example]:
         """In the source's order."""
@@ -92,7 +96,8 @@ def inspect(
         open_reading(config, storage.join(scratch, "shards"), allow_pipe=allow_pipe) as reading,
     ):
         reading.scan(progress)
-        reading.decode(payload, map_here_then_on_ray, progress)
+        reading.decode(payload, functools.partial(map_once_it_pays, stay_local=True), progress)
         ledger = reading.ledger
-        summary = samples.make_samples(ledger, resized=payload != "original")
-        yield Inspection(ledger, summary, samples.too_many_rejects(ledger))
+        tally, _ = samples.make_samples(ledger, samples.cutoff_for(ledger))
+        summary = tally.summary(ledger, resized=payload != "original")
+        yield Inspection(ledger, summary, rejects.too_many_rejects(ledger))

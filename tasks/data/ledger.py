@@ -4,25 +4,28 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from infra.storage.cache import local_path
-from infra.storage.manifest import File, Manifest, store
+from infra.storage.manifest import File, Manifest
 from tasks.data.config import DataConfig
-from tasks.data.decoding import HASH_DIGITS
+from tasks.data.identity import HASH_DIGITS
 from tasks.data.parts import FINGERPRINTS, TABLES, Tar, tars_of
 from tasks.data.rows import stored_captions
-from tasks.data.scratch import insert, printable, rank, read_rows, write_rows
+from tasks.data.scratch import insert, printable, rank, read_rows
 from tasks.data.sources.base import Container, Record, Reject, SourceFile
+from tasks.data.tars import END_BYTES
 
 # `held_out` marks rows from `eval_source`, and `source` is a place in `Ledger.sources`. A row has a
 # `url` or comes from a container's `unit`. It ends with either a `content` or a `reason`.
+# Its `key` is a hash of all that the scan says of it but its place, or that of its container.
 # `parts.TABLES` describes the other three tables.
 _SCHEMA = """
 CREATE TABLE rows (held_out INT, rank INT, place TEXT, name TEXT, captions TEXT, cut INT, grp TEXT,
     url TEXT, stamp TEXT, size INT, unit TEXT, content TEXT, reason TEXT, detail TEXT, split INT,
-    source INT);
+    source INT, key INT);
 CREATE TABLE seen (url TEXT, stamp TEXT, content TEXT, PRIMARY KEY (url, stamp)) WITHOUT ROWID;
 CREATE TABLE packed (unit TEXT, place TEXT, name TEXT, captions TEXT, cut INT, grp TEXT,
     content TEXT, reason TEXT, detail TEXT, split INT);
@@ -63,6 +66,10 @@ class Pool:
     max_samples: int | None
 
 
+def container_key(unit: str, source: int) -> int:
+    return rank(f"{source} {unit}")
+
+
 class Ledger:
     def __init__(self, db: sqlite3.Connection, config: DataConfig) -> None:
         self.db, self.config = db, config
@@ -100,18 +107,30 @@ class Ledger:
                 place = prefix + printable(item.where)
                 if isinstance(item, Reject):
                     reject = item.reason, printable(item.detail)
-                    yield held_out, rank(place), place, place, None, 0, *[None] * 6, *reject, 0
+                    yield (
+                        held_out,
+                        rank(place),
+                        place,
+                        place,
+                        None,
+                        0,
+                        *[None] * 6,
+                        *reject,
+                        0,
+                        source,
+                        None,
+                    )
                     continue
                 file = item.image
                 assert isinstance(file, SourceFile), "Only containers hold an image's bytes."
+                captions = stored_captions(item.captions, self.config.max_caption_length)
+                said = prefix + file.name, *captions, item.group, file.url, file.stamp, file.size
                 yield (
-                    *(held_out, rank(prefix + file.name), place, prefix + file.name),
-                    *stored_captions(item.captions, self.config.max_caption_length),
-                    *(item.group, file.url, file.stamp, file.size, None, None, None, None),
-                    item.split,
+                    *(held_out, rank(said[0]), place, *said, None, None, None, None),
+                    *(item.split, source, rank(ascii((said, item.split, source)))),
                 )
 
-        insert(self.db, "rows", ((*row, source) for row in rows()))
+        insert(self.db, "rows", rows())
 
     def add_unnamed(self, files: Iterable[SourceFile], source: int) -> None:
         """Add rows without captions for those of the files that no row names."""
@@ -127,9 +146,15 @@ class Ledger:
         self.db.create_function("rank_of", 1, rank, deterministic=True)
         self.db.execute(
             "INSERT INTO rows SELECT ?1, rank_of(?2 || name), ?2 || place, ?2 || name, captions, "
-            "cut, grp, NULL, NULL, NULL, unit, content, reason, detail, split, ?3 "
+            "cut, grp, NULL, NULL, NULL, unit, content, reason, detail, split, ?3, ?5 "
             "FROM packed WHERE unit = ?4 ORDER BY rowid",
-            [self.sources[source].held_out, self.sources[source].prefix, source, unit],
+            [
+                self.sources[source].held_out,
+                self.sources[source].prefix,
+                source,
+                unit,
+                container_key(unit, source),
+            ],
         )
 
     def keep_lowest_ranks(self, pool: Pool) -> None:
@@ -153,10 +178,28 @@ class Ledger:
         self.tars |= {tar.name: tar for tar in tars_of(part)}
         self.fingerprints += filter(None, [part.files.get(FINGERPRINTS)])
         for name in TABLES.keys() & part.files.keys():
-            rows, width = read_rows(local_path(part.files[name], verify=True)), len(TABLES[name])
-            insert(
-                self.db, name, ((*row, None)[:width] for row in rows)
-            )  # Older ones lack a column.
+            self.load(name, part.files[name])
+
+    def load(self, table: str, file: File) -> None:
+        rows, width = read_rows(local_path(file, verify=True)), len(TABLES[table])
+        insert(self.db, table, ((*row, None)[:width] for row in rows))  # Format 1 lacks a column.
+
+    def values(self, query: str) -> list[Any]:
+        """The one column that a query gives, without its nulls."""
+        return [value for (value,) in self.db.execute(query) if value is not None]
+
+    def replace_tars(self, pieces: Sequence[Tar], merged: Tar) -> None:
+        """Point at `merged` for all that lay in the tars that it was made of."""
+        self.db.execute("CREATE INDEX IF NOT EXISTS contents_by_tar ON contents (tar)")
+        record = offset = 0
+        for piece in pieces:
+            self.db.execute(
+                "UPDATE contents SET tar = ?, record = record + ?, offset = offset + ? "
+                "WHERE tar = ?",
+                [merged.name, record, offset, self.tars.pop(piece.name).name],
+            )
+            record, offset = record + piece.num_records, offset + piece.file.size - END_BYTES
+        self.tars[merged.name] = merged
 
     def forget(self, lost: set[File]) -> None:
         """Drop what lay in tars that are gone, so that it is read again."""
@@ -206,25 +249,20 @@ class Ledger:
                 file.write(content.encode())
         return path
 
-    def store_history(self, folder: str, temp: Path, tars: set[str]) -> dict[str, File]:
-        """Store what the next run can build on: all that is known of the images in `tars`."""
+    def worth_keeping(self, tars: Iterable[str]) -> dict[str, Iterator[tuple[Any, ...]]]:
+        """For each of `TABLES`, what the next run can build on: all that is known of `tars`."""
         self.db.execute("CREATE TABLE live (tar TEXT PRIMARY KEY)")
         insert(self.db, "live", ([name] for name in tars))
         self.db.execute(
             "DELETE FROM contents WHERE iif(tar IS NULL, content NOT IN "
             "(SELECT content FROM rows WHERE content IS NOT NULL), tar NOT IN live)"
         )
-        # Two files can give one sample, and then the second's tar may not be live.
-        usable = "content IN (SELECT content FROM contents)"
+        # Records beyond `max_samples` may lie in a tar that no sample is in.
+        lost = "content NOT NULL AND content NOT IN (SELECT content FROM contents)"
         queries = {
-            "seen": "SELECT DISTINCT url, stamp, content FROM rows "
-            f"WHERE url NOT NULL AND {usable}",
-            "packed": "SELECT * FROM packed WHERE unit IN (SELECT unit FROM rows) AND unit NOT IN "
-            f"(SELECT unit FROM packed WHERE content NOT NULL AND NOT {usable}) ORDER BY rowid",
+            "seen": "SELECT DISTINCT url, stamp, content FROM rows WHERE url NOT NULL",
+            "packed": "SELECT * FROM packed WHERE unit IN (SELECT unit FROM rows) "
+            f"AND unit NOT IN (SELECT unit FROM packed WHERE {lost}) ORDER BY rowid",
             "contents": "SELECT * FROM contents",
         }
-        paths = {
-            name: write_rows(temp / f"{name}.parquet", TABLES[name], self.db.execute(query))
-            for name, query in queries.items()
-        }
-        return {name: store(folder, path.name, path) for name, path in paths.items()}
+        return {name: self.db.execute(query) for name, query in queries.items()}

@@ -1,7 +1,4 @@
-"""A part is what one unit of work leaves in storage: tars, and tables of what it read.
-
-A source's history has the same form, so a run starts by loading it like any other part.
-"""
+"""A part is what one unit of work leaves in storage: tars, and tables of what it read."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,8 +20,8 @@ TABLES = {
         {"unit": _TEXT, "place": _TEXT, "name": _TEXT, "captions": _TEXT, "cut": _NUMBER}
         | {"grp": _TEXT, "content": _TEXT, "reason": _TEXT, "detail": _TEXT, "split": _NUMBER}
     ),
-    # What some bytes decoded to: an image in a tar, or a reject. `picture` is a hash of the pixels
-    # before any colour profile is applied, and `srgb` one of those after, if that changes them.
+    # What some bytes decoded to: an image in a tar, or a reject. `picture` and `srgb` are the
+    # `id` and the `srgb` of a `Picture`.
     "contents": pa.schema(
         {"content": _TEXT, "picture": _TEXT, "width": _NUMBER, "height": _NUMBER, "tar": _TEXT}
         | {"record": _NUMBER, "offset": _NUMBER, "size": _NUMBER, "reason": _TEXT, "detail": _TEXT}
@@ -43,17 +40,24 @@ class Tar:
     name: str
     file: File
     num_records: int
+    held_out: bool = False
+    """The split that its images were in when it was written. The indexes decide."""
 
 
 def describe_tars(tars: Iterable[Tar]) -> tuple[dict[str, File], list[dict[str, Any]]]:
     """The files, and the `tars` detail, for a part's manifest."""
     tars = list(tars)
-    details = [{"name": tar.name, "records": tar.num_records} for tar in tars]
+    details = [
+        {"name": tar.name, "records": tar.num_records, "held_out": tar.held_out} for tar in tars
+    ]
     return {tar.name: tar.file for tar in tars}, details
 
 
 def tars_of(part: Manifest) -> list[Tar]:
-    return [Tar(e["name"], part.files[e["name"]], e["records"]) for e in part.details["tars"]]
+    return [
+        Tar(e["name"], part.files[e["name"]], e["records"], e.get("held_out", False))
+        for e in part.details["tars"]
+    ]
 
 
 def lost_files(files: Iterable[File]) -> set[File]:

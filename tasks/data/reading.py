@@ -5,24 +5,22 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from infra import images, storage
 from infra.errors import UserError
 from infra.progress import Progress, no_progress
-from infra.runtime.ray_runtime import map_shards
+from infra.runtime.mapping import Mapper
 from infra.storage import fetch
 from infra.storage.manifest import File, Manifest, digest, store
 from tasks.data.config import DataConfig
-from tasks.data.decoding import Decoder, Draw, Job, Payload, Unit
+from tasks.data.decoding import Decoder, Draw, Job, Unit
 from tasks.data.ledger import Ledger, LedgerSource, Pool
 from tasks.data.parts import lost_files
+from tasks.data.pictures import Payload
 from tasks.data.scratch import printable, scratch_database
 from tasks.data.sources import registry
 from tasks.data.sources.base import IMAGE_SUFFIXES, Container
@@ -32,14 +30,9 @@ from tasks.data.sources.listing import Listing, Source, expand, list_source
 VERSION = 1  # Raising this discards every stored shard.
 _READERS = 2  # Raise this when some files would be read differently. The rest stay cached.
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Mapper = Callable[[Callable[[], Callable[[Unit], int]], Iterable[Unit]], Iterator[int]]
-
 # With `max_samples`: how many containers to open, and how many records to look at in all.
 _CONTAINERS_DRAWN = 64
 _RECORDS_LOOKED_AT = 100_000
-_SECONDS_WORTH_RAY = 20
 # A camera's raw files often lie beside their JPEGs, so these are counted and not rejected.
 _UNREAD_IMAGES = (
     *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".raw", ".rw2"),
@@ -52,38 +45,6 @@ _CAPTION_SETTINGS = (
 )
 
 
-def map_here(
-    make_worker: Callable[[], Callable[[Item], Result]], units: Iterable[Item]
-) -> Iterator[Result]:
-    """A `Mapper` that works in this process."""
-    return map(make_worker(), units)
-
-
-def map_on_ray_if_several(
-    make_worker: Callable[[], Callable[[Unit], int]], units: Iterable[Unit]
-) -> Iterator[int]:
-    """A `Mapper` that does not start Ray for one unit, which could use only one core there too."""
-    units = iter(units)
-    first = list(itertools.islice(units, 2))
-    if len(first) == 1 and not os.environ.get("RAY_ADDRESS"):
-        return map_here(make_worker, first)
-    return map_shards(make_worker, itertools.chain(first, units))
-
-
-def map_here_then_on_ray(
-    make_worker: Callable[[], Callable[[Item], Result]], units: Iterable[Item]
-) -> Iterator[Result]:
-    """A `Mapper` that starts Ray only once the work has proved long enough to pay for that.
-
-    Its parts lie on this machine's disk, so it does not use the cluster at `RAY_ADDRESS`.
-    """
-    units, deadline = iter(units), time.monotonic() + _SECONDS_WORTH_RAY
-    for result in map_here(make_worker, units):
-        yield result
-        if time.monotonic() > deadline and not os.environ.get("RAY_ADDRESS"):
-            yield from map_shards(make_worker, units)
-
-
 def readers() -> list[object]:
     """What, beside the files and the settings, decides how a source is read."""
     return [_READERS, images.reads_heic()]
@@ -92,7 +53,7 @@ def readers() -> list[object]:
 def image_settings(config: DataConfig) -> dict[str, object]:
     """The settings that decide what an image file becomes."""
     limits = {name: getattr(config, name) for name in _IMAGE_SETTINGS}
-    return limits | {"policy": dataclasses.asdict(config.policy)}
+    return limits | {"policy": dataclasses.asdict(config.policy)} | config.newer_settings
 
 
 def caption_settings(config: DataConfig) -> dict[str, object]:
@@ -302,7 +263,7 @@ class Reading:
                 self.num_decoded += num_decoded
                 progress(done, total, f"{self.num_decoded:,} decoded")
         finally:
-            getattr(results, "close", lambda: None)()  # This stops Ray.
+            getattr(results, "close", lambda: None)()  # This ends the workers.
         for uri in uris:
             self.ledger.absorb(Manifest.load(uri))
         return reused
@@ -342,11 +303,11 @@ def _container_units(ledger: Ledger, pool: Pool, effort: int) -> Iterator[Unit]:
         draws = [Draw(math.ceil(wanted * size), _RECORDS_LOOKED_AT // count) for size in sizes]
     for (number, container), draw in zip(containers, draws, strict=True):
         source = ledger.sources[number]
-        name = _unit_name(container, draw, source.config)
+        name = unit_name(container, draw, source.config)
         yield Unit(name, source.held_out, (), container, name, draw, number, source.config)
 
 
-def _unit_name(container: Container, draw: Draw | None, config: DataConfig) -> str:
+def unit_name(container: Container, draw: Draw | None, config: DataConfig) -> str:
     file = container.file
     drawn = draw and dataclasses.astuple(draw)
     return digest([file.name, file.url, file.stamp, drawn, caption_settings(config)])

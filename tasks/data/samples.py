@@ -3,16 +3,16 @@
 import hashlib
 import itertools
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from infra.errors import UserError
+from tasks.data.config import DataConfig
 from tasks.data.ledger import Ledger
 from tasks.data.rows import RANKS, split_score
 from tasks.data.scratch import insert
-from tasks.data.sources.base import Reject
+from tasks.data.tally import DIGESTS, Tally
 
 _NUM_EXAMPLES = 3
 
@@ -21,12 +21,14 @@ CREATE TABLE samples (held_out INT, id TEXT, picture TEXT, captions TEXT, origin
     tar TEXT, record INT, offset INT, size INT, number INT,
     source TEXT, place TEXT, width INT, height INT, file_size INT, content TEXT, num_rows INT)
 """
+# Records of one name go by their containers' names, and not by which was read first.
 _KEPT_ROWS = """
 SELECT picture, held_out, name, url IS NULL, place, captions, grp, width, height, srgb,
     source, coalesce(rows.size, contents.size), content,
     tar, record, offset, contents.size, rows.rowid
 FROM rows JOIN contents USING (content) WHERE picture NOT NULL
-ORDER BY picture, held_out, name, rows.rowid
+ORDER BY picture, held_out, name, url IS NULL, source,
+    iif(url IS NULL, substr(place, 1, instr(place, ':')), ''), rows.rowid
 """
 
 
@@ -51,25 +53,18 @@ class _KeptRow(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
-class Summary:
-    """`read` and `kept` count rows. Rows that name the same image are one sample."""
+def make_samples(ledger: Ledger, cutoff: int) -> tuple[Tally, dict[str, str]]:
+    """Fill the table `samples`, in which rows that name the same image are one.
 
-    counts: dict[str, int]
-    details: dict[str, Any]
-    pixels_digest: str
-    captions_digest: str
+    Scores below `cutoff` are held out. The digests are those of format 1, over all in their order.
+    """
+    tally = Tally()
+    counts, duplicates = tally.counts, tally.examples.setdefault("duplicates", [])
+    in_order = {name: hashlib.sha256() for name in DIGESTS}
 
-
-def make_samples(ledger: Ledger, resized: bool = True) -> Summary:
-    """Fill the table `samples`. Unless `resized`, the images' files are taken as they are."""
-    cutoff = _cutoff(ledger)
-    pixels, captions = hashlib.sha256(), hashlib.sha256()
-    counts = dict.fromkeys(["num_train", "num_eval", "pictures", "duplicates", "overlap"], 0)
-    spreads: dict[str, Counter[int]] = {
-        name: Counter() for name in ("width", "height", "caption_length", "captions_per_sample")
-    }
-    duplicates: list[list[str]] = []
+    def digest(name: str, text: str) -> None:
+        in_order[name].update(data := text.encode())
+        counts[name] += int.from_bytes(hashlib.sha256(data).digest()[:16])
 
     def samples() -> Iterator[tuple[object, ...]]:
         for image_id, rows in _by_image(ledger):
@@ -84,90 +79,47 @@ def make_samples(ledger: Ledger, resized: bool = True) -> Summary:
                 counts["duplicates"] += len(merged) - 1
                 if len(merged) > 1 and len(duplicates) < _NUM_EXAMPLES:
                     duplicates.append([_origin(row) for row, *_ in merged[:_NUM_EXAMPLES]])
-                pixels.update(f"{image_id} {held_out} {len(merged)}\n".encode())
-                for srgb in sorted(row.srgb for row, *_ in merged if row.srgb):
-                    pixels.update(srgb.encode())
+                colours = "".join(sorted(row.srgb for row, *_ in merged if row.srgb))
+                digest("pixels", f"{image_id} {held_out} {len(merged)}\n{colours}")
                 merged.sort(key=lambda each: sorted(each[1]))
                 for copy, (row, texts, num_rows) in enumerate(merged, 1):
-                    captions.update(json.dumps([image_id, held_out, sorted(texts)]).encode())
-                    spreads["width"][row.width] += 1
-                    spreads["height"][row.height] += 1
-                    spreads["captions_per_sample"][len(texts)] += 1
-                    for text in texts:
-                        spreads["caption_length"][len(text)] += 1
+                    digest("captions", json.dumps([image_id, held_out, sorted(texts)]))
+                    tally.add_sample(row.width, row.height, texts)
                     yield (
                         *(held_out, image_id if copy == 1 else f"{image_id}-{copy}", image_id),
                         *(json.dumps(texts), _origin(row), *row[-5:]),
                         *(ledger.sources[row.source].name, row.place),
                         *(row.width, row.height, row.file_size, row.content, num_rows),
                     )
+            for row in rows:
+                counts[f"tar {row.tar}"] += 1
+                counts["long"] += max(row.width, row.height) >= 2 * min(row.width, row.height)
 
     ledger.db.execute(_SCHEMA)
     insert(ledger.db, "samples", samples())
-    reasons = count_reasons(ledger)
-    read, rejected = ledger.one("SELECT count(*) FROM rows"), sum(reasons.values())
-    counts |= {"read": read, "kept": read - rejected, "rejected": rejected}
-    counts["captions_cut"] = ledger.one("SELECT sum(cut) FROM rows")
-    details = {
-        "formats": ledger.formats,
-        "notes": [
-            *(*ledger.notes, *_prose_notes(ledger), *_uncaptioned_notes(ledger)),
-            *(_cropping_notes(ledger) * resized),
-        ],
-        "by_source": _by_source(ledger),
-        "captions_from": ledger.captions_from,
-        "split_files": ledger.one("SELECT count(*) FROM rows WHERE split"),
-        "captions": _example_captions(ledger),
-        "reasons": reasons,
-        "rejects": [[e.where, e.reason, e.detail] for e in example_rejects(ledger, reasons)],
-        "duplicates": duplicates,
-        "spreads": {name: _spread(each) for name, each in spreads.items() if each},
-    }
-    return Summary(counts, details, pixels.hexdigest()[:24], captions.hexdigest()[:24])
+    _count_rows(ledger, tally)
+    return tally, {name: each.hexdigest()[:24] for name, each in in_order.items()}
 
 
-def all_rejects(ledger: Ledger) -> Iterator[tuple[str, str, str]]:
-    """(place, reason, detail), in the source's order."""
-    return ledger.db.execute("SELECT place, reason, detail FROM rejects ORDER BY number")
+def _count_rows(ledger: Ledger, tally: Tally) -> None:
+    db = ledger.db
+    query = "SELECT source, count(*), sum(cut), sum(split > 0) FROM rows GROUP BY 1"
+    for source, read, cut, split in db.execute(query):
+        tally.counts.update({"read": read, f"source {source}": read})
+        tally.counts.update({"captions_cut": cut, "split_files": split})
+    for name, query in {
+        "prose": "SELECT count(*), min(place) FROM rows WHERE split = 2",
+        "uncaptioned": "SELECT count(*), min(origin) FROM samples WHERE captions = '[]'",
+    }.items():
+        tally.counts[name], example = db.execute(query).fetchone()
+        tally.examples[name] = [example] if example else []
+    # A sheet shows only a sample's first caption, and training draws on them all.
+    first = ledger.values("SELECT captions FROM samples ORDER BY number LIMIT 1")
+    tally.examples["captions"] = [json.loads(each)[:_NUM_EXAMPLES] for each in first]
 
 
-def count_reasons(ledger: Ledger) -> dict[str, int]:
-    query = "SELECT reason, count(*) FROM rejects WHERE reason NOT NULL GROUP BY 1 ORDER BY 2 DESC"
-    return dict(ledger.db.execute(query))
-
-
-def example_rejects(ledger: Ledger, reasons: dict[str, int]) -> list[Reject]:
-    query = "SELECT place, reason, detail FROM rejects WHERE reason = ? ORDER BY number LIMIT ?"
-    return [
-        Reject(*row)
-        for reason in reasons
-        for row in ledger.db.execute(query, [reason, _NUM_EXAMPLES])
-    ]
-
-
-def too_many_rejects(ledger: Ledger) -> str | None:
-    """Why the stage must fail, if it must. Before decoding, this counts the scan's rejects."""
-    config, reasons = ledger.config, count_reasons(ledger)
-    read, rejected = ledger.one("SELECT count(*) FROM rows"), sum(reasons.values())
-    if not read:
-        return f"The data source has no rows, read as {' and '.join(ledger.formats)}. Add some."
-    if rejected < read and rejected <= config.max_reject_rate * read:
-        return None
-    if rejected == read:
-        lines = [f"No sample is usable: all {read:,} were rejected."]
-    else:
-        lines = [
-            f"{rejected:,} of {read:,} rows were rejected, which is over "
-            f"data.max_reject_rate={config.max_reject_rate}. Mend them, or raise it."
-        ]
-    lines += [f"  {e.where}: {e.reason}: {e.detail}" for e in example_rejects(ledger, reasons)]
-    if reasons.keys() & {"no caption", "no image"}:
-        lines.append("Name fields with data.image_column, caption_column or caption_template.")
-    return "\n".join([*lines, *ledger.notes, "`tessera check` lists every reject."])
-
-
-def require_both_splits(ledger: Ledger, summary: Summary) -> None:
-    config, counts = ledger.config, summary.counts
+def require_both_splits(ledger: Ledger, tally: Tally) -> None:
+    config, counts = ledger.config, tally.counts
     for column, sources in _users_of(ledger, "group_column").items():
         if not ledger.one(f"SELECT count(grp) FROM rows WHERE source IN ({sources})"):
             raise UserError(f"No row has a value for data.group_column={column}. Check its name.")
@@ -195,57 +147,18 @@ def _users_of(ledger: Ledger, setting: str) -> dict[str, str]:
     return {value: ",".join(numbers) for value, numbers in users.items() if value}
 
 
-def _by_source(ledger: Ledger) -> list[dict[str, Any]]:
-    read = dict(ledger.db.execute("SELECT source, count(*) FROM rows GROUP BY 1"))
-    query = "SELECT source, count(*) FROM rejects WHERE reason NOT NULL GROUP BY 1"
-    rejected = dict(ledger.db.execute(query))
-    counts = [(e.name, read.get(n, 0), rejected.get(n, 0)) for n, e in enumerate(ledger.sources)]
-    return [
-        {"name": name, "read": rows, "kept": rows - lost, "rejected": lost}
-        for name, rows, lost in counts
-    ]
-
-
-def _uncaptioned_notes(ledger: Ledger) -> list[str]:
-    query = "SELECT count(*), min(origin) FROM samples WHERE captions = '[]'"
-    count, example = ledger.db.execute(query).fetchone()
-    return [f"Images that have no caption yet: {count:,}, such as {example}."] if count else []
-
-
-def _prose_notes(ledger: Ledger) -> list[str]:
-    query = "SELECT count(*), min(place) FROM rows WHERE split = 2"
-    count, example = ledger.db.execute(query).fetchone()
-    note = (
-        f"Caption files that were split into lines and look like one text: {count:,}, such as that "
-        f"of {example}. data.caption_per_line=false keeps each whole."
-    )
-    return [note] if count and ledger.config.caption_per_line is None else []
-
-
-def _cropping_notes(ledger: Ledger) -> list[str]:
-    """Photographs of up to 16:9 bear cropping, but a long subject is left unrecognisable."""
-    long = ledger.one(
-        "SELECT count(*) FROM rows JOIN contents USING (content) WHERE picture NOT NULL "
-        "AND max(width, height) >= 2 * min(width, height)"
-    )
-    note = f"Images that lose half or more to cropping: {long:,}. data.fit=pad keeps it all."
-    return [note] if long and ledger.config.fit == "crop" else []
-
-
-def _example_captions(ledger: Ledger) -> list[str]:
-    """The first few of one sample. A sheet shows only the first, and training draws on them all."""
-    found = ledger.db.execute("SELECT captions FROM samples ORDER BY number LIMIT 1").fetchone()
-    return json.loads(found[0])[:_NUM_EXAMPLES] if found else []
-
-
 def _by_image(ledger: Ledger) -> Iterator[tuple[str, list[_KeptRow]]]:
     rows = map(_KeptRow._make, ledger.db.execute(_KEPT_ROWS))
     for image_id, same in itertools.groupby(rows, lambda row: row.image_id):
         yield image_id, list(same)
 
 
-def _cutoff(ledger: Ledger) -> int:
-    """Scores below this are held out. It moves only where a split would be empty."""
+def plain_cutoff(config: DataConfig) -> int:
+    return 0 if config.eval_source is not None else int(config.eval_fraction * RANKS)
+
+
+def cutoff_for(ledger: Ledger) -> int:
+    """The plain one, unless a split would be empty with it."""
     if ledger.config.eval_source is not None:
         return 0
     ledger.db.create_function("split_score", 2, split_score, deterministic=True)
@@ -255,7 +168,7 @@ def _cutoff(ledger: Ledger) -> int:
     ).fetchone()
     if lowest is None:
         return 0
-    return min(max(int(ledger.config.eval_fraction * RANKS), lowest + 1), highest)
+    return min(max(plain_cutoff(ledger.config), lowest + 1), highest)
 
 
 def _name(row: _KeptRow) -> str:
@@ -270,11 +183,3 @@ def _merge(rows: list[_KeptRow]) -> tuple[_KeptRow, list[str], int]:
 def _origin(row: _KeptRow) -> str:
     """A file's name rather than its line, so that reordering rows changes no index."""
     return row.place if row.is_packed else row.name
-
-
-def _spread(counts: Counter[int]) -> list[int]:
-    """The least value, the median and the greatest."""
-    values = sorted(counts)
-    below = itertools.accumulate(counts[value] for value in values)
-    half = counts.total() / 2
-    return [values[0], next(v for v, n in zip(values, below, strict=True) if n >= half), values[-1]]

@@ -75,4 +75,16 @@ def write_rows(path: Path, schema: pa.Schema, rows: Iterable[Sequence[Any]]) -> 
 def read_rows(path: Path) -> Iterator[tuple[Any, ...]]:
     with pq.ParquetFile(path, pre_buffer=False) as file:
         for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+            yield from rows_of(batch)
+
+
+def write_table(path: Path, table: pa.Table) -> Path:
+    """The same bytes as `write_rows` makes of the same rows."""
+    with pq.ParquetWriter(path, table.schema, compression="zstd") as writer:
+        for batch in table.combine_chunks().to_batches(_BATCH_ROWS):
+            writer.write_batch(batch)
+    return path
+
+
+def rows_of(table: pa.Table | pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
+    return zip(*(column.to_pylist() for column in table.columns), strict=True)

@@ -4,37 +4,41 @@ Under `shards/`, `KEY/` is an output, `parts/` holds the tars that outputs point
 `sources/` holds each source's history: what its files were when they were last read.
 """
 
+import contextlib
 import dataclasses
-import itertools
+import functools
 import json
 import re
-from pathlib import Path
 
 import pyarrow as pa
 
 from infra import storage
-from infra.errors import UserError
 from infra.progress import Progress, no_progress
+from infra.runtime.mapping import Mapper, map_if_several, map_once_it_pays
+from infra.storage import integrity
 from infra.storage.manifest import File, Manifest, digest, file_sha256, stage_key, store
-from tasks.data import samples
 from tasks.data.config import DataConfig
-from tasks.data.ledger import Ledger
-from tasks.data.parts import TABLES, Tar, describe_tars, lost_files
+from tasks.data.history import KIND as HISTORY_KIND
+from tasks.data.history import History
+from tasks.data.identity import ids_under
+from tasks.data.indexes import Index, write_indexes
+from tasks.data.parts import describe_tars, lost_files
+from tasks.data.passes import EmptySplitError, WholePass, choose_pass
 from tasks.data.reading import (
     VERSION,
-    Mapper,
     Reading,
     caption_settings,
     entries_of,
     image_settings,
-    map_on_ray_if_several,
     open_reading,
     readers,
 )
-from tasks.data.scratch import insert, write_rows
+from tasks.data.rejects import all_rejects
+from tasks.data.scratch import write_rows
 from tasks.data.shards import INDEX_SCHEMA, KIND, NAMED_INDEX_SCHEMA, SPLITS
+from tasks.data.tally import DIGESTS, Summary, Tally
+from tasks.data.tars import Merger, groups_to_merge
 
-HISTORY_KIND = "shard-source"
 REJECTS_SCHEMA = pa.schema(dict.fromkeys(["where", "reason", "detail"], pa.string()))
 VIEW_SIZE = 512
 VIEWS_SCHEMA = pa.schema(
@@ -50,62 +54,68 @@ _REPORTED = ("formats", "notes", "captions_from", "split_files", "by_source")
 _SHARD_NUMBER = re.compile(r"\d+(?=[^/]*\.(tar|tgz|tfrecords?|parquet)\b[^/]*$)")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Index:
-    split: str
-    tar: Tar
-    path: Path
-    num_samples: int
-
-
 def shard_dataset(
     config: DataConfig,
     root: str,
     *,
     allow_pipe: bool = False,
     progress: Progress = no_progress,
-    mapper: Mapper = map_on_ray_if_several,
+    mapper: Mapper = map_if_several,
     views: bool = False,
 ) -> tuple[Manifest, bool]:
     """The shards of `config.source` under `root`, and whether anything had to be made.
 
     With `views`, they hold the images for curation to look at, whatever size the model has.
     """
+    root = storage.absolute(root)
+    config = dataclasses.replace(config, image_ids=ids_under(root, config, claim=True))
     config = _for_views(config) if views else config
-    folder = storage.join(storage.absolute(root), "shards")
-    with open_reading(config, folder, allow_pipe=allow_pipe) as reading:
-        ledger = reading.ledger
-        history_uri = storage.join(folder, "sources", _source_key(config, views))
-        history = Manifest.find(history_uri)
-        previous = history and Manifest.find(storage.join(folder, history.details["output"]))
-        lost: set[File] = set()
-        if history and previous:
-            lost = lost_files({*history.files.values(), *previous.files.values()})
-            if not lost and _is_unchanged(reading, history):
-                details = previous.details | history.details["report"]
-                return dataclasses.replace(previous, details=details), False
-            if not lost.intersection(history.files[name] for name in TABLES):
-                ledger.absorb(history)
-                ledger.forget(lost)
-                ledger.forget_failures()
-                if history.details.get("readers") != readers():
-                    ledger.forget_readings()
 
-        reading.scan(progress)
-        if not ledger.containers:
-            _check_rejects(ledger)  # Wrong columns show without any decoding.
-        reading.decode("view" if views else "pixels", mapper, progress)
-        _check_rejects(ledger)
-        summary = samples.make_samples(ledger)
-        if not views:
-            samples.require_both_splits(ledger, summary)
+    def attempt(may_be_partial: bool) -> tuple[Manifest, bool]:
+        with open_reading(config, storage.join(root, "shards"), allow_pipe=allow_pipe) as reading:
+            return _shard(reading, mapper, progress, views, may_be_partial)
 
-        schema = NAMED_INDEX_SCHEMA if config.named_sources else INDEX_SCHEMA
-        indexes = _write_indexes(ledger, reading.temp, VIEWS_SCHEMA if views else schema)
-        reusable = set(previous.files.values()) - lost if previous else set()
-        output, is_new = _publish(reading, summary, indexes, reusable, views)
-        _record_history(reading, history_uri, output, {index.tar.name for index in indexes})
-        return output, is_new or reading.num_decoded > 0
+    with contextlib.suppress(EmptySplitError):
+        return attempt(may_be_partial=True)
+    return attempt(may_be_partial=False)
+
+
+def _shard(
+    reading: Reading, mapper: Mapper, progress: Progress, views: bool, may_be_partial: bool
+) -> tuple[Manifest, bool]:
+    ledger, config = reading.ledger, reading.ledger.config
+    history_uri = storage.join(reading.folder, "sources", _source_key(config, views))
+    lost: set[File] = set()
+    if history := History.find(history_uri):
+        lost = lost_files({*history.manifest.files.values(), *history.output.files.values()})
+        if not lost and _is_unchanged(reading, history.manifest):
+            details = history.output.details | history.manifest.details["report"]
+            return dataclasses.replace(history.output, details=details), False
+
+    reading.scan(progress)
+    progress(0, None, "finding what is new")
+    work = choose_pass(ledger, history if may_be_partial and not lost else None, views=views)
+    work.prepare(history if history and lost.isdisjoint(history.tables()) else None, lost)
+    num_tars = len(ledger.tars)
+    reading.decode("view" if views else "pixels", mapper, progress)
+    # What models have said of views is stored by tar, so those stay as they are.
+    may_merge = len(ledger.tars) > num_tars and not views
+    groups = list(
+        groups_to_merge(ledger.tars.values(), config.images_per_shard) if may_merge else ()
+    )
+    work.complete([tar.name for group in groups for tar in group])
+    make_merger = functools.partial(Merger, storage.join(reading.folder, "parts"))
+    for merged, group in zip(map_once_it_pays(make_merger, groups), groups, strict=True):
+        ledger.replace_tars(group, merged)
+
+    tally = work.make_samples()
+    schema = VIEWS_SCHEMA if views else NAMED_INDEX_SCHEMA if config.named_sources else INDEX_SCHEMA
+    indexes = write_indexes(ledger, reading.temp, schema, work.older, work.stale)
+    digests = _digests(config, tally, work.digests, history)
+    reusable = set(history.output.files.values()) - lost if history else set()
+    output, is_new = _publish(reading, tally.summary(ledger), digests, indexes, reusable, views)
+    _record_history(reading, history_uri, output, work, tally)
+    return output, is_new or reading.num_decoded > 0
 
 
 def _for_views(config: DataConfig) -> DataConfig:
@@ -114,6 +124,8 @@ def _for_views(config: DataConfig) -> DataConfig:
         image_size=VIEW_SIZE,
         channels=3,
         fit="pad",
+        codec="raw",
+        image_ids="resized",
         eval_fraction=DataConfig.eval_fraction,
         shard_size=config.shard_size or _VIEWS_PER_SHARD,
     )
@@ -151,46 +163,38 @@ def _is_unchanged(reading: Reading, history: Manifest) -> bool:
     return _request(reading) == history.details["request"]
 
 
-def _check_rejects(ledger: Ledger) -> None:
-    if problem := samples.too_many_rejects(ledger):
-        raise UserError(problem)
-
-
-def _write_indexes(ledger: Ledger, temp: Path, schema: pa.Schema) -> list[_Index]:
-    """An index for each tar and split that have samples in common, oldest tar first."""
-    ledger.db.execute("CREATE TABLE tars (tar TEXT PRIMARY KEY, age INT)")
-    insert(ledger.db, "tars", zip(ledger.tars, itertools.count()))
-    rows = ledger.db.execute(
-        f"SELECT held_out, tar, {', '.join(schema.names)} "
-        "FROM samples JOIN tars USING (tar) ORDER BY held_out, age, record, id"
-    )
-    indexes = []
-    for (held_out, tar), group in itertools.groupby(rows, lambda row: row[:2]):
-        # Sorted captions, so that the order of rows and of lists changes no byte.
-        table = [(row[2], sorted(json.loads(row[3])), *row[4:]) for row in group]
-        path = write_rows(temp / f"{held_out}-{tar}.parquet", schema, table)
-        indexes.append(_Index(SPLITS[held_out], ledger.tars[tar], path, len(table)))
-    return indexes
+def _digests(
+    config: DataConfig, tally: Tally, in_order: dict[str, str] | None, history: History | None
+) -> dict[str, str]:
+    """Of the samples, whatever their order and their tars. They key every later stage."""
+    found = {name: digest(tally.counts[name]) for name in DIGESTS}
+    if in_order and config.image_ids == "resized":  # Stages are stored under these.
+        found = dict(in_order)
+    if config.newer_settings:
+        found["pixels"] = digest([found["pixels"], dataclasses.asdict(config.policy), config.codec])
+    if history and (before := history.tally):  # Whichever kind of pass made them.
+        same = (name for name in DIGESTS if before.counts[name] == tally.counts[name])
+        found |= {name: history.output.inputs[name] for name in same}
+    return found
 
 
 def _publish(
     reading: Reading,
-    summary: samples.Summary,
-    indexes: list[_Index],
+    summary: Summary,
+    digests: dict[str, str],
+    indexes: list[Index],
     reusable: set[File],
     views: bool,
 ) -> tuple[Manifest, bool]:
     """The output, and whether it is new. Its key is a digest of what it holds."""
     config = reading.ledger.config
     rejects = reading.temp / "rejects.parquet"
-    write_rows(rejects, REJECTS_SCHEMA, samples.all_rejects(reading.ledger))
-    hashes = {path: file_sha256(path) for path in [rejects, *(each.path for each in indexes)]}
-    layout = [[each.split, each.tar.file.sha256, hashes[each.path]] for each in indexes]
-    inputs = {"pixels": summary.pixels_digest, "captions": summary.captions_digest}
-    inputs |= {"layout": digest(layout), "rejects": hashes[rejects][:24]}
+    write_rows(rejects, REJECTS_SCHEMA, all_rejects(reading.ledger))
+    layout = [[each.split, each.tar.file.sha256, each.sha256] for each in indexes]
+    inputs = digests | {"layout": digest(layout), "rejects": file_sha256(rejects)[:24]}
     inputs["source"] = digest([entries_of(config), summary.counts])
     settings = {"policy": json.loads(json.dumps(dataclasses.asdict(config.policy)))}
-    settings |= {"views": True} if views else {}
+    settings |= config.newer_settings | ({"views": True} if views else {})
     key = stage_key(KIND, VERSION, inputs, settings)
     uri = storage.join(reading.folder, key)
     metrics = {**summary.counts, "decoded": reading.num_decoded}
@@ -207,7 +211,8 @@ def _publish(
         name = f"{each.split}/{len(shards[each.split]):05}"
         tar, index = f"{name}.tar", f"{name}.parquet"
         files[tar] = each.tar.file
-        files[index] = stored.get(hashes[each.path]) or store(uri, index, each.path)
+        file = stored.get(each.sha256, each.file)
+        files[index] = file if isinstance(file, File) else store(uri, index, file)
         shards[each.split].append(
             {
                 "tar": tar,
@@ -218,19 +223,26 @@ def _publish(
         )
     details = summary.details | {"shards": shards, "config": dataclasses.asdict(config)}
     details = json.loads(json.dumps(details))  # As it will be when it is loaded.
-    return Manifest(uri, KIND, key, inputs, settings, files, dict(metrics), details).commit(), True
+    contents = inputs, settings, files, dict[str, float](metrics), details
+    return Manifest(uri, KIND, key, *contents, 2 if config.newer_settings else 1).commit(), True
 
 
-def _record_history(reading: Reading, uri: str, output: Manifest, live: set[str]) -> None:
+def _record_history(
+    reading: Reading, uri: str, output: Manifest, work: WholePass, tally: Tally
+) -> None:
+    live = tally.group("tar").keys()
     files, tars = describe_tars(tar for tar in reading.ledger.tars.values() if tar.name in live)
-    files |= reading.ledger.store_history(uri, reading.temp, live)
+    files |= work.store_tables(uri, live)
+    integrity.trust(files.values())
     details = {
         "output": output.key,
         "tars": tars,
         "request": None if reading.ledger.has_passing_failures() else _request(reading),
         "readers": readers(),
+        "basis": work.basis,
+        "tally": {"counts": dict(tally.counts), "examples": tally.examples},
         "report": {name: output.details[name] for name in _REPORTED},
         "folders": reading.catalog.folders_looked_in(),
     }
     key = uri.rpartition("/")[2]
-    Manifest(uri, HISTORY_KIND, key, files=files, details=details).commit()
+    Manifest(uri, HISTORY_KIND, key, files=files, details=details, format=2).commit()

@@ -1,12 +1,13 @@
 """Reading what the shard stage wrote. Training hosts import this, so it needs no Ray or torch.
 
-A tar holds images alone, as uncompressed PPM or PGM files at the policy's size, and never
-changes. Which of them are in a split, and their captions, is in a Parquet index.
+A tar holds images alone, at the policy's size, and never changes. Which of them are in a split,
+and their captions, is in a Parquet index.
 """
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Container, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,9 +15,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from infra.devices.compute import num_local_cores
 from infra.images import ImagePolicy
 from infra.storage.cache import local_path
 from infra.storage.manifest import DamagedError, File, Manifest
+from tasks.data import codecs
+from tasks.data.identity import HASH_DIGITS
 
 KIND = "shards"
 CURATED_KIND = "curated"
@@ -26,6 +30,8 @@ REPORT, DROPPED = "report.html", "dropped"
 Split = Literal["train", "eval"]
 SPLITS: tuple[Split, ...] = ("train", "eval")
 TAR_BLOCK = 512
+_SIZE_FIELD = slice(124, 135)
+_WORTH_THREADS = 128  # Pixels along the side. A smaller image is decoded sooner than handed over.
 
 INDEX_SCHEMA = pa.schema(
     [
@@ -83,52 +89,69 @@ class ShardSet:
         ]
 
 
-def netpbm_header(shape: Sequence[int]) -> bytes:
-    """What makes raw uint8 [height, width, channels] pixels into a PPM or PGM file."""
-    height, width, channels = shape
-    return f"P{6 if channels == 3 else 5}\n{width} {height}\n255\n".encode()
-
-
 def read_index(index: File) -> pa.Table:
     with pq.ParquetFile(local_path(index, verify=True)) as file:
         return file.read(use_threads=False)
 
 
 def record_numbers(index: pa.Table) -> np.ndarray:
-    """Not by `to_numpy`, which would have every trainer import pandas."""
-    return np.from_dlpack(index["record"].combine_chunks()).copy()
+    return _numbers(index["record"])
+
+
+def images_of(index: pa.Table) -> pa.ChunkedArray:
+    """A sample's id is its image's, with a number after it for a second copy."""
+    import pyarrow.compute as pc
+
+    return pc.utf8_slice_codeunits(index["id"], 0, HASH_DIGITS)
 
 
 def read_images(shard: Shard, rows: Sequence[int], policy: ImagePolicy) -> np.ndarray:
     """The images of some rows of the index: uint8 [len(rows), size, size, channels]."""
-    return _read_records(shard.tar, _records_of(shard.index)[np.asarray(rows, np.int64)], policy)
+    return _read(shard.tar, _places_in(shard.index)[np.asarray(rows, np.int64)].tolist(), policy)
 
 
-def iter_records(tar: File, policy: ImagePolicy, batch_size: int) -> Iterator[np.ndarray]:
-    """Every image of a tar, in order, as uint8 [up to batch_size, size, size, channels]."""
-    local_path(tar, verify=True)
-    num_records = (tar.size - 2 * TAR_BLOCK) // _stride(policy)
-    for start in range(0, num_records, batch_size):
-        yield _read_records(tar, np.arange(start, min(start + batch_size, num_records)), policy)
+def iter_records(
+    tar: File, policy: ImagePolicy, batch_size: int, without: Container[int] = ()
+) -> Iterator[np.ndarray]:
+    """The images of a tar, in order, as uint8 [up to batch_size, size, size, channels]."""
+    places = []
+    with local_path(tar, verify=True).open("rb") as stream:
+        while any(header := stream.read(TAR_BLOCK)):
+            places.append((stream.tell(), size := int(header[_SIZE_FIELD], 8)))
+            stream.seek(size + -size % TAR_BLOCK, os.SEEK_CUR)
+    places = [place for record, place in enumerate(places) if record not in without]
+    for start in range(0, len(places), batch_size):
+        yield _read(tar, places[start : start + batch_size], policy)
+
+
+def _numbers(column: pa.ChunkedArray) -> np.ndarray:
+    """Not by `to_numpy`, which would have every trainer import pandas."""
+    return np.from_dlpack(column.combine_chunks()).copy()
 
 
 @functools.lru_cache(maxsize=1024)
-def _records_of(index: File) -> np.ndarray:
-    return record_numbers(read_index(index))
+def _places_in(index: File) -> np.ndarray:
+    table = read_index(index)
+    return np.stack([_numbers(table["offset"]), _numbers(table["size"])], 1)
 
 
-def _stride(policy: ImagePolicy) -> int:
-    """Every member is a header block and the same number of blocks of content."""
-    size = len(netpbm_header(policy.shape)) + math.prod(policy.shape)
-    return TAR_BLOCK + size + -size % TAR_BLOCK
+@functools.cache
+def _decoders() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(num_local_cores(), "decoder")
 
 
-def _read_records(tar: File, records: np.ndarray, policy: ImagePolicy) -> np.ndarray:
-    header, stride = netpbm_header(policy.shape), _stride(policy)
-    images = np.empty((len(records), *policy.shape), np.uint8)
-    with local_path(tar).open("rb") as stream:
-        for image, record in zip(images, records.tolist(), strict=True):
-            stream.seek(record * stride + TAR_BLOCK)
-            if stream.read(len(header)) != header or stream.readinto(image.data) != image.size:
-                raise DamagedError(tar.url, f"has no {policy.size} px image as record {record}")
+def _read(tar: File, places: Sequence[Sequence[int]], policy: ImagePolicy) -> np.ndarray:
+    """Each place is an offset and a size."""
+    images = np.empty((len(places), *policy.shape), np.uint8)
+
+    def fill(number: int) -> None:
+        offset, size = places[number]
+        try:
+            images[number] = codecs.decode(os.pread(stream.fileno(), size, offset), policy.shape)
+        except (ValueError, OSError):
+            raise DamagedError(tar.url, f"has no {policy.size} px image at byte {offset}") from None
+
+    is_large = len(places) > 1 and policy.size >= _WORTH_THREADS
+    with local_path(tar).open("rb", buffering=0) as stream:
+        list((_decoders().map if is_large else map)(fill, range(len(places))))
     return images

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from infra import storage
 from infra.progress import Progress, no_progress
-from infra.runtime.ray_runtime import map_shards
+from infra.runtime.mapping import map_shards
 from infra.storage.manifest import Manifest, digest, stage_key
 from models.config import ModelError
 from tasks.artifacts.bundles import content_digest

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from filelock import FileLock, Timeout
 
 from infra import storage
-from infra.devices.compute import ComputeConfig
+from infra.devices.compute import ComputeConfig, num_local_gpus
 from infra.devices.mesh import MeshConfig
 from infra.errors import InterruptedRunError
 from infra.storage import integrity
@@ -49,9 +49,14 @@ class Context:
             self.root, spec.KIND, key, inputs, settings, sources, config, self.target.compute
         )
 
-    def on_one_device_here(self) -> "Context":
-        compute = ComputeConfig(mesh=MeshConfig(1, 1, 1))
-        return replace(self, target=create_target(compute, self.target.client))
+    @contextlib.contextmanager
+    def on_one_device_here(self) -> Iterator["Context"]:
+        if self.target.compute == ComputeConfig() and num_local_gpus() <= 1:
+            yield self
+            return
+        target = create_target(ComputeConfig(mesh=MeshConfig(1, 1, 1)), self.target.client)
+        with contextlib.closing(target):
+            yield replace(self, target=target)
 
 
 def run_job(job: Job, label: str, context: Context) -> tuple[Manifest, bool]:

@@ -12,14 +12,16 @@ import torch
 
 from infra import storage
 from infra.devices.backends import Backend, create_backend
+from infra.devices.backends.base import DTYPES
 from infra.runtime.memory import tune_for_compute
 from infra.storage.manifest import File, Manifest
 from models.interfaces import Trainable
 from models.weights import Weights
 from tasks.artifacts.keys import from_json
 from tasks.artifacts.kinds import KINDS
-from tasks.jobs.job import Job, Spec
+from tasks.jobs.job import TRAINED, Job, Spec
 from tasks.jobs.status import CURVES
+from tasks.training import precision
 from tasks.training.checkpoints import Checkpoints, snapshot, store_once, store_tensors
 from tasks.training.config import TrainConfig
 from tasks.training.cost import Cost
@@ -91,8 +93,12 @@ class Work:
         return dataclasses.replace(output, files=files, metrics=dict(metrics))
 
     def fit(self, config: TrainConfig, cost: Cost) -> TrainConfig:
-        """Choose the mesh for a model, and return `config` with a microbatch that fits."""
-        backend = self.backend
+        """Choose a model's precision and mesh, and return `config` with a microbatch that fits."""
+        backend, wanted = self.backend, config.precision
+        if self.job.kind in TRAINED and backend.device.type == "cpu" and wanted in ("auto", "fast"):
+            best = precision.best_on_this_cpu(cost.model, wanted)
+            kept = backend.hosts.first(lambda: precision.keep_choice(self.job.url(), best, wanted))
+            backend.dtype = DTYPES[kept]
         check_batch(backend.mesh, config.batch_size, "vae" if self.job.kind == "vae" else "dalle")
         half, rows = backend.dtype != torch.float32, config.batch_size // backend.num_replicas
         smallest = min(backend.hosts.gather(backend.accelerator.memory_bytes))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from infra import storage
-from infra.runtime.ray_runtime import map_shards
+from infra.runtime.mapping import map_shards
 from infra.storage import fetch
 from infra.storage.manifest import Manifest, digest, stage_key, store
 from models.catalogue import TEXT_ENCODERS, describe_text_encoder

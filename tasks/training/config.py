@@ -49,8 +49,9 @@ class TrainConfig:
     """Keep the weights with the lowest held-out loss, and stop once this many evaluations in a
     row have not lowered it."""
     precision: Literal["auto", "fast", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on accelerators, fp16 with loss scaling on older GPUs, fp32 on the CPU.
-    `fast` is the same, but bf16 on a CPU that has it, which suits convolutions and wide models."""
+    """`auto` is bf16 on accelerators, and fp16 with loss scaling on older GPUs. On a CPU it is
+    fp32, or bf16 if the CPU has that and the model is over 384 wide. `fast` takes bf16 there at any
+    width, which suits convolutions. On CPUs, a resumed run keeps its choice."""
     activation_checkpointing: bool = field(default=False, metadata=UNKEYED)
     """Recompute activations in the backward pass: less memory, about a third more work."""
     max_skipped_steps: int = field(default=10, metadata={"ge": 0, "lt": 100} | UNKEYED)

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image
 
+from infra.runtime.mapping import map_here
 from tasks.data.config import DataConfig
-from tasks.data.reading import map_here
 from tasks.data.sharding import shard_dataset
 from tasks.data.shards import SPLITS, ShardSet, read_images, read_index
 from tasks.stages.curate.config import CurateConfig

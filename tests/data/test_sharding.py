@@ -8,9 +8,9 @@ import webdataset
 
 from infra import storage
 from infra.errors import UserError
+from infra.runtime.mapping import map_here
 from tasks.data import reading
 from tasks.data.config import DataConfig
-from tasks.data.reading import map_here
 from tasks.data.report import data_report
 from tasks.data.sharding import shard_dataset
 from tasks.data.shards import SPLITS, ShardSet, read_images, read_index

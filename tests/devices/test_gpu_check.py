@@ -9,7 +9,18 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-ABSENT = ("prefect", "ray", "mlflow", "pydantic", "tenacity", "ijson", "braceexpand", "cramjam")
+ABSENT = (
+    "pic_scale",
+    "cloudpickle",
+    "prefect",
+    "ray",
+    "mlflow",
+    "pydantic",
+    "tenacity",
+    "ijson",
+    "braceexpand",
+    "cramjam",
+)
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def test_a_killed_run_ends_like_the_unbroken_one(seed, unbroken, images, tmp_pat
         [TESSERA, *map(str, same)], env=environment(fault), capture_output=True, text=True
     )
     assert (tmp_path / "struck").exists()
-    # Ray replaces a worker by itself, and a trainer may have just finished.
+    # A worker is replaced, and a trainer may have just finished.
     expected = {"flow": [-9], "worker": [0], "trainer": [0, 1]}[victim]
     assert killed.returncode in expected, killed.stderr
     assert "Traceback" not in killed.stderr

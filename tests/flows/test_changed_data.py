@@ -17,6 +17,7 @@ from tasks.data.shards import ShardSet
 from tasks.stages.housekeeping.garbage import collect
 from tasks.stages.register import data_change
 from tasks.stages.register.config import PromoteConfig
+from tasks.stages.register.exposure import Exposure
 from tasks.stages.register.matching import entries, unseen_samples
 from tests.flows.catalogue import NUM_IMAGES, Catalogue
 from tests.stored.conftest import released  # noqa: F401
@@ -141,7 +142,7 @@ def test_images_that_are_saved_again_are_still_the_same_images(shop):
         return {e.origin for e in entries(shards.manifest, pc.scalar(True)) if e.split == "eval"}
 
     tokens = Manifest.load(stages["encode"]["uri"])
-    unseen = unseen_samples(tokens, [champion], champion.tokens)
+    unseen = unseen_samples(tokens, [Exposure(champion.tokens)], champion.tokens)
     assert len(unseen) == len(held_out(before) & held_out(now)) < len(held_out(now))
 
 

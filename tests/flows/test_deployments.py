@@ -232,7 +232,12 @@ def test_cancel_stops_the_trainer_and_keeps_its_checkpoint(up, first):
         ]
         return [each for each in ours if "tasks.jobs" in each.info["cmdline"]]
 
-    job = Path(until(trainers)[0].info["cmdline"][-1]).parent
+    def endless_jobs():
+        described = (up.home / "storage").glob("jobs/dalle-*/job.json")
+        return [each.parent for each in described if '"steps": 1000000' in each.read_text()]
+
+    (job,) = until(endless_jobs)
+    until(trainers)
     until((job / "curves.json").exists)
     until(lambda: json.loads((job / "curves.json").read_text()))
     api(up, f"flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})  # As the UI does.

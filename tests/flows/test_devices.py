@@ -1,5 +1,6 @@
 """Whole runs on more than one device."""
 
+import contextlib
 import json
 import os
 import signal
@@ -16,7 +17,10 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from infra import storage
 from infra.storage.manifest import Manifest
+from tasks.training.datasets import TokenDataset
+from tests.buckets import empty_bucket
 from tests.devices.support import LOOPBACK, needs_xla
 from tests.flows.support import STAGES, command, ran, survivors
 from tests.support import TESSERA, tessera
@@ -56,7 +60,13 @@ def test_a_run_on_xla_registers_a_model_that_draws_the_same_without_xla(services
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def s3_of_the_cluster():
+    with empty_bucket("s3") as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def cluster(s3_of_the_cluster):
     """The variables that lead to a cluster of two nodes, and the second node's process."""
     script = Path(__file__).parents[1] / "devices" / "cluster.py"
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": uuid.uuid4().hex} | LOOPBACK
@@ -131,3 +141,30 @@ def test_a_mesh_that_the_cluster_cannot_hold_names_one_that_it_can(
     changes = ["compute.target=ray", "compute.mesh.data=4", f"storage={tmp_path}"]
     error = tessera(*command(images, *changes, name="unfit"), env=cluster[0], status=2).stderr
     assert "there are 2. One that fits: --set compute.mesh.data=2" in error
+
+
+def test_two_nodes_shard_and_encode_from_a_bucket(first, services, cluster, s3_of_the_cluster):
+    bucket, (variables, node) = s3_of_the_cluster, cluster
+    storage.filesystem(bucket)[0].put(str(first.data), f"{bucket}/data", recursive=True)
+    changes = ["data.shard_size=10", "data.codec=lossless", "vae.reuse=models:/spine/1"]
+    arguments = command(f"{bucket}/data", *changes, f"storage={bucket}/root", until="encode")
+    with subprocess.Popen(
+        [TESSERA, *map(str, arguments), "--json"],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+    ) as run:
+        busy = set()
+        while run.poll() is None:
+            for process in node.parent().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if "_Actor.run" in "".join(process.cmdline()):
+                        busy.add((process.pid, node in process.parents()))
+            time.sleep(0.05)
+        result = json.loads(run.stdout.read())
+    assert sorted(on_second for _, on_second in busy) == [False, False, True, True]
+
+    def samples(result, root):
+        train = TokenDataset(Manifest.load(result["stages"]["encode"]["uri"]), "train", str(root))
+        return sorted((texts, codes.tolist()) for codes, texts in train[train.spread(len(train))])
+
+    assert samples(result, f"{bucket}/root") == samples(first.result, storage.home() / "storage")

@@ -157,19 +157,27 @@ def test_mirroring_adds_the_codes_of_mirrored_images_and_trains_on_them(first, s
     assert np.array_equal(stored, vae.encode(torch.from_numpy(images)).flatten(1))
 
 
-def test_several_shards_go_through_ray_and_get_the_same_codes(first, services, tmp_path):
+def test_ray_starts_once_for_large_data_and_gives_the_same_codes(
+    first, services, tmp_path, monkeypatch
+):
     changes = ["data.shard_size=20", "vae.reuse=models:/spine/1", f"storage={tmp_path}"]
     arguments, mark = command(first.data, *changes, until="encode"), f"MARK_{uuid.uuid4().hex}"
     done = tessera(*arguments, "--json", cwd=first.project, env={mark: 1})
-    assert (done.stderr.count("Starting Ray"), survivors(mark)) == (2, [])
+    assert (done.stderr.count("Starting Ray"), survivors(mark)) == (0, [])
 
     def samples(result, root):
         train = TokenDataset(Manifest.load(result["stages"]["encode"]["uri"]), "train", str(root))
         return sorted((texts, codes.tolist()) for codes, texts in train[train.spread(len(train))])
 
-    on_ray = samples(json.loads(done.stdout), tmp_path)
-    assert on_ray == samples(first.result, storage.home() / "storage")
-    assert len(on_ray) > 40
+    expected = samples(first.result, storage.home() / "storage")
+    assert samples(json.loads(done.stdout), tmp_path) == expected
+    assert len(expected) > 40
+
+    monkeypatch.setattr("tasks.stages.encode.task._PIXELS_WORTH_RAY", 0)
+    arguments = command(first.data, *changes, f"storage={tmp_path}/large", until="encode")
+    done = tessera_here(*arguments, "--json")
+    assert done.stderr.count("Starting Ray") == 1
+    assert samples(json.loads(done.stdout), tmp_path / "large") == expected
     assert "Ray" not in tessera_here(*arguments).stderr
 
 

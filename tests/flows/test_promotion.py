@@ -1,5 +1,6 @@
 """Retraining from the champion, and a registry that only gets better."""
 
+import functools
 import json
 import re
 from dataclasses import replace
@@ -12,9 +13,12 @@ from flows.evaluation import evaluation
 from infra import tracking
 from infra.storage.manifest import Manifest, store
 from infra.tracking import registry
-from tasks.artifacts.lineage import Generation, ancestry
+from tasks.artifacts.kinds import root_of
+from tasks.artifacts.lineage import ancestry
 from tasks.stages.evaluate.config import EvaluateConfig
+from tasks.stages.register import exposure
 from tasks.stages.register.config import PromoteConfig
+from tasks.stages.register.exposure import Exposure, exposure_of
 from tasks.stages.register.matching import unseen_samples
 from tasks.stages.register.promotion import Challenger, judge, too_few_to_compare
 from tests.flows.catalogue import NUM_IMAGES, Catalogue, card
@@ -74,11 +78,24 @@ def test_what_any_ancestor_trained_on_is_left_out_of_a_comparison(nights):
     line = list(ancestry("models:/nightly/3"))
     assert [each.model for each in line] == [f"models:/nightly/{n}" for n in (3, 2, 1)]
     sizes = tokens.details["shard_sizes"]["eval"]
-    assert len(unseen_samples(tokens, line)) == sum(sizes)
+    assert len(unseen_samples(tokens, [exposure_of(line[0].model, root_of(tokens.uri))])) == sum(
+        sizes
+    )
     leaky = replace(
         tokens, uri="leaky", files={"train/00000.parquet": tokens.files["eval/00000.parquet"]}
     )
-    assert len(unseen_samples(tokens, [*line, Generation("old", None, leaky)])) == sum(sizes[1:])
+    after_a_leak = functools.reduce(Exposure.then, reversed(line), Exposure(leaky))
+    assert len(after_a_leak.retired) == sizes[0]
+    assert len(unseen_samples(tokens, [after_a_leak])) == sum(sizes[1:])
+
+
+def test_a_comparison_reads_one_record_and_not_the_whole_chain(nights, monkeypatch):
+    root, read = root_of(nights.better["stages"]["encode"]["uri"]), []
+    made = exposure_of("models:/nightly/3", root)
+    monkeypatch.setattr(
+        exposure, "ancestry", lambda *a: (read.append(e) or e for e in ancestry(*a))
+    )
+    assert (exposure_of("models:/nightly/3", root), len(read)) == (made, 1)
 
 
 def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from infra.errors import InterruptedRunError, StorageError, UserError
-from infra.runtime.ray_runtime import map_shards, ray_session
+from infra.runtime.ray_runtime import map_on_ray, ray_session
 from models.config import ModelError
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def ray(tmp_path_factory):
 
 
 def test_no_items_start_no_ray(capsys):
-    assert list(map_shards(lambda: str, [])) == []
+    assert list(map_on_ray(lambda: str, [])) == []
     assert "Ray" not in capsys.readouterr().err
 
 
@@ -38,7 +38,7 @@ def test_results_keep_their_order_and_survive_a_dead_actor(ray, tmp_path):
             os._exit(1)
         return number * number
 
-    assert list(map_shards(lambda: work, range(9))) == [n * n for n in range(9)]
+    assert list(map_on_ray(lambda: work, range(9))) == [n * n for n in range(9)]
     assert (tmp_path / "died").exists()
 
 
@@ -48,7 +48,7 @@ def test_workers_have_our_packages_and_the_real_home(ray):
 
         return Path(models.__file__).name, Path.home()
 
-    assert list(map_shards(lambda: work, [0])) == [("__init__.py", Path.home())]
+    assert list(map_on_ray(lambda: work, [0])) == [("__init__.py", Path.home())]
 
 
 @pytest.mark.parametrize("kind", [UserError, ModelError, StorageError])
@@ -57,13 +57,13 @@ def test_an_error_arrives_as_itself(ray, kind):
         raise kind("no such model")
 
     with pytest.raises(kind) as caught:
-        list(map_shards(make_worker, [0]))
+        list(map_on_ray(make_worker, [0]))
     assert str(caught.value) == "no such model"
 
 
 _LATE = """
 import psutil, time
-from infra.runtime.ray_runtime import map_shards
+from infra.runtime.ray_runtime import map_on_ray
 from ray._private import services
 
 get_node, monotonic, first = services.get_node, time.monotonic, []
@@ -74,7 +74,7 @@ def late_once(*arguments):
     raise RuntimeError("No such node yet")
 
 services.get_node = late_once
-assert list(map_shards(lambda: abs, [-3])) == [3]
+assert list(map_on_ray(lambda: abs, [-3])) == [3]
 assert len(first) > 2
 assert not [p for p in first if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 """

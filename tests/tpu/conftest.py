@@ -33,8 +33,8 @@ def cloud(bucket, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="package")
 def shards(bucket, images):  # noqa: F811
+    from infra.runtime.mapping import map_here
     from tasks.data.config import DataConfig
-    from tasks.data.reading import map_here
     from tasks.data.sharding import shard_dataset
     from tasks.data.shards import ShardSet
 

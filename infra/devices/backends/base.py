@@ -24,7 +24,7 @@ Tree = TypeVar("Tree")
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Causal attention of [batch, heads, length, head_dim] queries, keys and values, at a scale."""
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Backend:
@@ -45,8 +45,8 @@ class Backend:
     ) -> None:
         self.device, self.mesh, self.hosts = device, mesh or Mesh(), hosts or Hosts()
         if precision == "fast":
-            precision = "bf16" if device.type == "cpu" and _cpu_has_bfloat16() else "auto"
-        self.dtype = _DTYPES[self._best_precision() if precision == "auto" else precision]
+            precision = "bf16" if device.type == "cpu" and cpu_has_bfloat16() else "auto"
+        self.dtype = DTYPES[self._best_precision() if precision == "auto" else precision]
         self.num_replicas = self.mesh.num_replicas
         each = self.mesh.size // self.hosts.count
         self._own_devices = range(self.hosts.index * each, (self.hosts.index + 1) * each)
@@ -229,7 +229,7 @@ class Backend:
         return self.fetch(rows)
 
 
-def _cpu_has_bfloat16() -> bool:
+def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 

@@ -102,10 +102,15 @@ class Flow(Generator):
         return Sampler(self, *arguments)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """For each example, the mean squared error of the velocity in the cells that are drawn."""
+        """For each example, the mean squared error of the velocity in the cells that are drawn.
+
+        Overshooting a value at the end of its range costs nothing, since `denoise` clips it. A
+        black ground then comes out black, and not faintly noisy.
+        """
         sigma = batch.sigma[:, None, None, None]
         noisy = torch.where(batch.kept, batch.clean, batch.clean.lerp(batch.noise, sigma))
         denoised = self._denoise(noisy, batch.sigma, batch.kept, batch.prompts)
+        denoised = torch.where(batch.clean * denoised.sign() >= 1, denoised.clamp(-1, 1), denoised)
         errors = ((denoised - batch.clean) / sigma.clamp(min=_LEAST_SIGMA)).square().mean(-1)
         drawn = (~batch.kept[..., 0]).float()
         loss = (errors * drawn).sum((1, 2)) / drawn.sum((1, 2)).clamp(min=1)
@@ -113,7 +118,7 @@ class Flow(Generator):
 
     def denoise(self, noisy: Tensor, sigma: Tensor, kept: Tensor, prompts: Prompts) -> Tensor:
         """The expected clean latents. Where `kept` is True, `noisy` holds clean ones already."""
-        return self._denoise(noisy, sigma, kept, prompts)
+        return self._denoise(noisy, sigma, kept, prompts).clamp(-1, 1)
 
     def _denoise(self, noisy: Tensor, sigma: Tensor, kept: Tensor, prompts: Prompts) -> Tensor:
         text = self.embedding(prompts.ids).float()

@@ -12,6 +12,7 @@ from ...config import TransformerConfig
 from ...interfaces import Estimate, Generator, Kernel, Split, count_parameters
 from ...layers import Conv2d, Embedding, LayerNorm, Linear
 from ...layers.attention import Attention, KvCache, Packing, rope_angles
+from ...layers.eager_cpu import cross_entropy
 from ...layers.lowering import floor_divide
 from ...layers.onednn import linear
 from ...sequences import Example, Sequences, Vocabulary, build_sequences, padded
@@ -319,7 +320,9 @@ class Transformer(Generator):
         rows = None if packing is None else floor_divide(packing.real, packing.shape[1])
         draws = (positions[..., :1] >= -1).float()
         parts = [each[:, None] if rows is None else each[rows] for each in context.chunk(4, -1)]
-        return [draws * each + (1 - place % 2) for place, each in enumerate(parts)]
+        return [
+            (draws * each).add_(1) if n % 2 == 0 else draws * each for n, each in enumerate(parts)
+        ]
 
     def _embed(self, ids: Tensor) -> Tensor:
         offset, levels = self.vocabulary.image_offset, self.vocabulary.levels
@@ -354,10 +357,11 @@ class Transformer(Generator):
 
     def _losses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's cross-entropy and its weighted z-loss."""
-        losses = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
-        losses = losses.view_as(targets)
+        rows, flat = logits.flatten(0, -2), targets.flatten()
         if not self.config.z_loss:
+            losses = cross_entropy(rows, flat).view_as(targets)
             return losses, torch.zeros_like(losses)
+        losses = F.cross_entropy(rows, flat, reduction="none").view_as(targets)
         return losses, self.config.z_loss * logits.logsumexp(-1).square()
 
 

@@ -41,7 +41,7 @@ def noise_keys(draws: Sequence[Draw], num_steps: int) -> Tensor:
 def _scramble(x: Tensor) -> Tensor:
     """A bijection on 32 bits in which every input bit affects every output bit."""
     for _ in range(2):
-        x = ((x ^ (x >> 16)) * 0x45D9F3B) & _LOW_32_BITS
+        x = (x ^ (x >> 16)).mul_(0x45D9F3B).bitwise_and_(_LOW_32_BITS)
     return x ^ (x >> 16)
 
 

@@ -11,6 +11,7 @@ import torch
 from infra.images import ImageError, ImagePolicy, decode_image, fit_image, open_image
 from infra.runtime.memory import populate
 from tasks.data.loaders.common import Tokenize
+from tasks.data.resizing import quick_bicubic
 from tasks.data.sources.base import Record, Reject
 
 
@@ -51,11 +52,11 @@ class Batcher:
         """Without `random`, as for evaluation: the middle, unflipped, with the first caption."""
         assert isinstance(record.image, bytes)
         try:
-            image = decode_image(open_image(record.image), self.policy)
+            image = decode_image(open_image(record.image), self.policy, oversampling=1)
         except ImageError as error:
             return Reject(record.where, error.reason, error.detail)
         if random is None:
-            return ImageInput(fit_image(image, self.policy), record.captions[0])
+            return ImageInput(fit_image(image, self.policy, quick_bicubic), record.captions[0])
 
         # Always four draws, so that switching one option leaves the others' choices alone.
         place, flip, drop, choice = random.random(4)
@@ -63,7 +64,7 @@ class Batcher:
             side = min(image.size)
             left, top = (int(place * (each - side + 1)) for each in image.size)
             image = image.crop((left, top, left + side, top + side))
-        pixels = fit_image(image, self.policy)
+        pixels = fit_image(image, self.policy, quick_bicubic)
         if self.augmentation.random_flip and flip < 0.5:
             pixels = cv2.flip(pixels, 1)
         caption = record.captions[int(choice * len(record.captions))]

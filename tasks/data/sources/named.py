@@ -19,8 +19,8 @@ from infra import storage
 from infra.errors import UserError
 from infra.storage import fetch
 from infra.storage.manifest import file_sha256
+from tasks.data.codecs import netpbm_header
 from tasks.data.config import DataConfig
-from tasks.data.shards import netpbm_header
 from tasks.data.sources.base import Container, Record, Reject, SourceFile
 from tasks.data.sources.fields import to_record
 from tasks.data.sources.listing import DATASET_PREFIX, DATASET_SUFFIX, Listing

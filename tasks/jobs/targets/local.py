@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable, Mapping
 
 from infra.devices.compute import ComputeConfig, num_local_cores, num_local_gpus
-from infra.runtime import processes
+from infra.runtime import forking, processes
 from tasks.jobs import exit_status
 from tasks.jobs.job import TRAINED, Job
 from tasks.jobs.targets import Client, Target
@@ -15,31 +15,69 @@ from tasks.reporting.states import STOPS
 
 # After SIGTERM a job finishes its step and saves a checkpoint.
 _GRACE_SECONDS = 120
+_ALONE = {"WORLD_SIZE": "1", "RANK": "0"}
+_SLOW_IMPORTS = ("tasks.jobs.runner", "tasks.jobs.work", "tasks.training.datasets")
 
 
 class LocalTarget(Target):
+    def __init__(self, compute: ComputeConfig, client: Client) -> None:
+        super().__init__(compute, client)
+        self._running = contextlib.ExitStack()
+        self._server: forking.ForkServer | None = None
+
     def run(self, job: Job, poll: Callable[[], None]) -> str:
         compute = self.compute
-        if compute.uses_xla or compute.num_processes(num_local_gpus(), num_local_cores()) == 1:
-            return supervise("tasks.jobs", job, poll, {"WORLD_SIZE": "1", "RANK": "0"})
-        return supervise("tasks.jobs.ray_group", job, poll, {"RAY_ADDRESS": ""})
+        if not compute.uses_xla and compute.num_processes(num_local_gpus(), num_local_cores()) > 1:
+            return supervise("tasks.jobs.ray_group", job, poll, {"RAY_ADDRESS": ""})
+        if compute.uses_xla or not forking.IS_SAFE:
+            return supervise("tasks.jobs", job, poll, _ALONE)
+        exit_status.clear(job)
+        self._server = self._server or self._running.enter_context(
+            forking.fork_server("tasks.jobs", _SLOW_IMPORTS, _GRACE_SECONDS, os.environ | _ALONE)
+        )
+        status = None
+        try:
+            self._server.start(job.write())
+            status = _watch(job, self._server.status, poll)
+        finally:
+            if status != 0:  # This stops the job, and anything that it left.
+                self.close()
+        return _ending(status)
+
+    def close(self) -> None:
+        self._server = None
+        self._running.close()
 
 
 def supervise(module: str, job: Job, poll: Callable[[], None], variables: Mapping[str, str]) -> str:
     exit_status.clear(job)
     env = os.environ | dict(variables)
     with processes.child(module, job.write(), grace_seconds=_GRACE_SECONDS, env=env) as process:
-        try:
-            while process.poll() is None:
-                poll()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(1)
-        except STOPS:
-            if job.kind in TRAINED:  # Said now, since Prefect's worker may not wait for the save.
-                say("Stopping. Training saves a checkpoint first.")
-            raise
+
+        def status(seconds: float) -> int | None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(seconds)
+            return None
+
+        return _ending(_watch(job, status, poll))
+
+
+def _watch(job: Job, wait: Callable[[float], int | None], poll: Callable[[], None]) -> int:
+    try:
+        status = None
+        while status is None:
+            poll()
+            status = wait(1)
+    except STOPS:
+        if job.kind in TRAINED:  # Said now, since Prefect's worker may not wait for the save.
+            say("Stopping. Training saves a checkpoint first.")
+        raise
     poll()
-    return f"Its process ended with status {process.returncode} (-9 may mean out of memory)."
+    return status
+
+
+def _ending(status: int) -> str:
+    return f"Its process ended with status {status} (-9 may mean out of memory)."
 
 
 def create(compute: ComputeConfig, client: Client) -> Target:

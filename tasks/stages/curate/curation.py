@@ -102,7 +102,9 @@ class Curation:
         }
         uri = storage.join(root, KINDS[CURATED_KIND].folder, key)
         files = {"rejects": shards.manifest.files["rejects"]}
-        return Manifest(uri, CURATED_KIND, key, inputs, settings, files, {}, details)
+        return Manifest(
+            uri, CURATED_KIND, key, inputs, settings, files, {}, details, shards.manifest.format
+        )
 
     def _decide(self, output: Manifest, table: Table, root: str, progress: Progress) -> Manifest:
         """Every tool runs before any threshold applies, so that changing one computes nothing."""

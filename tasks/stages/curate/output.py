@@ -80,6 +80,7 @@ class Output:
             or one("SELECT id, held_out FROM stored EXCEPT SELECT id, held_out FROM kept")
         )
         same_captions = same_pixels
+        pixels.update(shards.manifest.settings.get("codec", "").encode())
         for *image, labelled, own in self._table.db.execute(
             "SELECT picture, content, held_out, repeats, labelled, own_captions FROM kept "
             "ORDER BY 1, 2, 3, 4, 5"

@@ -5,7 +5,6 @@ answers are computed, so a killed run, added images and a changed threshold all 
 """
 
 import functools
-import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +16,12 @@ import pyarrow as pa
 
 from infra import storage
 from infra.progress import Progress
-from infra.runtime.ray_runtime import map_shards
+from infra.runtime.mapping import has_cluster, map_here, map_shards
 from infra.storage import fetch
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, digest, store
 from tasks.artifacts.kinds import KINDS
 from tasks.artifacts.outputs import discard_damaged
-from tasks.data.reading import map_here
 from tasks.data.scratch import read_rows, write_rows
 from tasks.stages.curate.table import Table
 from tasks.stages.workers import plan_workers
@@ -34,7 +32,7 @@ _KIND, _FILE = "curation-part", "results.parquet"
 _SCHEMA = pa.schema({"offset": pa.int64(), "text": pa.string(), "value": pa.binary()})
 _PREFIX = 12
 _MOST_PER_PART, _PARTS_AT_LEAST = 512, 64
-_WORTH_RAY = 8192  # Without a model, fewer images than this are done before Ray has started.
+_WORTH_WORKERS = 1024  # Without a model, fewer images are done before workers have started.
 
 Request = tuple[bytes | None, str]
 """A JPEG and a text."""
@@ -130,8 +128,8 @@ def _map(tool: Tool, orders: Iterator[_Order], total: int) -> Iterator[Manifest]
         workers, threads = plan_workers([tool.model_config], "float32")
         make = functools.partial(_Worker, tool.make, threads)
         return map_shards(make, orders, use_gpu=True, max_workers=workers)
-    on_ray = total >= _WORTH_RAY or os.environ.get("RAY_ADDRESS")
-    return (map_shards if on_ray else map_here)(functools.partial(_Worker, tool.make), orders)
+    is_spread = total >= _WORTH_WORKERS or has_cluster()
+    return (map_shards if is_spread else map_here)(functools.partial(_Worker, tool.make), orders)
 
 
 class _Worker:

@@ -1,7 +1,8 @@
 """Turning shards of images into shards of codes."""
 
+import contextlib
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -10,9 +11,10 @@ import numpy as np
 from infra import storage
 from infra.images import ImagePolicy
 from infra.storage import fetch
-from infra.storage.manifest import File, Manifest, stage_key, store
+from infra.storage.manifest import DamagedError, File, Manifest, stage_key, store
 from tasks.artifacts.bundles import vae_digest
 from tasks.data.shards import SPLITS, ShardSet, iter_records
+from tasks.data.tars import pieces_of
 from tasks.jobs.job import Spec
 
 Found = TypeVar("Found")
@@ -33,15 +35,37 @@ class TarToEncode:
     tar: File
     output: Manifest
 
-    def batches(self, policy: ImagePolicy, size: int) -> Iterator[np.ndarray]:
-        for batch in iter_records(self.tar, policy, size):
+    def known(self) -> dict[int, np.ndarray]:
+        """By record, the codes that are stored for the tars that this one was merged from."""
+        root, start = storage.join(self.output.uri, "../.."), 0
+        found: dict[int, np.ndarray] = {}
+        for sha256, count in pieces_of(self.tar):
+            uri = _describe(root, "codes", self.output.inputs | {"tar": sha256}).uri
+            with contextlib.suppress(DamagedError):  # Then its images are encoded again.
+                if piece := Manifest.find(uri):
+                    found |= dict(enumerate(np.load(io.BytesIO(piece.files[_CODES].read())), start))
+            start += count
+        return found
+
+    def batches(
+        self, policy: ImagePolicy, size: int, known: Container[int]
+    ) -> Iterator[np.ndarray]:
+        for batch in iter_records(self.tar, policy, size, known):
             yield batch[:, :, ::-1].copy() if "mirrored" in self.output.inputs else batch
 
-    def fill(self, codes: np.ndarray, num_codes: int) -> Manifest:
+    def fill(self, new: list[np.ndarray], known: Mapping[int, np.ndarray], num_codes: int) -> None:
+        """`new` has the codes of each image that `batches` gave."""
+        rest, total = iter(new), len(new) + len(known)
+        codes = np.stack([known[n] if n in known else next(rest) for n in range(total)])
         buffer = io.BytesIO()
         np.save(buffer, codes.astype(np.min_scalar_type(num_codes - 1)), allow_pickle=False)
         files = {_CODES: store(self.output.uri, _CODES, buffer.getvalue())}
-        return replace(self.output, files=files, metrics={"pictures": len(codes)}).commit()
+        replace(self.output, files=files, metrics={"pictures": len(new)}).commit()
+
+
+def _describe(root: str, kind: str, inputs: dict[str, str]) -> Manifest:
+    key = stage_key(kind, TokensSpec.VERSION, inputs, {})
+    return Manifest(storage.join(root, kind, key), kind, key, inputs)
 
 
 class Encoding:
@@ -57,7 +81,7 @@ class Encoding:
         self.vae, self.policy = vae, shards.policy
         self.sources = {"shards": shards.manifest.uri, "vae": vae.uri}
         inputs = {"vae": vae_id, "pixels": shards.pixels_digest, "captions": shards.captions_digest}
-        self.output = self._manifest("tokens", inputs | _MIRRORED if mirror else inputs)
+        self.output = _describe(root, "tokens", inputs | _MIRRORED if mirror else inputs)
         self._named = {
             f"{s}/{n:05}": each for s in SPLITS for n, each in enumerate(shards.shards(s))
         }
@@ -65,9 +89,9 @@ class Encoding:
         self._files: dict[str, TarToEncode] = {}
         for name, shard in self._named.items():
             own = {"vae": vae_id, "tar": shard.tar.sha256}
-            self._files[f"{name}.npy"] = TarToEncode(shard.tar, self._manifest("codes", own))
+            self._files[f"{name}.npy"] = TarToEncode(shard.tar, _describe(root, "codes", own))
             if mirror and name.startswith("train/"):
-                output = self._manifest("codes", own | _MIRRORED)
+                output = _describe(root, "codes", own | _MIRRORED)
                 self._files[f"{name}.mirrored.npy"] = TarToEncode(shard.tar, output)
         self.orders = {order.output.key: order for order in self._files.values()}
 
@@ -95,10 +119,6 @@ class Encoding:
         """There may be 100,000 manifests in a bucket, so they are read many at a time."""
         uris = [self.orders[key].output.uri for key in keys]
         return dict(zip(keys, fetch.concurrently(read, uris), strict=True))
-
-    def _manifest(self, kind: str, inputs: dict[str, str]) -> Manifest:
-        key = stage_key(kind, TokensSpec.VERSION, inputs, {})
-        return Manifest(storage.join(self._root, kind, key), kind, key, inputs)
 
 
 def batch_size_for(device_type: str, policy: ImagePolicy) -> int:

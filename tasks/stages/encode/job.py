@@ -35,8 +35,9 @@ class Encoder:
     @torch.no_grad()
     def __call__(self, order: TarToEncode | None) -> None:
         """Batches are filled up with black, as are those of a host that has no tar left."""
-        backend, rows, codes = self._backend, self._rows, []
-        batches = order.batches(self._policy, len(rows)) if order else ()
+        backend, rows, codes = self._backend, self._rows, list[np.ndarray]()
+        known = order.known() if order else {}
+        batches = order.batches(self._policy, len(rows), known) if order else ()
         nothing = np.empty((0, *self._policy.shape), np.uint8)
         for pixels in itertools.chain(batches, itertools.repeat(nothing)):
             if not backend.hosts.all_reduce_max([len(pixels)])[0]:
@@ -44,9 +45,9 @@ class Encoder:
             padded = np.pad(pixels, [(0, len(rows) - len(pixels)), (0, 0), (0, 0), (0, 0)])
             found = self._model.encode(backend.put(torch.from_numpy(padded)))
             backend.end_step()
-            codes.append(backend.collect(found)[rows.start : rows.start + len(pixels)].numpy())
+            codes.extend(backend.collect(found)[rows.start : rows.start + len(pixels)].numpy())
         if order:
-            order.fill(np.concatenate(codes), self._model.config.vocab_size)
+            order.fill(codes, known, self._model.config.vocab_size)
 
 
 def make(work: Work, spec: TokensSpec) -> Manifest:

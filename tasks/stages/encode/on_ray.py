@@ -6,7 +6,7 @@ from typing import Any
 
 from infra.progress import Progress, no_progress
 from infra.runtime.memory import tune_for_compute
-from infra.runtime.ray_runtime import map_shards
+from infra.runtime.ray_runtime import map_on_ray
 from infra.storage.manifest import Manifest
 from tasks.stages.encode.encoding import Encoding, TarToEncode
 
@@ -15,7 +15,7 @@ def encode_on_ray(encoding: Encoding, progress: Progress = no_progress) -> Manif
     """Encode the tars that have no codes, and commit the tokens."""
     missing, total = encoding.missing(), len(encoding.orders)
     make = functools.partial(_encoder, encoding.vae.files, encoding.policy, encoding.largest_tar)
-    results = map_shards(make, [encoding.orders[key] for key in missing], use_gpu=True)
+    results = map_on_ray(make, [encoding.orders[key] for key in missing], use_gpu=True)
     for done, _ in enumerate(results, total - len(missing) + 1):
         progress(done, total)
     return encoding.finish(missing).commit()

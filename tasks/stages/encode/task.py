@@ -2,8 +2,9 @@
 
 import functools
 import logging
-import os
 
+from infra.devices.compute import num_local_gpus
+from infra.runtime.mapping import has_cluster
 from infra.storage import integrity
 from infra.storage.manifest import Manifest
 from tasks.artifacts.copies import restore_damaged
@@ -16,6 +17,8 @@ from tasks.reporting import say, stage_progress
 from tasks.stages.base import StageResult, Stopwatch, stage_task
 from tasks.stages.encode.encoding import Encoding
 from tasks.stages.encode.on_ray import encode_on_ray
+
+_PIXELS_WORTH_RAY = 2**28  # That is 4,096 images at 256 px.
 
 
 @stage_task
@@ -30,7 +33,8 @@ def encode(context: Context, shards_uri: str, vae_uri: str, mirror: bool = False
     if context.target.compute.encodes_on_target:
         output, ran = _as_a_job(encoding, context)
     elif _suits_one_process(shards) and encoding.missing():
-        output, ran = _as_a_job(encoding, context.on_one_device_here())
+        with context.on_one_device_here() as here:
+            output, ran = _as_a_job(encoding, here)
     else:
         with stage_progress("Encoding") as progress:
             output, ran = encode_on_ray(encoding, progress), True
@@ -55,12 +59,13 @@ def _find_usable(encoding: Encoding, shards: ShardSet, root: str) -> tuple[Manif
 
 
 def _suits_one_process(shards: ShardSet) -> bool:
-    """Ray would give a single tar to one core. A job has them all, and starts sooner.
+    """Ray pays on a cluster, and for much work on several GPUs or cores. A job starts sooner.
 
     It goes by the dataset and not by what is left to do, so a resumed run computes the same bits.
     """
-    most = max(len(shards.shards(split)) for split in SPLITS)
-    return most == 1 and not os.environ.get("RAY_ADDRESS")
+    tars = {each.tar: each.num_records for split in SPLITS for each in shards.shards(split)}
+    is_little = sum(tars.values()) * shards.policy.size**2 < _PIXELS_WORTH_RAY
+    return not has_cluster() and (is_little or num_local_gpus() == 1)
 
 
 def _as_a_job(encoding: Encoding, context: Context) -> tuple[Manifest, bool]:

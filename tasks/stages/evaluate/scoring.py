@@ -41,13 +41,13 @@ class Scoring:
         extractors = pin_extractors(self.config.features, self.config.clip)
         settings: dict[str, Any] = {name: each.identity for name, each in extractors.items()}
         settings |= {"inception": True} if self.config.inception else {}
-        here = self.context.on_one_device_here()
-        job = here.job(
-            ScoresSpec(self.config),
-            {name: each.key for name, each in drawings.items()},
-            settings | {"feature_size": self.config.feature_size},
-            sources={name: each.output for name, each in drawings.items()},
-        )
         for each in drawings.values():
             run_job(each, "Drawing images to score", self.context)
-        return run_job(job, "Scoring", here)
+        with self.context.on_one_device_here() as here:
+            job = here.job(
+                ScoresSpec(self.config),
+                {name: each.key for name, each in drawings.items()},
+                settings | {"feature_size": self.config.feature_size},
+                sources={name: each.output for name, each in drawings.items()},
+            )
+            return run_job(job, "Scoring", here)

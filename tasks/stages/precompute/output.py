@@ -21,7 +21,7 @@ from typing import Any
 from infra import storage
 from infra.errors import UserError
 from infra.progress import Progress
-from infra.runtime.ray_runtime import map_shards
+from infra.runtime.mapping import map_shards
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest, digest, file_sha256
 from tasks.data.formats.common import PARTS
 from tasks.data.parts import lost_files

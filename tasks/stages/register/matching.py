@@ -1,17 +1,21 @@
 """Finding the images of one dataset in another, and the held-out ones that no model trained on."""
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from infra.storage.manifest import Manifest
+from infra.runtime.mapping import map_once_it_pays
+from infra.storage.manifest import File, Manifest
 from tasks.artifacts.kinds import source
-from tasks.artifacts.lineage import Generation
-from tasks.data.shards import ShardSet, read_images, read_index
+from tasks.data.shards import ShardSet, images_of, read_images, read_index
+from tasks.stages.register.exposure import Exposure, training_indexes
 from tasks.training.shuffle import spread
 
 _MAX_SAMPLES = 4096
@@ -24,7 +28,7 @@ class IndexEntry(NamedTuple):
     shard: int
     row: int
     image: str
-    """The hash of its pixels."""
+    """Its image's id."""
     origin: str
     captions: list[str]
 
@@ -32,19 +36,26 @@ class IndexEntry(NamedTuple):
 def entries(
     output: Manifest, wanted: pc.Expression, names: Iterable[str] | None = None
 ) -> Iterator[IndexEntry]:
-    """The wanted rows of the indexes of shards or of tokens, which are read one at a time."""
-    for name in _index_names(output) if names is None else names:
-        split, shard = name.removesuffix(".parquet").split("/")
-        index = read_index(output.files[name])
-        columns = {
-            "row": np.arange(len(index)),
-            # A sample's id is its image's hash, with a number after it for a second copy.
-            "image": pc.replace_substring_regex(index["id"], r"-\d+$", ""),
-            "origin": index["origin"],
-            "captions": index["captions"],
-        }
-        for row in pa.table(columns).filter(wanted).to_pylist():
-            yield IndexEntry(split, int(shard), **row)
+    """The wanted rows of the indexes of shards or of tokens."""
+    indexes = [
+        (name, output.files[name]) for name in (_index_names(output) if names is None else names)
+    ]
+    return itertools.chain.from_iterable(
+        map_once_it_pays(functools.partial(_Finder, wanted), indexes)
+    )
+
+
+@dataclass(frozen=True)
+class _Finder:
+    wanted: pc.Expression
+
+    def __call__(self, named: tuple[str, File]) -> list[IndexEntry]:
+        split, shard = named[0].removesuffix(".parquet").split("/")
+        index = read_index(named[1])
+        columns = {"row": np.arange(len(index)), "image": images_of(index)}
+        columns |= {name: index[name] for name in ("origin", "captions")}
+        rows = pa.table(columns).filter(self.wanted).to_pylist()
+        return [IndexEntry(split, int(shard), **row) for row in rows]
 
 
 def counterparts(
@@ -52,8 +63,8 @@ def counterparts(
 ) -> dict[str, list[IndexEntry]]:
     """The entries in `other` for each wanted image of `own` that is there, by its hash in `own`.
 
-    An image's hash changes when it is saved again, or read at another size. Files that kept their
-    names count as the same images if they also look alike.
+    An image's id changes when it is saved again, and may when it is read at another size. Files
+    that kept their names count as the same images if they also look alike.
     """
     images, origins = {each.image for each in wanted}, {each.origin for each in wanted}
     found, by_origin = defaultdict(list), {}
@@ -84,7 +95,7 @@ def _look_alike(pairs: list[tuple[IndexEntry, IndexEntry]], *datasets: ShardSet)
 
 
 def unseen_samples(
-    tokens: Manifest, generations: Sequence[Generation], rival: Manifest | None = None
+    tokens: Manifest, exposures: Sequence[Exposure], rival: Manifest | None = None
 ) -> list[list[int]]:
     """The (shard, row) of held-out samples, one for each image that none of these trained on.
 
@@ -99,16 +110,21 @@ def unseen_samples(
     if own and other and own.inputs["pixels"] != other.inputs["pixels"]:
         found = counterparts(list(unseen.values()), ShardSet(own), ShardSet(other))
         meant |= {each.image: image for image, same in found.items() for each in same}
-    indexes = {
-        each.tokens.files[name].sha256: (each.tokens, name)
-        for each in generations
-        if each.tokens
-        for name in _index_names(each.tokens, "train/")
-    }
-    candidates = _among("image", meant)
-    for trained, name in indexes.values():
-        for entry in entries(trained, candidates, [name]):
-            unseen.pop(meant[entry.image], None)
+    searched: set[str] = set()
+    for each in exposures:
+        seen = each.retired.filter(
+            pc.is_in(each.retired, pa.array(list(meant), pa.string()))
+        ).to_pylist()
+        if trained := each.tokens:
+            names = [
+                n
+                for n in _index_names(trained, "train/")
+                if trained.files[n].sha256 not in searched
+            ]
+            seen += [entry.image for entry in entries(trained, _among("image", meant), names)]
+            searched.update(training_indexes(trained))
+        for image in seen:
+            unseen.pop(meant[image], None)
     return sorted([each.shard, each.row] for each in unseen.values())
 
 

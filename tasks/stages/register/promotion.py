@@ -23,6 +23,7 @@ from tasks.stages.base import stage_task
 from tasks.stages.evaluate.config import EvaluateConfig
 from tasks.stages.evaluate.scoring import Scoring
 from tasks.stages.register.config import ComparisonSpec, PromoteConfig
+from tasks.stages.register.exposure import exposure_of
 from tasks.stages.register.matching import unseen_samples
 from tasks.stages.train_dalle.config import DalleSettings
 from tasks.training.shuffle import spread
@@ -197,14 +198,13 @@ def _held_out_sets(
     champion: Version, challenger: Challenger, context: Context, config: PromoteConfig
 ) -> list[tuple[Manifest, list[list[int]]]]:
     """Tokens with the samples to compare on: the challenger's, then the champion's if need be."""
-    ours, theirs = (list(ancestry(each.uri, context.root)) for each in (challenger.dalle, champion))
-    # An untraceable model from which both descend favours neither.
-    unknown = [{each.model for each in line if each.tokens is None} for line in (ours, theirs)]
-    # What a published model saw is never known. Its images are taken to be other than the user's.
-    if lost := sorted(each for each in unknown[0] ^ unknown[1] if not is_published(each)):
+    theirs, ours = (exposure_of(each.uri, context.root) for each in (champion, challenger.dalle))
+    # An untraceable model from which both descend favours neither. What a published model saw is
+    # never known, and its images are taken to be other than the user's.
+    if lost := sorted(each for each in ours.unknown ^ theirs.unknown if not is_published(each)):
         raise _IncomparableError(f": what {lost[0]} was trained on can no longer be found.")
-    present, own = challenger.tokens, theirs[0].tokens
-    samples = unseen_samples(present, ours + theirs, own)
+    present, own = challenger.tokens, next(ancestry(champion.uri, context.root)).tokens
+    samples = unseen_samples(present, [ours, theirs], own)
     if len(samples) < config.min_samples:
         raise _IncomparableError(
             f": {len(samples)} held-out images are new to both, and promote.min_samples is "
@@ -215,7 +215,7 @@ def _held_out_sets(
     is_remote = context.target.compute.target == "tpu" and not storage.is_local(context.root)
     if own is None or (is_remote and storage.is_local(own.uri)):
         raise _IncomparableError(", whose own held-out data are not in the storage.")
-    if len(own_samples := unseen_samples(own, ours + theirs, present)) < _FEWEST_SAMPLES:
+    if len(own_samples := unseen_samples(own, [ours, theirs], present)) < _FEWEST_SAMPLES:
         raise _IncomparableError(
             f": only {len(own_samples)} of the champion's own held-out images are new to both."
         )

@@ -1,12 +1,14 @@
 """Making the text tokenizer that a transformer is trained with."""
 
-from collections.abc import Iterator
+import functools
+from collections import Counter
 
 from tokenizers import Tokenizer
 
 from infra import storage
 from infra.errors import UserError
-from infra.storage.manifest import Manifest, digest, stage_key, store
+from infra.runtime.mapping import map_once_it_pays
+from infra.storage.manifest import File, Manifest, digest, stage_key, store
 from infra.text import decode
 from models.text.tokenizer import TextTokenizer
 from tasks.artifacts.keys import keyed
@@ -31,27 +33,39 @@ def prepare_tokenizer(config: TextConfig, tokens: Manifest, root: str) -> Manife
     if definition:
         tokenizer = TextTokenizer(definition, config.max_tokens)
     else:
-        captions = (caption for shard in _captions(tokens, "train/") for caption in shard)
+        captions = (each for index in _indexes(tokens, "train/") for each in _captions(index))
         tokenizer = TextTokenizer.train(captions, config.vocab_size, config.max_tokens)
-    longest = num_cut = 0
-    for shard in _captions(tokens):
-        distinct = list(set(shard))
-        lengths = dict(zip(distinct, map(len, tokenizer.encode(distinct, cut=False)), strict=True))
-        longest = max([longest, *lengths.values()])
-        num_cut += sum(lengths[caption] > config.max_tokens for caption in shard)
+    make = functools.partial(_Measurer, tokenizer.definition, config.max_tokens)
+    lengths, cuts = zip(*map_once_it_pays(make, _indexes(tokens)), strict=True)
     metrics: dict[str, float] = {
         "vocab_size": tokenizer.vocab_size,
-        "longest_caption": min(longest, config.max_tokens),
-        "captions_cut": num_cut,
+        "longest_caption": min(max(lengths), config.max_tokens),
+        "captions_cut": sum(cuts),
     }
     files = {_FILE: store(uri, _FILE, tokenizer.definition.encode())}
     return Manifest(uri, "tokenizer", key, inputs, settings, files, metrics).commit()
 
 
-def _captions(tokens: Manifest, prefix: str = "") -> Iterator[list[str]]:
-    for name, file in sorted(tokens.files.items()):
-        if name.startswith(prefix) and name.endswith(".parquet"):
-            yield [caption for row in read_index(file)["captions"].to_pylist() for caption in row]
+class _Measurer:
+    """Gives the most tokens that a caption of an index has, and how many captions are cut."""
+
+    def __init__(self, definition: str, max_tokens: int) -> None:
+        self._tokenizer, self._max_tokens = TextTokenizer(definition, max_tokens), max_tokens
+
+    def __call__(self, index: File) -> tuple[int, int]:
+        counts = Counter(_captions(index))
+        lengths = [len(each) for each in self._tokenizer.encode(list(counts), cut=False)]
+        pairs = zip(lengths, counts.values(), strict=True)
+        return max(lengths, default=0), sum(n for length, n in pairs if length > self._max_tokens)
+
+
+def _indexes(tokens: Manifest, prefix: str = "") -> list[File]:
+    names = sorted(n for n in tokens.files if n.startswith(prefix) and n.endswith(".parquet"))
+    return [tokens.files[name] for name in names]
+
+
+def _captions(index: File) -> list[str]:
+    return [caption for row in read_index(index)["captions"].to_pylist() for caption in row]
 
 
 def fetch_tokenizer(name: str, root: str) -> str:

@@ -1,0 +1,87 @@
+"""Running one module many times, each in a new process, with its slow imports made only once.
+
+Run as a module, this file is the server. It imports them, and forks for each request. A fork is in
+the server's process group, so it ends when the server's parent does.
+"""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+
+from infra.runtime import processes
+
+IS_SAFE = sys.platform == "linux"
+"""On macOS, the system's libraries that torch loads do not survive a fork."""
+
+
+class ForkServer:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def start(self, argument: str) -> None:
+        with contextlib.suppress(ConnectionError):  # `status` then says that it was killed.
+            self._connection.send(argument)
+
+    def status(self, seconds: float) -> int | None:
+        """That of the process last started, if it ends within the time."""
+        try:
+            return self._connection.recv() if self._connection.poll(seconds) else None
+        except (EOFError, ConnectionError):
+            return -signal.SIGKILL
+
+
+@contextlib.contextmanager
+def fork_server(
+    module: str, imports: Sequence[str], grace_seconds: float, env: Mapping[str, str]
+) -> Iterator[ForkServer]:
+    """On leaving, a process that still runs gets SIGTERM and then, after the grace, SIGKILL."""
+    ours, theirs = multiprocessing.Pipe()
+    arguments = str(theirs.fileno()), module, *imports
+    with (
+        ours,
+        processes.child(
+            __name__, *arguments, grace_seconds=grace_seconds, pass_fds=[theirs.fileno()], env=env
+        ),
+    ):
+        theirs.close()
+        yield ForkServer(ours)
+
+
+def _serve(connection: Connection) -> str:
+    """Returns only in a fork, with its argument."""
+    while True:
+        argument = connection.recv()
+        # From here on, SIGTERM is the fork's to answer, and this process ends after it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        if not (pid := os.fork()):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            connection.close()
+            return argument
+        connection.send(_wait_for(pid))
+
+
+def _wait_for(pid: int) -> int:
+    def pass_on(*_: object) -> None:
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            os.kill(pid, signal.SIGTERM)
+            os.waitpid(pid, 0)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    status = os.waitpid(pid, 0)[1]
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return os.waitstatus_to_exitcode(status)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[3:]:
+        importlib.import_module(name)
+    sys.argv = [sys.argv[2], _serve(Connection(int(sys.argv[1])))]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

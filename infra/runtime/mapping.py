@@ -1,0 +1,98 @@
+"""Spreading units of work: over the Ray cluster if there is one, and else over this machine.
+
+Every function here yields `worker(item)` for each item, in order. Each process calls `make_worker`
+once, so that is the place to load a model. `items` is read only a little ahead. A call whose
+process dies is made again, so a worker must be safe to repeat. Run the iterator to its end or
+close it: that ends the processes.
+"""
+
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from infra.devices.compute import num_local_cores, num_local_gpus
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Mapper = Callable[[Callable[[], Callable[[Any], Any]], Iterable[Any]], Iterator[Any]]
+
+_SECONDS_WORTH_PROCESSES, _SECONDS_WORTH_RAY = 2, 15
+
+
+def has_cluster() -> bool:
+    """Whether `RAY_ADDRESS` names one, or the calling program has connected to Ray itself."""
+    ray = sys.modules.get("ray")
+    return bool(os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized()))
+
+
+def map_shards(
+    make_worker: Callable[[], Callable[[Item], Result]],
+    items: Iterable[Item],
+    *,
+    use_gpu: bool = False,
+    max_workers: int | None = None,
+) -> Iterator[Result]:
+    """There is a worker for each core, or with `use_gpu` for each GPU if there are any."""
+    from infra.runtime.ray_runtime import map_on_ray
+
+    spread = map_on_ray if has_cluster() else map_on_this_machine
+    return spread(make_worker, items, use_gpu=use_gpu, max_workers=max_workers)
+
+
+def map_on_this_machine(
+    make_worker: Callable[[], Callable[[Item], Result]],
+    items: Iterable[Item],
+    *,
+    use_gpu: bool = False,
+    max_workers: int | None = None,
+) -> Iterator[Result]:
+    from infra.runtime.pool import map_on_processes
+
+    one_thread = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+    environments = [one_thread] * num_local_cores()
+    if num_gpus := use_gpu and num_local_gpus():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(num_gpus)))
+        gpus = visible.split(",")[:num_gpus]
+        environments = [one_thread | {"CUDA_VISIBLE_DEVICES": each} for each in gpus]
+    return map_on_processes(make_worker, items, environments[:max_workers])
+
+
+def map_here(
+    make_worker: Callable[[], Callable[[Item], Result]], items: Iterable[Item]
+) -> Iterator[Result]:
+    return map(make_worker(), items)
+
+
+def map_if_several(
+    make_worker: Callable[[], Callable[[Item], Result]], items: Iterable[Item]
+) -> Iterator[Result]:
+    """A single item is done in this process, since it could use only one core elsewhere too."""
+    items = iter(items)
+    first = list(itertools.islice(items, 2))
+    if len(first) == 1 and not has_cluster():
+        return map_here(make_worker, first)
+    return map_shards(make_worker, itertools.chain(first, items))
+
+
+def map_once_it_pays(
+    make_worker: Callable[[], Callable[[Item], Result]],
+    items: Iterable[Item],
+    *,
+    stay_local: bool = False,
+) -> Iterator[Result]:
+    """Work starts in this process, and is spread once it has proved long enough to repay that.
+
+    `stay_local` is for work on files that a cluster's machines do not have.
+    """
+    is_local = stay_local or not has_cluster()
+    items, worker, seconds = iter(items), make_worker(), 0.0
+    for item in items:
+        started = time.monotonic()
+        result = worker(item)
+        seconds += time.monotonic() - started
+        yield result
+        if seconds > (_SECONDS_WORTH_PROCESSES if is_local else _SECONDS_WORTH_RAY):
+            yield from (map_on_this_machine if is_local else map_shards)(make_worker, items)

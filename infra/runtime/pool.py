@@ -1,0 +1,148 @@
+"""Worker processes on this machine, which start in a tenth of the time that Ray takes.
+
+Run as a module, this file is a worker.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import queue
+import sys
+import tempfile
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from infra.errors import InterruptedRunError
+from infra.runtime import processes
+from infra.runtime.memory import keep_freed_memory
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_ATTEMPTS = 4
+_CALLS_AHEAD_PER_WORKER = 2
+
+
+def map_on_processes(
+    make_worker: Callable[[], Callable[[Item], Result]],
+    items: Iterable[Item],
+    environments: list[dict[str, str]],
+) -> Iterator[Result]:
+    """There is a process for each of `environments`, which starts only if it gets work."""
+    workers = [_Worker(make_worker, each) for each in environments]
+    idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+    for worker in reversed(workers):
+        idle.put(worker)
+
+    def call(item: Item) -> Result:
+        worker = idle.get()
+        try:
+            return worker.call(item)
+        finally:
+            idle.put(worker)
+
+    calls: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(len(workers)) as threads:
+        try:
+            for item in items:
+                calls.append(threads.submit(call, item))
+                if len(calls) >= _CALLS_AHEAD_PER_WORKER * len(workers):
+                    yield calls.popleft().result()
+            while calls:
+                yield calls.popleft().result()
+        finally:
+            for worker in workers:
+                worker.retire()
+
+
+class _Worker:
+    """One process, which is replaced if it dies."""
+
+    def __init__(self, make_worker: Callable[[], Any], environment: dict[str, str]) -> None:
+        self._make_worker, self._environment = make_worker, environment
+        self._running, self._lock = contextlib.ExitStack(), threading.Lock()
+        self._connection: Connection | None = None
+        self._is_retired = False
+
+    def call(self, item: Any) -> Any:
+        for _ in range(_ATTEMPTS):
+            with self._lock:
+                if self._is_retired:
+                    return None
+                is_new = self._connection is None
+                connection = self._connection = self._connection or self._start()
+            try:
+                connection.send_bytes(cloudpickle.dumps((self._make_worker if is_new else 0, item)))
+                result, trace = pickle.loads(connection.recv_bytes())
+            except (EOFError, ConnectionError):
+                last_words = self._stop()
+                continue
+            if trace:
+                raise result from RuntimeError(f"In a worker:\n{trace}")
+            return result
+        raise InterruptedRunError(
+            f"A worker process died {_ATTEMPTS} times at the same work, perhaps for lack of "
+            f"memory. {last_words}".strip()
+        )
+
+    def retire(self) -> None:
+        self._is_retired = True
+        self._stop()
+
+    def _start(self) -> Connection:
+        ours, theirs = multiprocessing.Pipe()
+        self._log = self._running.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        options = {"env": os.environ | self._environment, "stdout": self._log, "stderr": self._log}
+        with theirs:
+            number = theirs.fileno()
+            self._running.enter_context(
+                processes.child(
+                    __name__, str(number), grace_seconds=0, pass_fds=[number], **options
+                )
+            )
+        return ours
+
+    def _stop(self) -> str:
+        """Returns the last line that the process wrote."""
+        with self._lock, self._running:
+            if self._connection is None:
+                return ""
+            self._connection = None
+            self._log.seek(0)
+            return self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _serve(connection: Connection) -> None:
+    keep_freed_memory()
+    make_worker: Any = None
+    worker = None
+    while True:
+        message = connection.recv_bytes()
+        try:
+            given, item = pickle.loads(message)
+            make_worker = given or make_worker
+            worker = worker or make_worker()
+            answer = cloudpickle.dumps((worker(item), ""))
+        except Exception as error:
+            answer = cloudpickle.dumps((_portable(error), traceback.format_exc()))
+        connection.send_bytes(answer)
+
+
+def _portable(error: Exception) -> Exception:
+    """Not every library's exceptions survive being pickled."""
+    try:
+        return pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
