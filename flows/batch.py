@@ -39,7 +39,7 @@ def batch(
     strength: float | None = None,
     steps: Count | None = None,
 ) -> dict[str, Any]:
-    """Answer typed prompts or a file of them, spread over Ray. Finished parts are not done again.
+    """Answer typed prompts or a file of them, in parallel. Finished parts are not done again.
 
     Args:
         model: models:/NAME@champion, models:/NAME/3, or the URL of a bundle.

@@ -183,8 +183,9 @@ class Plan:
         ray = f"the Ray cluster at {cluster}" if cluster else "Ray on this machine"
         tpu = " ".join(filter(None, ["a", compute.tpu.type, "TPU slice"]))
         job = {"local": "this machine", "ray": ray, "tpu": tpu}[compute.target]
-        places = {"shard": ray, "curate": ray, "register": "this machine"}
-        places["encode"] = job if compute.encodes_on_target else ray
+        workers = ray if cluster else "this machine"
+        places = {"shard": workers, "curate": workers, "register": "this machine"}
+        places["encode"] = job if compute.encodes_on_target else workers
         return {stage: places.get(stage, job) for stage in self.run.stages()}
 
     def tpu_request(self) -> dict[str, Any] | None:

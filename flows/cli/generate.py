@@ -169,7 +169,7 @@ def batch(
     part_size: Annotated[int, typer.Option(min=1, help="Lines saved together.")] = 128,
     as_json: JsonFlag = False,
 ) -> None:
-    """Answer a large file of queries on Ray. Run it again to resume."""
+    """Answer a large file of queries in parallel. Run it again to resume."""
     parameters = {name: value for name, value in locals().items() if name != "as_json"}
     from infra import storage
     from infra.services.embedded import prefect_api

@@ -33,7 +33,7 @@ SkipUnreachable = Annotated[
 Precision = Annotated[str, _option("Compute in float32 or bfloat16.")]
 ShardSize = Annotated[int | None, _option("The most samples in a shard.", "N")]
 Workers = Annotated[
-    int | None, _option("Ray actors. By default, one a GPU, or one for four cores.", "N")
+    int | None, _option("Worker processes. By default, one a GPU, or one for four cores.", "N")
 ]
 CacheDir = Annotated[str | None, _option("Keep downloaded models here.", "DIR")]
 Offline = Annotated[bool, typer.Option("--offline", help="Download no model.")]

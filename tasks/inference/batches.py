@@ -1,4 +1,4 @@
-"""Answering a large file of queries on Ray, a part at a time, so that a rerun does the rest."""
+"""Answering a large file of queries on workers, a part at a time, so that a rerun does the rest."""
 
 import contextlib
 import dataclasses

@@ -102,7 +102,7 @@ def test_a_model_of_the_wrong_kind_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_real_models_on_ray_describe_a_cat_and_find_the_wrong_caption(tmp_path):
+def test_real_models_in_workers_describe_a_cat_and_find_the_wrong_caption(tmp_path):
     files = "*.json", "*.txt", "*.jinja", "model.safetensors"
     photos = {"cat.jpg": data.chelsea(), "cup.jpg": data.coffee(), "rocket.jpg": data.rocket()}
     photos["pilot.jpg"] = data.astronaut()

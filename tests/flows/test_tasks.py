@@ -93,7 +93,7 @@ def test_a_missing_task_is_refused(multi, images):
     assert "dalle.tasks.image_to_text=1" in error
 
 
-def test_a_batch_on_ray_resumes_and_equals_the_bundle(bundle, tmp_path):
+def test_a_batch_on_workers_resumes_and_equals_the_bundle(bundle, tmp_path):
     prompts = [f"a red circle {n}" for n in range(7)]
     (tmp_path / "p.txt").write_text("\n".join(prompts))
     arguments = ["batch", MODEL, tmp_path / "p.txt", tmp_path / "out", "-n", 2, "--part-size", 3]

@@ -21,13 +21,19 @@ from tests.support import tessera, tessera_json
 CONFIG = {
     "name": "kept",
     "storage": "workspace/storage",
-    "data": {"source": "pictures", "image_size": 8, "eval_fraction": 0.2},
+    "data": {"source": "pictures", "image_size": 8, "eval_fraction": 0.2, "codec": "jpeg"},
     "vae": {
         "model": {"stages": [[1, 8]], "levels": [3, 3, 3]},
         "train": {"steps": 40, "batch_size": 8, "lr": 0.01},
     },
     "dalle": {
-        "model": {"width": 16, "num_layers": 1, "num_heads": 2, "split_codes": True},
+        "model": {
+            "width": 16,
+            "num_layers": 1,
+            "num_heads": 2,
+            "split_codes": True,
+            "caption_modulation": True,
+        },
         "train": {"steps": 20, "batch_size": 8, "lr": 0.01, "optimizer": "muon"},
     },
     "evaluate": {"prompts": [PROMPT], "samples_per_prompt": 1},

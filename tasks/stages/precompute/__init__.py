@@ -1,1 +1,1 @@
-"""Text latents and embeddings from pretrained encoders, computed on Ray a shard at a time."""
+"""Text latents and embeddings from pretrained encoders, computed a shard at a time."""

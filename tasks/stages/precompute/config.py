@@ -34,7 +34,7 @@ class JobConfig:
     """The most samples in a shard, which is also the work that an interruption can cost."""
 
     workers: int | None = None
-    """Ray actors. By default one for each GPU, or for every four cores as memory allows."""
+    """Processes. By default one for each GPU, or for every four cores as memory allows."""
 
     cache_dir: str | None = None
     """Where downloaded models are kept. By default, Hugging Face's own cache."""

@@ -29,7 +29,7 @@ from tasks.data.sources.base import Reject
 from tasks.stages.precompute.inputs import Inputs, MdsSample
 
 REJECTS = "rejects.jsonl"
-_MAX_PART_BYTES = 64 * 2**20  # Of input, which travels to its worker through Ray.
+_MAX_PART_BYTES = 64 * 2**20  # Of input, which is sent to its worker.
 _EXAMPLES = 5
 _GIVE_UP = 1000  # Rejects, with nothing kept so far.
 _HALF_WRITTEN = r"\.[0-9a-f]{32}\.part"

@@ -37,7 +37,8 @@ def train_dalle(
     stopwatch = Stopwatch("train_dalle")
     tokens, vae = Manifest.load(tokens_uri, "tokens"), Manifest.load(vae_uri, "vae")
     job = dalle_job(context, tokens, vae, settings, evaluate, sampling)
-    output, ran = run_job(job, "Training the transformer", context)
+    family = "flow model" if settings.model.type == "flow" else "transformer"
+    output, ran = run_job(job, f"Training the {family}", context)
     return stopwatch.result(output, ran, "steps", "loss", "parameters")
 
 
