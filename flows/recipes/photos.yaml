@@ -32,4 +32,4 @@ dalle:
     num_heads: 3
   text: {vocab_size: 2048, max_tokens: 32}
   train: {<<: *train, steps: 16000, hours: 0.6, batch_size: 32, lr: 8.0e-3}
-sampling: {guidance: 3}
+sampling: {guidance: 5, steps: 8}

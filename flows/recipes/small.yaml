@@ -25,4 +25,4 @@ dalle:
   model: {width: 96, num_layers: 3, num_heads: 3, split_codes: true, caption_modulation: true}
   text: {vocab_size: 2048, max_tokens: 32}
   train: {<<: *train, steps: 3500, epochs: 12, lr: 8.0e-3, precision: auto}
-sampling: {guidance: 3.3, temperature: 0.9}
+sampling: {guidance: 4}

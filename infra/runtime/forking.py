@@ -11,6 +11,7 @@ import os
 import runpy
 import signal
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 
@@ -59,7 +60,10 @@ def _serve(connection: Connection) -> str:
         argument = connection.recv()
         # From here on, SIGTERM is the fork's to answer, and this process ends after it.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        if not (pid := os.fork()):
+        # Python warns of the thread that watches the parent, which holds no lock.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()
+        if not pid:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             connection.close()
             return argument

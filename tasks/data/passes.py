@@ -134,9 +134,9 @@ class PartialPass(WholePass):
         pairs = zip(ledger.containers, self._container_keys(), strict=True)
         ledger.containers = [each for each, key in pairs if key in changed]
         ledger.tars |= history.tars()
-        names = {tar.file: tar.name for tar in ledger.tars.values()}
+        names = {tar.file.sha256: tar.name for tar in ledger.tars.values()}
         self.older = {
-            (held_out, names[shard.tar]): shard
+            (held_out, names[shard.tar.sha256]): shard
             for held_out, split in enumerate(SPLITS)
             for shard in ShardSet(history.output).shards(split)
         }

@@ -26,10 +26,11 @@ class LocalTarget(Target):
         self._server: forking.ForkServer | None = None
 
     def run(self, job: Job, poll: Callable[[], None]) -> str:
-        compute = self.compute
-        if not compute.uses_xla and compute.num_processes(num_local_gpus(), num_local_cores()) > 1:
+        compute, num_gpus = self.compute, num_local_gpus()
+        if not compute.uses_xla and compute.num_processes(num_gpus, num_local_cores()) > 1:
             return supervise("tasks.jobs.ray_group", job, poll, {"RAY_ADDRESS": ""})
-        if compute.uses_xla or not forking.IS_SAFE:
+        # A fork cannot use CUDA once any import has asked the driver a question.
+        if compute.uses_xla or num_gpus or not forking.IS_SAFE:
             return supervise("tasks.jobs", job, poll, _ALONE)
         exit_status.clear(job)
         self._server = self._server or self._running.enter_context(
