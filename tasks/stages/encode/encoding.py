@@ -123,4 +123,4 @@ class Encoding:
 
 def batch_size_for(device_type: str, policy: ImagePolicy) -> int:
     """On a CPU, what stays in the cache."""
-    return max(1, (2**16 if device_type == "cpu" else 2**22) // policy.size**2)
+    return max(1, (2**17 if device_type == "cpu" else 2**22) // policy.size**2)
