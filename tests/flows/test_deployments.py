@@ -233,7 +233,8 @@ def test_cancel_stops_the_trainer_and_keeps_its_checkpoint(up, first):
         return [each for each in ours if "tasks.jobs" in each.info["cmdline"]]
 
     def endless_jobs():
-        described = (up.home / "storage").glob("jobs/dalle-*/job.json")
+        root = Path(first.result["stages"]["train_vae"]["uri"]).parents[1]
+        described = root.glob("jobs/dalle-*/job.json")
         return [each.parent for each in described if '"steps": 1000000' in each.read_text()]
 
     (job,) = until(endless_jobs)

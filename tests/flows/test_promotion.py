@@ -78,14 +78,13 @@ def test_what_any_ancestor_trained_on_is_left_out_of_a_comparison(nights):
     line = list(ancestry("models:/nightly/3"))
     assert [each.model for each in line] == [f"models:/nightly/{n}" for n in (3, 2, 1)]
     sizes = tokens.details["shard_sizes"]["eval"]
-    assert len(unseen_samples(tokens, [exposure_of(line[0].model, root_of(tokens.uri))])) == sum(
-        sizes
-    )
+    found = exposure_of(line[0].model, root_of(tokens.uri))
+    assert len(unseen_samples(tokens, [found])) == sum(sizes)
     leaky = replace(
         tokens, uri="leaky", files={"train/00000.parquet": tokens.files["eval/00000.parquet"]}
     )
     after_a_leak = functools.reduce(Exposure.then, reversed(line), Exposure(leaky))
-    assert len(after_a_leak.retired) == sizes[0]
+    assert len(after_a_leak.retired) == len(found.retired) + sizes[0]
     assert len(unseen_samples(tokens, [after_a_leak])) == sum(sizes[1:])
 
 
@@ -99,7 +98,8 @@ def test_a_comparison_reads_one_record_and_not_the_whole_chain(nights, monkeypat
 
 
 def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
-    stages, context = nights.worse["stages"], SimpleNamespace(name="nightly", root=None)
+    stages = nights.worse["stages"]
+    context = SimpleNamespace(name="nightly", root=root_of(stages["encode"]["uri"]))
     dalle, tokens = (Manifest.load(stages[name]["uri"]) for name in ("train_dalle", "encode"))
 
     def reason(dalle, **evaluate):
