@@ -147,7 +147,9 @@ def test_two_nodes_shard_and_encode_from_a_bucket(first, services, cluster, s3_o
     bucket, (variables, node) = s3_of_the_cluster, cluster
     storage.filesystem(bucket)[0].put(str(first.data), f"{bucket}/data", recursive=True)
     changes = ["data.shard_size=10", "data.codec=lossless", "vae.reuse=models:/spine/1"]
-    arguments = command(f"{bucket}/data", *changes, f"storage={bucket}/root", until="encode")
+    arguments = command(
+        f"{bucket}/data", *changes, f"storage={bucket}/root", name="bucket", until="encode"
+    )
     with subprocess.Popen(
         [TESSERA, *map(str, arguments), "--json"],
         env=os.environ | variables,

@@ -113,8 +113,7 @@ def test_a_training_image_is_its_own_nearest(first):
 
 
 def test_the_same_command_again_does_nothing(first, services):
-    changes = ["dalle.train.log_every=7", "promote.min_samples=100"]  # More than are held out.
-    again = tessera(*command(first.data, *changes), "--json")
+    again = tessera(*command(first.data, "dalle.train.log_every=7"), "--json")
     result = json.loads(again.stdout)
     assert (ran(result), result["model"], result["promoted"]) == ([], "models:/spine/1", False)
     assert again.stderr.index("raise data.eval_fraction") < again.stderr.index("train_vae")

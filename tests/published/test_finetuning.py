@@ -32,6 +32,7 @@ from tests.support import tessera_here, tessera_json_here
 PROMPT = "a red circle"
 BRIEF = [
     "data.eval_fraction=0.3",
+    "data.image_ids=resized",  # What eight steps gain depends on which images are held out.
     "dalle.train={steps: 8, batch_size: 4, lr: 0.02, checkpoint_every: 2, patience: null}",
     "dalle.train.precision=fp32",
     "evaluate={samples_per_prompt: 1, prompts: [a red circle], task_samples: 2}",

@@ -1,5 +1,6 @@
 """The estimates, against what torch itself counts."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
@@ -73,6 +74,7 @@ def fitted(config, gibibytes, mesh=(1, 1, 1), compute=None):
     work = Work(
         SimpleNamespace(kind="dalle", compute=ComputeConfig(**compute or {})), backend, None, None
     )
+    config = dataclasses.replace(config, precision="bf16")
     return work.fit(config, Cost(model, 64)).microbatch_size, backend.mesh.shape
 
 
