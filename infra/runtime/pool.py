@@ -1,4 +1,4 @@
-"""Worker processes on this machine, which start in a tenth of the time that Ray takes.
+"""Worker processes on this machine, which start far sooner than Ray does.
 
 Run as a module, this file is a worker.
 """
@@ -12,9 +12,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -23,12 +21,12 @@ import cloudpickle
 from infra.errors import InterruptedRunError
 from infra.runtime import processes
 from infra.runtime.memory import keep_freed_memory
+from infra.storage.fetch import concurrently
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ATTEMPTS = 4
-_CALLS_AHEAD_PER_WORKER = 2
 
 
 def map_on_processes(
@@ -49,18 +47,11 @@ def map_on_processes(
         finally:
             idle.put(worker)
 
-    calls: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(len(workers)) as threads:
-        try:
-            for item in items:
-                calls.append(threads.submit(call, item))
-                if len(calls) >= _CALLS_AHEAD_PER_WORKER * len(workers):
-                    yield calls.popleft().result()
-            while calls:
-                yield calls.popleft().result()
-        finally:
-            for worker in workers:
-                worker.retire()
+    try:
+        yield from concurrently(call, items, len(workers))
+    finally:
+        for worker in workers:
+            worker.retire()
 
 
 class _Worker:

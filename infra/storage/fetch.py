@@ -165,14 +165,16 @@ def retrying(
         ) from None
 
 
-def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` on threads, for work that waits on a network. It reads only a little ahead."""
-    pool = ThreadPoolExecutor(_THREADS)
+def concurrently(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = _THREADS
+) -> Iterator[Result]:
+    """`map` on threads, for work that mostly waits. It reads only a little ahead."""
+    pool = ThreadPoolExecutor(threads)
     calls: deque[Future[Result]] = deque()
     try:
         for item in items:
             calls.append(pool.submit(function, item))
-            if len(calls) >= 2 * _THREADS:
+            if len(calls) >= 2 * threads:
                 yield calls.popleft().result()
         while calls:
             yield calls.popleft().result()

@@ -12,17 +12,8 @@ from infra.errors import UserError, missing_extra
 from infra.installation import DISTRIBUTION, command_for_extra
 from infra.runtime import code
 
-_ONLY_FOR_FLOWS = {
-    "cloudpickle",
-    "pic-scale",
-    "mlflow",
-    "prefect",
-    "pydantic",
-    "ray",
-    "tensorboardX",
-    "typer",
-}
-_ONLY_FOR_FLOWS |= {"coolname", "fastapi", "usearch", "uvicorn"}
+_ONLY_FOR_FLOWS = {"mlflow", "prefect", "pydantic", "ray", "tensorboardX", "typer"}
+_ONLY_FOR_FLOWS |= {"cloudpickle", "coolname", "fastapi", "pic-scale", "usearch", "uvicorn"}
 _ALSO_NEEDED = ("gcsfs", "torch-xla", "jax")  # Installed here, so that their own needs get pins.
 _FOR_PUBLISHED_MODELS = ("diffusers", "peft", "sentencepiece", "transformers")  # If they are here.
 _XLA_EXTRAS = ("tpu", "pallas")  # libtpu, and JAX for the flash attention kernel.

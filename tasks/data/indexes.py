@@ -48,7 +48,7 @@ def write_indexes(
     }
 
     def write(place: Place, rows: list[tuple[Any, ...]]) -> None:
-        path, count = write_rows(temp / "{}-{}.parquet".format(*place), schema, rows), len(rows)
+        path, count = temp / "{}-{}.parquet".format(*place), len(rows)
         if place in older:
             old = read_index(older[place].index).cast(schema)
             gone = pc.is_in(images_of(old), pa.array(stale.get(place, []), pa.string()))
@@ -58,6 +58,8 @@ def write_indexes(
             table = pa.concat_tables([old.filter(pc.invert(gone)), new])
             write_table(path, table.sort_by([("record", "ascending"), ("id", "ascending")]))
             count = len(table)
+        else:
+            write_rows(path, schema, rows)
         if count:
             tar = ledger.tars[place[1]]
             found[place] = Index(SPLITS[place[0]], tar, path, file_sha256(path), count)
