@@ -23,6 +23,14 @@ for commands in (train, sweep, plan, generate, data, precompute, registry, servi
 app.add_typer(tpu.app, name="tpu")
 
 
+@app.callback()
+def _before_any_command() -> None:
+    """Prefect reads its settings when it is imported, which most commands come to do."""
+    from infra.services.embedded import configure
+
+    configure()
+
+
 def main() -> None:
     telemetry.switch_off()
     collect_garbage_seldom()

@@ -82,10 +82,11 @@ def _run_pipeline(
 ) -> dict[str, Any]:
     from flows.config import load_config
     from flows.preflight import check
+    from flows.starting_point import with_parents_images
     from infra.services.embedded import prefect_api
 
     # The flow does the same, but only after Prefect has taken seconds to start.
-    check(load_config(config, data, name, overrides), until)
+    check(with_parents_images(load_config(config, data, name, overrides)), until)
     with prefect_api():
         from flows.pipeline import allowing_pipes, pipeline
 

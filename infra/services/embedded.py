@@ -58,7 +58,8 @@ def configure() -> None:
     # Prefect's log still reaches its UI. The terminal gets our progress and one clear error.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if not os.environ.get("PREFECT_API_URL"):
-        storage.home().mkdir(parents=True, exist_ok=True)  # Prefect makes only its own folder.
+        with contextlib.suppress(OSError):  # A command that has to write there will say so.
+            storage.home().mkdir(parents=True, exist_ok=True)  # Prefect makes only its own folder.
         os.environ.setdefault("PREFECT_HOME", str(storage.home() / "prefect"))
 
 
