@@ -1,7 +1,9 @@
 # Every target installs what it needs into .venv. `make install EXTRAS=gcs,finetune` adds extras.
+# On Linux without a GPU, `make install TORCH=cpu` leaves out torch's gigabytes of CUDA libraries.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
+INSTALL += $(if $(TORCH),--torch-backend $(TORCH))
 
 .PHONY: install demo test test-fast gpu-check lint chaos bench interop check-postgres check-pretrained check-12b check-tpu-install constraints
 

@@ -43,7 +43,10 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
     if numbered and folders:
         listing.note(f"Labels lose the number of folders like {min(folders)}. {{folder}} has it.")
     if len(folders) == 1 and "{label}" in (config.caption_template or ""):
-        listing.note(f"No captions were found, and every image is in the folder {min(folders)!r}.")
+        listing.note(
+            f"No captions were found, and every image is in the folder {min(folders)!r}, so all "
+            "get the same caption. Set curate.captioner to have a model write one for each."
+        )
     listing.captions_from.append("the names of folders")
     for file in listing.files(*IMAGE_SUFFIXES):
         folder, name = (each.replace("_", " ") for each in _place(file))
