@@ -1,6 +1,5 @@
 """Checks that cost nothing, made before any work is paid for."""
 
-import uuid
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -29,9 +28,9 @@ def check(run: RunConfig, until: str, trains: bool = True) -> list[str]:
     if rents:
         _check_rental(run)
     for root in dict.fromkeys([run.root, run.vae_root]):
-        _check_storage(root)
+        storage.check_writable(root, "Set another `storage`.")
     if run.artifacts and not storage.is_local(run.artifacts):
-        _check_storage(run.artifacts, "artifacts")
+        storage.check_writable(run.artifacts, "Set another `artifacts`.")
     if "curate" in stages:
         Curation.of(run.data, run.curate)
     if "train_vae" in stages:
@@ -62,13 +61,3 @@ def _check_compute(run: RunConfig, with_dalle: bool) -> None:
         compute = replace(compute, accelerator=None)
     check_capacity(compute, run.vae, run.dalle if with_dalle else None)
     check_meshes(expected_mesh(compute), run.vae, run.dalle, with_dalle)
-
-
-def _check_storage(root: str, setting: str = "storage") -> None:
-    probe = storage.join(root, f".probe-{uuid.uuid4().hex}")
-    try:
-        storage.write_bytes(probe, b"")
-        storage.remove(probe)
-    except OSError as error:
-        why = error.__cause__ or error
-        raise UserError(f"Cannot write to {root}: {why}. Set another `{setting}`.") from error

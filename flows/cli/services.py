@@ -42,12 +42,9 @@ def up(
     mlflow_port: Port = 5000,
 ) -> None:
     """Run Prefect's server, a worker and MLflow's server, with the deployments, until Ctrl-C."""
-    from infra.services.embedded import configure
+    from flows.deployments import POOL, declare, register
     from infra.services.guard import credentials
     from infra.services.standing import standing_services
-
-    configure()
-    from flows.deployments import POOL, declare, register
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     declared = declare(nightly or [], cron, timezone, tpu_project)

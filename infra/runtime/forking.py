@@ -6,7 +6,6 @@ the server's process group, so it ends when the server's parent does.
 
 import contextlib
 import importlib
-import multiprocessing
 import os
 import runpy
 import signal
@@ -42,16 +41,10 @@ def fork_server(
     module: str, imports: Sequence[str], grace_seconds: float, env: Mapping[str, str]
 ) -> Iterator[ForkServer]:
     """On leaving, a process that still runs gets SIGTERM and then, after the grace, SIGKILL."""
-    ours, theirs = multiprocessing.Pipe()
-    arguments = str(theirs.fileno()), module, *imports
-    with (
-        ours,
-        processes.child(
-            __name__, *arguments, grace_seconds=grace_seconds, pass_fds=[theirs.fileno()], env=env
-        ),
-    ):
-        theirs.close()
-        yield ForkServer(ours)
+    with processes.connected_child(
+        __name__, module, *imports, grace_seconds=grace_seconds, env=env
+    ) as connection:
+        yield ForkServer(connection)
 
 
 def _serve(connection: Connection) -> str:
@@ -85,7 +78,8 @@ def _wait_for(pid: int) -> int:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[3:]:
+    parent = processes.connection_to_parent()
+    for name in sys.argv[2:]:
         importlib.import_module(name)
-    sys.argv = [sys.argv[2], _serve(Connection(int(sys.argv[1])))]
+    sys.argv = [sys.argv[1], _serve(parent)]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

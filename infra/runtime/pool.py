@@ -4,11 +4,9 @@ Run as a module, this file is a worker.
 """
 
 import contextlib
-import multiprocessing
 import os
 import pickle
 import queue
-import sys
 import tempfile
 import threading
 import traceback
@@ -73,7 +71,7 @@ class _Worker:
             try:
                 connection.send_bytes(cloudpickle.dumps((self._make_worker if is_new else 0, item)))
                 result, trace = pickle.loads(connection.recv_bytes())
-            except (EOFError, ConnectionError):
+            except (EOFError, OSError):  # It has died, or another thread has retired it.
                 last_words = self._stop()
                 continue
             if trace:
@@ -89,17 +87,10 @@ class _Worker:
         self._stop()
 
     def _start(self) -> Connection:
-        ours, theirs = multiprocessing.Pipe()
         self._log = self._running.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         options = {"env": os.environ | self._environment, "stdout": self._log, "stderr": self._log}
-        with theirs:
-            number = theirs.fileno()
-            self._running.enter_context(
-                processes.child(
-                    __name__, str(number), grace_seconds=0, pass_fds=[number], **options
-                )
-            )
-        return ours
+        child = processes.connected_child(__name__, grace_seconds=0, **options)
+        return self._running.enter_context(child)
 
     def _stop(self) -> str:
         """Returns the last line that the process wrote."""
@@ -136,4 +127,4 @@ def _portable(error: Exception) -> Exception:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(processes.connection_to_parent())

@@ -5,6 +5,7 @@ SIGKILL. Run as a module, this file is the child's side.
 """
 
 import contextlib
+import multiprocessing
 import os
 import runpy
 import signal
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from multiprocessing.connection import Connection
 from typing import Any
 
 from infra.runtime.memory import collect_garbage_seldom
@@ -40,6 +42,21 @@ def child(
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(run.pid, signal.SIGKILL)  # With whatever it has started itself.
+
+
+@contextlib.contextmanager
+def connected_child(module: str, *arguments: str, **options: Any) -> Iterator[Connection]:
+    """As `child`, with a pipe to it. It gets its own end from `connection_to_parent`."""
+    ours, theirs = multiprocessing.Pipe()
+    number = theirs.fileno()
+    with ours, theirs, child(module, str(number), *arguments, pass_fds=[number], **options):
+        theirs.close()  # So that reading ends when the child does.
+        yield ours
+
+
+def connection_to_parent() -> Connection:
+    """It takes the pipe's number out of the arguments, so call it once."""
+    return Connection(int(sys.argv.pop(1)))
 
 
 @contextlib.contextmanager

@@ -161,6 +161,16 @@ def remove(url: str) -> None:
         fs.rm(path, recursive=True)
 
 
+def check_writable(folder: str, advice: str) -> None:
+    probe = join(absolute(folder), f".probe-{uuid.uuid4().hex}")
+    try:
+        write_bytes(probe, b"")
+        remove(probe)
+    except OSError as error:
+        why = error.__cause__ or error
+        raise UserError(f"Cannot write to {folder}: {why}. {advice}") from error
+
+
 @contextlib.contextmanager
 def replacing(file: Path) -> Iterator[Path]:
     """A temporary path that becomes `file` if the block finishes."""

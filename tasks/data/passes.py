@@ -3,6 +3,7 @@
 Both give the same samples, digests and counts. The second is for a large source with a history.
 """
 
+import abc
 import contextlib
 import io
 from collections import defaultdict
@@ -39,11 +40,11 @@ class EmptySplitError(Exception):
     """The change leaves a split empty, which only a pass over every row can mend."""
 
 
-class WholePass:
+class Pass(abc.ABC):
     """Make one when the ledger has been scanned, and call its methods in their order."""
 
-    def __init__(self, ledger: Ledger, *, views: bool) -> None:
-        self._ledger, self._views = ledger, views
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._keys = self._listed()
         self.digests: dict[str, str] | None = None
         """Those of format 1, which only a pass over every row can give."""
@@ -52,40 +53,21 @@ class WholePass:
         self.basis: str | None = None
         """A digest of what must stay the same for the next pass to be a partial one."""
 
-    def prepare(self, history: History | None, lost: set[File]) -> None:
+    @abc.abstractmethod
+    def prepare(self) -> None:
         """Load what spares decoding."""
-        ledger = self._ledger
-        if history:
-            ledger.tars |= history.tars()
-            for table in TABLES:
-                for piece in history.pieces(table):
-                    ledger.load(table, piece)
-            ledger.forget(lost)
-            ledger.forget_failures()
-            if history.manifest.details.get("readers") != readers():
-                ledger.forget_readings()
-        if not ledger.containers:
-            _check_rejects(ledger)  # Wrong columns show without any decoding.
 
+    @abc.abstractmethod
     def complete(self, merged: Collection[str]) -> None:
         """Have every row of each image that is in the ledger, or in the tars to be `merged`."""
-        _check_rejects(self._ledger)
 
+    @abc.abstractmethod
     def make_samples(self) -> Tally:
-        ledger, cutoff = self._ledger, samples.cutoff_for(self._ledger)
-        tally, self.digests = samples.make_samples(ledger, cutoff)
-        if not self._views:
-            samples.require_both_splits(ledger, tally)
-            if tally.counts["read"] >= _LARGE and cutoff == samples.plain_cutoff(ledger.config):
-                self.basis = _basis(ledger)
-        return tally
+        """Fill the ledger's table of samples, and count those of the whole source."""
 
+    @abc.abstractmethod
     def store_tables(self, uri: str, live: Collection[str]) -> dict[str, File]:
-        tables = self._ledger.worth_keeping(live)
-        if self.basis:
-            tables["rows"] = self._ledger.db.execute(_WITH_PICTURES)
-        files = named({name: store_pieces(uri, name, rows) for name, rows in tables.items()})
-        return files | (self._store_listing(uri) if self.basis else {})
+        """Write the history's tables. `live` names the tars that still hold samples."""
 
     def _listed(self) -> np.ndarray:
         rows = self._ledger.db.execute("SELECT key FROM rows WHERE key NOT NULL")
@@ -108,7 +90,50 @@ class WholePass:
         return {LISTING: store(uri, LISTING, file.getvalue())}
 
 
-class PartialPass(WholePass):
+class WholePass(Pass):
+    """Every row is made into samples. A history only spares decoding what is not `lost`."""
+
+    def __init__(
+        self, ledger: Ledger, history: History | None, lost: set[File], *, views: bool
+    ) -> None:
+        super().__init__(ledger)
+        self._history, self._lost, self._views = history, lost, views
+
+    def prepare(self) -> None:
+        ledger, history = self._ledger, self._history
+        if history and self._lost.isdisjoint(history.tables()):
+            ledger.tars |= history.tars()
+            for table in TABLES:
+                for piece in history.pieces(table):
+                    ledger.load(table, piece)
+            ledger.forget(self._lost)
+            ledger.forget_failures()
+            if history.manifest.details.get("readers") != readers():
+                ledger.forget_readings()
+        if not ledger.containers:
+            _check_rejects(ledger)  # Wrong columns show without any decoding.
+
+    def complete(self, merged: Collection[str]) -> None:
+        _check_rejects(self._ledger)
+
+    def make_samples(self) -> Tally:
+        ledger, cutoff = self._ledger, samples.cutoff_for(self._ledger)
+        tally, self.digests = samples.make_samples(ledger, cutoff)
+        if not self._views:
+            samples.require_both_splits(ledger, tally)
+            if tally.counts["read"] >= _LARGE and cutoff == samples.plain_cutoff(ledger.config):
+                self.basis = _basis(ledger)
+        return tally
+
+    def store_tables(self, uri: str, live: Collection[str]) -> dict[str, File]:
+        tables = self._ledger.worth_keeping(live)
+        if self.basis:
+            tables["rows"] = self._ledger.db.execute(_WITH_PICTURES)
+        files = named({name: store_pieces(uri, name, rows) for name, rows in tables.items()})
+        return files | (self._store_listing(uri) if self.basis else {})
+
+
+class PartialPass(Pass):
     """The ledger is cut down to the changed rows, the rejects, and other rows of the same images.
 
     Those images' rows as they were are counted in a second ledger. The difference between the two
@@ -116,7 +141,7 @@ class PartialPass(WholePass):
     """
 
     def __init__(self, ledger: Ledger, history: History) -> None:
-        super().__init__(ledger, views=False)
+        super().__init__(ledger)
         self._history, self.basis = history, _basis(ledger)
         before = np.load(local_path(history.manifest.files[LISTING], verify=True))
         keys, which = np.unique(np.concatenate([before, self._keys]), return_inverse=True)
@@ -125,7 +150,7 @@ class PartialPass(WholePass):
         self._differing = keys[gained != 0]
         self.is_small = len(self._differing) <= _MOST_CHANGED * len(before)
 
-    def prepare(self, history: History | None, lost: set[File]) -> None:
+    def prepare(self) -> None:
         ledger, history = self._ledger, self._history
         self._changed = changed = set(self._differing.tolist())
         ledger.db.execute("CREATE TABLE changed (key INTEGER PRIMARY KEY)")
@@ -215,14 +240,16 @@ class PartialPass(WholePass):
             yield old
 
 
-def choose_pass(ledger: Ledger, history: History | None, *, views: bool) -> WholePass:
-    """`history` is given only if it is intact, with all that it names."""
+def choose_pass(
+    ledger: Ledger, history: History | None, lost: set[File], *, views: bool, may_be_partial: bool
+) -> Pass:
+    """`lost` are the files that the history names and that are no longer intact."""
     basis = history and history.manifest.details.get("basis")
-    if history and basis and basis == _basis(ledger):
+    if may_be_partial and history and not lost and basis and basis == _basis(ledger):
         partial = PartialPass(ledger, history)
         if partial.is_small:
             return partial
-    return WholePass(ledger, views=views)
+    return WholePass(ledger, history, lost, views=views)
 
 
 def _basis(ledger: Ledger) -> str | None:

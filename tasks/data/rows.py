@@ -8,14 +8,17 @@ RANKS = 2**60
 
 
 def stored_captions(captions: tuple[str, ...], max_length: int) -> tuple[str, int]:
-    """Captions as a JSON list, and how many were cut, at a space where there is one."""
-    kept, num_cut = [], 0
-    for caption in captions:
-        if len(caption) > max_length:
-            space = caption.rfind(" ", max_length // 2, max_length + 1)
-            caption, num_cut = caption[: space if space > 0 else max_length], num_cut + 1
-        kept.append(printable(caption))
-    return json.dumps(kept), num_cut
+    """Captions as a JSON list, and how many were cut."""
+    kept = [printable(cut_caption(each, max_length)) for each in captions]
+    return json.dumps(kept), sum(len(each) > max_length for each in captions)
+
+
+def cut_caption(caption: str, max_length: int) -> str:
+    """It is cut at a space, if there is one in the second half."""
+    if len(caption) <= max_length:
+        return caption
+    space = caption.rfind(" ", max_length // 2, max_length + 1)
+    return caption[: space if space > 0 else max_length]
 
 
 def split_score(image: str, group: str | None) -> int:

@@ -23,7 +23,7 @@ from tasks.data.history import History
 from tasks.data.identity import ids_under
 from tasks.data.indexes import Index, write_indexes
 from tasks.data.parts import describe_tars, lost_files
-from tasks.data.passes import EmptySplitError, WholePass, choose_pass
+from tasks.data.passes import EmptySplitError, Pass, choose_pass
 from tasks.data.reading import (
     VERSION,
     Reading,
@@ -35,7 +35,7 @@ from tasks.data.reading import (
 )
 from tasks.data.rejects import all_rejects
 from tasks.data.scratch import write_rows
-from tasks.data.shards import INDEX_SCHEMA, KIND, NAMED_INDEX_SCHEMA, SPLITS
+from tasks.data.shards import INDEX_SCHEMA, KIND, NAMED_INDEX_SCHEMA, ShardList
 from tasks.data.tally import DIGESTS, Summary, Tally
 from tasks.data.tars import Merger, groups_to_merge
 
@@ -94,8 +94,8 @@ def _shard(
 
     reading.scan(progress)
     progress(0, None, "finding what is new")
-    work = choose_pass(ledger, history if may_be_partial and not lost else None, views=views)
-    work.prepare(history if history and lost.isdisjoint(history.tables()) else None, lost)
+    work = choose_pass(ledger, history, lost, views=views, may_be_partial=may_be_partial)
+    work.prepare()
     num_tars = len(ledger.tars)
     reading.decode("view" if views else "pixels", mapper, progress)
     # What models have said of views is stored by tar, so those stay as they are.
@@ -205,31 +205,17 @@ def _publish(
             return dataclasses.replace(found, metrics=dict(metrics), details=details), False
 
     stored = {file.sha256: file for file in reusable}
-    files = {"rejects": store(uri, rejects.name, rejects)}
-    shards: dict[str, list[dict[str, object]]] = {split: [] for split in SPLITS}
+    listed = ShardList(uri, {"rejects": store(uri, rejects.name, rejects)})
     for each in indexes:
-        name = f"{each.split}/{len(shards[each.split]):05}"
-        tar, index = f"{name}.tar", f"{name}.parquet"
-        files[tar] = each.tar.file
-        file = stored.get(each.sha256, each.file)
-        files[index] = file if isinstance(file, File) else store(uri, index, file)
-        shards[each.split].append(
-            {
-                "tar": tar,
-                "index": index,
-                "samples": each.num_samples,
-                "records": each.tar.num_records,
-            }
-        )
-    details = summary.details | {"shards": shards, "config": dataclasses.asdict(config)}
+        index = stored.get(each.sha256, each.file)
+        listed.add(each.split, each.tar.file, index, each.num_samples, each.tar.num_records)
+    details = summary.details | {"shards": listed.shards, "config": dataclasses.asdict(config)}
     details = json.loads(json.dumps(details))  # As it will be when it is loaded.
-    contents = inputs, settings, files, dict[str, float](metrics), details
+    contents = inputs, settings, listed.files, dict[str, float](metrics), details
     return Manifest(uri, KIND, key, *contents, 2 if config.newer_settings else 1).commit(), True
 
 
-def _record_history(
-    reading: Reading, uri: str, output: Manifest, work: WholePass, tally: Tally
-) -> None:
+def _record_history(reading: Reading, uri: str, output: Manifest, work: Pass, tally: Tally) -> None:
     live = tally.group("tar").keys()
     files, tars = describe_tars(tar for tar in reading.ledger.tars.values() if tar.name in live)
     files |= work.store_tables(uri, live)

@@ -9,7 +9,8 @@ import os
 from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,7 @@ import pyarrow.parquet as pq
 from infra.devices.compute import num_local_cores
 from infra.images import ImagePolicy
 from infra.storage.cache import local_path
-from infra.storage.manifest import DamagedError, File, Manifest
+from infra.storage.manifest import DamagedError, File, Manifest, store
 from tasks.data import codecs
 from tasks.data.identity import HASH_DIGITS
 
@@ -87,6 +88,23 @@ class ShardSet:
             Shard(files[each["tar"]], files[each["index"]], each["samples"], each["records"])
             for each in self.manifest.details["shards"][split]
         ]
+
+
+class ShardList:
+    """Lays out the `files` and `details["shards"]` of a manifest, as `ShardSet` reads them."""
+
+    def __init__(self, uri: str, files: dict[str, File]) -> None:
+        self._uri, self.files = uri, files
+        self.shards: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
+
+    def add(self, split: str, tar: File, index: File | Path, samples: int, records: int) -> None:
+        """An index that is not stored yet is stored."""
+        name = f"{split}/{len(self.shards[split]):05}"
+        names = {"tar": f"{name}.tar", "index": f"{name}.parquet"}
+        if not isinstance(index, File):
+            index = store(self._uri, names["index"], index)
+        self.files |= {names["tar"]: tar, names["index"]: index}
+        self.shards[split].append(names | {"samples": samples, "records": records})
 
 
 def read_index(index: File) -> pa.Table:

@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import re
-import uuid
 from typing import Any
 
 from PIL import Image
@@ -67,13 +66,7 @@ def _names_a_file(prompts: str) -> bool:
 def _check_writable(out: str) -> None:
     if not out:
         raise UserError("Name a folder or a URL for the answers, in `out`.")
-    probe = storage.join(storage.absolute(out), f".probe-{uuid.uuid4().hex}")
-    try:
-        storage.write_bytes(probe, b"")
-        storage.remove(probe)
-    except OSError as error:
-        why = error.__cause__ or error
-        raise UserError(f"Cannot write to {out}: {why}. Choose another folder.") from None
+    storage.check_writable(out, "Choose another folder.")
 
 
 def _show(output: Manifest, model: str) -> None:

@@ -172,3 +172,10 @@ def test_an_evaluation_by_the_first_release_is_given_a_margin_too(released, in_p
     result = in_process.run(released / "kept.yaml", name="anew", overrides=changes)
     assert result["stages"]["evaluate"]["status"] == "cached"
     assert re.match("Its caption_gain .* allowed for noise", result["reason"])
+
+
+def test_a_run_whose_ids_are_not_the_champions_is_told_how_to_keep_the_split(shop, capsys):
+    shop.night(until="train_dalle")
+    assert "image_ids" not in capsys.readouterr().err
+    shop.night("data.image_ids=resized", until="train_dalle")
+    assert "add --set data.image_ids=original" in capsys.readouterr().err

@@ -234,3 +234,9 @@ def test_generate_takes_a_published_model(janus, tmp_path):
             "caption", f"hf:{janus}", tmp_path / result["images"][0]["file"], status=2
         ).stderr
     )
+
+
+def test_the_command_takes_the_image_size_from_the_published_model(services, janus, images):
+    changes = [f"--set={each}" for each in [*BRIEF, f"dalle.init=hf:{janus}"]]
+    result = tessera_json_here("run", "finetune", "--data", images, "--until=train_vae", *changes)
+    assert output(result, "shard").settings["policy"]["size"] == 16

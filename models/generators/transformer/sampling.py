@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...config import SamplingConfig
-from ...interfaces import Draw
+from ...interfaces import Draw, Generator
 from ...layers.attention import KvCache
 from ...sequences import (
     Example,
@@ -22,10 +22,12 @@ from ...sequences import (
     stack_conditions,
 )
 from ...tasks import Control
-from .decoding import Capture
+from .decoding import Capture, Step
 
 if TYPE_CHECKING:
-    from .model import Transformer
+    from .model import Transformer  # noqa: F401
+
+Model = TypeVar("Model", bound=Generator)
 
 _LOW_32_BITS = 0xFFFFFFFF
 _LEAST_PLAUSIBLE = 0.01  # Of the likeliest token's probability.
@@ -84,8 +86,32 @@ def choose(logits: Tensor, keys: Tensor, config: SamplingConfig) -> Tensor:
     return (logits + gumbel_noise(keys, logits.shape[-1])).argmax(-1)
 
 
-class Sampler:
-    """Decodes with a KV cache, and scores, on the model's device. Results are on the host.
+class Canvas:
+    """The codes of some images, as they are drawn. Its tensors only ever change in place."""
+
+    def __init__(
+        self, draws: Sequence[Draw], num_cells: int, given: Tensor | None, device: torch.device
+    ) -> None:
+        self._keys = keys = noise_keys(draws, num_cells).to(device)
+        self.codes = (
+            torch.full_like(keys, -1) if given is None else given.flatten(1).T.clone().to(device)
+        )
+        """[cells, batch], with -1 for what is yet to be drawn."""
+        self.step = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def draw(self, logits: Tensor, config: SamplingConfig) -> None:
+        """Fill the next cell of each image, unless its code was given."""
+        chosen = choose(logits, self._keys.index_select(0, self.step)[0], config)
+        kept = self.codes.index_select(0, self.step)[0]
+        self.codes.index_copy_(0, self.step, torch.where(kept < 0, chosen, kept)[None])
+        self.step.add_(1)
+
+    def last(self) -> Tensor:
+        return self.codes.index_select(0, self.step - 1)[0]
+
+
+class AutoregressiveSampler(Generic[Model]):
+    """Decodes with a KV cache, on the model's device. Results are on the host.
 
     For a tracing compiler, give `end_step`, which is called after each token, and
     `fixed_text_length`, to which prompts are padded. Shapes then never change. `fetch` brings a
@@ -94,7 +120,7 @@ class Sampler:
 
     def __init__(
         self,
-        model: "Transformer",
+        model: Model,
         fixed_text_length: int | None = None,
         end_step: Callable[[], None] = lambda: None,
         fetch: Callable[[Tensor], Tensor] = Tensor.cpu,
@@ -105,6 +131,21 @@ class Sampler:
         self._fixed_text_length = fixed_text_length
         self._end_step, self._fetch, self._capture = end_step, fetch, capture
 
+    def _cache(self, prompt_mask: Tensor, num_steps: int) -> KvCache:
+        fixed = self._fixed_text_length is not None or self._capture is not None
+        return KvCache(prompt_mask.to(self._device), num_steps - 1, fixed)
+
+    def _finish(self, canvas: Canvas, draw_next: Step) -> Tensor:
+        """Draw every cell after the first. `draw_next` may change only tensors, and in place."""
+        grid, remaining = self.vocabulary.grid, self.vocabulary.num_cells - 1
+        if self._capture and remaining:
+            draw_next, remaining = self._capture(draw_next), remaining - 1
+        for _ in range(remaining):
+            draw_next()
+        return self._fetch(canvas.codes).T.reshape(-1, grid, grid)
+
+
+class Sampler(AutoregressiveSampler["Transformer"]):
     @torch.no_grad()
     def images(
         self,
@@ -115,10 +156,7 @@ class Sampler:
     ) -> Tensor:
         """[batch, rows, columns] codes. Those of `given`, in that shape, are kept unless -1."""
         vocabulary, device = self.vocabulary, self._device
-        keys = noise_keys(draws, vocabulary.num_cells).to(device)
-        codes = (
-            torch.full_like(keys, -1) if given is None else given.flatten(1).T.clone().to(device)
-        )
+        canvas = Canvas(draws, vocabulary.num_cells, given, device)
         condition_embeddings = None
         guided = config.guidance != 1 and any(each.text or each.negative for each in examples)
         if examples[0].condition is not None:
@@ -133,7 +171,7 @@ class Sampler:
         prompts = build_prompts(examples, vocabulary, "image", min_length)
         ids, positions, cache = self._begin(prompts, vocabulary.num_cells)
         cells = torch.from_numpy(vocabulary.cell_positions()).to(device)
-        step = torch.zeros(1, dtype=torch.int64, device=device)
+        step = canvas.step
 
         def draw(ids: Tensor, positions: Tensor, text: Tensor | None = None) -> None:
             condition_embedding = (
@@ -144,17 +182,11 @@ class Sampler:
             added = condition_embedding if text is None else text
             logits = self._model.next_logits(ids, positions, "image", cache, added)
             with_text, without = logits.chunk(2) if guided else (logits, logits)
-            logits = guide(with_text, without, config.guidance)
-            chosen = choose(logits, keys.index_select(0, step)[0], config)
-            kept = codes.index_select(0, step)[0]
-            codes.index_copy_(0, step, torch.where(kept < 0, chosen, kept)[None])
-            step.add_(1)
+            canvas.draw(guide(with_text, without, config.guidance), config)
             self._end_step()
 
         def draw_next() -> None:
-            """All that it changes are tensors, in place, so it can be captured."""
-            last = codes.index_select(0, step - 1)[0] + vocabulary.image_offset
-            ids = last.repeat(1 + guided)[:, None]
+            ids = (canvas.last() + vocabulary.image_offset).repeat(1 + guided)[:, None]
             draw(ids, cells.index_select(0, step - 1).expand(len(ids), 1, 3))
 
         states = prompts.text_states
@@ -163,12 +195,7 @@ class Sampler:
             positions,
             None if states is None else self._model.read_text_states(states.to(device)),
         )
-        again, remaining = draw_next, vocabulary.num_cells - 1
-        if self._capture and remaining:
-            again, remaining = self._capture(draw_next), remaining - 1
-        for _ in range(remaining):
-            again()
-        return self._fetch(codes).T.reshape(-1, vocabulary.grid, vocabulary.grid)
+        return self._finish(canvas, draw_next)
 
     @torch.no_grad()
     def texts(
@@ -206,6 +233,5 @@ class Sampler:
         return [-mean * (len(text) + 1) for mean, text in zip(means, texts, strict=True)]
 
     def _begin(self, prompts: Prompts, num_steps: int) -> tuple[Tensor, Tensor, KvCache]:
-        ids, positions, mask = (each.to(self._device) for each in prompts[:3])
-        fixed = self._fixed_text_length is not None or self._capture is not None
-        return ids, positions, KvCache(mask, num_steps - 1, fixed)
+        ids, positions = prompts.ids.to(self._device), prompts.positions.to(self._device)
+        return ids, positions, self._cache(prompts.mask, num_steps)

@@ -9,6 +9,7 @@ import numpy as np
 
 from infra.progress import Progress
 from tasks.data.config import DataConfig
+from tasks.data.rows import cut_caption
 from tasks.stages.curate.config import PROMPT_FIELD, CurateConfig
 from tasks.stages.curate.results import NO_IMAGE, Results, Tool
 from tasks.stages.curate.table import Table
@@ -51,9 +52,10 @@ def write_captions(
     )
     replaced = f"SELECT number {written} AND mode(source) = 'replace'"
     db.execute(f"DELETE FROM captions WHERE number IN ({replaced})")
+    db.create_function("cut", 2, cut_caption)
     db.execute(
         "INSERT OR IGNORE INTO captions (number, text, by_model) "
-        f"SELECT number, substr(CAST(value AS TEXT), 1, ?), 1 {written}",
+        f"SELECT number, cut(CAST(value AS TEXT), ?), 1 {written}",
         [data.max_caption_length],
     )
     return num_computed

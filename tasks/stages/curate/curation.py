@@ -132,8 +132,8 @@ class Curation:
     def _write(self, output: Manifest, table: Table, shards: ShardSet, views: ShardSet) -> Manifest:
         kept = Output(table, self.data.repeats)
         with tempfile.TemporaryDirectory() as temp:
-            files, listed = kept.store(output.uri, Path(temp))
-        details = output.details | {"shards": listed, "reasons": kept.reasons()}
+            listed = kept.store(output.uri, Path(temp))
+        details = output.details | {"shards": listed.shards, "reasons": kept.reasons()}
         details["by_source"] = kept.by_source(views)
         details["captioner"] = self.captioner and self.captioner.model["name"]
         output = dataclasses.replace(
@@ -142,5 +142,5 @@ class Curation:
             metrics=kept.counts(shards) | output.metrics,
             details=json.loads(json.dumps(details)),  # As it will be when it is loaded.
         )
-        files[REPORT] = store(output.uri, REPORT, html_report(output, table).encode())
-        return dataclasses.replace(output, files=output.files | files)
+        report = store(output.uri, REPORT, html_report(output, table).encode())
+        return dataclasses.replace(output, files=output.files | listed.files | {REPORT: report})

@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from infra.storage.cache import local_path
-from infra.storage.manifest import File, Manifest, store
+from infra.storage.manifest import Manifest, store
 from tasks.data.rows import RANKS
 from tasks.data.scratch import rank, read_rows, write_rows
-from tasks.data.shards import DROPPED, NAMED_INDEX_SCHEMA, SPLITS, ShardSet
+from tasks.data.shards import DROPPED, NAMED_INDEX_SCHEMA, SPLITS, ShardList, ShardSet
 from tasks.stages.curate.table import Table
 
 INDEX_SCHEMA = NAMED_INDEX_SCHEMA.append(pa.field("model_labelled", pa.list_(pa.bool_())))
@@ -46,15 +46,13 @@ class Output:
         table.db.create_function("repeats", 2, times, deterministic=True)
         table.db.execute(_KEPT)
 
-    def store(self, uri: str, temp: Path) -> tuple[dict[str, File], dict[str, Any]]:
-        """The files, and the list of shards for each split."""
+    def store(self, uri: str, temp: Path) -> ShardList:
         db = self._table.db
         rows = db.execute(
             "SELECT origin, place, reason, detail, num_rows FROM samples WHERE reason NOT NULL"
         )
         path = write_rows(temp / "dropped.parquet", _DROPPED_SCHEMA, rows)
-        files = {DROPPED: store(uri, path.name, path)}
-        shards: dict[str, Any] = {split: [] for split in SPLITS}
+        listed = ShardList(uri, {DROPPED: store(uri, path.name, path)})
         rows = db.execute(
             "SELECT held_out, tar, repeats, id, labelled, origin, record, offset, size, source "
             "FROM kept ORDER BY held_out, tar, record, id"
@@ -64,13 +62,10 @@ class Output:
             for _, _, repeats, key, labelled, *rest in group:
                 texts, by_model = zip(*json.loads(labelled), strict=True)
                 index += [(key, list(texts), *rest, [*map(bool, by_model)])] * repeats
-            listed, tar = shards[SPLITS[held_out]], self._table.tars[number]
-            name = f"{SPLITS[held_out]}/{len(listed):05}"
-            names = {"tar": f"{name}.tar", "index": f"{name}.parquet"}
+            tar = self._table.tars[number]
             path = write_rows(temp / "index.parquet", INDEX_SCHEMA, index)
-            files |= {names["tar"]: tar.file, names["index"]: store(uri, names["index"], path)}
-            listed.append(names | {"samples": len(index), "records": tar.num_records})
-        return files, shards
+            listed.add(SPLITS[held_out], tar.file, path, len(index), tar.num_records)
+        return listed
 
     def digests(self, shards: ShardSet) -> dict[str, str]:
         """Those of the shards for what is as it was, so that finished stages stay cached."""

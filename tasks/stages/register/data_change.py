@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from infra.errors import UserError
+from infra.storage.manifest import Manifest
 from infra.tracking import registry
 from tasks.artifacts.kinds import source
 from tasks.artifacts.lineage import ancestry
@@ -48,6 +49,13 @@ def check_data(name: str, data: ShardSet, config: PromoteConfig, root: str, may_
     if (before := tokens and source(tokens, "shards")) is None:
         say(f"{unchecked}, which can no longer be found.", logging.WARNING)
         return
+    if (ids := _image_ids(before)) != _image_ids(data.manifest):
+        say(
+            f"The champion, {champion.uri}, has data.image_ids={ids} and this run does not. Most "
+            "of what it holds out is therefore in the champion's training data, and cannot be "
+            f"used to compare the two. To keep the split, add --set data.image_ids={ids}",
+            logging.WARNING,
+        )
     changes = [each for each in data_changes(ShardSet(before), data) if each.amount > 0]
     beyond = [
         f"  {each.sentence} The limit is promote.{each.limit}={limit:g}."
@@ -65,6 +73,11 @@ def check_data(name: str, data: ShardSet, config: PromoteConfig, root: str, may_
     if changes:
         summary = " ".join([f"Since {champion.uri}:", *(each.sentence for each in changes)])
         say(summary, logging.WARNING if beyond else logging.INFO)
+
+
+def _image_ids(data: Manifest) -> str:
+    shards = source(data, "shards") or data  # Curated data have the ids of their shards.
+    return str(shards.settings.get("image_ids", "resized"))
 
 
 def data_changes(before: ShardSet, now: ShardSet) -> Iterator[Change]:
