@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tasks.training.config import TrainConfig
 from tasks.training.schedule import DEFAULT_STEPS
 
-MODELS = {"vae": "VAE", "dalle": "transformer"}
+_MODELS = {"vae": "VAE", "dalle": "generator"}
 _TOO_MANY = 1000
 
 
@@ -21,7 +21,7 @@ def num_steps(config: TrainConfig, num_images: int | None) -> int | None:
 def epochs_warnings(epochs: Mapping[str, float | None], num_images: int | None) -> list[str]:
     """`epochs` is by the model's section of the settings."""
     return [
-        f"The {MODELS[name]}'s schedule is {count:,.0f} epochs of {num_images:,} images, so it "
+        f"The {_MODELS[name]}'s schedule is {count:,.0f} epochs of {num_images:,} images, so it "
         f"will mostly memorise them. Add data, or shorten it with --set {name}.train.epochs=100."
         for name, count in epochs.items()
         if count and count >= _TOO_MANY

@@ -151,7 +151,7 @@ def prepare_data(run: RunConfig, root: str) -> Iterator[tuple[Stage, StageResult
 
 
 def _warn_of_epochs(run: RunConfig, stages: Sequence[Stage], num_images: int) -> None:
-    trained = {} if run.vae.reuse or run.vae.source else {"vae": run.vae.train}
+    trained = {"vae": run.vae.train} if run.vae.is_trained and not run.vae.source else {}
     trained |= {"dalle": run.dalle.train} if "train_dalle" in stages else {}
     epochs = {
         name: (num_steps(train, num_images) or 0) * train.batch_size / num_images

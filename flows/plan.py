@@ -100,7 +100,7 @@ class Plan:
         """The text's vocabulary and length are taken at their limits, since no data are read."""
         run, data, fits = self.run, self.run.data, {}
         check_meshes(self.mesh, run.vae, run.dalle, "train_dalle" in run.stages())
-        if not (run.vae.reuse or self._parent) or "train_dalle" not in run.stages():
+        if (run.vae.is_trained and not self._parent) or "train_dalle" not in run.stages():
             vae = Cost(self._vae(), data.image_size)
             fits["vae"] = self._fit(vae, run.vae.train, self.mesh.without_model_axis())
         if "train_dalle" in run.stages():

@@ -34,7 +34,7 @@ METRICS = {
 }
 """The label and the meaning of each metric that reports and cards show, in their order."""
 
-_OF_A_VAE = ("psnr", "ssim", "code_usage", "reconstruction_frechet_distance")
+_OF_A_VAE = ("psnr", "ssim", "code_usage", "codes_used", "reconstruction_frechet_distance")
 _LOSSLESS_PSNR = 100
 
 # In a stage's output, every loss is on held-out data. On a curve, `loss` is the training loss.
@@ -55,21 +55,29 @@ def format_metric(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 or value % 1 == 0 else f"{value:.4g}"
 
 
+def works_on_pixels(metrics: Mapping[str, float]) -> bool:
+    """Such a model has no VAE, and so nothing is lost."""
+    return metrics.get("psnr", 0) >= _LOSSLESS_PSNR
+
+
+def _shown(metrics: Mapping[str, float]) -> set[str]:
+    return set(metrics).difference(_OF_A_VAE if works_on_pixels(metrics) else ())
+
+
 def format_metrics(metrics: Mapping[str, float], *names: str) -> str:
     """Those of the named metrics that there are, as one line of text."""
     return ", ".join(
         f"{_IN_A_LINE.get(name, name.replace('_', ' '))} {format_metric(metrics[name])}"
         for name in names
-        if name in metrics
+        if name in _shown(metrics)
     )
 
 
 def metrics_table(metrics: Mapping[str, float]) -> str:
-    """In Markdown, of those that have a label. A model that works on pixels has no VAE's."""
-    unfit = _OF_A_VAE if metrics.get("psnr", 0) >= _LOSSLESS_PSNR else ()
+    """In Markdown, of those that have a label."""
     rows = [
         (label, format_metric(metrics[key]), meaning)
         for key, (label, meaning) in METRICS.items()
-        if key in metrics and key not in unfit
+        if key in _shown(metrics)
     ]
     return table(["Metric", "Value", "Meaning"], rows)

@@ -15,6 +15,7 @@ from prefect.states import Completed, State
 from infra.progress import clock
 from infra.storage.manifest import Manifest
 from tasks.reporting import format_metrics, log, say
+from tasks.reporting.metrics import works_on_pixels
 from tasks.reporting.states import EXPLAINED, STOPS, state_for
 
 
@@ -27,8 +28,10 @@ class StageResult:
 
 
 def status_in_words(stage: str, status: str, metrics: Mapping[str, float]) -> str:
-    """The stage of a reused VAE runs too, but only to assess it."""
-    return "reused" if stage == "train_vae" and "steps" not in metrics else status
+    """The VAE's stage also runs when there is none to train, but only to assess the tokenizer."""
+    if stage != "train_vae" or "steps" in metrics:
+        return status
+    return "skipped" if works_on_pixels(metrics) else "reused"
 
 
 class _StageTask(Task[..., Any]):

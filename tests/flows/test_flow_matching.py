@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from flows.config import load_config
+from flows.plan import Plan
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tasks import load_bundle
@@ -34,6 +35,13 @@ def images(monkeypatch, tmp_path):
     monkeypatch.setenv("TESSERA_HOME", str(tmp_path / "home"))
     write_images(tmp_path / "images")
     return tmp_path / "images"
+
+
+def test_a_model_of_pixels_has_no_vae_to_plan_for_warn_of_or_report_on(in_process, images, capsys):
+    in_process.run("flow", images, overrides=BRIEF, until="train_vae")
+    said = capsys.readouterr().err
+    assert "train_vae   skipped\n" in said and "memorise" not in said
+    assert list(Plan.of(load_config("flow")).models) == ["dalle"]
 
 
 def test_the_recipe_makes_a_model_that_edits_alike_wherever_it_is_used(in_process, images):

@@ -30,6 +30,10 @@ class VaeSettings:
     min_code_usage: float = field(default=0.05, metadata={"ge": 0, "le": 1} | UNKEYED)
     """Stop before the transformer if held-out images use a smaller share of the codes."""
 
+    @property
+    def is_trained(self) -> bool:
+        return not self.reuse and self.model.type != "pixels"
+
 
 @dataclass(frozen=True)
 class VaeSpec(Spec):

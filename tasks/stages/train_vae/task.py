@@ -26,7 +26,7 @@ _WITHOUT_TRAINING = ("pixels", "published")
 def train_vae(context: Context, shards_uri: str, settings: VaeSettings) -> StageResult:
     stopwatch = Stopwatch("train_vae")
     job = vae_job(context, ShardSet.open(shards_uri), settings)
-    label = "Assessing the VAE" if settings.reuse else "Training the VAE"
+    label = "Training the VAE" if settings.is_trained else "Assessing the VAE"
     output, ran = run_job(job, label, context)
     result = stopwatch.result(output, ran, "steps", "psnr", "ssim", "codes_used")
     # Only a codebook that was trained here can have collapsed.
