@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tasks.artifacts.versions import Standing
-from tasks.reporting.metrics import METRICS, format_metric
+from tasks.reporting.metrics import METRICS, format_metric, worth_showing
 
 Table = list[list[str]]
 """Rows of text, the headings first."""
@@ -58,6 +58,7 @@ def _parts(
 
 def _figures(models: Sequence[Mapping[str, float]], names: Sequence[str]) -> Table:
     """A column for each of the metrics that any model has."""
+    models = [worth_showing(each) for each in models]
     names = [name for name in names if any(name in each for each in models)]
     rows = [[format_metric(each[n]) if n in each else "-" for n in names] for each in models]
     return [[METRICS[name][0] for name in names], *rows]

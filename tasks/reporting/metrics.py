@@ -60,8 +60,10 @@ def works_on_pixels(metrics: Mapping[str, float]) -> bool:
     return metrics.get("psnr", 0) >= _LOSSLESS_PSNR
 
 
-def _shown(metrics: Mapping[str, float]) -> set[str]:
-    return set(metrics).difference(_OF_A_VAE if works_on_pixels(metrics) else ())
+def worth_showing(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Without those of a VAE, if the model has none."""
+    unfit = _OF_A_VAE if works_on_pixels(metrics) else ()
+    return {name: value for name, value in metrics.items() if name not in unfit}
 
 
 def format_metrics(metrics: Mapping[str, float], *names: str) -> str:
@@ -69,7 +71,7 @@ def format_metrics(metrics: Mapping[str, float], *names: str) -> str:
     return ", ".join(
         f"{_IN_A_LINE.get(name, name.replace('_', ' '))} {format_metric(metrics[name])}"
         for name in names
-        if name in _shown(metrics)
+        if name in worth_showing(metrics)
     )
 
 
@@ -78,6 +80,6 @@ def metrics_table(metrics: Mapping[str, float]) -> str:
     rows = [
         (label, format_metric(metrics[key]), meaning)
         for key, (label, meaning) in METRICS.items()
-        if key in _shown(metrics)
+        if key in worth_showing(metrics)
     ]
     return table(["Metric", "Value", "Meaning"], rows)
