@@ -16,7 +16,12 @@ _POPULATE_FOR_WRITING = 23
 def collect_garbage_seldom() -> None:
     """Walking the objects of torch, Prefect and MLflow is a third of starting and ending."""
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_the_last_collection)
+
+
+def _skip_the_last_collection() -> None:
+    if "triton" not in sys.modules:  # Its newer versions print each object that is left as a leak.
+        gc.freeze()
 
 
 def keep_freed_memory() -> None:

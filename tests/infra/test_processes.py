@@ -1,6 +1,8 @@
 """Worker processes on this machine, and the server that forks jobs."""
 
 import os
+import subprocess
+import sys
 import time
 
 import psutil
@@ -90,3 +92,14 @@ def test_forks_share_imports_and_nothing_else_and_get_to_save(tmp_path):
         while not (long.exists() and long.read_text()):
             assert server.status(0.01) is None
     assert long.read_text() == "saved"
+
+
+@pytest.mark.parametrize("loaded", ["triton", "another"])
+def test_objects_are_left_uncollected_at_exit_unless_triton_would_report_them(loaded):
+    script = (
+        "import gc, sys; from infra.runtime.memory import collect_garbage_seldom;"
+        "gc.freeze = lambda: print('frozen');"
+        f"sys.modules['{loaded}'] = sys; collect_garbage_seldom()"
+    )
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert ("frozen" in said) == (loaded != "triton")
