@@ -53,8 +53,8 @@ def without_optional(output: Manifest, lost: Collection[File]) -> Manifest | Non
     return dataclasses.replace(output, files=files).commit()
 
 
-def discard_damaged(uris: Collection[str]) -> None:
-    """Discard those of many small outputs that are not intact."""
+def discard_damaged(uris: Collection[str]) -> list[Manifest]:
+    """Discard those of many small outputs that are not intact, and return the others."""
 
     def read(uri: str) -> Manifest | None:
         try:
@@ -65,9 +65,13 @@ def discard_damaged(uris: Collection[str]) -> None:
 
     outputs = list(filter(None, fetch.concurrently(read, uris)))
     damaged = integrity.damaged(file for each in outputs for file in each.files.values())
+    intact = []
     for output in outputs:
-        if not damaged.keys().isdisjoint(output.files.values()):
+        if damaged.keys().isdisjoint(output.files.values()):
+            intact.append(output)
+        else:
             discard(output.uri)
+    return intact
 
 
 def discard(uri: str) -> None:

@@ -147,9 +147,7 @@ def _stored_parts(identity: str, root: str) -> list[Manifest]:
     folder = storage.join(root, KINDS[_PART].folder)
     names = [name for name in storage.list_names(folder) if name.startswith(identity[:8])]
     uris = [storage.join(folder, name) for name in sorted(names)]
-    discard_damaged(uris)
-    found = fetch.concurrently(Manifest.find, uris)
-    return [each for each in found if each and each.inputs["encoder"] == identity]
+    return [each for each in discard_damaged(uris) if each.inputs["encoder"] == identity]
 
 
 def _entries(parts: list[Manifest]) -> np.ndarray:

@@ -17,7 +17,6 @@ import pyarrow as pa
 from infra import storage
 from infra.progress import Progress
 from infra.runtime.mapping import has_cluster, map_here, map_shards
-from infra.storage import fetch
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, digest, store
 from tasks.artifacts.kinds import KINDS
@@ -84,9 +83,8 @@ class Results:
             digest([tool.identity, t.file.sha256]): n for n, t in enumerate(self._table.view_tars)
         }
         uris = [uri for key in tars for uri in self._stored[key[:_PREFIX]]]
-        discard_damaged(uris)
-        for part in fetch.concurrently(Manifest.find, uris):
-            if part and part.inputs["shard"] in tars:
+        for part in discard_damaged(uris):
+            if part.inputs["shard"] in tars:
                 self._absorb(tool, part, tars[part.inputs["shard"]])
         missing = f"SELECT count(*) FROM {tool.name} WHERE value IS NULL"
         total, done = self._table.one(missing), 0
