@@ -6,6 +6,7 @@ Only the sizes differ: there are a few drawings in place of the photographs, and
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -36,7 +37,7 @@ def write_project(folder):
     files = "*.json", "*.txt", "*.jinja", "model.safetensors"
     config["curate"]["captioner"] = str(hub_model(config["curate"]["captioner"], files))
     config["curate"]["caption_tokens"] = 4
-    config["dalle"]["train"] = {"steps": 4, "batch_size": 4}
+    config["dalle"] = {"train": {"steps": 4, "batch_size": 4}}
     config["evaluate"] = {"samples_per_prompt": 1}
     config["promote"] = {"when": "always", "min_caption_gain": None}
     (folder / "fruit.yaml").write_text(yaml.safe_dump(config))
@@ -88,6 +89,7 @@ def test_the_tutorial_leads_from_uncaptioned_images_to_a_served_model_that_retra
             if block.startswith("tessera"):
                 assert not re.search(r"Traceback|\| INFO", log.read_text()), log.read_text()
                 assert not (home / ".prefect").exists()
+            shutil.rmtree(home / ".prefect", ignore_errors=True)  # Prefect's own command makes it.
             said += log.read_text()
 
     assert "Set curate.captioner" in said
