@@ -1,12 +1,18 @@
 # Coloured shapes that Tessera draws itself, in a few minutes on two cores.
+#
+# Few tokens and a narrow, deep transformer combine colours and shapes best. With six more pairs
+# kept out of the data to choose on, this draws 90% of them right. In about the same time, 8 x 8
+# tokens and 3 layers of width 96 draw 74%. A lower temperature favours the white ground, so that
+# shapes start late and are cut off.
 data:
   source: demo:free-shapes
   image_size: 48
   eval_fraction: 0.05
 vae:
-  model: {stages: [[2, 48]], stack_factor: 3, levels: [5, 5, 5, 5]} # 8 x 8 tokens of 625 codes
+  model: # 6 x 6 tokens of 625 codes
+    {stages: [[1, 32], [2, 64]], stack_factor: 2, levels: [5, 5, 5, 5], norm: true}
   train: &train
-    steps: 1600
+    steps: 2000
     batch_size: 16
     optimizer: muon
     lr: 1.0e-2
@@ -16,9 +22,9 @@ vae:
     eval_every: 1000
     checkpoint_every: 1000
 dalle:
-  model: {width: 96, num_layers: 3, num_heads: 3, caption_modulation: true}
+  model: {width: 64, num_layers: 6, num_heads: 2, caption_modulation: true}
   text: {max_tokens: 16}
-  train: {<<: *train, steps: 2400, lr: 8.0e-3}
+  train: {<<: *train, steps: 3000, lr: 2.0e-2, weight_decay: 0.05}
 sampling: {guidance: 1.5, temperature: 0.9}
 evaluate:
   prompts:
