@@ -1,4 +1,4 @@
-"""The demo's two models, trained by the product's loop with a GPU's defaults, and then judged."""
+"""A VAE and a transformer, trained on shapes by the product's loop with a GPU's defaults."""
 
 import itertools
 import json
