@@ -67,14 +67,25 @@ def tessera_json_here(*arguments, **options):
     return json.loads(tessera_here(*arguments, "--json", **options).stdout)
 
 
+# File by file, as the product fetches. `snapshot_download` also lists a commit, which a mirror of
+# the Hub may be unable to do.
+_DOWNLOAD = """
+import fnmatch, pathlib, sys
+from huggingface_hub import hf_hub_download, list_repo_files
+
+name, *patterns = sys.argv[1:]
+listed, commit = list_repo_files(name), None
+for file in {each for pattern in patterns for each in fnmatch.filter(listed, pattern)}:
+    folder = pathlib.Path(hf_hub_download(name, file, revision=commit)).parents[file.count("/")]
+    commit = folder.name
+print(folder)
+"""
+
+
 def hub_model(name, patterns=("*.json", "*.txt", "*.model", "model.safetensors")):
     """The local folder of a Hugging Face model, fetched outside the loopback guard."""
-    script = (
-        "import sys; from huggingface_hub import snapshot_download;"
-        "print(snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
-    )
     result = subprocess.run(
-        [sys.executable, "-c", script, name, *patterns],
+        [sys.executable, "-c", _DOWNLOAD, name, *patterns],
         env=os.environ | {"TESSERA_TEST_CONNECTIONS": ""},
         capture_output=True,
         text=True,
