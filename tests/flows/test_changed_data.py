@@ -20,7 +20,7 @@ from tasks.stages.register.config import PromoteConfig
 from tasks.stages.register.exposure import Exposure
 from tasks.stages.register.matching import entries, unseen_samples
 from tests.flows.catalogue import NUM_IMAGES, Catalogue
-from tests.stored.conftest import released  # noqa: F401
+from tests.stored.conftest import released, unpacked  # noqa: F401
 
 ACCEPT = "promote.accept_data_change=true"
 
@@ -155,14 +155,6 @@ def test_the_shares_of_a_large_dataset_come_from_a_fair_sample(shop, monkeypatch
     assert 0 < abs(amounts["max_removed"] - 0.6) < 0.08
 
 
-def test_a_run_whose_ids_are_not_the_champions_is_told_how_to_keep_the_split(shop, capsys):
-    shop.night(until="train_dalle")
-    assert "image_ids" not in capsys.readouterr().err
-    shop.night("data.image_ids=resized", until="train_dalle")
-    assert "add --set data.image_ids=original" in capsys.readouterr().err
-
-
-# From here on, the module's home is the first release's.
 def test_a_champion_of_the_first_release_is_guarded_too(released, in_process, tmp_path):  # noqa: F811
     images = shutil.copytree(released / "images", tmp_path / "images")
     rows = (images / "captions.jsonl").read_text().splitlines()
@@ -180,3 +172,10 @@ def test_an_evaluation_by_the_first_release_is_given_a_margin_too(released, in_p
     result = in_process.run(released / "kept.yaml", name="anew", overrides=changes)
     assert result["stages"]["evaluate"]["status"] == "cached"
     assert re.match("Its caption_gain .* allowed for noise", result["reason"])
+
+
+def test_a_run_whose_ids_are_not_the_champions_is_told_how_to_keep_the_split(shop, capsys):
+    shop.night(until="train_dalle")
+    assert "image_ids" not in capsys.readouterr().err
+    shop.night("data.image_ids=resized", until="train_dalle")
+    assert "add --set data.image_ids=original" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from tasks import load_bundle
 from tasks.artifacts.lineage import ancestry, describe, shards_of
 from tasks.stages.housekeeping.garbage import collect
 from tests.housekeeping.support import delete, flip, ran
-from tests.stored.conftest import released  # noqa: F401
+from tests.stored.conftest import released, unpacked  # noqa: F401
 from tests.stored.make_home import PROMPT
 from tests.support import tessera_here, tessera_json_here
 
