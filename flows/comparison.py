@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flows.config import RunConfig, settings
+from flows.config.pipes import may_run_pipes
 from flows.context import open_context
 from flows.runs import flow, name_run
 from flows.tables import comparison_report
@@ -39,7 +40,8 @@ def comparison(
     found, run = prepare(models, data, overrides)
     name_run(model=run.name)
     with leases.running(run.root, run.name, say):
-        shards = shard(run.data, run.root, False).uri if data else None
+        allow_pipe = may_run_pipes(run.data, run.typed_sources)
+        shards = shard(run.data, run.root, allow_pipe).uri if data else None
         result = compare_on(run, found, shards, out)
     publish_markdown("report", comparison_report(result))
     return result
@@ -67,7 +69,7 @@ def prepare(
     values["vae"] = {"reuse": largest.uri}  # Or the size must suit the default VAE.
     values["data"] = {"image_size": image.pop("size"), **image}
     values["data"] |= {"source": data, "eval_source": data} if data else {}
-    run = settings.build(RunConfig, values, overrides)
+    run = settings.build(RunConfig, values, overrides).with_typed_sources(data, overrides)
     pin_extractors(run.evaluate.features, run.evaluate.clip)
     asked = dataclasses.asdict(run.sampling)
     asked = {name: value for name, value in asked.items() if f"sampling.{name}" in run.given}

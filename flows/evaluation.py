@@ -39,6 +39,7 @@ def evaluation(model: str, data: str = "", overrides: Sequence[str] = ()) -> dic
     stored = find_model(model)
     name_run_after(stored.uri)
     run = settings.build(RunConfig, _settings_of(stored, data), overrides)
+    run = run.with_typed_sources(data, overrides)
     for warning in check(run, "evaluate", trains=False):
         say(warning, logging.WARNING)
     with leases.running(run.root, run.name, say):

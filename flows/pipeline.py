@@ -1,7 +1,6 @@
 """The main flow: captioned images in, a registered model out."""
 
 import contextlib
-import contextvars
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from flows.config import RunConfig, load_config
+from flows.config.pipes import may_run_pipes
 from flows.context import open_context
 from flows.epochs import epochs_warnings, num_steps
 from flows.preflight import check
@@ -18,6 +18,7 @@ from flows.starting_point import with_parents_images
 from infra.errors import naming_a_full_disk
 from infra.storage import leases
 from infra.storage.manifest import Manifest
+from tasks.artifacts.stored_models import find_model
 from tasks.data.shards import ShardSet
 from tasks.jobs.launch import Context
 from tasks.reporting import publish_markdown, say
@@ -29,23 +30,11 @@ from tasks.stages.evaluate.task import choose_guidance, evaluate
 from tasks.stages.housekeeping.repair import healing
 from tasks.stages.register.data_change import check_data
 from tasks.stages.register.promotion import Challenger, judge, rules_of, too_few_to_compare
-from tasks.stages.register.task import bundle_for, is_decided, register
+from tasks.stages.register.task import Registration, bundle_for, is_decided, register
 from tasks.stages.shard import shard
 from tasks.stages.train_dalle.parents import inherit, pin
 from tasks.stages.train_dalle.task import train_dalle
 from tasks.stages.train_vae.task import train_vae
-
-# Not a parameter, since anyone who can fill in the Prefect form can choose those.
-_pipes_allowed = contextvars.ContextVar("pipes_allowed", default=False)
-
-
-@contextlib.contextmanager
-def allowing_pipes(allowed: bool) -> Iterator[None]:
-    token = _pipes_allowed.set(allowed)
-    try:
-        yield
-    finally:
-        _pipes_allowed.reset(token)
 
 
 @flow("pipeline")
@@ -129,25 +118,37 @@ def _stages(
         run = run.model_copy(update={"sampling": chosen})
     evaluation = evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
     yield "evaluate", evaluation
-    context.tracking.require()
-    verdict, rules = None, rules_of(run.promote, run.evaluate)
-    if not is_decided(run.name, bundle_for(dalle.uri, run.sampling, run.root), rules):
-        made = Manifest.load(dalle.uri), Manifest.load(tokens.uri), evaluation.metrics
-        challenger = Challenger(*made, run.dalle, run.evaluate, run.sampling)
-        verdict = judge(context, challenger, run.promote)
-    context.target.close()
-    registration = register(context, dalle.uri, run.sampling, verdict, evaluation.metrics)
+    registration = _register(run, context, dalle.uri, tokens.uri, evaluation.metrics)
     result |= {name: getattr(registration, name) for name in result}
     name_run_after(registration.model, outcome=registration.outcome)
     yield "register", registration.stage
 
 
+def _register(
+    run: RunConfig, context: Context, dalle_uri: str, tokens_uri: str, metrics: dict[str, float]
+) -> Registration:
+    """Judge the model and register it, and do so again if the champion changes in between."""
+    context.tracking.require()
+    model = dataclasses.replace(find_model(dalle_uri), sampling=run.sampling.as_json())
+    challenger = Challenger(model, Manifest.load(tokens_uri), metrics, run.dalle, run.evaluate)
+    bundle = bundle_for(dalle_uri, run.sampling, run.root)
+    rules = rules_of(run.promote, run.evaluate)
+    while True:
+        verdict = None
+        if not is_decided(run.name, bundle, rules):
+            verdict = judge(context, challenger, run.promote)
+        context.target.close()  # A rented machine is not kept for registering.
+        if registration := register(context, dalle_uri, run.sampling, verdict, metrics):
+            return registration
+
+
 def prepare_data(run: RunConfig, root: str) -> Iterator[tuple[Stage, StageResult]]:
     """The stages before any training. The last one's output is the dataset."""
-    shards = shard(run.curate.reading(run.data), root, _pipes_allowed.get())
+    allow_pipe = may_run_pipes(run.data, run.typed_sources)
+    shards = shard(run.curate.reading(run.data), root, allow_pipe)
     yield "shard", shards
     if run.curate.is_asked_for(run.data):
-        yield "curate", curate(shards.uri, run.data, run.curate, root, _pipes_allowed.get())
+        yield "curate", curate(shards.uri, run.data, run.curate, root, allow_pipe)
 
 
 def _warn_of_epochs(run: RunConfig, stages: Sequence[Stage], num_images: int) -> None:
@@ -186,7 +187,7 @@ def _train_vae(run: RunConfig, context: Context, shards_uri: str) -> StageResult
     if own.source and not own.reuse:
         data = dataclasses.replace(data, source=own.source, eval_source=own.eval_source)
     if data != run.data:
-        shards_uri = shard(data, run.vae_root, _pipes_allowed.get()).uri
+        shards_uri = shard(data, run.vae_root, may_run_pipes(data, run.typed_sources)).uri
     elif run.vae_root != run.root:
         shards_uri = [*prepare_data(run, run.vae_root)][-1][1].uri
     return train_vae(dataclasses.replace(context, root=run.vae_root), shards_uri, own)

@@ -8,6 +8,7 @@ from tasks.metrics.junk import junk_warning, weak_tasks
 from tasks.reporting.markdown import code, join, section, table
 from tasks.reporting.metrics import metrics_table
 from tasks.stages.base import status_in_words
+from tasks.stages.register.task import no_champion_yet
 
 
 def run_report(name: str, result: Mapping[str, Any]) -> str:
@@ -36,6 +37,7 @@ def _decision(result: Mapping[str, Any]) -> str:
     standing = standing if result["champion"] == model else "is not"
     return join(
         f"`{model}` **{standing} the champion**. {result['reason']}",
+        None if result["champion"] else no_champion_yet(model),
         "To draw with it:",
         f'```sh\ntessera generate {model} "a prompt"\n```',
     )

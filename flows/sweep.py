@@ -17,6 +17,8 @@ from infra.storage import leases
 from models.config import ModelError
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.reporting import publish_markdown, say
+from tasks.stages.register.config import PromoteConfig
+from tasks.stages.register.gates import failed_gates
 
 
 @flow("sweep", activity="sweep")
@@ -60,8 +62,19 @@ def sweep(
         if not models:
             raise UserError(f"Every run of the sweep failed. The first: {runs[0]['error']}")
         result = compare_on(first, models, None, out) | {"runs": runs}
+    _hold_to_gates(result, first.promote)
     publish_markdown("report", comparison_report(result))
     return result
+
+
+def _hold_to_gates(result: dict[str, Any], config: PromoteConfig) -> None:
+    """A sweep does not recommend a model that promotion would refuse."""
+    best = next((each for each in result["runs"] if each["label"] == result["best"]), None)
+    if best is None or config.when != "better":
+        return
+    if failures := failed_gates(best["stages"]["evaluate"]["metrics"], config):
+        result["best"] = None
+        result["findings"].append(f"But {best['label']} would be held back. {' '.join(failures)}")
 
 
 def _model_of(variant: Variant, uri: str) -> StoredModel:

@@ -61,11 +61,12 @@ def compare(
 ) -> None:
     """Show models' figures on the same data, the settings that differ, and their samples."""
     from flows.comparison import comparison, prepare
+    from flows.config.pipes import from_the_command_line
     from flows.tables import comparison_text
     from infra.services.embedded import prefect_api
 
     prepare(chosen, data, overrides or [])  # Before Prefect takes seconds to start.
-    with prefect_api():
+    with prefect_api(), from_the_command_line():
         result = comparison(chosen, data, overrides or [], out)
     if as_json:
         print_json(result)
@@ -136,9 +137,10 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a model and draw its sheets, without training it."""
+    from flows.config.pipes import from_the_command_line
     from infra.services.embedded import prefect_api
 
-    with prefect_api():
+    with prefect_api(), from_the_command_line():
         from flows.evaluation import evaluation
         from tasks.reporting import format_metric
 

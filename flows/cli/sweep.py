@@ -25,26 +25,29 @@ def sweep(
     as_json: JsonFlag = False,
 ) -> None:
     """Train every combination of some settings, and compare them. Run it again to resume."""
+    from flows.config.pipes import from_the_command_line
     from flows.config.variants import variants
     from infra.services.embedded import prefect_api
 
     data, name, overrides = data or "", name or "", overrides or []
     variants(config, data, name, overrides, vary)  # Before Prefect takes seconds to start.
     with prefect_api():
-        from flows.pipeline import allowing_pipes
         from flows.sweep import sweep as flow
         from flows.tables import comparison_text
 
-        with allowing_pipes(any("pipe:" in typed for typed in [data, *overrides, *vary])):
+        with from_the_command_line():
             result = flow(config, vary, data, name, overrides, out)
     if as_json:
         print_json(result)
         return
-    best = min(result["models"], key=lambda each: each["metrics"]["image_loss"])
-    changes = next(run["overrides"] for run in result["runs"] if run["label"] == best["label"])
+    print(f"{comparison_text(result)}\n")
+    if result["best"] is None:
+        print("Nothing is registered, and no run is recommended.")
+        return
+    changes = next(run["overrides"] for run in result["runs"] if run["label"] == result["best"])
     flags = [("--data", data), ("--name", name), *(("--set", s) for s in overrides + changes)]
     words = shlex.join(["run", config, *(word for flag in flags if flag[1] for word in flag)])
     print(
-        f"{comparison_text(result)}\n\nNothing is registered. To register one, which trains "
-        f"nothing again, run it with its settings, such as:\n  {program('tessera')} {words}"
+        "Nothing is registered. To register the best, which trains nothing again, run:\n"
+        f"  {program('tessera')} {words}"
     )

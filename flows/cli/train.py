@@ -41,9 +41,17 @@ def run(
         print(f"Samples: {evaluation.files['samples.png'].url}")
     if result["model"]:
         print(f"Model:   {result['model']} ({_standing(result)})")
-        print(f'Next:    {program("tessera")} generate {result["model"]} "a prompt"')
+        print(f"Next:    {_next_step(result)}")
     else:
         print(f"Output:  {last['uri']}")
+
+
+def _next_step(result: dict[str, Any]) -> str:
+    from tasks.stages.register.task import no_champion_yet
+
+    if result["champion"] is None:
+        return no_champion_yet(result["model"])
+    return f'{program("tessera")} generate {result["model"]} "a prompt"'
 
 
 def _standing(result: dict[str, Any]) -> str:
@@ -81,6 +89,7 @@ def _run_pipeline(
     config: str, data: str | None, name: str | None, overrides: list[str], until: Any
 ) -> dict[str, Any]:
     from flows.config import load_config
+    from flows.config.pipes import from_the_command_line
     from flows.preflight import check
     from flows.starting_point import with_parents_images
     from infra.services.embedded import prefect_api
@@ -88,7 +97,7 @@ def _run_pipeline(
     # The flow does the same, but only after Prefect has taken seconds to start.
     check(with_parents_images(load_config(config, data, name, overrides)), until)
     with prefect_api():
-        from flows.pipeline import allowing_pipes, pipeline
+        from flows.pipeline import pipeline
 
-        with allowing_pipes(any("pipe:" in typed for typed in [data or "", *overrides])):
+        with from_the_command_line():
             return pipeline(config, data, name, overrides, until)

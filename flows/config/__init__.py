@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import pydantic
 
-from flows.config import documents, mtf, settings
+from flows.config import documents, mtf, pipes, settings
 from infra import storage
 from infra.devices.compute import ComputeConfig
 from infra.errors import UserError
@@ -77,6 +77,7 @@ class RunConfig(pydantic.BaseModel):
     """What `tessera plan` assumes. It has no effect on a run."""
     _given: frozenset[str] = frozenset()
     _recipe: str = ""
+    _typed_sources: frozenset[str] = frozenset()
 
     @pydantic.model_validator(mode="wrap")
     @classmethod
@@ -129,6 +130,16 @@ class RunConfig(pydantic.BaseModel):
         return self._given
 
     @property
+    def typed_sources(self) -> frozenset[str]:
+        """The sources of data that `data` or an override gave, and not a file."""
+        return self._typed_sources
+
+    def with_typed_sources(self, data: str | None, overrides: Sequence[str]) -> Self:
+        run = self.model_copy()
+        run._typed_sources = pipes.typed_sources(data, settings.parse(RunConfig, overrides))
+        return run
+
+    @property
     def recipe(self) -> str:
         """The recipe or the file that it was read from, in words."""
         return self._recipe
@@ -174,7 +185,7 @@ def load_config(
     recipe = values.pop("recipe")
     run = settings.build(RunConfig, values, overrides)
     run._recipe = recipe
-    return run
+    return run.with_typed_sources(data, overrides)
 
 
 def _read(config: str, given: Collection[str], notes: list[str]) -> dict[str, Any]:

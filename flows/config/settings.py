@@ -32,9 +32,7 @@ def build(
 ) -> Settings:
     """Validate a dataclass or a pydantic model from nested values, then overrides on top."""
     types_by_key = dict(fields(cls))
-    changes: dict[str, Any] = {}
-    for override in filter(str.strip, overrides):  # A form may have an empty row.
-        changes = merge(changes, _parse(override, types_by_key), lengths_replace=False)
+    changes = parse(cls, overrides)
     try:
         # In a tuple, since pydantic takes no outside config for a bare dataclass.
         wrapped: Any = types.GenericAlias(tuple, cls)
@@ -45,6 +43,15 @@ def build(
         errors = sorted(error.errors(), key=_is_in_an_entry, reverse=True)
         problems = dict(_explain(each, types_by_key) for each in reversed(errors))
         raise UserError("\n".join(reversed(problems.values()))) from None
+
+
+def parse(cls: type, overrides: Sequence[str]) -> dict[str, Any]:
+    """Turn KEY=VALUE overrides into nested values, which are not yet validated."""
+    types_by_key = dict(fields(cls))
+    changes: dict[str, Any] = {}
+    for override in filter(str.strip, overrides):  # A form may have an empty row.
+        changes = merge(changes, _parse(override, types_by_key), lengths_replace=False)
+    return changes
 
 
 def merge(

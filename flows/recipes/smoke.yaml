@@ -13,4 +13,4 @@ dalle:
   text: {vocab_size: 512, max_tokens: 32}
   train: {steps: 40, batch_size: 16, lr: 3.0e-3, log_every: 10, eval_samples: 32}
 evaluate: {samples_per_prompt: 4, max_samples: 128}
-promote: {min_caption_gain: null} # It has yet to use its captions.
+promote: {allow_junk: true, min_caption_gain: null} # It has yet to use its captions.

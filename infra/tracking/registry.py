@@ -82,6 +82,10 @@ def bundles() -> dict[Version, str]:
     }
 
 
+def tags_of_versions(name: str) -> dict[Version, dict[str, str]]:
+    return {Version(name, int(each.version)): each.tags for each in _search(f"name = '{name}'")}
+
+
 def _search(query: str | None) -> Iterator[Any]:
     token = None
     while True:

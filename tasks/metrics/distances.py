@@ -17,6 +17,22 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
     return float(gap @ gap + np.square(a).sum() + np.square(b).sum() - 2 * shared)
 
 
+def frechet_error(first: np.ndarray, second: np.ndarray) -> float:
+    """The standard error of the Fréchet distance between two sets of the same size.
+
+    It is a jackknife, which leaves out one block of both sets at a time.
+    """
+    num_blocks = min(_MAX_BLOCKS, len(first))
+    if num_blocks < 3:  # A covariance needs two images that remain.
+        return 0.0
+    blocks = np.arange(len(first)) % num_blocks
+    distances = [
+        frechet_distance(first[blocks != block], second[blocks != block])
+        for block in range(num_blocks)
+    ]
+    return float(np.sqrt((num_blocks - 1) * np.var(distances)))
+
+
 def kernel_distance(first: np.ndarray, second: np.ndarray) -> float:
     """The unbiased squared MMD under a cubic kernel (Binkowski et al., 2018)."""
     x, y = (each.astype(np.float64) for each in (first, second))
@@ -57,3 +73,15 @@ def in_blocks(features: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return np.array(
         [kernel_distance(features[n::count], reference[n::count]) for n in range(count)]
     )
+
+
+def caption_gains(samples: np.ndarray, originals: np.ndarray) -> np.ndarray:
+    """How much nearer each sample is to the image whose caption it was drawn for than to another.
+
+    Distances between sets cannot see whether a model follows its prompts, and this can. Nearness
+    is the cosine of the features.
+    """
+    samples = samples / np.linalg.norm(samples, axis=1, keepdims=True)
+    originals = originals / np.linalg.norm(originals, axis=1, keepdims=True)
+    others = np.roll(originals, 1, axis=0)
+    return (samples * (originals - others)).sum(1)

@@ -64,8 +64,8 @@ class InceptionFeatures:
 
 def clip_scores(
     pinned: Pretrained, captions: Sequence[str], sets: Sequence[np.ndarray]
-) -> list[float]:
-    """For each set of images, 100 times their mean cosine with their captions."""
+) -> list[np.ndarray]:
+    """For each set of images, 100 times the cosine of each image with its caption."""
     from models.text.encoders import image_embeddings, text_embeddings
 
     config, tokenizer, scaling = pinned.config, pinned.load_tokenizer(), pinned.pixel_scaling()
@@ -75,7 +75,7 @@ def clip_scores(
     ids, _ = tokenize(tokenizer, distinct.tolist(), length)
     texts = text_embeddings(model, ids, length, tokenizer.pad_token_id).numpy()[places]
     images = (_look(image_embeddings, model, scaling, pixels, size) for pixels in sets)
-    return [100 * float((each * texts).sum(1).mean()) for each in images]
+    return [100 * (each * texts).sum(1) for each in images]
 
 
 def _look(

@@ -1,14 +1,18 @@
 """Telling from a model's evaluation that its samples, or a task's, are not worth looking at."""
 
+import math
 from collections.abc import Mapping
 
-import numpy as np
-
 JUNK = "Its samples are probably junk"
+_MARGIN = 2
+"""The standard errors by which a sign must show, so that chance does not condemn a fair model."""
 _MIN_PSNR = 13
-_MAX_SHARE_OF_FREQUENCY_LOSS = 0.95
+_MIN_STEPS = 20
+_MAX_SHARE_OF_BASELINE = 0.98
 _MIN_GAIN_PER_IMAGE = 1.5
-"""In nats. Below this, an image is hardly likelier under its own caption than under another."""
+"""In nats. A model with more follows its prompts, however much more the captions could tell."""
+_MIN_SHARE_OF_WORD_GAIN = 0.5
+_UNTRAINED = {"frequency_loss": "merely counting codes", "linear_filter_loss": "a linear filter"}
 _BASELINES = {
     "image_to_text": (
         "captions and ranks",
@@ -28,32 +32,63 @@ _BASELINES = {
 }
 
 
-def frequency_loss(train: np.ndarray, held_out: np.ndarray, num_codes: int) -> float:
-    """The image loss of a model that knows only how often each code occurs in `train`."""
-    counts = np.bincount(train.ravel(), minlength=num_codes) + 1
-    return float(-np.log(counts / counts.sum())[held_out].mean())
-
-
 def junk_warning(metrics: Mapping[str, float]) -> str | None:
-    """A check is left out if its metrics are missing, as some are from older evaluations."""
-    signs = []
-    if metrics.get("psnr", np.inf) < _MIN_PSNR:
-        signs.append(
-            f"The VAE gives images back at only {metrics['psnr']:.1f} dB: train it for longer."
-        )
-    loss, baseline = metrics.get("image_loss", 0), metrics.get("frequency_loss", np.inf)
-    if not loss <= _MAX_SHARE_OF_FREQUENCY_LOSS * baseline:
-        signs.append(
-            f"Its image loss is {loss:.3g}, and merely counting codes gives {baseline:.3g}: train "
-            "it for longer, or on more images if its training loss is much lower."
-        )
-    gain = metrics.get("caption_gain", 0)  # Exactly 0 means one caption for all, which is no sign.
-    if gain < 0 or (gain and metrics.get("caption_gain_per_image", np.inf) < _MIN_GAIN_PER_IMAGE):
-        signs.append(
-            "It does almost as well with shuffled captions, so it hardly follows its prompts: "
-            "train it for longer, and check that the captions describe their images."
-        )
+    """Name the signs of junk, if there are any. A sign whose metrics are missing is left out."""
+    checks = (_poor_reconstructions, _hardly_trained, _no_better_than_baseline, _ignores_captions)
+    signs = [sign for check in checks if (sign := check(metrics))]
     return " ".join([f"{JUNK}.", *signs]) if signs else None
+
+
+def _poor_reconstructions(metrics: Mapping[str, float]) -> str | None:
+    if "psnr" not in metrics or metrics["psnr"] + _noise(metrics, "psnr") >= _MIN_PSNR:
+        return None
+    return f"The VAE gives images back at only {metrics['psnr']:.1f} dB: train it for longer."
+
+
+def _hardly_trained(metrics: Mapping[str, float]) -> str | None:
+    """On very plain or very few images, even such a model can beat the baselines."""
+    steps = metrics.get("steps_from_nothing", math.inf)
+    if steps >= _MIN_STEPS:
+        return None
+    return f"Its training from nothing ended at step {steps:.0f}: raise dalle.train.steps."
+
+
+def _no_better_than_baseline(metrics: Mapping[str, float]) -> str | None:
+    for name, baseline in _UNTRAINED.items():
+        if name not in metrics:
+            continue
+        loss = metrics["image_loss"]
+        if loss - _noise(metrics, "over_baseline") <= _MAX_SHARE_OF_BASELINE * metrics[name]:
+            return None
+        return (
+            f"Its image loss is {loss:.3g}, and {baseline} gives {metrics[name]:.3g}: train it "
+            "for longer, or on more images if its training loss is much lower."
+        )
+    return None
+
+
+def _ignores_captions(metrics: Mapping[str, float]) -> str | None:
+    """A fair model has little caption gain too if the captions say little about the images."""
+    gain = metrics.get("caption_gain", 0)
+    if gain == 0:  # The held-out images all have the same caption.
+        return None
+    most = gain + _noise(metrics, "caption_gain")
+    expected = 0.0
+    if "caption_gain_per_image" in metrics:
+        most *= metrics["caption_gain_per_image"] / gain
+        word_gain = metrics.get("word_gain", math.inf)
+        if word_gain > _noise(metrics, "word_gain"):
+            expected = min(_MIN_GAIN_PER_IMAGE, _MIN_SHARE_OF_WORD_GAIN * word_gain)
+    if most >= expected:
+        return None
+    return (
+        "It does almost as well with shuffled captions, so it hardly follows its prompts: train "
+        "it for longer, and check that the captions describe their images."
+    )
+
+
+def _noise(metrics: Mapping[str, float], name: str) -> float:
+    return _MARGIN * metrics.get(f"{name}_error", 0)
 
 
 def weak_tasks(metrics: Mapping[str, float]) -> dict[str, str]:

@@ -1,11 +1,16 @@
-"""Means with their standard errors, from losses that were measured image by image."""
+"""Means with their standard errors, and how two models' scores on the same images differ."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 MIN_GAIN_KEPT = 0.5
-"""Of the champion's caption gain. A better model may well have a somewhat smaller one."""
+"""The share of a rival's caption gain to keep. A better model may well have somewhat less."""
+
+
+def standard_error(values: np.ndarray) -> float:
+    return float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0.0
 
 
 class Losses(NamedTuple):
@@ -28,25 +33,50 @@ class Losses(NamedTuple):
         }
 
 
-def standard_error(values: np.ndarray) -> float:
-    return float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0.0
+class Scores(NamedTuple):
+    """How one model did on one measure."""
+
+    values: np.ndarray
+    """One for each image, or for each block of images. Lower is better."""
+    gains: np.ndarray
+    """For each image, how much better the model did with its own caption than with another."""
 
 
-def compare(challenger: np.ndarray, champion: np.ndarray) -> dict[str, float]:
-    """Of two models' losses on the same images, or on the same blocks of images."""
-    return {
-        "samples": len(challenger),
-        "challenger_loss": float(challenger.mean()),
-        "champion_loss": float(champion.mean()),
-        "standard_error": standard_error(champion - challenger),
-    }
+@dataclass(frozen=True)
+class Difference:
+    """Two models' scores on the same images. Only what exceeds the noise counts."""
 
+    measure: str
+    """What the scores are, in words."""
+    ours: Scores
+    theirs: Scores
+    margin: float
+    """How many standard errors are allowed for noise."""
 
-def compare_losses(challenger: Losses, champion: Losses) -> dict[str, float]:
-    """The challenger's own metrics, and how its loss and its caption gain compare."""
-    gains = {
-        "champion_gain": float(champion.gains.mean()),
-        "champion_gain_error": standard_error(champion.gains),
-        "lost_gain_error": standard_error(MIN_GAIN_KEPT * champion.gains - challenger.gains),
-    }
-    return challenger.metrics() | compare(challenger.own, champion.own) | gains
+    @property
+    def lead(self) -> float:
+        """By how much our mean is lower."""
+        return float((self.theirs.values - self.ours.values).mean())
+
+    @property
+    def noise(self) -> float:
+        return self.margin * standard_error(self.theirs.values - self.ours.values)
+
+    @property
+    def is_better(self) -> bool:
+        return self.lead > self.noise
+
+    @property
+    def is_worse(self) -> bool:
+        """Scores that are not numbers, as a model that has diverged gives, count as worse."""
+        return not self.lead >= -self.noise
+
+    @property
+    def has_lost_captions(self) -> bool:
+        """Whether the rival follows its captions, and our model does so far less."""
+        rival_follows = self._is_positive(self.theirs.gains)
+        shortfalls = MIN_GAIN_KEPT * self.theirs.gains - self.ours.gains
+        return rival_follows and self._is_positive(shortfalls)
+
+    def _is_positive(self, values: np.ndarray) -> bool:
+        return bool(values.mean() > self.margin * standard_error(values))

@@ -2,9 +2,12 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from tasks.metrics.paired import standard_error
 
 _WINDOW, _SIGMA = 11, 1.5
 _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
@@ -36,23 +39,25 @@ def ssim(first: Tensor, second: Tensor) -> Tensor:
 class ReconstructionMetrics:
     def __init__(self, vocab_size: int) -> None:
         self._counts = torch.zeros(vocab_size, dtype=torch.int64)
-        self._squared_error = self._ssim = 0.0
-        self._num_images = 0
+        self._squared_errors: list[float] = []
+        self._similarities: list[float] = []
 
     def add(self, images: Tensor, copies: Tensor, codes: Tensor) -> None:
-        self._squared_error += (images.double() - copies).square().mean((1, 2, 3)).sum().item()
-        self._ssim += ssim(images, copies).sum().item()
+        self._squared_errors += (images.double() - copies).square().mean((1, 2, 3)).tolist()
+        self._similarities += ssim(images, copies).tolist()
         self._counts.index_add_(0, codes.flatten(), torch.ones_like(codes).flatten())
-        self._num_images += len(images)
 
     def result(self) -> dict[str, float]:
         """PSNR is of the pooled squared error. Usage is of the codes that could have appeared."""
-        error = self._squared_error / self._num_images
+        errors = np.array(self._squared_errors)
+        # A small relative change in the squared error is 10 / ln 10 times as many decibels.
+        relative_error = standard_error(errors) / errors.mean() if errors.any() else 0.0
         counts = self._counts[self._counts > 0]
         num_tokens, num_used = int(counts.sum()), len(counts)
         return {
-            "psnr": psnr(error),
-            "ssim": self._ssim / self._num_images,
+            "psnr": psnr(errors.mean()),
+            "psnr_error": float(10 / math.log(10) * relative_error),
+            "ssim": float(np.mean(self._similarities)),
             "codes_used": num_used,
             "code_usage": num_used / min(len(self._counts), num_tokens),
             "code_perplexity": torch.special.entr(counts / num_tokens).sum().exp().item(),

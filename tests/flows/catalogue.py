@@ -26,7 +26,7 @@ _CONFIG = {
         "train": {"steps": 15, "batch_size": 32, "lr": 0.01, "warmup_steps": 4},
     },
     "evaluate": {"samples_per_prompt": 1},
-    "promote": {"min_samples": 10, "min_caption_gain": None},
+    "promote": {"allow_junk": True, "min_samples": 10, "min_caption_gain": None},
 }
 
 

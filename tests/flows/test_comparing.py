@@ -1,5 +1,7 @@
 """`models list`, `models compare` and `sweep`."""
 
+import re
+
 import pytest
 from PIL import Image
 
@@ -10,7 +12,7 @@ from flows.tables import comparison_report, comparison_text
 from infra.errors import UserError
 from infra.tracking import registry
 from tests.flows.support import BRIEF
-from tests.support import tessera_here, tessera_json_here
+from tests.support import hub_model, tessera_here, tessera_json_here
 
 ONE, TWO = "models:/pair/1", "models:/pair/2"
 FEW = ["evaluate={prompts: [a red circle], samples_per_prompt: 2, task_samples: 2}"]
@@ -34,11 +36,13 @@ def test_a_comparison_has_figures_on_the_same_images_the_differences_and_a_sheet
 ):
     result = comparison([ONE, "models:/pair@champion"], "", FEW, str(tmp_path))
     for found, own in zip(result["models"], pair, strict=True):
-        wanted = own["stages"]["evaluate"]["metrics"]["image_loss"]
-        assert found["metrics"]["image_loss"] == pytest.approx(wanted, abs=1e-3)
+        for name in ("image_loss", "caption_gain", "psnr", "psnr_error"):
+            wanted = own["stages"]["evaluate"]["metrics"][name]
+            assert found["metrics"][name] == pytest.approx(wanted, abs=1e-4), name
     assert result["settings"]["sampling.guidance"] == [3, 2]
     assert {key.rpartition(".")[0] for key in result["settings"]} == {"dalle.tasks", "sampling"}
-    assert "has the lowest image loss" in result["findings"][0]
+    assert result["best"] is None
+    assert "(sampling.guidance is 3 against 2), which no loss can judge" in result["findings"][0]
     assert Image.open(result["sheet"]).width > 4 * 96
     assert result["sheet"] in comparison_text(result)
     assert "| sampling.guidance | 3 | 2 |" in comparison_report(result)
@@ -69,6 +73,8 @@ def test_a_sweep_shares_stages_outlives_a_failure_and_registers_nothing(
         "evaluate",
     ]
     assert "finite" in failed["error"] and "lr=1e30 failed." in comparison_text(result)
+    assert result["best"] == "lr=1e-2"
+    assert re.match("lr=1e-2 is the best. On .* its image loss .* is better", result["findings"][0])
     assert result["settings"] == {"dalle.train.lr": [0.001, 0.01]}
     assert not [version for version in registry.versions() if version.name.startswith("swept")]
 
@@ -79,7 +85,36 @@ def test_the_commands_run_as_flows(pair, images, services, tmp_path):
     assert Image.open(tessera_json_here("models", "compare", ONE, TWO, *options)["sheet"])
     options += [f"--set={each}" for each in BRIEF] + ["--data", images, "--name", "guided"]
     text = tessera_here("sweep", "smoke", "--vary", "sampling.guidance=1,4", *options).stdout
-    assert "have the same losses" in text and "--set sampling.guidance=1" in text
+    assert "which no loss can judge" in text and "no run is recommended" in text
+    text = tessera_here("sweep", "smoke", "--vary", "dalle.train.lr=1e-3,1e-2", *options).stdout
+    assert text.rstrip().endswith("--set dalle.train.lr=1e-2")
+
+
+@pytest.mark.slow
+def test_a_sweep_over_vaes_is_decided_by_samples_and_never_by_losses(images, in_process, tmp_path):
+    def swept(*changes):
+        changes = [*BRIEF, *FEW, "dalle.train.steps=60", "data.eval_fraction=0.4", *changes]
+        vary = ["vae.train.steps=1,200"]
+        return sweep("smoke", vary, str(images), "vaes", changes, str(tmp_path))
+
+    result = swept()
+    # A VAE that has learned nothing gives codes that are easy to predict.
+    poor, sound = (each["metrics"] for each in result["models"])
+    assert poor["image_loss"] < sound["image_loss"] and poor["psnr"] < sound["psnr"]
+    assert result["best"] is None
+    assert "They have different VAEs" in result["findings"][0]
+    features = hub_model("facebook/dinov2-small")
+    result = swept(f"evaluate.features={features}", "evaluate.feature_size=28")
+    assert result["best"] == "steps=200"
+    assert "its kernel distance" in result["findings"][0]
+
+
+def test_a_sweep_recommends_no_junk(images, in_process, tmp_path):
+    changes = [*BRIEF, *FEW, "promote.allow_junk=false"]
+    vary = ["dalle.train.lr=1e-3,1e-2"]
+    result = sweep("smoke", vary, str(images), "junk", changes, str(tmp_path))
+    assert result["best"] is None
+    assert "would be held back. Its samples are probably junk" in result["findings"][-1]
 
 
 def test_a_value_may_be_a_list():

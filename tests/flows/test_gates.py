@@ -3,36 +3,41 @@
 import numpy as np
 import pytest
 
-from infra.tracking.registry import Version
 from tasks.metrics.junk import junk_warning
-from tasks.metrics.paired import Losses, compare_losses
+from tasks.metrics.paired import Difference, Losses, Scores
+from tasks.stages.evaluate.pairing import DISTANCE, LOSS, Pairing
 from tasks.stages.register.config import PromoteConfig
-from tasks.stages.register.promotion import failed_gates, weigh
+from tasks.stages.register.gates import failed_gates
+from tasks.stages.register.promotion import weigh
 
-CHAMPION = Version("m", 1)
 # As measured for small models of Fashion-MNIST, in nats for each token.
-LOSS, GAIN = 2.0, 0.4
+MEAN_LOSS, GAIN = 2.0, 0.4
 SPREAD_OF_IMAGES, SPREAD_OF_GAINS, SPREAD_OF_MODELS = 0.5, 0.26, 0.08
 
 
 def comparison(rng, num_images, loss_change=0.0, gain=GAIN):
-    difficulty = rng.normal(LOSS, SPREAD_OF_IMAGES, num_images)
+    difficulty = rng.normal(MEAN_LOSS, SPREAD_OF_IMAGES, num_images)
     telling = rng.normal(1, SPREAD_OF_GAINS / GAIN, num_images)  # How much each caption says.
 
     def model(change, gain):
         own, shuffled = difficulty + change + rng.normal(0, SPREAD_OF_MODELS, (2, num_images))
         return Losses(own, shuffled + gain * telling)
 
-    return compare_losses(model(loss_change, gain), model(0, GAIN))
+    return model(loss_change, gain), model(0, GAIN)
+
+
+def pairing(challenger, champion):
+    scores = (Scores(each.own, each.gains) for each in (challenger, champion))
+    return Pairing("the champion", [Difference(LOSS, *scores, PromoteConfig().margin)])
 
 
 def num_promoted(num_images, present, champions):
     """Of 100 challengers, which differ thus from the champion on the two sets of held-out data."""
     rng, config, count = np.random.default_rng(0), PromoteConfig(), 0
     for _ in range(100):
-        metrics = [comparison(rng, num_images, **each) for each in (present, champions)]
-        passes = not failed_gates(metrics[0], config)
-        count += passes and weigh(iter(metrics), config.margin, CHAMPION, "image loss")[0]
+        pairs = [comparison(rng, num_images, **each) for each in (present, champions)]
+        passes = not failed_gates(pairs[0][0].metrics(), config)
+        count += passes and weigh(pairing(*each) for each in pairs)[0]
     return count
 
 
@@ -64,7 +69,7 @@ def test_one_that_gains_on_new_data_and_is_level_on_the_champions_is_promoted():
 @pytest.mark.parametrize("num_images", [20, 300])
 def test_a_first_version_that_ignores_its_captions_rarely_passes(num_images):
     rng = np.random.default_rng(0)
-    models = [comparison(rng, num_images, gain=0) for _ in range(1000)]
+    models = [comparison(rng, num_images, gain=0)[0].metrics() for _ in range(1000)]
     assert sum(not failed_gates(each, PromoteConfig()) for each in models) <= 50
 
 
@@ -78,6 +83,10 @@ def test_a_first_version_that_ignores_its_captions_rarely_passes(num_images):
         ({"caption_gain_error": 0.04, "image_loss_error": 0.6}, ["image_loss"]),
         ({"psnr": 19, "image_loss": float("nan")}, ["psnr", "image_loss"]),
         ({"image_loss": 3.5}, ["image_loss"]),
+        ({"psnr_error": 3}, ["psnr"]),
+        ({"frechet_distance": 45, "frechet_distance_error": 3}, ["frechet_distance"]),
+        ({"frechet_distance": 45, "frechet_distance_error": 2}, []),
+        ({"clip_score": 6, "clip_score_error": 0.6}, ["clip_score"]),
         ({"frechet_distance": 90, "clip_score": 4}, ["frechet_distance", "clip_score"]),
     ],
 )
@@ -85,8 +94,11 @@ def test_gates(changes, failed):
     metrics = {"caption_gain": 0.1, "psnr": 25, "image_loss": 2}
     metrics |= {"frechet_distance": 10, "clip_score": 30} | changes
     limits = {"max_image_loss": 3, "max_frechet_distance": 50, "min_clip_score": 5}
-    found = failed_gates(metrics, PromoteConfig(min_psnr=20, **limits))
+    found = failed_gates(metrics, PromoteConfig(allow_junk=True, min_psnr=20, **limits))
     assert [sentence.split()[1] for sentence in found] == failed
+
+
+FAINT = {"caption_gain": 0.055, "caption_gain_per_image": 0.88}
 
 
 @pytest.mark.parametrize(
@@ -94,8 +106,18 @@ def test_gates(changes, failed):
     [
         ({}, None),
         ({"caption_gain": 0, "caption_gain_per_image": 0}, None),
-        ({"caption_gain": 0.055, "caption_gain_per_image": 0.88}, "hardly follows its prompts"),
-        ({"image_loss": 3.75}, "merely counting codes gives 3.85"),
+        (FAINT, "hardly follows its prompts"),
+        (FAINT | {"word_gain": 9.4, "word_gain_error": 0.9}, "hardly follows its prompts"),
+        (FAINT | {"caption_gain_error": 0.05}, None),
+        (FAINT | {"word_gain": 1.2, "word_gain_error": 0.1}, None),
+        (FAINT | {"word_gain": 3, "word_gain_error": 2}, None),
+        ({"caption_gain": -0.01, "caption_gain_per_image": -0.2, "caption_gain_error": 0.1}, None),
+        ({"steps_from_nothing": 10}, "ended at step 10"),
+        ({"image_loss": 3.7}, None),
+        ({"image_loss": 3.85}, "merely counting codes gives 3.85"),
+        ({"image_loss": 3.85, "over_baseline_error": 0.1}, None),
+        ({"image_loss": float("nan")}, "merely counting codes"),
+        ({"psnr": 12, "psnr_error": 1}, None),
         ({"psnr": 11}, "only 11.0 dB"),
     ],
 )
@@ -117,7 +139,20 @@ def test_signs_of_junk(changes, sign):
     ],
 )
 def test_a_difference_within_the_noise_is_none(losses, promoted, how):
-    metrics = {"samples": 50, "champion_loss": 2, "standard_error": 0.1}
-    comparisons = (metrics | {"challenger_loss": loss} for loss in losses)
-    promote, reason = weigh(comparisons, 2, CHAMPION, "image loss")
+    promote, reason = weigh(Pairing("it", [difference(LOSS, each)]) for each in losses)
     assert (promote, reason.endswith(f"it is {how}.")) == (promoted, True)
+
+
+@pytest.mark.parametrize(
+    ("distance", "loss", "gain", "promoted"),
+    [(1.7, 2, 1, True), (2, 1.7, 1, False), (1.7, 2.3, 1, False), (1.7, 2, 0.1, False)],
+)
+def test_where_samples_decide_the_loss_and_the_captions_may_veto(distance, loss, gain, promoted):
+    found = Pairing("it", [difference(DISTANCE, distance, gain), difference(LOSS, loss)])
+    assert weigh(iter([found]))[0] == promoted
+
+
+def difference(measure, mean, gain=1):
+    """From a rival with a mean of 2 and a caption gain of 1. The standard error is 0.1."""
+    ours = Scores(mean + np.array([-0.1, 0.1]), np.full(2, gain))
+    return Difference(measure, ours, Scores(np.full(2, 2), np.ones(2)), margin=2)

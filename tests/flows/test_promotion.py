@@ -15,6 +15,7 @@ from infra.storage.manifest import Manifest, store
 from infra.tracking import registry
 from tasks.artifacts.kinds import root_of
 from tasks.artifacts.lineage import ancestry
+from tasks.artifacts.stored_models import find_model
 from tasks.stages.evaluate.config import EvaluateConfig
 from tasks.stages.register import exposure
 from tasks.stages.register.config import PromoteConfig
@@ -103,20 +104,21 @@ def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
     dalle, tokens = (Manifest.load(stages[name]["uri"]) for name in ("train_dalle", "encode"))
 
     def reason(dalle, **evaluate):
-        made = dalle, tokens, stages["evaluate"]["metrics"]
-        challenger = Challenger(*made, None, EvaluateConfig(**evaluate), None)
-        verdict = judge.fn(
-            context, challenger, PromoteConfig(min_caption_gain=None, min_samples=999)
-        )
+        model = replace(find_model(nights.worse["model"]), uri=dalle.uri, files=dalle.files)
+        metrics = stages["evaluate"]["metrics"]
+        challenger = Challenger(model, tokens, metrics, None, EvaluateConfig(**evaluate))
+        config = PromoteConfig(allow_junk=True, min_caption_gain=None, min_samples=999)
+        verdict = judge.fn(context, challenger, config)
         assert not verdict.promote
         return verdict.reason
 
     assert "promote.min_samples is 999" in reason(dalle)
     moved = replace(dalle, uri=str(tmp_path / "dalle" / "moved")).commit()
     assert "can no longer be found" in reason(moved)
+    other = replace(moved, files=moved.files | {"vae.safetensors": dalle.files["vae.json"]})
+    assert "They have different VAEs" in reason(other)
     larger = store(moved.uri, "vae.json", b'{"image": {"size": 64}}')
     other = replace(moved, files=moved.files | {"vae.json": larger})
-    assert "whose VAE is another" in reason(other)
     assert "another size" in reason(other, features="any")
 
 
@@ -227,13 +229,6 @@ def test_cards_and_tags_follow_a_person_who_promotes_and_rolls_back(tmp_path):
     assert card("manual", 2).count(held["reason"]) == 1
     assert card("manual", 2).endswith("Notes of my own.")
     assert "took no other" in tessera_here("models", "rollback", "manual", status=2).stderr
-
-
-def test_a_junk_first_version_says_so_on_its_card_and_on_the_terminal(tmp_path, capsys):
-    result = Catalogue(tmp_path, "junk").night()
-    assert result["reason"].endswith("pass the gates. Its samples are probably junk.")
-    for text in (card("junk", 1), " ".join(capsys.readouterr().err.split())):
-        assert re.search("probably junk.* hardly follows its prompts", text)
 
 
 def test_fine_tuning_keeps_what_the_user_set_wherever_the_weights_allow(nights, capsys):

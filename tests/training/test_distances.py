@@ -5,7 +5,9 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 
 from tasks.metrics.distances import (
+    caption_gains,
     frechet_distance,
+    frechet_error,
     in_blocks,
     kernel_distance,
     precision_and_recall,
@@ -50,3 +52,20 @@ def test_precision_falls_with_junk_and_recall_with_lost_variety():
     assert min(precision_and_recall(*near)) > 0.9
     assert precision_and_recall(near[0], both) == pytest.approx((0.95, 0.48), abs=0.05)
     assert precision_and_recall(both, near[0]) == pytest.approx((0.48, 0.95), abs=0.05)
+
+
+@pytest.mark.parametrize("count", [10, 200])
+def test_the_frechet_distances_error_is_about_its_spread_between_draws(count):
+    draws = [(features(count, seed, shift=0.4), features(count, 100 + seed)) for seed in range(60)]
+    spread = np.std([frechet_distance(*each) for each in draws])
+    assert 0.8 * spread < np.mean([frechet_error(*each) for each in draws]) < 1.6 * spread
+
+
+def test_samples_that_ignore_their_captions_have_no_gain_although_their_distance_is_the_same():
+    originals = features(400, 0)
+    faithful = originals + 0.5 * features(400, 1)
+    shuffled = np.random.default_rng(2).permutation(faithful)
+    distance = kernel_distance(faithful, originals)
+    assert kernel_distance(shuffled, originals) == pytest.approx(distance)
+    assert caption_gains(faithful, originals).mean() > 0.7
+    assert abs(caption_gains(shuffled, originals).mean()) < 0.1

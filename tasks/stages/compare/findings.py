@@ -1,65 +1,77 @@
-"""What the measurements of several models allow one to say."""
+"""Which of several models is the best, by the comparison that promotion uses."""
 
-from collections import defaultdict
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from tasks.metrics.paired import standard_error
+from tasks.stages.evaluate.measurement import Measurement
+from tasks.stages.evaluate.pairing import LOSS, IncomparableError, Pairing
 
 
 @dataclass(frozen=True)
-class Measured:
-    label: str
-    scale: str
-    """Losses can be compared only between models with the same: one VAE and kind of generator."""
-    losses: np.ndarray
-    """For each image."""
-    metrics: dict[str, float]
+class Findings:
+    best: str | None
+    """The label of the best model. There is none if some of them cannot be compared."""
+    sentences: list[str]
 
 
-def findings(models: Sequence[Measured], margin: float) -> list[str]:
-    """Sentences. A difference must be `margin` standard errors, image by image, to count."""
-    groups = defaultdict(list)
-    for each in models:
-        groups[each.scale].append(each)
-    found = [_by_loss(group, margin) for group in groups.values() if len(group) > 1]
-    if len(groups) > 1:
-        kinds = "; ".join(_listed(group) for group in groups.values())
-        found.append(
-            "Losses and caption gains cannot be compared between these, whose VAEs or kinds of "
-            f"generator differ: {kinds}."
+def findings(models: Sequence[Measurement], margin: float) -> Findings:
+    """Rank the models that can be compared with each other, and say why the others cannot."""
+    groups: list[list[Measurement]] = []
+    obstacles: list[str] = []
+    for model in models:
+        for group in groups:
+            try:
+                Pairing.of(group[0], model, margin)
+            except IncomparableError as why:
+                obstacles.append(str(why))
+            else:
+                group.append(model)
+                break
+        else:
+            groups.append([model])
+    ranked = [_rank(group, margin) for group in groups]
+    if len(groups) == 1:
+        return ranked[0]
+    sentences = [sentence for each in ranked for sentence in each.sentences]
+    kinds = "; ".join(_listed(group) for group in groups)
+    sentences.append(f"None is the best, since these cannot be compared: {kinds}. {obstacles[0]}")
+    return Findings(None, sentences)
+
+
+def _rank(models: Sequence[Measurement], margin: float) -> Findings:
+    pairings = {
+        (ours.label, theirs.label): Pairing.of(ours, theirs, margin)
+        for ours, theirs in itertools.permutations(models, 2)
+    }
+    by_loss = all(each.differences[0].measure == LOSS for each in pairings.values())
+
+    def standing(model: Measurement) -> tuple[bool, int, float]:
+        """Lower is better. The mean settles only what the pairings leave open."""
+        own = [each for (label, _), each in pairings.items() if label == model.label]
+        differences = [each for pairing in own for each in pairing.differences]
+        scores = model.losses if by_loss or not model.distances else model.distances
+        return (
+            any(each.has_lost_captions for each in differences),
+            sum(each.is_worse for each in own),
+            float(scores.values.mean()),
         )
-    if "frechet_distance" in models[0].metrics:
-        best = min(models, key=lambda each: each.metrics["frechet_distance"])
-        found.append(f"{best.label} has the lowest Fréchet distance.")
-    elif len(groups) > 1 or len({each.losses.tobytes() for each in models}) < len(models):
-        found.append(
-            "To compare the images that they draw, set evaluate.features=facebook/dinov2-small."
-        )
-    return found
 
-
-def _by_loss(models: Sequence[Measured], margin: float) -> str:
-    best, *others = sorted(models, key=lambda each: each.losses.mean())
-    if all(np.array_equal(each.losses, best.losses) for each in others):
-        return f"{_listed(models)} have the same losses, which sampling settings do not change."
-    level = [
-        each
-        for each in others
-        if (gaps := each.losses - best.losses).mean() <= margin * standard_error(gaps)
+    best, *others = sorted(models, key=standing)
+    if not others:
+        return Findings(best.label, [])
+    sentences = [
+        f"{best.label} is the best. {pairings[best.label, others[0].label].in_words('images')}"
     ]
+    level = [each for each in others if not pairings[each.label, best.label].is_worse]
     if level:
-        verb = "is" if len(level) == 1 else "are"
-        return f"{best.label} has the lowest image loss, but {_listed(level)} {verb} within noise."
-    gaps = others[0].losses - best.losses
-    return (
-        f"{best.label} has the lowest image loss, {gaps.mean():.3g} below {others[0].label} with "
-        f"{margin * standard_error(gaps):.2g} allowed for noise."
-    )
+        sentences.append(f"{_listed(level)} {'is' if len(level) == 1 else 'are'} within noise.")
+    for each in others:
+        if any(found.has_lost_captions for found in pairings[each.label, best.label].differences):
+            sentences.append(f"{each.label} follows its captions far less.")
+    return Findings(best.label, sentences)
 
 
-def _listed(models: Sequence[Measured]) -> str:
+def _listed(models: Sequence[Measurement]) -> str:
     *first, last = (each.label for each in models)
     return f"{', '.join(first)} and {last}" if first else last

@@ -4,7 +4,7 @@ It reads pixels and not tokens, so the model may have any VAE, and no other imag
 """
 
 import functools
-import io
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +14,16 @@ from infra.storage.manifest import Manifest
 from models.interfaces import Generator, ImageTokenizer
 from models.loading import empty_transformer, load_vae, open_weights
 from models.sequences import Example
+from tasks.artifacts.arrays import to_npy
 from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
 from tasks.inference.on_mesh import bundle_on
 from tasks.inference.preprocessing import Reader
 from tasks.jobs.work import Work
 from tasks.metrics.paired import Losses
-from tasks.metrics.reconstruction import psnr, ssim
+from tasks.metrics.reconstruction import ReconstructionMetrics
 from tasks.metrics.task_metrics import MEASURES, HeldOut, pixels_of
-from tasks.stages.compare.config import MeasurementSpec
+from tasks.stages.evaluate.config import MeasurementSpec
 from tasks.training.cost import Cost
 from tasks.training.datasets import ImageDataset
 from tasks.training.objective import sample_losses
@@ -33,62 +34,86 @@ from tasks.training.text_states import tokenizer_of
 
 @torch.no_grad()
 def make(work: Work, spec: MeasurementSpec) -> Manifest:
-    backend, config, sources = work.backend, spec.evaluate, work.job.sources
-    stored = Manifest.load(sources["model"])
-    locate, tokenizer = locator(stored.files), tokenizer_of(stored)
-    model, reader = empty_transformer(locate), Reader.of(locate)
+    backend = work.backend
+    config = spec.evaluate
+    stored = Manifest.load(work.job.sources["model"])
+    locate = locator(stored.files)
+    tokenizer = tokenizer_of(stored)
     texts = tokenizer.encode(spec.captions)
     longest = max(map(len, texts))
+    model = empty_transformer(locate)
     train = work.fit(spec.stage.train, Cost(model, longest))
     load(model, open_weights("transformer", locate), backend)
-    originals = ImageDataset(ShardSet.open(sources["shards"]), "eval")[np.array(spec.samples)]
-    images = np.stack([reader.pixels(each, reader.size) for each in originals])
     vae = load_vae(locate, backend.device)
-    codes, copies, metrics = _reconstruct(work, vae, images, config.batch_size)
+    encoded = _encode(work, spec, vae, Reader.of(locate))
 
     def inputs(shift: int, rows: np.ndarray) -> Inputs:
-        examples = [Example("text_to_image", texts[row - shift], codes[row]) for row in rows]
+        examples = [
+            Example("text_to_image", texts[row - shift], encoded.codes[row]) for row in rows
+        ]
         return model.inputs(examples, longest if backend.fixed_shapes else None)
 
     own, shuffled = (
-        sample_losses(model, functools.partial(inputs, shift), len(codes), train, backend)
+        sample_losses(model, functools.partial(inputs, shift), len(texts), train, backend)
         for shift in (0, 1)
     )
-    metrics |= Losses(own["image_loss"], shuffled["image_loss"]).metrics()
+    losses = Losses(own["image_loss"], shuffled["image_loss"])
+    metrics = encoded.metrics | losses.metrics()
+    if model.LOSS_IN_NATS:
+        metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.vocabulary.grid**2
+    arrays = {"losses": losses.own, "gains": losses.gains}
     bundle = bundle_on(backend, model, locate, spec.sampling, tokenizer)
-    count, captions = config.task_samples, [[each] for each in spec.captions]
-    for task in MEASURES.keys() & set(bundle.tasks):
-        held_out = HeldOut(images[:count], captions[:count], model.vocabulary.grid)
-        metrics |= MEASURES[task](bundle, held_out)[0]
-    drawn = bundle.generate(
-        config.prompts, config.samples_per_prompt, seed=spec.seed, batch_size=config.batch_size
-    )
-    arrays, files = {"losses": own["image_loss"], "drawn": pixels_of(drawn)}, {}
-    if count := spec.num_scored:  # In the form that the job of scores reads.
-        samples = _draw(work, spec, model, vae, texts[:count])
-        arrays |= {"samples": samples, "originals": originals[:count]}
-        arrays["reconstructions"] = copies[:count]
+    if count := config.task_samples:
+        captions = [[each] for each in spec.captions[:count]]
+        held_out = HeldOut(encoded.inputs[:count], captions, model.vocabulary.grid)
+        for task in MEASURES.keys() & set(bundle.tasks):
+            metrics |= MEASURES[task](bundle, held_out)[0]
+    if config.prompts:
+        drawn = bundle.generate(
+            config.prompts, config.samples_per_prompt, seed=spec.seed, batch_size=config.batch_size
+        )
+        arrays["drawn"] = pixels_of(drawn)
+    files = {}
+    if count := spec.num_scored:  # These have the form that the job of scores reads.
+        arrays["samples"] = _draw(work, spec, model, vae, texts[:count])
+        arrays["originals"] = encoded.originals[:count]
+        arrays["reconstructions"] = encoded.reconstructions[:count]
         files = work.store("captions.json", storage.to_json(spec.captions[:count]))
     for name, array in arrays.items():
-        np.save(buffer := io.BytesIO(), array, allow_pickle=False)
-        files |= work.store(f"{name}.npy", buffer.getvalue())
+        files |= work.store(f"{name}.npy", to_npy(array))
     return work.job.manifest(files=files, details={"metrics": metrics})
 
 
-def _reconstruct(
-    work: Work, vae: ImageTokenizer, images: np.ndarray, batch_size: int
-) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
-    """The codes [samples, cells], what the VAE makes of them, and how faithful that is."""
-    backend, codes, copies, errors, similarities = work.backend, [], [], [], []
-    for batch in torch.from_numpy(images).split(batch_size):
-        encoded = vae.encode(batch.to(backend.device))
+class _Encoded(NamedTuple):
+    """The held-out images. Pixels are kept only for the first, which further measures need."""
+
+    codes: np.ndarray  # [samples, cells]
+    originals: np.ndarray  # As they are stored
+    inputs: np.ndarray  # At the model's size
+    reconstructions: np.ndarray
+    metrics: dict[str, float]
+
+
+def _encode(work: Work, spec: MeasurementSpec, vae: ImageTokenizer, reader: Reader) -> _Encoded:
+    backend = work.backend
+    dataset = ImageDataset(ShardSet.open(work.job.sources["shards"]), "eval")
+    num_kept = max(1, spec.num_scored, spec.evaluate.task_samples)
+    metrics = ReconstructionMetrics(vae.config.vocab_size)
+    codes = []
+    kept = []
+    for start in range(0, len(spec.samples), spec.evaluate.batch_size):
+        work.journal.progress(start, len(spec.samples))
+        originals = dataset[np.array(spec.samples[start : start + spec.evaluate.batch_size])]
+        resized = [reader.pixels(each, reader.size) for each in originals]
+        inputs = torch.from_numpy(np.stack(resized))
+        encoded = vae.encode(inputs.to(backend.device))
+        copies = backend.fetch(vae.decode(encoded))
         codes.append(backend.fetch(encoded).flatten(1))
-        copies.append(backend.fetch(vae.decode(encoded)))
-        errors.append((batch.double() - copies[-1]).square().mean((1, 2, 3)))
-        similarities.append(ssim(batch, copies[-1]))
-    error, similarity = (torch.cat(each).mean().item() for each in (errors, similarities))
-    metrics = {"psnr": psnr(error), "ssim": similarity}
-    return torch.cat(codes).numpy(), torch.cat(copies).numpy(), metrics
+        metrics.add(inputs, copies, codes[-1])
+        if start < num_kept:
+            kept.append((originals, inputs.numpy(), copies.numpy()))
+    originals, at_size, reconstructions = map(np.concatenate, zip(*kept, strict=True))
+    return _Encoded(torch.cat(codes).numpy(), originals, at_size, reconstructions, metrics.result())
 
 
 def _draw(

@@ -9,25 +9,19 @@ import numpy as np
 from infra import storage
 from infra.images import encode_png
 from infra.sheets import side_by_side
-from infra.storage.cache import local_path
-from infra.storage.manifest import Manifest, digest
+from infra.storage.manifest import digest
 from infra.tracking import Run
-from models.config import SamplingConfig, TransformerConfig
-from tasks.artifacts.bundles import content_digest, select
-from tasks.artifacts.keys import keyed
-from tasks.artifacts.kinds import root_of
-from tasks.artifacts.lineage import training_of
+from tasks.artifacts.arrays import load_array
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.shards import ShardSet
-from tasks.jobs.launch import Context, run_job
+from tasks.jobs.launch import Context
 from tasks.reporting import publish_image
 from tasks.stages.base import stage_task
-from tasks.stages.compare.config import MeasurementSpec
 from tasks.stages.compare.differences import differences
-from tasks.stages.compare.findings import Measured, findings
-from tasks.stages.compare.held_out import FairImages, fair_images
+from tasks.stages.compare.findings import findings
+from tasks.stages.compare.held_out import fair_images
 from tasks.stages.evaluate.config import EvaluateConfig
-from tasks.stages.evaluate.scoring import Scoring
+from tasks.stages.evaluate.measurement import HeldOutImages, measure
 from tasks.stages.train_dalle.config import DEFAULT_PROMPTS, DalleSettings
 
 
@@ -44,14 +38,18 @@ def compare(
     """`models` are by their labels. Of `settings`, only the precision and the batch matter."""
     shards = ShardSet.open(shards_uri)
     data = fair_images(shards, {k: each.uri for k, each in models.items()}, config.max_samples)
-    captions = list(dict.fromkeys(each.captions[0] for each in data.entries))
+    chosen = [(each.shard, each.row) for each in data.entries]
+    images = HeldOutImages.of(shards, chosen, config.max_samples)
+    captions = list(dict.fromkeys(images.captions))
     prompts = config.prompts or tuple(sorted(captions[:DEFAULT_PROMPTS]))
-    config, measured, blocks = dataclasses.replace(config, prompts=prompts), [], {}
-    for label, model in models.items():
-        output, metrics = _measure(context, label, model, data, settings, config)
-        measured.append(Measured(label, _scale(model), _array(output, "losses"), metrics))
-        rows = np.split(_array(output, "drawn"), len(prompts))
-        blocks[label] = [(prompt, [*row]) for prompt, row in zip(prompts, rows, strict=True)]
+    config = dataclasses.replace(config, prompts=prompts)
+    measured = [
+        measure(label, model, images, settings, config, context) for label, model in models.items()
+    ]
+    blocks = {}
+    for each in measured:
+        rows = np.split(load_array(each.output, "drawn"), len(prompts))
+        blocks[each.label] = [(prompt, [*row]) for prompt, row in zip(prompts, rows, strict=True)]
     png = encode_png(side_by_side(blocks))
     sheet = storage.join(storage.absolute(out), f"comparison-{digest(png.hex())[:8]}.png")
     storage.write_bytes(sheet, png)
@@ -64,6 +62,7 @@ def compare(
             run.metrics(f"model_{number}", each.metrics)
 
     context.tracking.send("comparison", record)
+    found = findings(measured, margin)
     return {
         "models": [
             {"label": each.label, "model": models[each.label].uri, "metrics": each.metrics}
@@ -73,56 +72,12 @@ def compare(
             "source": shards.manifest.details["config"]["source"],
             "images": len(data.entries),
         },
-        "findings": findings(measured, margin),
+        "best": found.best,
+        "findings": found.sentences,
         "notes": data.notes + _size_notes(models, shards),
         "settings": differences(list(models.values())),
         "sheet": sheet,
     }
-
-
-def _measure(
-    context: Context,
-    label: str,
-    model: StoredModel,
-    data: FairImages,
-    settings: DalleSettings,
-    config: EvaluateConfig,
-) -> tuple[Manifest, dict[str, float]]:
-    samples = [[each.shard, each.row] for each in data.entries]
-    captions = [each.captions[0] for each in data.entries]
-    num_scored = min(len(samples), config.scored_samples) * config.is_scored
-    sampling = SamplingConfig(**model.sampling)
-    images = digest([[each.image for each in data.entries], captions])
-    job = context.job(
-        MeasurementSpec(settings, config, sampling, samples, captions, num_scored),
-        inputs={"model": content_digest(select(model.files)), "images": images},
-        settings={"evaluate": keyed(config), "sampling": keyed(sampling), "scored": num_scored},
-        sources={"model": _in_reach(model, context.root).uri, "shards": data.shards.manifest.uri},
-    )
-    output, _ = run_job(job, f"Measuring {label}", context)
-    metrics = dict(output.details["metrics"])
-    if num_scored:
-        scoring = Scoring(context, settings, config, data.shards.manifest, samples)
-        metrics |= scoring.score(job)[0].metrics
-    return output, metrics
-
-
-def _in_reach(model: StoredModel, root: str) -> Manifest:
-    """A job reads only under its storage root. A model that was trained there is not copied."""
-    own = training_of(model.uri, root)
-    is_here = own and root_of(own.uri) == root
-    if own and is_here and content_digest(select(own.files)) == content_digest(select(model.files)):
-        return own
-    return model.copy_to(root)
-
-
-def _scale(model: StoredModel) -> str:
-    kind = model.describe("transformer")["model"].get("type", TransformerConfig.type)
-    return f"{kind} {content_digest(select(model.files, 'vae'))}"
-
-
-def _array(output: Manifest, name: str) -> np.ndarray:
-    return np.load(local_path(output.files[f"{name}.npy"], verify=True))
 
 
 def _size_notes(models: Mapping[str, StoredModel], shards: ShardSet) -> list[str]:

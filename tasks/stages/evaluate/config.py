@@ -67,3 +67,16 @@ class SamplesSpec(Spec):
 class ScoresSpec(Spec):
     KIND, VERSION = "scores", 2
     evaluate: EvaluateConfig
+
+
+@dataclass(frozen=True)
+class MeasurementSpec(Spec):
+    KIND, VERSION = "measurement", 2
+    stage: DalleSettings
+    evaluate: EvaluateConfig
+    sampling: SamplingConfig
+    samples: list[list[int]]
+    """The (shard, row) of held-out images."""
+    captions: list[str]
+    num_scored: int
+    """How many of these it draws for pretrained models to judge."""

@@ -1,19 +1,22 @@
 """Measure a trained model on held-out data, and draw its sheets."""
 
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
 from infra.images import encode_png
 from infra.sheets import SheetRow, contact_sheet
 from infra.storage.manifest import Manifest
-from models.interfaces import ImageTokenizer
+from models.interfaces import Generator, ImageTokenizer
 from models.loading import empty_transformer, load_vae, open_weights, untuned_weights
+from models.sequences import Example
 from models.tasks import TASKS
 from models.weights import named_tensors
 from tasks.artifacts.bundles import locator
 from tasks.jobs.work import Work
-from tasks.metrics.junk import frequency_loss
-from tasks.metrics.paired import Losses
+from tasks.metrics.baselines import frequency_losses, linear_filter_losses, word_gains
+from tasks.metrics.paired import Losses, standard_error
 from tasks.metrics.task_metrics import MEASURES, Findings, HeldOut, pixels_of
 from tasks.stages.evaluate.config import EvaluationSpec
 from tasks.stages.evaluate.neighbours import median_distance, nearest
@@ -26,7 +29,9 @@ from tasks.training.state import fill_from, load
 Samples = list[tuple[str, list[Image.Image]]]
 
 _SAMPLES_COUNTED = 8192
+_SAMPLES_FILTERED = 256
 _BASE_SAMPLES = 4
+_OF_THE_VAE = ("psnr", "psnr_error", "ssim", "code_usage")
 
 
 def make(work: Work, spec: EvaluationSpec) -> Manifest:
@@ -42,11 +47,14 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
     shuffled = objective.held_out_losses(model, config.max_samples, shuffled=True)
     metrics = means(own)
     metrics |= Losses(own["image_loss"], shuffled["image_loss"]).metrics()
+    if stored.kind == "dalle" and "parent" not in stored.inputs:
+        metrics["steps_from_nothing"] = stored.metrics["steps"]
     train, held_out = tokens_for(work, "train"), tokens_for(work, "eval")
     if model.LOSS_IN_NATS:
         metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.vocabulary.grid**2
-        codes = _codes(train, _SAMPLES_COUNTED), _codes(held_out, config.max_samples)
-        metrics["frequency_loss"] = frequency_loss(*codes, model.vocabulary.image_size)
+        metrics |= _counting(model, train, held_out, own["image_loss"])
+    else:
+        metrics |= _filtering(model, train, held_out, own["image_loss"])
     samples = objective.samples(model, config.samples_per_prompt)
     data = _held_out(held_out, config.task_samples, model.vocabulary.grid)
     measured, rows = _copying(samples, data, train, load_vae(locate, "cpu"))
@@ -67,7 +75,7 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
         before = objective.samples(model, min(_BASE_SAMPLES, config.samples_per_prompt))
         sheets["base"] = contact_sheet(_side_by_side(before, samples))
     vae = Manifest.load(job.sources["vae"])
-    metrics |= {name: vae.metrics[name] for name in ("psnr", "ssim", "code_usage")}
+    metrics |= {name: value for name, value in vae.metrics.items() if name in _OF_THE_VAE}
     files = work.store("reconstructions.png", vae.files["reconstructions.png"].read())
     for name, sheet in sheets.items():
         files |= work.store(f"{name}.png", encode_png(sheet))
@@ -81,8 +89,43 @@ def _side_by_side(before: Samples, after: Samples) -> list[SheetRow]:
     return rows
 
 
-def _codes(tokens: TokenDataset, count: int) -> np.ndarray:
-    return np.stack([codes for codes, _ in tokens[tokens.spread(count)]])
+def _counting(
+    model: Generator, train: TokenDataset, held_out: TokenDataset, losses: np.ndarray
+) -> dict[str, float]:
+    """The baselines of a model that predicts codes. `losses` are its own, in `spread`'s order."""
+    num_codes = model.vocabulary.image_size
+    codes, captions = _read(train, _SAMPLES_COUNTED)
+    baseline = frequency_losses(codes, _read(held_out, len(losses))[0], num_codes)
+    gains = word_gains(codes, captions, num_codes)
+    return {
+        "frequency_loss": float(baseline.mean()),
+        "over_baseline_error": standard_error(losses - baseline),
+        "word_gain": float(gains.mean()),
+        "word_gain_error": standard_error(gains),
+    }
+
+
+def _filtering(
+    model: Generator, train: TokenDataset, held_out: TokenDataset, losses: np.ndarray
+) -> dict[str, float]:
+    """The baseline of a denoiser, on the same noise as the model had."""
+
+    def batch(tokens: TokenDataset, count: int) -> Any:
+        codes, _ = _read(tokens, count)
+        return model.inputs([Example("text_to_image", [], each) for each in codes], None)[0]
+
+    given = batch(held_out, min(len(losses), _SAMPLES_FILTERED))
+    arrays = (batch(train, _SAMPLES_FILTERED).clean, given.clean, given.noise, given.sigma)
+    differences = losses[: len(given.clean)] - linear_filter_losses(*map(np.asarray, arrays))
+    return {
+        "linear_filter_loss": float(losses.mean() - differences.mean()),
+        "over_baseline_error": standard_error(differences),
+    }
+
+
+def _read(tokens: TokenDataset, count: int) -> tuple[np.ndarray, list[str]]:
+    found = tokens[tokens.spread(count)]
+    return np.stack([codes for codes, _ in found]), [captions[0] for _, captions in found]
 
 
 def _copying(

@@ -1,7 +1,5 @@
 """Draw an image for each of some held-out samples, and keep it with the original and its copy."""
 
-import io
-
 import numpy as np
 import torch
 
@@ -9,6 +7,7 @@ from infra import storage
 from infra.storage.manifest import Manifest
 from models.loading import empty_transformer, load_vae, open_weights
 from models.sequences import Example
+from tasks.artifacts.arrays import to_npy
 from tasks.artifacts.bundles import locator
 from tasks.jobs.work import Work
 from tasks.stages.evaluate.config import SamplesSpec
@@ -43,6 +42,5 @@ def make(work: Work, spec: SamplesSpec) -> Manifest:
             sets[name].append(backend.fetch(vae.decode(each)).numpy())
     files = work.store("captions.json", storage.to_json(captions))
     for name, batches in sets.items():
-        np.save(buffer := io.BytesIO(), np.concatenate(batches), allow_pickle=False)
-        files |= work.store(f"{name}.npy", buffer.getvalue())
+        files |= work.store(f"{name}.npy", to_npy(np.concatenate(batches)))
     return work.job.manifest(files=files)

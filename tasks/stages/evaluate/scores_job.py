@@ -1,14 +1,14 @@
-"""Have pretrained models judge what a model drew, or compare that with what the champion drew."""
+"""Have pretrained models judge what a model drew."""
 
 import json
 
-import numpy as np
-
-from infra.storage.cache import local_path
 from infra.storage.manifest import Manifest
+from tasks.artifacts.arrays import load_array, to_npy
 from tasks.jobs.work import Work
 from tasks.metrics.distances import (
+    caption_gains,
     frechet_distance,
+    frechet_error,
     in_blocks,
     kernel_distance,
     precision_and_recall,
@@ -19,42 +19,37 @@ from tasks.metrics.feature_extractors import (
     clip_scores,
     pin_extractors,
 )
-from tasks.metrics.paired import compare
+from tasks.metrics.paired import standard_error
 from tasks.stages.evaluate.config import ScoresSpec
 
 
 def make(work: Work, spec: ScoresSpec) -> Manifest:
-    job, config = work.job, spec.evaluate
-    drawn, extractors = (
-        Manifest.load(job.sources["drawn"]),
-        pin_extractors(config.features, config.clip),
-    )
-    samples, originals = _images(drawn, "samples"), _images(drawn, "originals")
+    config = spec.evaluate
+    drawn = Manifest.load(work.job.sources["drawn"])
+    extractors = pin_extractors(config.features, config.clip)
+    samples = load_array(drawn, "samples")
+    originals = load_array(drawn, "originals")
     metrics: dict[str, float] = {"scored_samples": len(samples)}
+    files = {}
     if "features" in extractors:
         features = Features(extractors["features"], config.feature_size)
-        reference, ours = features(originals), features(samples)
-        if "rival" in job.sources:
-            theirs = features(_images(Manifest.load(job.sources["rival"]), "samples"))
-            return job.manifest(metrics=_compared(ours, theirs, reference))
-        copies = features(_images(drawn, "reconstructions"))
+        reference = features(originals)
+        ours = features(samples)
+        copies = features(load_array(drawn, "reconstructions"))
         for prefix, found in {"": ours, "reconstruction_": copies}.items():
             metrics[f"{prefix}frechet_distance"] = frechet_distance(found, reference)
             metrics[f"{prefix}kernel_distance"] = kernel_distance(found, reference)
+        metrics["frechet_distance_error"] = frechet_error(ours, reference)
         metrics["precision"], metrics["recall"] = precision_and_recall(ours, reference)
+        # Comparisons pair these with another model's.
+        files |= work.store("distances.npy", to_npy(in_blocks(ours, reference)))
+        files |= work.store("gains.npy", to_npy(caption_gains(ours, reference)))
     if config.inception:
         metrics["inception_fid"] = frechet_distance(*map(InceptionFeatures(), (samples, originals)))
     if "clip" in extractors:
         captions = json.loads(drawn.files["captions.json"].read())
-        scores = clip_scores(extractors["clip"], captions, [samples, originals])
-        metrics["clip_score"], metrics["held_out_clip_score"] = scores
-    return job.manifest(metrics=metrics)
-
-
-def _compared(ours: np.ndarray, theirs: np.ndarray, reference: np.ndarray) -> dict[str, float]:
-    challenger, champion = (in_blocks(each, reference) for each in (ours, theirs))
-    return compare(challenger, champion) | {"samples": len(ours)}
-
-
-def _images(drawn: Manifest, name: str) -> np.ndarray:
-    return np.load(local_path(drawn.files[f"{name}.npy"], verify=True), mmap_mode="r")
+        of_samples, of_originals = clip_scores(extractors["clip"], captions, [samples, originals])
+        metrics["clip_score"] = float(of_samples.mean())
+        metrics["clip_score_error"] = standard_error(of_samples)
+        metrics["held_out_clip_score"] = float(of_originals.mean())
+    return work.job.manifest(files=files, metrics=metrics)

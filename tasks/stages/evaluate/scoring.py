@@ -35,19 +35,18 @@ class Scoring:
             sources={"model": model.uri, "tokens": self.tokens.uri},
         )
 
-    def score(self, drawn: Job, rival: Job | None = None) -> tuple[Manifest, bool]:
-        """With a `rival`, the metrics are those of a comparison by kernel distance."""
-        drawings = {"drawn": drawn} | ({"rival": rival} if rival else {})
-        extractors = pin_extractors(self.config.features, self.config.clip)
-        settings: dict[str, Any] = {name: each.identity for name, each in extractors.items()}
-        settings |= {"inception": True} if self.config.inception else {}
-        for each in drawings.values():
-            run_job(each, "Drawing images to score", self.context)
-        with self.context.on_one_device_here() as here:
-            job = here.job(
-                ScoresSpec(self.config),
-                {name: each.key for name, each in drawings.items()},
-                settings | {"feature_size": self.config.feature_size},
-                sources={name: each.output for name, each in drawings.items()},
-            )
-            return run_job(job, "Scoring", here)
+
+def score(drawing: Job, config: EvaluateConfig, context: Context) -> tuple[Manifest, bool]:
+    """Have the judges score what a job draws, and say whether that had to be done."""
+    extractors = pin_extractors(config.features, config.clip)
+    settings: dict[str, Any] = {name: each.identity for name, each in extractors.items()}
+    settings |= {"inception": True} if config.inception else {}
+    run_job(drawing, "Drawing images to score", context)
+    with context.on_one_device_here() as here:
+        job = here.job(
+            ScoresSpec(config),
+            {"drawn": drawing.key},
+            settings | {"feature_size": config.feature_size},
+            sources={"drawn": drawing.output},
+        )
+        return run_job(job, "Scoring", here)

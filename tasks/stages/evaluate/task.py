@@ -14,7 +14,7 @@ from tasks.metrics.junk import junk_warning, weak_tasks
 from tasks.reporting import format_metric, publish_image, say
 from tasks.stages.base import StageResult, Stopwatch, stage_task
 from tasks.stages.evaluate.config import EvaluateConfig, EvaluationSpec
-from tasks.stages.evaluate.scoring import Scoring
+from tasks.stages.evaluate.scoring import Scoring, score
 from tasks.stages.train_dalle.config import DalleSettings
 from tasks.stages.train_dalle.tokenizer import prepare_tokenizer
 from tasks.training.shuffle import spread
@@ -55,7 +55,7 @@ def evaluate(
             publish_image(name.replace("_", "-"), file.read(), description)
     if config.is_scored:
         scoring = _scoring(context, settings, config, tokens)
-        scores, scored = scoring.score(scoring.drawing(dalle, sampling))
+        scores, scored = score(scoring.drawing(dalle, sampling), config, context)
         output = dataclasses.replace(output, metrics=output.metrics | scores.metrics)
         _record(scores, config, tokens, context)
         ran |= scored
@@ -82,7 +82,7 @@ def choose_guidance(
     scoring, distances = _scoring(context, settings, config, tokens), {}
     for guidance in config.guidances:
         drawing = scoring.drawing(dalle, dataclasses.replace(sampling, guidance=guidance))
-        distances[guidance] = scoring.score(drawing)[0].metrics["kernel_distance"]
+        distances[guidance] = score(drawing, config, context)[0].metrics["kernel_distance"]
     best = min(distances, key=distances.__getitem__)
     tried = ", ".join(f"{format_metric(value)} at {each:g}" for each, value in distances.items())
     say(f"Guidance is {best:g}, since the kernel distance is {tried}.")

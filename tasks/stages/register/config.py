@@ -1,16 +1,17 @@
-"""The settings of promotion, and the description of the job that compares two models."""
+"""The settings of promotion."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tasks.jobs.job import Spec
-from tasks.stages.train_dalle.config import DalleSettings
+from tasks.artifacts.keys import ADDED
 
 
 @dataclass(frozen=True)
 class PromoteConfig:
     when: Literal["better", "always", "never"] = "better"
     """`better` is for a version that passes the gates and beats the champion, if there is one."""
+    allow_junk: bool = field(default=False, metadata=ADDED)
+    """Switch off the gate against [junk](registry.md#junk), for a test of the plumbing."""
     min_caption_gain: float | None = 0.0
     """Gate: `caption_gain` must be above this, which shows that the model uses its captions."""
     min_psnr: float | None = None
@@ -22,7 +23,7 @@ class PromoteConfig:
     min_clip_score: float | None = None
     """Gate: `clip_score` must be above this. It needs `evaluate.clip`."""
     margin: float = field(default=2.0, metadata={"ge": 0})
-    """The standard errors by which it must beat the champion, and clear the gates on losses."""
+    """The standard errors by which it must beat the champion, and clear each gate."""
     min_samples: int = field(default=20, metadata={"ge": 4})
     """With fewer images that neither model has trained on, they are not compared."""
     max_shrink: float | None = field(default=0.2, metadata={"ge": 0})
@@ -37,10 +38,3 @@ class PromoteConfig:
     """Stop before training if the share of rejected rows is this much above the champion's."""
     accept_data_change: bool = False
     """The change is deliberate: lift those limits, and compare on the present data alone."""
-
-
-@dataclass(frozen=True)
-class ComparisonSpec(Spec):
-    KIND, VERSION = "comparison", 2
-    stage: DalleSettings
-    samples: list[list[int]]

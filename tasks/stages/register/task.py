@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class Registration:
     champion: str | None
     """The champion now, whichever version that is."""
     outcome: str
-    """The decision, or else "unchanged" or "registered", for the run's name."""
+    """The decision, or else "unchanged", for the run's name."""
 
 
 def bundle_for(dalle_uri: str, sampling: SamplingConfig, root: str) -> Manifest:
@@ -78,23 +79,28 @@ def register(
     sampling: SamplingConfig,
     verdict: Verdict | None,
     metrics: Mapping[str, float],
-) -> Registration:
-    """There is no `verdict` on a version that has been decided on before."""
+) -> Registration | None:
+    """There is no `verdict` on a version that has been decided on before.
+
+    It returns None if the champion is no longer the one that the verdict is about. The version
+    must then be judged again.
+    """
     stopwatch = Stopwatch("register")
     bundle = _with_caveats(bundle_for(dalle_uri, sampling, context.root), metrics).commit()
     vae, run, promoted = select(bundle.files, "vae"), context.tracking.require(), False
     storage.write_bytes(storage.join(bundle.uri, CLAIM + run.id), b"")
     with tracking.lock(), tracking.answering():
+        champion = registry.holder(context.name, CHAMPION)
+        if verdict and is_decided(context.name, bundle, verdict.rules):
+            verdict = None  # Another run with the same settings came first.
+        if verdict and verdict.champion != champion:
+            now = champion.uri if champion else "none"
+            say(f"The champion has changed meanwhile, and is now {now}. Judging again.")
+            return None
         _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
         version, is_new = _version(context.name, bundle.key, bundle.files, bundle, run)
-        champion = registry.holder(context.name, CHAMPION)
-        if verdict is None or is_decided(context.name, bundle, verdict.rules):
+        if verdict is None:
             outcome, headline, reason = "unchanged", "", _unchanged(version, champion)
-        elif champion != verdict.champion:
-            outcome, headline = "registered", f"{version.uri} is not promoted. "
-            reason = (
-                "The champion changed meanwhile. Run the same again to compare with the new one."
-            )
         else:
             promoted, reason = verdict.promote, verdict.reason
             outcome = decisions.PROMOTED if promoted else decisions.HELD_BACK
@@ -106,8 +112,18 @@ def register(
     output = dataclasses.replace(bundle, metrics={"version": version.number})
     result = stopwatch.result(output, is_new, "version")
     say(headline + reason)
+    if champion is None:
+        say(no_champion_yet(version.uri), logging.WARNING)
     champion_uri = champion.uri if champion else None
     return Registration(result, version.uri, promoted, reason, champion_uri, outcome)
+
+
+def no_champion_yet(version: str) -> str:
+    return (
+        "There is no champion yet. Mend what held this version back, which is most often too "
+        "little training, and run again. If its samples do look right, run "
+        f"`tessera models promote {version}`."
+    )
 
 
 def _with_caveats(bundle: Manifest, metrics: Mapping[str, float]) -> Manifest:
