@@ -13,6 +13,7 @@ from flows.config import RunConfig
 from infra import storage, tracking
 from infra.storage.manifest import digest
 from infra.tracking.outbox import Outbox, open_outbox
+from infra.tracking.serving_guard import guard_old_versions
 from tasks.artifacts.keys import keyed
 from tasks.artifacts.lineage import follow_storage
 from tasks.data.shards import ShardSet
@@ -58,6 +59,7 @@ def open_context(
     ):
         outbox.send("introduction", introduce)
         outbox.send("storage", lambda _: follow_storage(run.root))
+        outbox.send("guard", lambda _: guard_old_versions(tracking.client(), _warn))
         target = create_target(run.compute, Client(run.name, run.root, outbox))
         with contextlib.closing(target):
             yield Context(run.name, run.root, run.seed, target, outbox, tensorboard, wandb)

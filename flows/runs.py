@@ -17,6 +17,7 @@ from prefect.context import FlowRunContext
 from prefect.utilities.collections import visit_collection
 from prefect.utilities.urls import url_for
 
+from infra.services.embedded import prefect_api_for_python
 from infra.tracking import registry, without_password
 from tasks.reporting import clear_artifacts, log
 from tasks.reporting.states import EXPLAINED, STOPS, state_for
@@ -64,6 +65,20 @@ class Title:
 _title = contextvars.ContextVar("title", default=Title())  # noqa: B039 (It is frozen.)
 
 
+class GuardedFlow(prefect.Flow[Parameters, Result]):
+    """A flow that finds or starts a server with a password when a program calls it."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        is_subflow = FlowRunContext.get() is not None
+        with contextlib.nullcontext() if is_subflow else prefect_api_for_python():
+            return super().__call__(*arguments, **options)
+
+    def with_options(self, **options: Any) -> prefect.Flow[Parameters, Result]:
+        changed = super().with_options(**options)
+        changed.__class__ = type(self)  # Prefect makes its copy a plain flow.
+        return changed
+
+
 def flow(
     name: str, activity: str = ""
 ) -> Callable[[Callable[Parameters, Result]], prefect.Flow[Parameters, Result]]:
@@ -93,7 +108,7 @@ def flow(
                 _title.reset(before)
 
         _flow_names.add(name)
-        return prefect.flow(name=name, persist_result=False)(run)
+        return GuardedFlow(run, name=name, persist_result=False)
 
     return decorate
 

@@ -24,6 +24,10 @@ class StorageError(InterruptedRunError, OSError):
 _FULL = ("No space left on device", "Disk quota exceeded", "database or disk is full")
 
 
+def is_full_disk(error: BaseException) -> bool:
+    return any(each in str(error) for each in _FULL)
+
+
 @contextlib.contextmanager
 def naming_a_full_disk() -> Iterator[None]:
     """By its words, since safetensors, SQLite and Ray each wrap it in an error of their own."""

@@ -1,17 +1,31 @@
 """Progress on stderr: a bar with the time remaining on a terminal, occasional lines elsewhere."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as RichProgress
-
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+from rich.text import Text
 
 _SECONDS_BETWEEN_LINES = 15
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def without_control_codes(text: str) -> str:
+    """Blank the codes that steer a terminal, which a file's name or a caption can hold."""
+    return _CONTROL_CODES.sub(" ", text)
+
+
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(without_control_codes(text), **options)
+
+
+console = _PlainConsole(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 class Progress(Protocol):
@@ -71,7 +85,7 @@ def progress_bar(label: str) -> Iterator[Progress]:
 
         def report(done: int, total: int | None, note: str = "") -> None:
             nonlocal last_line
-            note = ", ".join(filter(None, [time_left(done, total), note]))
+            note = ", ".join(filter(None, [time_left(done, total), without_control_codes(note)]))
             bar.update(row, completed=done, total=total, note=note)
             if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()

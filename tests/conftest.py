@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from infra import storage
 from infra.runtime import telemetry
 from infra.services import embedded as servers
+from infra.services import secret
 
 _GUARD = Path(__file__).parent / "guard"
 _SCRATCH = Path(tempfile.mkdtemp(prefix="tessera-tests-"))
@@ -23,6 +25,10 @@ _QUICK_XLA = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
+_USERS_VARIABLES = (
+    *("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"),
+    *("TESSERA_ALLOW_PIPE", "TESSERA_PASSWORD"),
+)
 _SLOW_FIXTURES = {"services", "first", "up", "cloud", "gs", "s3", "bucket"}
 
 telemetry.switch_off()  # Some libraries read their switch when another conftest imports them.
@@ -30,7 +36,7 @@ telemetry.switch_off()  # Some libraries read their switch when another conftest
 
 def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(_SCRATCH, ignore_errors=True))
-    for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "RAY_ADDRESS", "TESSERA_ALLOW_PIPE"):
+    for name in _USERS_VARIABLES:
         os.environ.pop(name, None)
     os.environ.update(
         TESSERA_HOME=str(_SCRATCH / "home"),
@@ -43,6 +49,8 @@ def pytest_configure(config):
     )
     if hasattr(config, "workerinput"):  # Threads that wait for a busy core do so by spinning.
         os.environ["OMP_NUM_THREADS"] = "1"
+        # Each worker has its own home, and they share one Prefect server.
+        (storage.home() / "password").write_text(config.workerinput["password"])
     _CONNECTIONS.touch()
     runpy.run_path(str(_GUARD / "sitecustomize.py"))
 
@@ -67,6 +75,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure_node(node):
     node.workerinput["prefect_address"] = str(_PREFECT_ADDRESS)
+    node.workerinput["password"] = secret.password()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -23,12 +23,13 @@ class JobStarted(BaseException):
 class InProcess:
     def __init__(self, patch):
         import flows.pipeline
+        from flows.runs import GuardedFlow
 
         self._pipeline = flows.pipeline.pipeline
         self.jobs = []
         """Every job that has been started, in order."""
         self._runs_jobs = True
-        for wrapper in (Flow, Task):
+        for wrapper in (Flow, GuardedFlow, Task):
             patch.setattr(wrapper, "__call__", lambda own, *a, **k: own.fn(*a, **k))
         for target in (LocalTarget, RayTarget):
             patch.setattr(target, "run", lambda _, job, poll: self._run_job(job, poll))

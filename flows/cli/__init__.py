@@ -7,6 +7,7 @@ import typer
 
 from flows.cli import data, generate, plan, precompute, registry, services, sweep, tpu, train
 from infra.errors import InterruptedRunError, UserError, naming_a_full_disk
+from infra.progress import without_control_codes
 from infra.runtime import telemetry
 from infra.runtime.memory import collect_garbage_seldom
 from models.config import ModelError
@@ -40,5 +41,5 @@ def main() -> None:
         with naming_a_full_disk():
             app()
     except (UserError, ModelError, InterruptedRunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(without_control_codes(f"Error: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, InterruptedRunError) else 2)

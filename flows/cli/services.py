@@ -43,7 +43,7 @@ def up(
 ) -> None:
     """Run Prefect's server, a worker and MLflow's server, with the deployments, until Ctrl-C."""
     from flows.deployments import POOL, declare, register
-    from infra.services.guard import credentials
+    from infra.services import secret
     from infra.services.standing import standing_services
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
@@ -54,14 +54,13 @@ def up(
     ):
         names = register(declared, notify=notify or [])
         services.start_worker(POOL)
-        password = "none. On a shared machine, set TESSERA_PASSWORD."
-        if credentials():
-            password = "TESSERA_PASSWORD, for the user tessera. Prefect takes tessera:PASSWORD."
         print(
-            f"Prefect:     {services.addresses['prefect']}\n"
-            f"MLflow:      {services.addresses['mlflow']}\n"
+            f"Prefect:     {services.link('prefect')}\n"
+            f"MLflow:      {services.link('mlflow')}\n"
             f"Deployments: {', '.join(names)}\n"
-            f"Password:    {password}\nCtrl-C stops it all.",
+            f"Password:    in {secret.whereabouts()}, for the user {secret.USER}. "
+            "The links log you in.\n"
+            "Ctrl-C stops it all.",
             flush=True,
         )
         services.watch()

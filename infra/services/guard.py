@@ -1,4 +1,4 @@
-"""Keeping web pages, and people without the password, out of a server on loopback.
+"""Keeping web pages, and people without the password, out of a server.
 
 Any page that a browser shows can send requests to loopback. It cannot hide its `Origin`, and if it
 points its own domain at 127.0.0.1 (DNS rebinding), the `Host` gives it away.
@@ -9,7 +9,7 @@ This file is copied into registered models, and so imports only the standard lib
 import base64
 import hmac
 import os
-from collections.abc import Awaitable, Callable, Collection, MutableMapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, MutableMapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,12 +19,15 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_HOW_TO_LOG_IN = (
+    "Give the user tessera and the server's password. That is its TESSERA_PASSWORD, or else the "
+    "file called password in its TESSERA_HOME, which is ~/.tessera by default."
+)
 
 
-def credentials() -> str | None:
-    """The user and the password, as HTTP's basic authentication joins them."""
-    password = os.environ.get("TESSERA_PASSWORD")
-    return f"tessera:{password}" if password else None
+def basic_authorization(login: str) -> str:
+    """Return the `Authorization` header for a login of the form USER:PASSWORD."""
+    return f"Basic {base64.b64encode(login.encode()).decode()}"
 
 
 def allowed_hosts() -> list[str]:
@@ -32,32 +35,60 @@ def allowed_hosts() -> list[str]:
     return os.environ.get("TESSERA_ALLOWED_HOSTS", "").lower().replace(",", " ").split()
 
 
-def guarded(app: App, login: str | None = None, open_paths: Collection[str] = ()) -> App:
-    """The ASGI `app`, which foreign requests do not reach. `open_paths` need no `login`."""
+def requiring_login(app: App, login: str, open_paths: Collection[str] = ()) -> App:
+    """Wrap the ASGI `app` so that every path but `open_paths` needs `login`."""
+    wanted = basic_authorization(login).encode()
+
+    async def serve(scope: Message, receive: Receive, send: Send) -> None:
+        given = _headers(scope).get("authorization", "").encode()
+        is_open = scope["type"] == "lifespan" or scope["path"] in open_paths
+        if is_open or hmac.compare_digest(given, wanted):
+            await app(scope, receive, send)
+        else:
+            await _refuse(scope, send, 401, _HOW_TO_LOG_IN)
+
+    return serve
+
+
+def refusing_foreign_pages(app: App, is_published: bool = False) -> App:
+    """Wrap the ASGI `app` so that other sites' pages cannot reach it through a browser.
+
+    A server that `is_published` answers to any host name, and otherwise only to loopback's.
+    """
     proxies = {_address(f"//{name}")[0] for name in allowed_hosts()} - {None}
 
     async def serve(scope: Message, receive: Receive, send: Send) -> None:
-        headers = {key.decode(): value.decode("latin-1") for key, value in scope.get("headers", ())}
         if scope["type"] == "lifespan":
             await app(scope, receive, send)
-        elif foreign := _foreign_part(headers, proxies):
+        elif foreign := _foreign_part(_headers(scope), proxies, is_published):
             advice = "If that is your own proxy, add its name to TESSERA_ALLOWED_HOSTS."
             await _refuse(scope, send, 403, f"{foreign} is refused. {advice}")
-        elif login and scope["path"] not in open_paths and not _has_login(headers, login):
-            await _refuse(scope, send, 401, "Give the user tessera and TESSERA_PASSWORD.")
         else:
             await app(scope, receive, send)
 
     return serve
 
 
-def _foreign_part(headers: dict[str, str], proxies: Collection[str | None]) -> str | None:
+async def respond(send: Send, status: int, headers: Mapping[str, str], text: str) -> None:
+    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": status, "headers": encoded})
+    await send({"type": "http.response.body", "body": text.encode()})
+
+
+def _headers(scope: Message) -> dict[str, str]:
+    return {name.decode(): value.decode("latin-1") for name, value in scope.get("headers", ())}
+
+
+def _foreign_part(
+    headers: dict[str, str], proxies: Collection[str | None], is_published: bool
+) -> str | None:
     host, port = _address(f"//{headers.get('host', '')}")  # Any port, since a tunnel has its own.
-    if host not in LOOPBACK and host not in proxies:
+    own_names = (host,) if is_published else LOOPBACK
+    if host not in own_names and host not in proxies:
         return "This Host"
     if "origin" in headers:
         name, origin_port = _address(headers["origin"])
-        is_own = name in proxies or (name in LOOPBACK and origin_port == port)
+        is_own = name in proxies or (name in own_names and origin_port == port)
         return None if is_own else "This Origin"
     # A frame, an image or a script is fetched with no Origin. A link to us may be followed.
     is_embedded = headers.get("sec-fetch-dest", "document") != "document"
@@ -74,17 +105,11 @@ def _address(url: str) -> tuple[str | None, int | None]:
         return None, None
 
 
-def _has_login(headers: dict[str, str], login: str) -> bool:
-    wanted = b"Basic " + base64.b64encode(login.encode())
-    return hmac.compare_digest(headers.get("authorization", "").encode(), wanted)
-
-
 async def _refuse(scope: Message, send: Send, status: int, reason: str) -> None:
     if scope["type"] == "websocket":  # Closed before it is accepted, the handshake gets a 403.
         await send({"type": "websocket.close"})
         return
-    headers = [(b"content-type", b"text/plain")]
+    headers = {"content-type": "text/plain"}
     if status == 401:
-        headers.append((b"www-authenticate", b'Basic realm="Tessera", charset="UTF-8"'))
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": f"{reason}\n".encode()})
+        headers["www-authenticate"] = 'Basic realm="Tessera", charset="UTF-8"'
+    await respond(send, status, headers, f"{reason}\n")

@@ -9,7 +9,7 @@ import sys
 import uvicorn
 
 from infra import storage, tracking
-from infra.services.guard import allowed_hosts, credentials, guarded
+from infra.services import guard, login_links, secret
 
 if __name__ == "__main__":
     os.environ.update(  # How `mlflow server` tells its workers what to serve.
@@ -21,10 +21,13 @@ if __name__ == "__main__":
         _MLFLOW_SGI_NAME="uvicorn",
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     )
-    if allowed_hosts():  # MLflow's own checks would refuse what the guard has let in.
+    if guard.allowed_hosts():  # MLflow's own checks would refuse what the guard has let in.
         os.environ.update(MLFLOW_SERVER_ALLOWED_HOSTS="*", MLFLOW_SERVER_CORS_ALLOWED_ORIGINS="*")
     from mlflow.server.fastapi_app import app
     from mlflow.server.handlers import initialize_backend_stores
 
     initialize_backend_stores()
-    uvicorn.run(guarded(app, credentials(), ["/health"]), port=int(sys.argv[1]), access_log=False)
+    protected = login_links.protected(
+        app, secret.credentials(), login_links.given_token(), open_paths=["/health"]
+    )
+    uvicorn.run(protected, port=int(sys.argv[1]), access_log=False)

@@ -15,7 +15,7 @@ from infra import storage, tracking
 from infra.errors import InterruptedRunError, UserError
 from infra.progress import console
 from infra.runtime import processes
-from infra.services import embedded
+from infra.services import embedded, login_links, secret
 
 _STOP_SECONDS = 15
 
@@ -24,14 +24,23 @@ class Services:
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack = stack
         self._processes: dict[Path, subprocess.Popen[bytes]] = {}
+        self._token = login_links.new_token()
         self.addresses: dict[str, str] = {}
+
+    def link(self, service: str) -> str:
+        """Return the link that logs a browser in to the "prefect" or the "mlflow" server."""
+        return login_links.link(self.addresses[service], self._token)
 
     def start_servers(self, prefect_port: int, mlflow_port: int) -> None:
         """Commands keep writing to MLflow's database directly. Its server shows the same one."""
         tracking.client()  # This creates it.
         console.print("Starting MLflow", style="dim")
-        log = self._start("mlflow-server", "infra.services.mlflow_server", str(mlflow_port))
-        prefect = self._stack.enter_context(embedded.prefect_server(prefect_port))
+        token = {login_links.TOKEN_VARIABLE: self._token}
+        module = "infra.services.mlflow_server"
+        log = self._start("mlflow-server", module, str(mlflow_port), **token)
+        # If it ended unnoticed, the worker would send the password to whoever took its port.
+        server = embedded.prefect_server(prefect_port, self._token, self._processes.__setitem__)
+        prefect = self._stack.enter_context(server)
         self._stack.enter_context(embedded.using_prefect(prefect))
         self.addresses = {"prefect": prefect, "mlflow": f"http://127.0.0.1:{mlflow_port}"}
         embedded.wait_until_healthy(f"{self.addresses['mlflow']}/health", self._processes[log], log)
@@ -75,6 +84,7 @@ def standing_services(prefect_port: int, mlflow_port: int) -> Iterator[Services]
                 "`tessera deploy` with yours."
             )
     embedded.configure()
+    secret.password()  # So that trouble with it is reported here, and not in a server's log.
     os.environ["TESSERA_HOME"] = str(storage.home())  # Runs start in other folders.
     with contextlib.ExitStack() as stack:
         try:

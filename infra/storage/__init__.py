@@ -19,16 +19,12 @@ import fsspec
 from fsspec.core import split_protocol
 
 from infra.errors import StorageError, UserError, missing_extra, naming_a_full_disk
+from infra.home import home
 
 START_VARIABLE = "TESSERA_WORKING_FOLDER"
 """Where relative paths start, in a process whose own working folder means nothing to the user."""
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 _WEB = ("http", "https")
-
-
-def home() -> Path:
-    """The folder for the embedded databases, the download cache and the default storage."""
-    return Path(os.environ.get("TESSERA_HOME") or "~/.tessera").expanduser().absolute()
 
 
 def is_local(url: str) -> bool:

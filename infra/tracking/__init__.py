@@ -1,7 +1,9 @@
 """MLflow runs: in SQLite under `TESSERA_HOME`, or on the server at `MLFLOW_TRACKING_URI`."""
 
 import contextlib
+import contextvars
 import functools
+import importlib
 import io
 import logging
 import math
@@ -20,8 +22,10 @@ from filelock import FileLock
 
 from infra import storage
 from infra.errors import InterruptedRunError, UserError, import_extra
+from infra.progress import console
 from infra.runtime import telemetry
 from infra.services import embedded
+from infra.tracking.serving_guard import guard_old_versions
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -39,6 +43,7 @@ _PATH_COLUMNS = (
     ("model_versions", "storage_location"),
     ("model_version_tags", "value"),
 )
+_is_only_reading = contextvars.ContextVar("is_only_reading", default=False)
 
 
 def tracking_uri() -> str:
@@ -72,26 +77,38 @@ def _embedded_uri() -> str:
 
 def client() -> "MlflowClient":
     check_registry()
-    return _client(tracking_uri())
+    return _connect(tracking_uri()) if _is_only_reading.get() else _client(tracking_uri())
+
+
+def exists() -> bool:
+    """Tell whether there is a registry yet. Asking for a client would create the embedded one."""
+    return tracking_uri() != _embedded_uri() or (storage.home() / "mlflow.db").exists()
+
+
+@contextlib.contextmanager
+def only_reading() -> Iterator[None]:
+    """In this block, open a registry that exists without writing anything, as a full disk needs.
+
+    Its paths are then as they were stored, even if the home has been moved since.
+    """
+    before = _is_only_reading.set(True)
+    try:
+        yield
+    finally:
+        _is_only_reading.reset(before)
 
 
 def lock() -> FileLock:
     """Held by whoever on this machine looks for something in MLflow in order to create it."""
-    storage.home().mkdir(parents=True, exist_ok=True)
     return FileLock(storage.home() / "mlflow.lock", is_singleton=True)
 
 
 @functools.cache
 def _client(uri: str) -> "MlflowClient":
-    telemetry.switch_off()
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # Its own 7 take minutes.
-    from mlflow import MlflowClient
+    """Open the registry, after creating it or bringing what an older release left up to date."""
+    _configure_mlflow()
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-    for name in ("mlflow", "alembic"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    if uri.startswith(("postgresql:", "postgresql+psycopg:")):
-        import_extra("psycopg", "postgres")
     with lock():
         database = storage.home() / "mlflow.db"
         if uri == _embedded_uri() and not database.exists():
@@ -101,7 +118,34 @@ def _client(uri: str) -> "MlflowClient":
                 SqlAlchemyStore(f"sqlite:///{temporary}", artifacts).engine.dispose()
         if uri == _embedded_uri():
             _follow_home(database)
-        return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+        opened = _connect(uri)
+        # Opening a client must not wait for a server or a bucket. A run sees to those.
+        if is_database(uri) and is_database(os.environ.get("MLFLOW_REGISTRY_URI") or uri):
+            warn = functools.partial(console.print, style="yellow")
+            guard_old_versions(opened, warn, remote=False)
+        return opened
+
+
+def _connect(uri: str) -> "MlflowClient":
+    _configure_mlflow()
+    from mlflow import MlflowClient
+
+    from infra.tracking.server_login import log_in_if_ours
+
+    if uri.startswith(("postgresql:", "postgresql+psycopg:")):
+        import_extra("psycopg", "postgres")
+    registry_uri = os.environ.get("MLFLOW_REGISTRY_URI") or uri
+    for each in {uri, registry_uri}:
+        log_in_if_ours(each)
+    return MlflowClient(uri, registry_uri)
+
+
+def _configure_mlflow() -> None:
+    telemetry.switch_off()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # Its own 7 take minutes.
+    importlib.import_module("mlflow")  # This sets the level of its logger, so it comes first.
+    for name in ("mlflow", "alembic"):
+        logging.getLogger(name).setLevel(logging.WARNING)
 
 
 def _follow_home(file: Path) -> None:

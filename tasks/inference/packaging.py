@@ -11,11 +11,12 @@ import numpy as np
 
 from infra.images import encode_png
 from infra.storage.manifest import File, digest
+from infra.tracking.serving_guard import PACKAGE_PREFIX, guard_files
 from models.config import SamplingConfig
 from tasks.artifacts.bundles import BUNDLE_IN_MODEL, write_bundle
 
 _REQUIREMENTS = ("mlflow", "numpy", "pandas", "pillow", "safetensors", "tokenizers", "torch")
-_COPIED = ("infra/images.py", "infra/services/__init__.py", "infra/services/guard.py")
+_COPIED = ("infra/images.py",)
 _ROOT = Path(__file__).parents[2]
 
 
@@ -62,8 +63,9 @@ def _write_code(scratch: Path) -> Path:
     code = {path.relative_to(_ROOT).as_posix(): path.read_text("utf-8") for path in paths}
     for name in ("pyfunc.py", "preprocessing.py"):
         code[name] = Path(__file__).with_name(name).read_text("utf-8")
-    code["__init__.py"] = code["infra/__init__.py"] = ""
-    package = scratch / f"tessera_{digest(code)[:12]}"
+    code["infra/__init__.py"] = ""
+    code |= guard_files()
+    package = scratch / f"{PACKAGE_PREFIX}{digest(code)[:12]}"
     for name, text in code.items():
         (package / name).parent.mkdir(parents=True, exist_ok=True)
         (package / name).write_text(text, "utf-8")

@@ -1,16 +1,14 @@
 """The loader module of a registered model.
 
-It is copied into each one, beside `models/`, `infra/images.py`, `infra/services/guard.py` and
-`preprocessing.py`, and may import nothing else of ours.
+It is copied into each one, beside `models/`, `infra/images.py` and `preprocessing.py`, and may
+import nothing else of ours. That package's `__init__.py` makes a server ask for the password.
 """
 
 import base64
 import contextlib
 import difflib
 import functools
-import itertools
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,12 +22,10 @@ from .preprocessing import Reader
 
 if TYPE_CHECKING:  # It runs only as a copy, beside copies of these.
     from infra.images import encode_png
-    from infra.services import guard
     from models import loading
     from models.config import CAVEATS, ModelError, SamplingConfig
 else:
     from .infra.images import encode_png
-    from .infra.services import guard
     from .models import loading
     from .models.config import CAVEATS, ModelError, SamplingConfig
 
@@ -49,25 +45,8 @@ _IMAGES = {"edges": "input_image", "image": "init_image", "mask": "mask_image"}
 
 def _load_pyfunc(folder: str) -> "WholeModel | VaeAlone":
     _refuse_unknown_parameters()
-    _guard_the_server()
     whole = Path(folder, "transformer.json").exists()
     return WholeModel(Path(folder)) if whole else VaeAlone(Path(folder))
-
-
-@functools.cache
-def _guard_the_server() -> None:
-    """Put the guard in front of `mlflow models serve`, which has no option for middleware.
-
-    A server that is published, with another `--host` or from a container, has names unknown to us.
-    """
-    host = dict(itertools.pairwise(sys.argv)).get("--host")
-    if host in guard.LOOPBACK and "mlflow.pyfunc.scoring_server.app" in sys.modules:
-        from fastapi import FastAPI
-
-        build, open_paths = FastAPI.build_middleware_stack, ["/ping", "/health"]
-        FastAPI.build_middleware_stack = (  # type: ignore[method-assign]
-            lambda self: guard.guarded(build(self), guard.credentials(), open_paths)
-        )
 
 
 @functools.cache

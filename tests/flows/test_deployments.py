@@ -1,5 +1,6 @@
 """A real Prefect server and worker, and an MLflow server, as `tessera up` starts them."""
 
+import base64
 import contextlib
 import functools
 import http.server
@@ -10,6 +11,7 @@ import signal
 import socket
 import sqlite3
 import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -20,7 +22,7 @@ import psutil
 import pytest
 import requests
 from playwright.sync_api import expect
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from infra.storage import leases
@@ -45,6 +47,7 @@ def up(tmp_path_factory, databases):
     home, mark = tmp_path_factory.mktemp("up"), f"MARK_{uuid.uuid4().hex}"
     env = {"TESSERA_HOME": str(home), "PREFECT_HOME": str(home / "prefect"), "PREFECT_API_URL": ""}
     env |= databases
+    home.chmod(0o755)  # As earlier releases left it.
     quick = {
         "PREFECT_WORKER_QUERY_SECONDS": "1",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
@@ -59,7 +62,10 @@ def up(tmp_path_factory, databases):
         options = {"env": os.environ | env | quick | {mark: "1"}, "stdout": subprocess.PIPE}
         with subprocess.Popen(command, cwd=home, text=True, **options) as process:
             try:
-                up.prefect, up.mlflow = (process.stdout.readline().split()[1] for _ in range(2))
+                up.links = [process.stdout.readline().split()[1] for _ in range(2)]
+                up.prefect, up.mlflow = (link.partition("/?")[0] for link in up.links)
+                password = env.get("TESSERA_PASSWORD") or (home / "password").read_text().strip()
+                up.http.auth = ("tessera", password)
                 yield
             finally:
                 process.send_signal(signal.SIGINT)
@@ -69,7 +75,7 @@ def up(tmp_path_factory, databases):
 
     def restart_with(password):
         stack.close()
-        env["TESSERA_PASSWORD"], up.http.auth = password, ("tessera", password)
+        env["TESSERA_PASSWORD"] = password
         stack.enter_context(running())
 
     up.restart_with = restart_with
@@ -289,9 +295,15 @@ def test_the_servers_errors_reach_its_log(up):
     assert "FOREIGN KEY constraint failed" in (up.home / "prefect" / "up.log").read_text()
 
 
+def follow(page, link):
+    page.goto(link, wait_until="commit")
+    page.wait_for_url(lambda url: "token" not in url)
+
+
 def test_the_form_starts_a_run_that_completes(up, first):
     deployment = api(up, "deployments/name/pipeline/default")["id"]
     with chromium() as page:
+        follow(page, up.links[0])
         page.goto(f"{up.prefect}/v2/deployments/deployment/{deployment}/run")
         page.get_by_role("textbox", name="Run Name").fill("by-hand")
         form = page.get_by_role("tabpanel", name="Form")
@@ -354,15 +366,97 @@ def test_foreign_pages_reach_neither_server(up):
         pass
 
 
-def test_a_schedule_from_the_ui_fires_after_a_restart_that_adds_a_password(up, tmp_path):
-    """It is the last to use `up`, since the other tests' browser does not log in."""
+def test_without_the_password_neither_server_answers(up):
+    assert up.home.stat().st_mode & 0o777 == 0o700
+    assert (up.home / "password").stat().st_mode & 0o777 == 0o600
+    assert requests.post(f"{up.prefect}/api/deployments/filter").status_code == 401
+    assert requests.get(f"{up.mlflow}/api/2.0/mlflow/registered-models/search").status_code == 401
+    events = f"ws{up.prefect.removeprefix('http')}/api/events/out"
+    with connect(events, subprotocols=["prefect"], proxy=None) as stream:
+        stream.send(json.dumps({"type": "auth", "token": None}))
+        with pytest.raises(ConnectionClosed):
+            while True:
+                assert json.loads(stream.recv())["type"] == "auth_failure"
+    # Every local port is sent the cookie, so it must not be enough to run commands.
+    with requests.Session() as browser:
+        assert browser.get(up.links[1]).ok
+        assert browser.post(f"{up.prefect}/api/deployments/filter").status_code == 401
+
+
+def test_each_printed_link_logs_a_new_browser_in(up):
+    name = {"name": "made in a browser"}
+    with chromium() as page:
+        follow(page, up.links[1])
+        page.goto(f"{up.mlflow}/#/experiments")
+        page.get_by_test_id("create-experiment-button").click()
+        page.get_by_placeholder("Input an experiment name").fill(name["name"])
+        with page.expect_response("**/experiments/create") as created:
+            page.get_by_role("dialog").get_by_role("button", name="Create").click()
+        assert created.value.ok
+    with chromium() as page:
+        follow(page, up.links[0])
+        page.get_by_role("link", name="Deployments").first.click()
+        expect(page.get_by_text("housekeeping").first).to_be_visible()
+        page.goto(f"{up.mlflow}/#/experiments")  # Where a run's links lead.
+        expect(page.get_by_role("link", **name).first).to_be_visible()
+
+
+def test_a_files_name_stays_text_in_a_notification_whose_link_opens_the_run(up, told, tmp_path):
+    missing = tmp_path / "<!channel> @everyone [click](here) ![](leak.png)"
+    run = start(up, "pipeline/default", config="smoke", data=str(missing))
+    (message,) = told("!channel")
+    assert not set(message) & set("<>@[]")
+    assert message.endswith(f"\n{up.prefect}/runs/flow-run/{run}")
+    with chromium() as page:
+        follow(page, up.links[0])
+        page.goto(message.split()[-1])
+        expect(page.get_by_text(missing.name).first).to_be_visible()
+        assert page.get_by_role("link", name="click", exact=True).count() == 0
+
+
+def test_commands_and_programs_find_the_password_when_variables_name_the_servers(up, tmp_path):
+    named = {
+        "PREFECT_API_URL": f"{up.prefect}/api".replace("127.0.0.1", "localhost"),
+        "MLFLOW_TRACKING_URI": up.mlflow,
+        "PREFECT_API_AUTH_STRING": "",
+        "http_proxy": f"http://127.0.0.1:{free_port()}",  # Which must not be sent the password.
+        "no_proxy": "",
+    }
+    env = up.env | named
+    assert tessera_json("deploy", env=env)["pool"] == "tessera"
+    tessera("models", "list", env=env)
+    program = f"from flows.housekeeping import housekeeping; housekeeping({str(tmp_path)!r})"
+    called = {"flow_runs": {"deployment_id": {"is_null_": True}}}
+    for variables in (env, up.env):
+        before = api(up, "flow_runs/count", called)
+        subprocess.run([sys.executable, "-c", program], env=os.environ | variables, check=True)
+        assert api(up, "flow_runs/count", called) == before + 1
+
+
+def test_the_password_is_in_no_other_file_and_on_no_command_line(up):
+    """By now the home holds the logs, artifacts and databases of this module's runs."""
+    password = up.http.auth[1]
+    token = up.links[0].partition("token=")[2]
+    secrets = [password.encode(), base64.b64encode(f"tessera:{password}".encode()), token.encode()]
+    assert password not in str(up.links)
+    for file in up.home.rglob("*"):
+        if file.is_file() and file.name != "password":
+            content = file.read_bytes()
+            assert not any(each in content for each in secrets), file
+    for process in psutil.process_iter(["cmdline"]):
+        assert not any(each.decode() in str(process.info["cmdline"]) for each in secrets)
+
+
+def test_a_schedule_from_the_ui_fires_after_a_restart_that_changes_the_password(up, tmp_path):
     found = api(up, "deployments/name/housekeeping/default")
     path = f"deployments/{found['id']}"
     alone = {"concurrency_limit": 1, "concurrency_options": {"collision_strategy": "CANCEL_NEW"}}
     api(up, path, {"parameters": {"storage": str(tmp_path)}, **alone}, "PATCH")
     api(up, f"{path}/pause_deployment", {})
     (schedule,) = api(up, f"{path}/schedules", [{"schedule": {"interval": 10}}])
+    old_link = up.links[1]
     up.restart_with("sesame")
+    assert requests.get(old_link).status_code == 401
     assert api(up, path)["paused"]
     api(up, f"{path}/resume_deployment", {})
     wanted = {"deployment_id": {"any_": [found["id"]]}, "state": {"type": {"any_": ["COMPLETED"]}}}

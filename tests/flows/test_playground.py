@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 import re
 import shlex
 
@@ -12,6 +11,7 @@ import requests
 from PIL import Image
 from playwright.sync_api import expect
 
+from infra.services import secret
 from tasks import load_bundle
 from tasks.inference.gallery import origin_of
 from tests.flows.support import BRIEF, assert_refuses_foreign_pages, chromium, serving
@@ -22,7 +22,6 @@ pytestmark = pytest.mark.slow
 
 PLAIN, MODEL, FLOW = "models:/pair/1", "models:/pair/2", "models:/pair-flow/1"
 PROMPT = "a red circle"
-LOGIN = ("tessera", "sesame")
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +29,10 @@ def browser(pair, images, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         InProcess(patch).run("flow", images, "pair-flow", [*BRIEF, "sampling.steps=2"])
     command, folder = [TESSERA, "playground", MODEL, FLOW], tmp_path_factory.mktemp("playground")
-    env = os.environ | {"TESSERA_PASSWORD": LOGIN[1]}
-    with (
-        chromium(http_credentials={"username": LOGIN[0], "password": LOGIN[1]}) as page,
-        serving(command, "/", folder / "log", cwd=folder, env=env) as url,
-    ):
+    with chromium() as page, serving(command, "/", folder / "log", cwd=folder) as url:
+        page.goto(re.search(r"http://\S+", (folder / "log").read_text())[0])
+        assert page.url == f"{url}/"
+        assert secret.password() not in (folder / "log").read_text()
         yield page, url
 
 
@@ -111,9 +109,10 @@ def stroke(page, canvas, *points):
 
 def test_it_answers_only_its_own_page_and_opens_only_its_own_models(browser, tmp_path):
     url = browser[1]
+    login = ("tessera", secret.password())
     assert requests.get(f"{url}/api/models").status_code == 401
-    assert_refuses_foreign_pages(f"{url}/api/models", auth=LOGIN)
-    answer = requests.get(f"{url}/api/model", {"uri": str(tmp_path)}, auth=LOGIN)
+    assert_refuses_foreign_pages(f"{url}/api/models", auth=login)
+    answer = requests.get(f"{url}/api/model", {"uri": str(tmp_path)}, auth=login)
     assert "was not started with" in answer.json()["error"]
 
 

@@ -61,9 +61,12 @@ def ask(tracking_server, tmp_path_factory):
     with serving(
         [*arguments, "--env-manager", "local"], "/ping", home / "log", cwd=home, env=env
     ) as url:
-        assert_refuses_foreign_pages(f"{url}/version")
+        assert requests.post(f"{url}/invocations").status_code == 401
+        login = ("tessera", (home / ".tessera" / "password").read_text().strip())
+        assert login[1] not in (home / "log").read_text()
+        assert_refuses_foreign_pages(f"{url}/version", auth=login)
         yield lambda rows, **params: requests.post(
-            f"{url}/invocations", json={"dataframe_records": rows, "params": params}
+            f"{url}/invocations", json={"dataframe_records": rows, "params": params}, auth=login
         )
 
 

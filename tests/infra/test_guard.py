@@ -7,7 +7,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
-from infra.services.guard import credentials, guarded
+from infra.services import guard, login_links
 
 OWN = [
     {},
@@ -32,13 +32,13 @@ FOREIGN = [
 ]
 
 
-def client_of(*options):
+def client_of(protect=guard.refusing_foreign_pages):
     async def greet(socket):
         await socket.accept()
         await socket.send_text("hello")
 
-    routes = [Route("/{path}", lambda _: Response()), WebSocketRoute("/socket", greet)]
-    app = guarded(Starlette(routes=routes), *options)
+    routes = [Route("/{path:path}", lambda _: Response()), WebSocketRoute("/socket", greet)]
+    app = protect(Starlette(routes=routes))
     return TestClient(app, headers={"Host": "127.0.0.1:4200"})
 
 
@@ -70,11 +70,41 @@ def test_a_proxy_gets_in_once_it_is_named(monkeypatch):
     assert {client_of().get("/page", headers=each).status_code for each in FOREIGN} == {403}
 
 
-def test_a_password_is_needed_for_all_but_the_open_paths(monkeypatch):
-    monkeypatch.setenv("TESSERA_PASSWORD", "open: sesame")
-    client = client_of(credentials(), ["/health"])
+def test_a_published_server_has_any_name_and_still_refuses_other_sites():
+    client = client_of(lambda app: guard.refusing_foreign_pages(app, is_published=True))
+    named = {"Host": "gpu7:5001"}
+    assert client.get("/page", headers=named | {"Origin": "http://gpu7:5001"}).status_code == 200
+    assert client.get("/page", headers=named | FOREIGN[0]).status_code == 403
+
+
+def protected(password="open: sesame", token="abc"):
+    login = f"tessera:{password}"
+    return client_of(lambda app: login_links.protected(app, login, token, ["/health"]))
+
+
+def test_a_password_is_needed_for_all_but_the_open_paths():
+    client = protected()
     assert client.get("/page").headers["WWW-Authenticate"].startswith("Basic")
     assert client.get("/page", auth=("tessera", "open")).status_code == 401
     assert client.get("/page", auth=("tessera", "open: sesame")).status_code == 200
     assert client.get("/health").status_code == 200
     assert client.get("/health", headers=FOREIGN[0]).status_code == 403
+    with pytest.raises(WebSocketDisconnect):
+        greeting(client, {})
+
+
+def test_the_link_logs_in_for_as_long_as_the_password_stays_the_same():
+    client = protected()
+    for stale in ("", "ab", "é"):
+        assert client.get("/", params={"token": stale}).status_code == 401
+    assert protected(token="").get("/?token=").status_code == 401
+
+    answer = client.get("/?token=abc", follow_redirects=False)
+    assert (answer.status_code, answer.headers["Location"]) == (303, "./")
+    cookie, _, attributes = answer.headers["Set-Cookie"].partition(";")
+    assert "HttpOnly" in attributes and "sesame" not in cookie
+    logged_in = {"Cookie": f"other=1; {cookie}"}
+    restarted = protected(token="new")
+    assert restarted.get("/page", headers=logged_in).status_code == 200
+    assert restarted.get("/page", headers=logged_in | FOREIGN[3]).status_code == 403
+    assert protected(password="changed").get("/page", headers=logged_in).status_code == 401

@@ -42,6 +42,17 @@ def test_results_keep_their_order_and_survive_a_dead_actor(ray, tmp_path):
     assert (tmp_path / "died").exists()
 
 
+def test_a_driver_without_the_token_is_refused(ray, tmp_path):
+    address = ray.get_runtime_context().gcs_address
+    assert address.startswith("127.0.0.1:")
+    program = f"import ray._raylet as r; r.GcsClient(address={address!r}).internal_kv_keys(b'')"
+    for mode in ("token", "disabled"):
+        env = os.environ | {"HOME": str(tmp_path), "RAY_AUTH_MODE": mode}
+        env |= {"RAY_AUTH_TOKEN": "0" * 64, "RAY_py_gcs_connect_timeout_s": "3"}
+        result = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True)
+        assert result.returncode and b"uthenticat" in result.stderr, result.stderr
+
+
 def test_workers_have_our_packages_and_the_real_home(ray):
     def work(_):
         import models

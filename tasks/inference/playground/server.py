@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from infra.errors import InterruptedRunError, UserError
-from infra.services.guard import App, credentials, guarded
+from infra.services import login_links, secret
 from models.config import ModelError
 from tasks.inference.playground.answers import Answer, Question, Tab, answer
 from tasks.inference.playground.inputs import Upload
@@ -34,13 +34,15 @@ def serve(models: Sequence[str], port: int, device: str) -> None:
             f"Cannot use port {port}: {error.strerror}. Choose another --port."
         ) from None
     with listener:
-        server = create_server(Shelf(models, device))
-        print(f"The playground is at http://{_HOST}:{port}. Ctrl-C stops it.", flush=True)
+        token = login_links.new_token()
+        server = create_server(Shelf(models, device), token)
+        link = login_links.link(f"http://{_HOST}:{port}", token)
+        print(f"The playground is at {link}\nCtrl-C stops it.", flush=True)
         server.run([listener])
 
 
-def create_server(shelf: Shelf) -> uvicorn.Server:
-    app: App = guarded(_routes(shelf), credentials())
+def create_server(shelf: Shelf, token: str) -> uvicorn.Server:
+    app = login_links.protected(_routes(shelf), secret.credentials(), token)
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
 
 

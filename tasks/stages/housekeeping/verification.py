@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from infra import storage
+from infra import storage, tracking
 from infra.errors import UserError
 from infra.progress import console
 from infra.storage import fetch, integrity, leases
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest
 from infra.tracking import registry
+from infra.tracking.serving_guard import guard_old_versions
 from tasks.artifacts.bundles import select
 from tasks.artifacts.copies import restore
 from tasks.artifacts.keys import from_json
@@ -63,6 +64,7 @@ def verify(root: str, repair: bool = False, only: str | None = None) -> dict[str
             _verify_versions(outputs, found, repair, only)
         if repair and only is None:
             follow_storage(root)
+            guard_old_versions(tracking.client(), found.notes.append)
     rows = [
         {"url": url, "problem": problem, "outcome": found.outcomes.get(url)}
         for url, problem in sorted(found.problems.items())

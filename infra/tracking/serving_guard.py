@@ -1,0 +1,110 @@
+"""Adds the code that makes a served model ask for the password to MLflow models, new and old.
+
+A registered version carries its own copy of the serving code. Earlier releases left the
+`__init__.py` of that package empty, so the guard can be added there without changing the code
+that draws, or the weights.
+"""
+
+import contextlib
+import functools
+import posixpath
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from infra import storage
+from infra.storage.manifest import digest
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+PACKAGE_PREFIX = "tessera_"
+_CODE = "code"
+_INIT = "__init__.py"
+_COPIED = (
+    _INIT,
+    "errors.py",
+    "home.py",
+    f"services/{_INIT}",
+    "services/guard.py",
+    "services/secret.py",
+    "services/served_model.py",
+)
+_START = "from .access.services.served_model import guard_the_server\n\nguard_the_server()\n"
+
+
+@functools.cache
+def guard_files() -> dict[str, str]:
+    """Return the guard's source files by their paths in a model's package.
+
+    `__init__.py` comes last, so that a package is whole at every step of writing them.
+    """
+    infra = Path(__file__).parents[1]
+    files = {f"access/{name}": (infra / name).read_text("utf-8") for name in _COPIED}
+    return files | {_INIT: _START}
+
+
+def guard_old_versions(
+    client: "MlflowClient", warn: Callable[[str], None], remote: bool = True
+) -> None:
+    """Add the guard to each version that lacks it, and warn of those that cannot be changed.
+
+    Without `remote`, versions in a bucket or on an MLflow server are left for another time.
+    """
+    for version in _our_versions(client):
+        source = version.source
+        path = url2pathname(urlsplit(source).path) if source.startswith("file:") else source
+        try:
+            if path.startswith("/"):
+                _guard_folder(Path(path))
+            elif remote:
+                _guard_remote(source, client.tracking_uri)
+        except Exception as error:  # Each kind of artifact store has errors of its own.
+            warn(
+                f"models:/{version.name}/{version.version} may be served without a password, "
+                f"because its code could not be brought up to date: {error}"
+            )
+
+
+def _our_versions(client: "MlflowClient") -> Iterator[Any]:
+    token = None
+    while True:
+        page = client.search_model_versions("tags.`tessera.key` LIKE '%'", page_token=token)
+        yield from page
+        token = page.token
+        if not token:
+            return
+
+
+def _guard_folder(model: Path) -> None:
+    for init in model.glob(f"{_CODE}/{PACKAGE_PREFIX}*/{_INIT}"):
+        if init.stat().st_size == 0:
+            for name, text in guard_files().items():
+                storage.write_bytes(str(init.parent / name), text.encode())
+
+
+def _guard_remote(source: str, tracking_uri: str) -> None:
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    # Looking takes two requests, so each version is looked at only once from this home.
+    seen = storage.home() / "cache" / "guarded" / digest([tracking_uri, source])
+    if seen.exists():
+        return
+    store = get_artifact_repository(source, tracking_uri=tracking_uri)
+    for package in store.list_artifacts(_CODE):
+        if not posixpath.basename(package.path).startswith(PACKAGE_PREFIX):
+            continue
+        sizes = {each.path: each.file_size for each in store.list_artifacts(package.path)}
+        if sizes.get(f"{package.path}/{_INIT}"):
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, text in guard_files().items():
+                folder, base = posixpath.split(f"{package.path}/{name}")
+                file = Path(scratch, base)
+                file.write_text(text, "utf-8")
+                store.log_artifact(str(file), folder)
+    with contextlib.suppress(OSError):
+        storage.write_bytes(str(seen), b"")
