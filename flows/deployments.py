@@ -23,7 +23,7 @@ from flows.comparison import comparison
 from flows.config import load_config, recipes
 from flows.evaluation import evaluation
 from flows.housekeeping import housekeeping
-from flows.notifications import subscribe
+from flows.notifications import subscribe, upgrade_automations
 from flows.pipeline import pipeline
 from flows.precompute import embed, latents
 from flows.reaper import reaper
@@ -99,6 +99,7 @@ def register(
         for block in notify:
             subscribe(client, block, [flow.name for flow in (*_ON_DEMAND, reaper)])
         _create_pool(client, pool)
+        upgrade_automations(client)
         for each in declared:
             try:
                 existing = client.read_deployment_by_name(each.full_name)

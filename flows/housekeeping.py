@@ -5,6 +5,7 @@ from typing import Any
 from flows.config import RunConfig
 from flows.runs import flow
 from tasks.reporting import publish_markdown, say
+from tasks.reporting.markdown import code_block
 from tasks.stages.housekeeping.garbage import collect
 from tasks.stages.housekeeping.summary import summary
 
@@ -21,5 +22,5 @@ def housekeeping(storage: str = "", keep_days: float = 7, remove: bool = False) 
     result = collect(RunConfig(storage=storage).root, keep_days, remove)
     lines = summary(result)
     say(lines[-1])
-    publish_markdown("garbage", "\n".join(f"    {line}" for line in lines))
+    publish_markdown("garbage", code_block(lines))
     return result

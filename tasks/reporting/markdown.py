@@ -12,6 +12,18 @@ def code(text: str, in_table: bool = False) -> str:
     return fence + (re.sub(r"\\*\|", r"\\|", text) if in_table else text) + fence
 
 
+def text(words: str) -> str:
+    """Return prose that may quote a name or a caption, with nothing in it taken for markup."""
+    words = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", words).split())
+    markup = r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|^[#+=-]|:(?=//)|(?<=www)\.|(?<=\w)@(?=[\w-]+\.\w)"
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", words)
+
+
+def code_block(lines: Iterable[str]) -> str:
+    """Return an indented block, which not even a line end inside one of the lines can leave."""
+    return "\n".join(f"    {part}" for line in lines for part in line.splitlines())
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Empty if there are no rows."""
     lines = [f"| {' | '.join(row)} |" for row in rows]
