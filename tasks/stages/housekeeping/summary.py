@@ -5,11 +5,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from tasks.data.report import one_line
+
 
 def summary(result: Mapping[str, Any]) -> list[str]:
     verb = "Removed" if result["removed"] else "Would remove"
     return [
-        *(f"{decimal(size):>10}  {path}" for path, size in result["garbage"].items()),
+        *(f"{decimal(size):>10}  {one_line(path)}" for path, size in result["garbage"].items()),
         *result["notes"],
         f"{verb} {decimal(result['bytes'])} from {result['storage']}, leaving "
         f"{decimal(result['bytes_kept'])}.",
