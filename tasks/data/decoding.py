@@ -19,6 +19,7 @@ from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, store
 from tasks.data import codecs
 from tasks.data.config import DataConfig
+from tasks.data.copies.thumbnails import shrink
 from tasks.data.fingerprints import fingerprint
 from tasks.data.identity import HASH_DIGITS, short_hash
 from tasks.data.parts import (
@@ -38,6 +39,7 @@ from tasks.data.tars import TarWriter
 
 NUM_PREVIEWS = 48
 _PORTABLE_FORMATS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
+_LOSSLESS_FORMATS = ("PNG", "BMP", "TIFF", "PPM")
 _REMEMBERED_CONTENTS = 100_000
 _BYTES_PER_RECORD_LOOKED_AT = 10_000
 
@@ -236,7 +238,11 @@ class _PartWriter:
             self.tables[FINGERPRINTS].add(picture.id, fingerprint(picture.whole))
         place: tuple[object, ...] = (None,) * 4
         if self._job.payload != "preview" or self._wins_a_preview(picture.id):
-            place = self._tar(self._is_held_out(picture.id, group)).add(name, payload)
+            tar = self._tar(self._is_held_out(picture.id, group))
+            place = tar.add(name, payload)
+            if self._job.payload == "pixels":
+                original = *picture.size, picture.format in _LOSSLESS_FORMATS
+                tar.add_thumbnail(place[1], shrink(picture.pixels), original)
         row = picture.id, *picture.size, *place, None, None, picture.srgb
         self.tables["contents"].add(content, *row)
         return content

@@ -86,6 +86,19 @@ class History:
         found = map_once_it_pays(functools.partial(_Search, table, wanted), pieces)
         return [row for each in found for row in rows_of(each)]
 
+    def images_at(self, places: Collection[tuple[str, int]]) -> dict[tuple[str, int], str]:
+        """Look up the ids of stored images, each given by its tar's name and its record."""
+        wanted = {"tar": {tar for tar, _ in places}}
+        records = pa.array({record for _, record in places}, pa.int64())
+        pieces = self.pieces("contents") if places else []
+        images = {}
+        for table in map_once_it_pays(functools.partial(_Search, "contents", wanted), pieces):
+            likely = table.filter(pc.is_in(table["record"], records))
+            for tar, record, image in rows_of(likely.select(["tar", "record", "picture"])):
+                if (tar, record) in places:
+                    images[tar, record] = image
+        return images
+
     def edit(self, table: str, without: Wanted, added: Rows) -> list[File]:
         """The pieces of a table once some rows have gone and others have come."""
         uri, pieces = self.manifest.uri, self.pieces(table)

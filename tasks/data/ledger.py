@@ -80,6 +80,8 @@ class Ledger:
         self.fingerprints: list[File] = []
         self.tars: dict[str, Tar] = {}
         """By name, oldest first."""
+        self.leaders: dict[str, str] = {}
+        """For each image that is a copy, the id that decides its side of the split."""
         self.formats: list[str] = []
         self.notes: list[str] = []
         self.captions_from: list[str] = []

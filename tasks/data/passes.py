@@ -235,6 +235,7 @@ class PartialPass(Pass):
         with contextlib.closing(scratch_database()) as db:
             old = Ledger(db, self._ledger.config)
             old.sources = self._ledger.sources
+            old.leaders = self._ledger.leaders
             insert(db, "rows", (row[:_PICTURE] for row in self._rows))
             insert(db, "contents", self._contents)
             yield old

@@ -71,7 +71,9 @@ def make_samples(ledger: Ledger, cutoff: int) -> tuple[Tally, dict[str, str]]:
             counts["pictures"] += 1
             counts["overlap"] += rows[0].from_eval_source != rows[-1].from_eval_source
             # An image's copies go to one side together, even from different groups.
-            is_drawn = min(split_score(image_id, row.group) for row in rows) < cutoff
+            leader = ledger.leaders.get(image_id, image_id)
+            is_drawn = min(split_score(leader, row.group) for row in rows) < cutoff
+            counts["copies"] += leader != image_id and rows[0].group is None
             for from_eval_source, side in itertools.groupby(rows, lambda row: row.from_eval_source):
                 held_out = bool(from_eval_source) or is_drawn
                 merged = [_merge(list(same)) for _, same in itertools.groupby(side, _name)]
@@ -161,13 +163,22 @@ def cutoff_for(ledger: Ledger) -> int:
     """The plain one, unless a split would be empty with it."""
     if ledger.config.eval_source is not None:
         return 0
-    ledger.db.create_function("split_score", 2, split_score, deterministic=True)
+
+    def score(image_id: str, group: str | None) -> int:
+        return split_score(ledger.leaders.get(image_id, image_id), group)
+
+    ledger.db.create_function("split_score", 2, score)
     lowest, highest = ledger.db.execute(
         "SELECT min(score), max(score) FROM (SELECT min(split_score(picture, grp)) AS score "
         "FROM rows JOIN contents USING (content) WHERE picture NOT NULL GROUP BY picture)"
     ).fetchone()
     if lowest is None:
         return 0
+    if lowest == highest and ledger.leaders:
+        # All the images look like one. They can still be trained on, though no comparison will
+        # accept those that are held out.
+        ledger.leaders.clear()
+        return cutoff_for(ledger)
     return min(max(plain_cutoff(ledger.config), lowest + 1), highest)
 
 

@@ -18,6 +18,7 @@ from infra.runtime.mapping import Mapper, map_if_several, map_once_it_pays
 from infra.storage import integrity
 from infra.storage.manifest import File, Manifest, digest, file_sha256, stage_key, store
 from tasks.data.config import DataConfig
+from tasks.data.copies.leaders import LEADERS, LEADERS_SCHEMA, choose_leaders
 from tasks.data.history import KIND as HISTORY_KIND
 from tasks.data.history import History
 from tasks.data.identity import ids_under
@@ -98,6 +99,9 @@ def _shard(
     work.prepare()
     num_tars = len(ledger.tars)
     reading.decode("view" if views else "pixels", mapper, progress)
+    if not views:
+        progress(0, None, "finding copies")
+        choose_leaders(reading, history, lost)
     # What models have said of views is stored by tar, so those stay as they are.
     may_merge = len(ledger.tars) > num_tars and not views
     groups = list(
@@ -193,6 +197,11 @@ def _publish(
     layout = [[each.split, each.tar.file.sha256, each.sha256] for each in indexes]
     inputs = digests | {"layout": digest(layout), "rejects": file_sha256(rejects)[:24]}
     inputs["source"] = digest([entries_of(config), summary.counts])
+    tables = {"rejects": rejects}
+    if leaders := reading.ledger.leaders:
+        path = reading.temp / f"{LEADERS}.parquet"
+        tables[LEADERS] = write_rows(path, LEADERS_SCHEMA, sorted(leaders.items()))
+        inputs[LEADERS] = file_sha256(path)[:24]
     settings = {"policy": json.loads(json.dumps(dataclasses.asdict(config.policy)))}
     settings |= config.newer_settings | ({"views": True} if views else {})
     key = stage_key(KIND, VERSION, inputs, settings)
@@ -205,7 +214,7 @@ def _publish(
             return dataclasses.replace(found, metrics=dict(metrics), details=details), False
 
     stored = {file.sha256: file for file in reusable}
-    listed = ShardList(uri, {"rejects": store(uri, rejects.name, rejects)})
+    listed = ShardList(uri, {name: store(uri, path.name, path) for name, path in tables.items()})
     for each in indexes:
         index = stored.get(each.sha256, each.file)
         listed.add(each.split, each.tar.file, index, each.num_samples, each.tar.num_records)

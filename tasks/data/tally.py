@@ -88,6 +88,11 @@ class Tally:
                 "Caption files that were split into lines and look like one text: "
                 f"{counted('prose', 'that of ')}. data.caption_per_line=false keeps each whole."
             )
+        if self.counts["copies"] and config.eval_source is None:
+            notes.append(
+                "Images that look like copies of others, and lie on the same side of the split: "
+                f"{self.counts['copies']:,}. curate.near_duplicates=true drops copies."
+            )
         if self.counts["uncaptioned"]:
             notes.append(f"Images that have no caption yet: {counted('uncaptioned', '')}.")
         # Photographs of up to 16:9 bear cropping, but a long subject is left unrecognisable.

@@ -10,6 +10,8 @@ from pathlib import Path
 from infra import storage
 from infra.storage import fetch
 from infra.storage.manifest import File, Manifest, digest, store
+from tasks.data.copies.stored import find_thumbnails, store_thumbnails
+from tasks.data.copies.thumbnails import Original, Thumbnails, from_bytes
 from tasks.data.parts import PART_KIND, Tar, describe_tars, lost_files, tars_of
 from tasks.data.shards import TAR_BLOCK
 
@@ -25,6 +27,7 @@ class TarWriter:
         self.name, self.path, self.held_out, self.num_records = name, path, held_out, 0
         self.stream = path.open("wb")
         self.places: dict[str, tuple[str, int, int, int]] = {}
+        self._thumbnails: dict[int, tuple[bytes, Original]] = {}
 
     def add(self, name: str, data: bytes) -> tuple[str, int, int, int]:
         """The tar's name, and the member's number, offset and size."""
@@ -37,11 +40,18 @@ class TarWriter:
             self.num_records += 1
         return self.places[name]
 
+    def add_thumbnail(self, record: int, pixels: bytes, original: Original) -> None:
+        """Give a member its thumbnail. Either every member has one, or none has."""
+        self._thumbnails.setdefault(record, (pixels, original))
+
     def finish(self, folder: str) -> Tar:
         self.stream.write(bytes(END_BYTES))
         self.stream.close()
         file = store(folder, "pictures.tar", self.path)
         self.path.unlink()
+        if self._thumbnails:
+            pixels, originals = zip(*self._thumbnails.values(), strict=True)
+            store_thumbnails(file, from_bytes(pixels, originals))
         return Tar(self.name, file, self.num_records, self.held_out)
 
 
@@ -76,6 +86,10 @@ class Merger:
                     stream.write(content[:-END_BYTES])
                 stream.write(bytes(END_BYTES))
             file = store(uri, f"{_MERGED}.tar", path)
+        # Thumbnails that were made again from the merged tar would not know the original files.
+        thumbnails = list(filter(None, (find_thumbnails(tar.file) for tar in tars)))
+        if len(thumbnails) == len(tars):
+            store_thumbnails(file, Thumbnails.join(thumbnails))
         merged = Tar(f"{key}-0", file, sum(tar.num_records for tar in tars), tars[0].held_out)
         files, described = describe_tars([merged])
         details = {"tars": described, _MERGED: pieces}

@@ -1,4 +1,4 @@
-"""Choosing the images on which models are compared: those that none of them has trained on."""
+"""Choosing the images on which models are compared: those of which none has seen a copy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from infra.errors import UserError
 from tasks.artifacts.kinds import source
 from tasks.artifacts.lineage import ancestry
 from tasks.data.shards import ShardSet
-from tasks.stages.register.matching import IndexEntry, counterparts, entries
+from tasks.stages.register.copies import training_images
+from tasks.stages.register.matching import IndexEntry, counterparts, entries, without_copies
 from tasks.training.shuffle import spread
 
 
@@ -33,20 +34,25 @@ def fair_images(shards: ShardSet, models: Mapping[str, str], count: int) -> Fair
         trained_on |= {each.inputs["pixels"]: ShardSet(each) for each in line if each}
         if None in line:
             notes.append(f"Not all that {label} was trained on is known. It may have seen these.")
+    elsewhere = [(other, counterparts(candidates, shards, other)) for other in trained_on.values()]
     seen = {
         image
-        for other in trained_on.values()
-        for image, same in counterparts(candidates, shards, other).items()
+        for _, found in elsewhere
+        for image, same in found.items()
         if any(each.split == "train" for each in same)
     }
-    unseen = [each for each in candidates if each.image not in seen]
+    trained = training_images(trained_on.values())
+    unseen = without_copies(candidates, shards, seen, trained, elsewhere)
     if len(unseen) < 2:
         raise UserError(
             f"Only {len(unseen)} of the {len(candidates)} held-out images are new to every model. "
             "Add --data SOURCE, with images that none of them was trained on."
         )
     if num_seen := len(candidates) - len(unseen):
-        notes.append(f"{num_seen:,} more images are left out, since a model was trained on them.")
+        notes.append(
+            f"{num_seen:,} more images are left out, since a model was trained on them or on "
+            "copies of them, or since they are copies of one another."
+        )
     # They come in the source's order, in which neighbours often share a caption.
     unseen.sort(key=lambda each: each.image)
     return FairImages(shards, unseen, notes)

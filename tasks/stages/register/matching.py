@@ -1,9 +1,10 @@
 """Finding the images of one dataset in another, and the held-out ones that no model trained on."""
 
+import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from infra.runtime.mapping import map_once_it_pays
-from infra.storage.manifest import File, Manifest
+from infra.storage.manifest import DamagedError, File, Manifest
 from tasks.artifacts.kinds import source
+from tasks.data.copies.stored import StoredImages
+from tasks.data.copies.thumbnails import Thumbnails
 from tasks.data.shards import ShardSet, images_of, read_images, read_index
+from tasks.stages.register.copies import (
+    Place,
+    have_copies,
+    one_of_each_unseen,
+    thumbnails_at,
+    training_images,
+)
 from tasks.stages.register.exposure import Exposure, training_indexes
 from tasks.training.shuffle import spread
 
@@ -31,6 +41,10 @@ class IndexEntry(NamedTuple):
     """Its image's id."""
     origin: str
     captions: list[str]
+
+    @property
+    def place(self) -> Place:
+        return self.split, self.shard, self.row
 
 
 def entries(
@@ -97,35 +111,81 @@ def _look_alike(pairs: list[tuple[IndexEntry, IndexEntry]], *datasets: ShardSet)
 def unseen_samples(
     tokens: Manifest, exposures: Sequence[Exposure], rival: Manifest | None = None
 ) -> list[list[int]]:
-    """The (shard, row) of held-out samples, one for each image that none of these trained on.
+    """List the (shard, row) of held-out samples that are fair to compare models on.
 
-    `rival` is the other model's tokens, in which the same images may have other hashes.
+    There is one for each image of which none of the `exposures` has any copy. `rival` is the other
+    model's tokens, in which the same images may have other hashes.
     """
     drawn = set(map(tuple, spread(tokens.details["shard_sizes"]["eval"], _MAX_SAMPLES).tolist()))
     names = sorted({f"eval/{shard:05}.parquet" for shard, _ in drawn})
     held_out = entries(tokens, pc.scalar(True), names)
-    unseen = {each.image: each for each in held_out if (each.shard, each.row) in drawn}
-    meant = {image: image for image in unseen}
-    own, other = source(tokens, "shards"), rival and source(rival, "shards")
+    by_image = {each.image: each for each in held_out if (each.shard, each.row) in drawn}
+    candidates = list(by_image.values())
+
+    own = source(tokens, "shards")
+    other = rival and source(rival, "shards")
+    elsewhere = []
     if own and other and own.inputs["pixels"] != other.inputs["pixels"]:
-        found = counterparts(list(unseen.values()), ShardSet(own), ShardSet(other))
+        found = counterparts(candidates, ShardSet(own), ShardSet(other))
+        elsewhere.append((ShardSet(other), found))
+    meant = {image: image for image in by_image}
+    for _, found in elsewhere:
         meant |= {each.image: image for image, same in found.items() for each in same}
+    seen = {meant[image] for image in _trained_on(meant.keys(), exposures)}
+
+    if own is None:
+        unseen = [each for each in candidates if each.image not in seen]
+    else:
+        datasets = filter(None, (e.tokens and source(e.tokens, "shards") for e in exposures))
+        trained = training_images(map(ShardSet, datasets))
+        trained += dict.fromkeys(images for each in exposures for images in each.retired_images)
+        unseen = without_copies(candidates, ShardSet(own), seen, trained, elsewhere)
+    return sorted([each.shard, each.row] for each in unseen)
+
+
+def without_copies(
+    candidates: Sequence[IndexEntry],
+    own: ShardSet,
+    seen: Container[str],
+    trained: Sequence[StoredImages],
+    elsewhere: Iterable[tuple[ShardSet, Mapping[str, Sequence[IndexEntry]]]],
+) -> list[IndexEntry]:
+    """Keep one entry for each image of `own` that is not `seen` and has no copy in `trained`.
+
+    `elsewhere` has other datasets, each with the candidates' counterparts in it. An image that was
+    padded there and cropped here is looked for in both forms.
+    """
+    thumbnails = thumbnails_at(own, [each.place for each in candidates])
+    forms = [thumbnails]
+    owners = list(range(len(candidates)))
+    searched = {(own.policy, each.image) for each in candidates}
+    for other, found in elsewhere:
+        places = []
+        for number, candidate in enumerate(candidates):
+            for same in found.get(candidate.image, []):
+                if (other.policy, same.image) not in searched:
+                    searched.add((other.policy, same.image))
+                    places.append(same.place)
+                    owners.append(number)
+        with contextlib.suppress(DamagedError):  # `have_copies` warns of an old tar that is lost.
+            forms.append(thumbnails_at(other, places))
+        del owners[sum(map(len, forms)) :]
+    is_seen = np.array([each.image in seen for each in candidates], bool)
+    is_seen[np.array(owners, np.int64)[have_copies(Thumbnails.join(forms), trained)]] = True
+    return [candidates[number] for number in one_of_each_unseen(thumbnails, is_seen)]
+
+
+def _trained_on(images: Collection[str], exposures: Sequence[Exposure]) -> Iterator[str]:
+    """Yield those of the ids that are themselves in any of the exposures."""
+    wanted = pa.array(list(images), pa.string())
     searched: set[str] = set()
     for each in exposures:
-        seen = each.retired.filter(
-            pc.is_in(each.retired, pa.array(list(meant), pa.string()))
-        ).to_pylist()
-        if trained := each.tokens:
-            names = [
-                n
-                for n in _index_names(trained, "train/")
-                if trained.files[n].sha256 not in searched
-            ]
-            seen += [entry.image for entry in entries(trained, _among("image", meant), names)]
-            searched.update(training_indexes(trained))
-        for image in seen:
-            unseen.pop(meant[image], None)
-    return sorted([each.shard, each.row] for each in unseen.values())
+        yield from each.retired.filter(pc.is_in(each.retired, wanted)).to_pylist()
+        if tokens := each.tokens:
+            names = _index_names(tokens, "train/")
+            names = [name for name in names if tokens.files[name].sha256 not in searched]
+            yield from (entry.image for entry in entries(tokens, _among("image", images), names))
+            searched.update(training_indexes(tokens))
 
 
 def _index_names(output: Manifest, prefix: str = "") -> list[str]:

@@ -1,0 +1,75 @@
+"""Finding copies: of some images among stored ones, and within one set of images."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tasks.data.copies.neighbours import nearest_pairs
+from tasks.data.copies.stored import StoredImages, read_descriptors, read_thumbnails
+from tasks.data.copies.thumbnails import Thumbnails, are_copies, describe
+
+_STORED_NEIGHBOURS = 16
+_OWN_NEIGHBOURS = 3
+_DESCRIPTORS_AT_ONCE = 2**18
+_GROUP_LENIENCY = 1.5  # Two copies differ from each other by more than from their original.
+
+
+def copies_among(
+    images: Thumbnails, stored: Iterable[StoredImages]
+) -> Iterator[tuple[int, StoredImages, int]]:
+    """Yield the place of an image, a set that has a copy of it, and that copy's record."""
+    if not len(images):
+        return
+    descriptors = describe(images)
+    for sets in _batches(stored):
+        references = np.concatenate(list(read_descriptors(sets)))
+        pairs = nearest_pairs(descriptors, references, _STORED_NEIGHBOURS)
+        starts = np.cumsum([0, *(len(each.records) for each in sets)])
+        owners = np.searchsorted(starts, pairs[:, 1], side="right") - 1
+        for owner in np.unique(owners).tolist():
+            own = pairs[owners == owner] - [0, starts[owner]]
+            matches = are_copies(images, read_thumbnails(sets[owner]), own)
+            for place, row in own[matches].tolist():
+                yield place, sets[owner], int(sets[owner].records[row])
+
+
+def first_copies(images: Thumbnails) -> np.ndarray:
+    """Give each image the place of the first in its group of copies, which may be its own.
+
+    Every image of a group looks like the first. Images that each look like the next, as the frames
+    of a film do, therefore do not chain into one group.
+    """
+    descriptors = describe(images)
+    firsts = np.arange(len(images))
+    waiting = firsts.copy()
+    while len(waiting) > 1:
+        own = descriptors[waiting]
+        pairs = waiting[nearest_pairs(own, own, _OWN_NEIGHBOURS, only_earlier=True)]
+        pairs = pairs[are_copies(images, images, pairs)]
+
+        # Each image points at its nearest earlier copy, and then at the end of that chain.
+        copies, nearest = np.unique(pairs[:, 0], return_index=True)
+        firsts[copies] = pairs[nearest, 1]
+        while not np.array_equal(firsts, firsts[firsts]):
+            firsts = firsts[firsts]
+
+        # Those that have drifted too far from it are grouped again among themselves.
+        indirect = copies[firsts[copies] != pairs[nearest, 1]]
+        ends = np.stack([indirect, firsts[indirect]], axis=1)
+        waiting = indirect[~are_copies(images, images, ends, _GROUP_LENIENCY)]
+        firsts[waiting] = waiting
+    return firsts
+
+
+def _batches(stored: Iterable[StoredImages]) -> Iterator[list[StoredImages]]:
+    batch: list[StoredImages] = []
+    count = 0
+    for each in stored:
+        batch.append(each)
+        count += len(each.records)
+        if count >= _DESCRIPTORS_AT_ONCE:
+            yield batch
+            batch = []
+            count = 0
+    if batch:
+        yield batch
