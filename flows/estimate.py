@@ -35,10 +35,11 @@ class Estimate:
     warnings: list[str]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Estimate":
+    def of(cls, plan: Plan, speed: float | None = None) -> "Estimate":
+        """`speed` is training's operations in a second. By default it follows from `plan.mfu`."""
         run, warnings = plan.run, list[str]()
         num_images = _num_images(run, warnings)
-        speed = run.plan.mfu * plan.device.peak_flops * plan.mesh.size
+        speed = speed or run.plan.mfu * plan.device.peak_flops * plan.mesh.size
         models = {}
         for name, fit in plan.models.items():
             own = None if name == "vae" and run.vae.source else num_images

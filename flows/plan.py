@@ -53,6 +53,8 @@ class Plan:
     run: RunConfig
     device: Accelerator
     mesh: Mesh
+    stored_parent: dict[str, Any] | None = None
+    """The description of the generator that it starts from, if the caller has looked that up."""
 
     @classmethod
     def of(cls, run: RunConfig) -> "Plan":
@@ -69,6 +71,8 @@ class Plan:
     @functools.cached_property
     def _parent(self) -> dict[str, Any]:
         """The description of the published generator that it starts from, if there is one."""
+        if self.stored_parent:
+            return self.stored_parent
         dalle = self.run.dalle
         model = dalle.retrain.start if dalle.init == CHAMPION else dalle.init
         if not (model and is_published(model)):

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from flows.capacity import check_capacity, check_meshes, expected_mesh
 from flows.config import RunConfig
+from flows.device_check import check_gpus, check_time_on_cpu
 from flows.starting_point import check_starting_point
 from infra import storage, tracking
 from infra.errors import UserError, missing_extra
@@ -23,6 +24,7 @@ def check(run: RunConfig, until: str, trains: bool = True) -> list[str]:
         raise missing_extra("wandb", "wandb")
     if "train_vae" in stages:
         tracking.check_registry()
+        check_gpus(run.compute)
         _check_compute(run, "train_dalle" in stages)
     rents = "train_vae" in stages and run.compute.target == "tpu" and run.compute.tpu.rent
     if rents:
@@ -35,6 +37,8 @@ def check(run: RunConfig, until: str, trains: bool = True) -> list[str]:
         Curation.of(run.data, run.curate)
     if "train_vae" in stages:
         check_starting_point(run, "train_dalle" in stages and trains)
+        if trains:
+            check_time_on_cpu(run, "train_dalle" in stages)
     if run.dalle.text.tokenizer and "train_dalle" in stages:
         fetch_tokenizer(run.dalle.text.tokenizer, run.root)
     if "evaluate" in stages:

@@ -6,25 +6,55 @@ from pathlib import Path
 
 from flows.config import RunConfig
 from infra.errors import UserError, import_extra
+from infra.images import ImagePolicy
 from infra.tracking.registry import CHAMPION
 from models.config import TransformerConfig, VaeConfig
+from tasks.artifacts.lineage import shards_of
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
+from tasks.data.shards import ShardSet
 from tasks.stages.encode_text import pin_encoder
 from tasks.stages.train_dalle.config import check_pairing
+from tasks.stages.train_dalle.earlier_models import choose_janus_codes
 from tasks.stages.train_dalle.parents import check_lora_has_parent, likely_parent
 from tasks.stages.train_vae.network import fetch_network
 from tasks.stages.train_vae.task import reused_vae
 
+_IMAGE_SETTINGS = {
+    "image_size": "size",
+    "channels": "channels",
+    "fit": "fit",
+    "background": "background",
+}
+"""The field of an `ImagePolicy` for each of the settings under `data`."""
+
 
 def with_parents_images(run: RunConfig) -> RunConfig:
-    """Images are read at the parent's size and channels, unless the settings say otherwise."""
-    unset = {"image_size", "channels"} - {key.removeprefix("data.") for key in run.given}
-    if "image_size" not in unset or not (parent := likely_parent(run.dalle, run.name)):
+    """Fill in each image setting that the user left unset from the parent or the reused VAE."""
+    unset = [name for name in _IMAGE_SETTINGS if f"data.{name}" not in run.given]
+    if not unset:
         return run
-    image = find_model(parent).describe("vae")["image"]
-    values = {"image_size": image["size"], "channels": image["channels"]}
-    return run.model_copy(update={"data": replace(run.data, **{k: values[k] for k in unset})})
+    model = likely_parent(run.dalle, run.name)
+    if not model and not is_published(run.vae.reuse):  # A published tokenizer takes any size.
+        model = run.vae.reuse
+    if not model:
+        return run
+    policy = _training_policy(model)
+    inherited = {name: getattr(policy, _IMAGE_SETTINGS[name]) for name in unset}
+    return run.model_copy(update={"data": replace(run.data, **inherited)})
+
+
+def _training_policy(model: str) -> ImagePolicy:
+    """Its shards are asked first, which saves downloading it and is right for every release."""
+    if shards := shards_of(model):
+        return ShardSet(shards).policy
+    return ImagePolicy(**find_model(model).describe("vae")["image"])
+
+
+def with_right_codes(run: RunConfig, data: ShardSet) -> RunConfig:
+    """Choose the rule by which Janus's VQ-VAE encodes, for a run whose parent is in place."""
+    vae, dalle = choose_janus_codes(run.vae, run.dalle, data, run.seed, run.root)
+    return run.model_copy(update={"vae": vae, "dalle": dalle})
 
 
 def check_starting_point(run: RunConfig, trains: bool) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from .interfaces import Denoiser, Draw, ImageTokenizer, Sampler, TextEncoder
 from .limits import check_count, check_total
 from .sequences import Example
 from .tasks import TASKS
+from .text.frozen import EncodingTokenizer
 from .windows import draw_in_windows
 
 _log = logging.getLogger(__name__)
@@ -105,7 +106,8 @@ class Bundle:
 
         With `best_of`, that many are drawn, and the `n` that `rank` likes most are kept, best
         first. `edges` is an image, or a map of thin lines, whose edges are to be followed. An
-        image's `info` has its "index" among those drawn, and with `best_of` its "score".
+        image's `info` has its "index" among those drawn, and with `best_of` its "score". If the
+        model did not read the prompt as it is, `info` also has what `reading` says.
 
         Guidance steers away from `negative_prompt`. With `image` and `mask`, what is white in the
         mask is drawn anew, and the rest of the image is kept. A flow model can also start from
@@ -138,7 +140,10 @@ class Bundle:
         if original is not None:
             draw = functools.partial(self._redraw, original)
         codes = self._draw(draw, examples, count, seed, config, batch_size)
-        notes: list[dict[str, Any]] = [{"index": k % count} for k in range(len(codes))]
+        readings = [self.reading(prompt) for prompt in prompts]
+        notes: list[dict[str, Any]] = [
+            {"index": index, **reading} for reading in readings for index in range(count)
+        ]
         kept: Iterable[int] = range(len(codes))
         if best_of is not None:
             scores = self._scores(codes, [t for t in texts for _ in range(count)], batch_size)
@@ -206,7 +211,26 @@ class Bundle:
         check_total(len(examples) * count, 2 * side)
         draw = self._in_windows if mode == "double" else self._sampler.images
         codes = self._draw(draw, examples, count, seed, config, batch_size)
-        return [self._decode(each, {"index": k % count}) for k, each in enumerate(codes)]
+        reading = self.reading(prompt)
+        return [self._decode(each, {"index": k % count, **reading}) for k, each in enumerate(codes)]
+
+    def reading(self, prompt: str) -> dict[str, str | None]:
+        """Say which training caption the model draws for a prompt, if not the prompt itself.
+
+        A model with a text encoder and few captions draws the nearest of them in a prompt's place,
+        which is then the "drawn_caption". For a prompt that lies among them it draws a blend, and
+        names the "nearest_caption". The caption is None if the model has no record of it. The
+        result is empty if the prompt is read as it is.
+        """
+        if not isinstance(self._tokenizer, EncodingTokenizer):
+            return {}
+        reading = self._tokenizer.reading(prompt)
+        return reading.as_json() if reading else {}
+
+    def name_anchors(self, captions: Mapping[str, Sequence[str]]) -> None:
+        """Give it the captions behind its anchors, for a description that lacks them."""
+        if isinstance(self._tokenizer, EncodingTokenizer):
+            self._tokenizer.anchor_captions = captions
 
     def overflow(self, prompt: str) -> str:
         """The end of a prompt that lies beyond the model's limit and is ignored. Often none."""

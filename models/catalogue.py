@@ -1,6 +1,6 @@
 """The kinds of published model that Tessera can use, described as a bundle describes its own.
 
-A `base` has the fields of a `Published`, and "config", the content of the model's `config.json`.
+A `base` has the fields of a `HubRef`, and "config", the content of the model's `config.json`.
 """
 
 import math
@@ -11,6 +11,8 @@ from .published import import_library, quiet
 
 JANUS, VQ_MODEL = "JanusForConditionalGeneration", "VQModel"
 JANUS_SAMPLING = {"guidance": 5.0, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+JANUS_CODE_RULE = {"code_distance": "cosine"}
+"""In the `base` of Janus's VQ-VAE. Where it is missing, codes were chosen by Euclidean distance."""
 _JANUS_TEXT_TOKENS = 256
 _JANUS_SIZES = {  # Width, MLP width, layers and heads.
     "deepseek-community/Janus-Pro-1B": (2048, 5632, 24, 16),
@@ -55,7 +57,7 @@ def describe_janus(base: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     grid = math.isqrt(config.vision_config.num_image_tokens)
     shared = {name: value for name, value in base.items() if name != "token_ids"}
     vae = _tokenizer(
-        shared | {"submodule": "model.vqmodel", "pixel_range": [-1, 1]},
+        shared | {"submodule": "model.vqmodel", "pixel_range": [-1, 1]} | JANUS_CODE_RULE,
         widths,
         vq.num_embeddings,
         {"size": grid * 2 ** (len(widths) - 1), "channels": vq.in_channels},

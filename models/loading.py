@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from . import lora
+from . import lora, pins
 from .bundle import Bundle, ImageReader
 from .config import ModelError, SamplingConfig, TransformerConfig, VaeConfig, check_bundle_format
 from .interfaces import Generator, ImageTokenizer, TextEncoder
 from .layers.lowering import has_bfloat16
-from .published import Published
+from .published import HubRef
 from .sequences import Vocabulary
 from .text.frozen import EncodingTokenizer, Lookup
 from .text.tokenizer import TextTokenizer
@@ -69,7 +69,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def read_description(name: str, locate: Locate) -> dict[str, Any]:
-    return json.loads(locate(f"{name}.json").read_bytes())
+    return pins.joined(name, lambda file: locate(file).read_bytes())
 
 
 def open_weights(name: str, locate: Locate) -> Weights:
@@ -104,7 +104,7 @@ def _stored_weights(name: str, locate: Locate) -> tuple[Weights, Weights | None]
 
 def _published_weights(description: dict[str, Any]) -> Weights:
     base = description["base"]
-    return PublishedTensors(Published.of(base), base["submodule"])
+    return PublishedTensors(HubRef.of(base), base["submodule"])
 
 
 def create_image_tokenizer(config: VaeConfig, channels: int, base: Any = None) -> ImageTokenizer:

@@ -4,25 +4,24 @@ Its weights are read by its own library, from safetensors alone and with no remo
 """
 
 import contextlib
-import functools
-import hashlib
 import importlib
-import json
 import os
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from .config import ModelError
+from .hub import HubError, NoSuchModelError, Snapshot, find_snapshot, first_line
 
-_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt")
 _MAX_CHARACTERS = 100_000  # Far more than fit, but a tokenizer would read them all.
 
 
 @dataclass(frozen=True)
-class Published:
+class HubRef:
+    """A pinned model. `revision` says where its files are, and `digest` what they hold."""
+
     name: str
     """On the Hugging Face Hub, or the absolute path of a folder."""
     revision: str
@@ -32,15 +31,53 @@ class Published:
     """The name of its class in that library."""
     subfolder: str = ""
     tokenizer_subfolder: str = ""
+    digest: str | None = None
+    """A hash of its weights and configs. A model that was keyed by its revision has none."""
 
     @classmethod
-    def of(cls, base: Mapping[str, Any]) -> "Published":
-        """From the "base" in a description."""
-        return cls(**{each.name: base[each.name] for each in fields(cls)})
+    def of(cls, base: Mapping[str, Any]) -> "HubRef":
+        """Read the "base" or the "text_encoder" of a description."""
+        return cls(**{each.name: base[each.name] for each in fields(cls) if each.name in base})
+
+    @classmethod
+    def to(
+        cls,
+        snapshot: Snapshot,
+        library: str,
+        architecture: str,
+        subfolder: str,
+        tokenizer_subfolder: str,
+    ) -> "HubRef":
+        digest = snapshot.digest(subfolder, tokenizer_subfolder)
+        revision = snapshot.commit or digest
+        return cls(
+            snapshot.name, revision, library, architecture, subfolder, tokenizer_subfolder, digest
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     @property
     def is_folder(self) -> bool:
         return Path(self.name).is_absolute()
+
+    def content(self) -> str:
+        """Return its digest. If none was recorded, the files of its revision are hashed."""
+        if self.digest or self.is_folder:
+            return self.digest or self.revision
+        snapshot, _ = find_snapshot(self.name, self.revision, [self.subfolder])
+        return snapshot.digest(self.subfolder, self.tokenizer_subfolder)
+
+    def is_same_model(self, other: "HubRef") -> bool:
+        """Whether the two have the same name and the same weights and configs."""
+        if replace(other, revision=self.revision, digest=self.digest) != self:
+            return False
+        if other.revision == self.revision:
+            return True
+        try:
+            return other.content() == self.content()
+        except NoSuchModelError:  # The commit has been deleted.
+            return False
 
     def load_model(self, **options: Any) -> Any:
         """On the CPU."""
@@ -56,37 +93,59 @@ class Published:
 
     def load(self, class_name: str, subfolder: str, **options: Any) -> Any:
         """`from_pretrained` of one of the library's classes, at the pinned revision."""
-        # Or else transformers asks a service on the Hub to convert a model without safetensors.
-        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
         self.check_folder()
         library = import_library(self.library)
-        options |= {} if self.is_folder else {"revision": self.revision}
-        try:
-            with quiet(library):
-                loader = getattr(library, class_name).from_pretrained
-                return loader(self.name, subfolder=subfolder, trust_remote_code=False, **options)
-        except MemoryError:
-            raise
-        except Exception as error:  # Each kind of file has errors of its own.
-            raise ModelError(
-                f"{self.name} could not be loaded ({first_line(error)}). Check that its files are "
-                "there and whole, or can be downloaded."
-            ) from error
+        snapshot = Snapshot(self.name, None if self.is_folder else self.revision)
+        with quiet(library):
+            loader = getattr(library, class_name)
+            try:
+                return from_pretrained(loader, snapshot, subfolder, **options)
+            except HubError:
+                if (successor := self._successor()) is None:
+                    raise
+                return from_pretrained(loader, successor, subfolder, **options)
+
+    def _successor(self) -> Snapshot | None:
+        """The latest commit, if it has the same model. An owner may have squashed the history."""
+        if self.is_folder or not self.digest:
+            return None
+        with contextlib.suppress(HubError):
+            latest, _ = find_snapshot(self.name, None, [self.subfolder])
+            is_same = latest.digest(self.subfolder, self.tokenizer_subfolder) == self.digest
+            if is_same and latest.commit != self.revision:
+                return latest
+        return None
 
     def check_folder(self) -> None:
         if not self.is_folder:
             return
-        subfolders = {self.subfolder, self.tokenizer_subfolder}
+        subfolders = (self.subfolder, self.tokenizer_subfolder)
         if not all(Path(self.name, each).is_dir() for each in subfolders):
             raise ModelError(
                 f"This model builds on the one in {self.name}, which is not on this machine. Copy "
                 "it there, or put a link there to where it is now."
             )
-        if folder_digest(self.name, subfolders) != self.revision:
+        if Snapshot(self.name).digest(*subfolders) != self.revision:
             raise ModelError(
                 f"The files in {self.name} have changed since a model was built on them, so it "
                 "would draw nonsense. Put them back as they were."
             )
+
+
+def from_pretrained(loader: Any, snapshot: Snapshot, subfolder: str, **options: Any) -> Any:
+    """Load a model, a tokenizer or a processor with the class `loader`, running no remote code."""
+    # Or else transformers asks a service on the Hub to convert a model without safetensors.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
+    options |= snapshot.options | {"subfolder": subfolder, "trust_remote_code": False}
+    try:
+        return loader.from_pretrained(snapshot.name, **options)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each kind of file has errors of its own.
+        raise HubError(
+            f"{snapshot.name} could not be loaded ({first_line(error)}). Check that its weights "
+            "and its other files are there and whole, or can be downloaded."
+        ) from error
 
 
 def import_library(name: str) -> ModuleType:
@@ -115,24 +174,6 @@ def quiet(library: ModuleType) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def folder_digest(folder: str, subfolders: Collection[str]) -> str:
-    """Stage keys contain it, so its value must never change."""
-    files = (path for subfolder in subfolders for path in Path(folder, subfolder).iterdir())
-    hashes = {
-        path.relative_to(folder).as_posix(): _sha256(path, path.stat().st_ctime_ns)
-        for path in files
-        if path.suffix in _MODEL_SUFFIXES and path.is_file()
-    }
-    text = json.dumps(hashes, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
-@functools.lru_cache(maxsize=256)
-def _sha256(path: Path, _changed_at: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def tokenize(tokenizer: Any, captions: list[str], length: int) -> tuple[list[list[int]], int]:
     """Unpadded ids, and how many captions had to be cut to `length`."""
     captions = [caption[:_MAX_CHARACTERS] for caption in captions]
@@ -142,7 +183,3 @@ def tokenize(tokenizer: Any, captions: list[str], length: int) -> tuple[list[lis
     for row in long:
         ids[row] = tokenizer(captions[row], truncation=True, max_length=length)["input_ids"]
     return ids, len(long)
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300]}"

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from .config import ModelError
-from .published import Published
+from .published import HubRef
 
 Box = tuple[slice, ...]
 Index = dict[str, dict[str, Any]]
@@ -91,7 +91,7 @@ class Weights(ABC):
 class PublishedTensors(Weights):
     """Those of a submodule of a published model. Our own model holds that as its `model`."""
 
-    def __init__(self, published: Published, submodule: str) -> None:
+    def __init__(self, published: HubRef, submodule: str) -> None:
         self._published, self._submodule = published, submodule
 
     @functools.cached_property

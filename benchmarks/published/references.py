@@ -27,8 +27,17 @@ def janus_draws(
 
 @torch.inference_mode()
 def janus_codes(model: Any, processor: Any, images: np.ndarray) -> Tensor:
+    """[images, cells] codes, by DeepSeek's rule: the nearest once both sides have length 1.
+
+    The library's own `encode` leaves out that normalisation.
+    """
     pixels = processor.image_processor(list(images), return_tensors="pt")["pixel_values"]
-    return model.model.vqmodel.encode(pixels).image_tokens.view(len(images), -1)
+    vq = model.model.vqmodel
+    latents = vq.quant_conv(vq.encoder(pixels)).flatten(2).mT
+    codebook = vq.quantize.embedding.weight
+    latents = latents / latents.norm(dim=-1, keepdim=True)
+    codebook = codebook / codebook.norm(dim=-1, keepdim=True)
+    return torch.cdist(latents.double(), codebook.double()[None]).argmin(-1)
 
 
 @torch.inference_mode()

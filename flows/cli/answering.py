@@ -97,7 +97,10 @@ class _Desk:
     def _note(self, queries: Sequence[Query]) -> None:
         """Before the work, so that a misspelt prompt can be stopped."""
         texts = dict.fromkeys(query.text for query in queries if query.text)
-        found = {text: notes for text in texts if (notes := self._predictor.notes(text))}
+        if queries and self._request.negative_prompt:
+            texts[self._request.negative_prompt] = None
+        draws = self._request.task in ("generate", "upscale")
+        found = {text: notes for text in texts if (notes := self._predictor.notes(text, draws))}
         self._notes |= found
         for text in list(found)[:_MAX_NOTED]:
             where = f" on {quoted(text)}" * (len(texts) > 1)

@@ -112,6 +112,13 @@ def cpu(memory_bytes: int, num_devices: int) -> Accelerator:
     return Accelerator("cpu", memory_bytes // (2 * num_devices), 0.0)
 
 
+def describe_devices(name: str, count: int) -> str:
+    """Name some devices of one kind, to follow the word "on"."""
+    if name == "cpu":
+        return "the CPU" if count == 1 else f"{count:,} CPU processes"
+    return f"one {name}" if count == 1 else f"{count:,} of the {name}"
+
+
 def gpus() -> list[Accelerator]:
     """From the least memory to the most."""
     return list(_GPUS.values())

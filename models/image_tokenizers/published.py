@@ -77,13 +77,28 @@ class JanusTokenizer(PublishedTokenizer):
         return F.normalize(super().code_vectors(), dim=-1)
 
     def _quantize(self, latents: Tensor) -> Tensor:
-        return self.model.quantize(latents)[2]
+        """Choose the code with the greatest cosine, as DeepSeek did when it trained the generator.
+
+        The quantizer of `transformers` leaves out DeepSeek's normalisation of the latents and the
+        codebook, and so chooses other codes.
+        """
+        # In 16 bits, many of the 16,384 cosines would tie.
+        with torch.autocast("cuda" if latents.is_cuda else "cpu", enabled=False):
+            directions = F.normalize(latents.float().movedim(1, -1), dim=-1)
+            return (directions @ self.code_vectors().float().T).argmax(-1)
 
     def _signal(self, vectors: Tensor) -> Tensor:
         return self.model.decoder(self.model.post_quant_conv(vectors))
 
     def _to_whole_numbers(self, levels: Tensor) -> Tensor:
         return levels.floor()  # As Janus's image processor does.
+
+
+class EuclideanJanusTokenizer(JanusTokenizer):
+    """For a model that was tuned on the codes of `transformers`. It is measured on such codes."""
+
+    def _quantize(self, latents: Tensor) -> Tensor:
+        return self.model.quantize(latents)[2]
 
 
 def create(
@@ -96,4 +111,5 @@ def create(
         model = library.VQModel.from_config(base["config"])
         return PublishedTokenizer(config, model, base["pixel_range"])
     model = library.JanusVQVAE(library.JanusConfig.from_dict(base["config"]).vq_config)
-    return JanusTokenizer(config, model, base["pixel_range"])
+    tokenizer = JanusTokenizer if "code_distance" in base else EuclideanJanusTokenizer
+    return tokenizer(config, model, base["pixel_range"])

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..config import ModelError
-from ..published import Published, tokenize
+from ..published import HubRef, tokenize
 from ..sequences import EncodedText
 from . import anchors
 from .encoders import text_states
@@ -24,7 +24,7 @@ class FrozenEncoder:
     """`description` is the "text_encoder" of a generator's. The model is loaded at first use."""
 
     def __init__(self, description: Mapping[str, Any], device: torch.device | str = "cpu") -> None:
-        self._base, self._device = Published.of(description), device
+        self._base, self._device = HubRef.of(description), device
         self._pooling, self._length = description["pooling"], description["max_tokens"]
 
     @functools.cached_property
@@ -67,6 +67,12 @@ class EncodingTokenizer:
             text and anchors.Anchors(anchors.decode(text, len(self._mean)) - self._mean)
             for text in (description["anchors"], description["whitened"])
         )
+        self._anchor_names = []
+        if description["anchors"]:
+            states = anchors.decode(description["anchors"], len(self._mean))
+            self._anchor_names = anchors.names_of(states)
+        self.anchor_captions: Mapping[str, Sequence[str]] = description.get("anchor_captions", {})
+        """The names of the states of each caption that prompts are read in terms of."""
         encoder = self._encoder = FrozenEncoder(description, device)
         # One at a time, so that a text's states do not depend on its neighbours, even by rounding.
         self._compute = functools.lru_cache(_TEXTS_REMEMBERED)(lambda text: encoder([text])[0])
@@ -80,10 +86,20 @@ class EncodingTokenizer:
         (ids,), num_cut = self._encoder.tokenize([prompt])
         return ids, num_cut > 0
 
-    def _states(self, text: str) -> np.ndarray:
+    def reading(self, prompt: str) -> anchors.Reading | None:
+        """Say what is drawn in place of a prompt, or return None if it is read as it is."""
+        if not self._anchors or not tidy(prompt) or prompt in self.anchor_captions:
+            return None
+        states = self._centred(prompt)
+        return self._anchors.reading(states, self._anchor_names, self.anchor_captions)
+
+    def _centred(self, text: str) -> np.ndarray:
         """Most of an encoder's output is the same for every caption, and that part is removed."""
         states = self._lookup(text) if self._lookup else None
-        centred = (self._compute(text) if states is None else states) - self._mean
+        return (self._compute(text) if states is None else states) - self._mean
+
+    def _states(self, text: str) -> np.ndarray:
+        centred = self._centred(text)
         confined = self._anchors.confine(centred) if self._anchors else centred
         return normalise(self._whitened.whiten(confined) if self._whitened else confined)
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from infra import storage
 from infra.storage.cache import local_path
-from infra.storage.manifest import File, Manifest, digest
+from infra.storage.manifest import File, Manifest, digest, store
+from models import pins
 from models.config import COMPONENTS, bundle_format
 
 BUNDLE_IN_MODEL = "data/bundle"
@@ -21,7 +22,22 @@ def select(files: Mapping[str, File], *parts: str) -> dict[str, File]:
 
 
 def content_digest(files: Mapping[str, File]) -> str:
-    return digest({name: file.sha256 for name, file in files.items()})
+    """Hash the files that decide what a model computes, which its pin files do not."""
+    return digest({n: file.sha256 for n, file in files.items() if not n.endswith(pins.SUFFIX)})
+
+
+def description_of(files: Mapping[str, File], part: str) -> dict[str, Any]:
+    """Read the description of the "vae" or the "transformer", with its pins."""
+    return pins.joined(part, lambda name: files[name].read())
+
+
+def keep_description(part: str, description: dict[str, Any]) -> dict[str, File]:
+    """Store a description in this machine's cache, as files that a bundle can be made of."""
+    files = {}
+    for name, content in pins.split(part, description).items():
+        folder = storage.home() / "cache" / "published" / digest(content)
+        files[name] = store(str(folder), name, storage.to_json(content))
+    return files
 
 
 def vae_digest(manifest: Manifest) -> str:

@@ -1,9 +1,9 @@
 """Pretrained models, by name or folder: pinned by the flow's process, and loaded by workers."""
 
+import contextlib
 import json
-import os
 import posixpath
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,31 +13,64 @@ import yaml
 from infra import storage
 from infra.errors import UserError, import_extra
 from infra.runtime import telemetry
-from models.published import first_line, folder_digest
+from models.hub import CONFIG, HubError, Snapshot, find_snapshot, first_line, settle_commit
+from models.published import HubRef, from_pretrained
+from tasks.artifacts import commit_keys
 
 JOINT_CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel"}
 """The models that put images and captions in one space."""
 _WITHOUT_TEXT = ("dinov2",)
-_CONFIG = "config.json"
-_PIPELINE_ENCODER, _PIPELINE_TOKENIZER = "text_encoder", "tokenizer"
+_PIPELINE_ENCODER = "text_encoder"
+_PIPELINE_TOKENIZER = "tokenizer"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "spiece.model", "vocab.json")
+_CARD = "README.md"
+
+
+@contextlib.contextmanager
+def hub_errors_as_user_errors() -> Iterator[None]:
+    try:
+        yield
+    except HubError as error:
+        raise UserError(str(error)) from error
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """One version of a model. `revision` is a Hub commit, or a hash of a folder's files."""
+    """A pinned model of `transformers`, with its config."""
 
-    name: str
-    subfolder: str
-    tokenizer_subfolder: str
-    revision: str
+    ref: HubRef
+    snapshot: Snapshot = field(compare=False)
     config: Any = field(compare=False, repr=False)
-    options: dict[str, Any] = field(compare=False, repr=False)
+    is_for_storage: bool = True
+    """Whether its results go under a storage root. Latents and embeddings for other programs do
+    not. They record a commit, which pinning keeps while the weights and configs stay the same."""
+
+    @property
+    def name(self) -> str:
+        return self.ref.name
+
+    @property
+    def subfolder(self) -> str:
+        return self.ref.subfolder
+
+    @property
+    def tokenizer_subfolder(self) -> str:
+        return self.ref.tokenizer_subfolder
+
+    @property
+    def revision(self) -> str:
+        """A Hub commit, or a hash of a folder's files."""
+        return self.ref.revision
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.snapshot.options
 
     @property
     def identity(self) -> dict[str, str]:
-        """What decides its results. A folder's path is no part of that."""
-        return {"revision": self.revision, "subfolder": self.subfolder}
+        """What decides its results, for a key. A folder's path is no part of that."""
+        version = commit_keys.version_in_keys(self.ref) if self.is_for_storage else self.revision
+        return {"revision": version, "subfolder": self.subfolder}
 
     def load_model(self, class_name: str, precision: str) -> Any:
         """On the GPU if there is one."""
@@ -74,47 +107,37 @@ class Pretrained:
             )
         return scaling["image_mean"], scaling["image_std"]
 
+    @hub_errors_as_user_errors()
     def read_json(self, name: str) -> dict[str, Any] | None:
-        path = find_file(self.name, self.subfolder, name, self.options)
-        return None if path is None else json.loads(path.read_bytes())
+        return self.snapshot.read_json(self.subfolder, name)
 
+    @hub_errors_as_user_errors()
     def _load(self, class_name: str, subfolder: str, **options: Any) -> Any:
-        # Or else transformers asks a service on the Hub to convert a model without safetensors.
-        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
         loader = getattr(import_extra("transformers", "encoders"), class_name)
-        try:
-            return loader.from_pretrained(self.name, subfolder=subfolder, **self.options, **options)
-        except MemoryError:
-            raise
-        except Exception as error:  # Each kind of file has errors of its own.
-            raise UserError(
-                f"{self.name} could not be loaded ({first_line(error)}). Check that its weights "
-                "and tokenizer are there and whole, or can be downloaded."
-            ) from error
+        return from_pretrained(loader, self.snapshot, subfolder, **options)
 
 
+@hub_errors_as_user_errors()
 def pin(
     name: str,
     subfolder: str | None,
     kinds: Collection[str],
     cache_dir: str | None = None,
-    offline: bool = False,
+    offline: bool | None = None,
     wanted: str = "",
 ) -> Pretrained:
     """Find a model of one of the `kinds` and fix its version, without loading its weights.
 
-    `wanted` describes the kinds in an error, where they are too many to list.
+    `wanted` describes the kinds in an error, where they are too many to list. `cache_dir` and
+    `offline` are settings of the commands that write for other programs, which give both.
     """
     telemetry.switch_off()
     transformers = import_extra("transformers", "encoders")
-    local = Path(storage.absolute(name)).is_dir()
-    name = storage.absolute(name) if local else name
     cache_dir = cache_dir and storage.absolute(cache_dir)
-    options: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": offline}
     places = [subfolder.strip("/")] if subfolder else ["", _PIPELINE_ENCODER]
-    subfolder, path = first_file(name, places, [_CONFIG], options)
-    if path is None:
-        raise UserError(why_absent(name, places[0], options))
+    name = folder_or_name(name)
+    snapshot, subfolder = find_snapshot(name, None, places, cache_dir, bool(offline))
+    path = config_path(snapshot, subfolder)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It warns of its own defaults for SigLIP.
     try:
@@ -127,45 +150,40 @@ def pin(
     if config is None:
         wanted = wanted or f"one of type {' or '.join(kinds)}"
         raise UserError(f"{name} is a {kind} model. Name {wanted}.")
-    if not local:  # The cache's layout is snapshots/COMMIT/SUBFOLDER/FILE.
-        options["revision"] = path.parents[len(Path(subfolder).parts)].name
     places = [subfolder, subfolder.replace(_PIPELINE_ENCODER, _PIPELINE_TOKENIZER), ""]
-    tokenizer_subfolder, path = first_file(name, places, _TOKENIZER_FILES, options)
-    if path is None and kind not in _WITHOUT_TEXT:  # transformers would make up an empty one.
+    tokenizer_subfolder = snapshot.find_first(places, _TOKENIZER_FILES)
+    if tokenizer_subfolder is None and kind not in _WITHOUT_TEXT:
+        # transformers would make up an empty one.
         raise UserError(f"{name} has no tokenizer. Save it in the same folder as the model.")
-    revision = options.get("revision") or folder_digest(name, {subfolder, tokenizer_subfolder})
-    return Pretrained(name, subfolder, tokenizer_subfolder, revision, config, options)
+    subfolders = (subfolder, tokenizer_subfolder or "")
+    snapshot = settle_commit(snapshot, None, *subfolders)
+    ref = HubRef.to(snapshot, "transformers", "AutoModel", *subfolders)
+    return Pretrained(ref, snapshot, config, is_for_storage=offline is None)
 
 
-def why_absent(name: str, subfolder: str, options: dict[str, Any]) -> str:
-    """For a model whose `config.json` was not found."""
-    from huggingface_hub import errors, hf_hub_download
-
-    offline = bool(options.get("local_files_only"))
-    if not (offline or Path(name).is_dir()):
-        try:
-            hf_hub_download(name, _CONFIG, subfolder=subfolder or None, **options)
-        except errors.LocalEntryNotFoundError as error:
-            if not isinstance(error.__cause__, errors.HfHubHTTPError):
-                return (
-                    f"{name} is neither a folder nor in this machine's cache, and the Hugging "
-                    "Face Hub cannot be reached. Check the network, HF_ENDPOINT and "
-                    "HF_HUB_OFFLINE, or download the model elsewhere and name its folder."
-                )
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
-            pass
-    return (
-        f"There is no model with a {posixpath.join(subfolder, _CONFIG)} at {name}"
-        f"{' on this machine' * offline}. Name a folder, or a model on the Hugging Face "
-        f"Hub that you can reach{', and run once without offline' * offline}."
-    )
+def folder_or_name(name: str) -> str:
+    """Return the absolute path of a folder that exists. Anything else is a name on the Hub."""
+    path = storage.absolute(name)
+    return path if Path(path).is_dir() else name
 
 
+def config_path(snapshot: Snapshot, subfolder: str) -> Path:
+    if (path := snapshot.find(subfolder, CONFIG)) is None:
+        raise UserError(f"{snapshot.name} has no {posixpath.join(subfolder, CONFIG)}.")
+    return path
+
+
+@hub_errors_as_user_errors()
 def check_safetensors(name: str, subfolder: str, library: str, options: dict[str, Any]) -> None:
-    """Downloads the weights, unless they are in shards, so that a failure comes before any work."""
+    """Downloads the weights, unless they are in shards, so that a failure comes before any work.
+
+    `options` are those of a `Snapshot`.
+    """
+    offline = options.get("local_files_only", False)
+    snapshot = Snapshot(name, options.get("revision"), options.get("cache_dir"), offline)
     stem = "diffusion_pytorch_model" if library == "diffusers" else "model"
     files = [f"{stem}.safetensors.index.json", f"{stem}.safetensors"]
-    if first_file(name, [subfolder], files, options)[1] is None:
+    if snapshot.find_first([subfolder], files) is None:
         raise UserError(
             f"{name} has no {posixpath.join(subfolder, files[1])}, or it cannot be downloaded. "
             "Other formats can run code as they load, so Tessera reads none. Load the model with "
@@ -173,38 +191,27 @@ def check_safetensors(name: str, subfolder: str, library: str, options: dict[str
         )
 
 
-def licence_of(name: str, options: dict[str, Any]) -> dict[str, str]:
-    """What the front matter of its card says, under the Hub's own keys."""
-    path = find_file(name, "", "README.md", options)
+def read_licence(snapshot: Snapshot) -> dict[str, str] | None:
+    """Return what the front matter of a model's card says, under the Hub's own keys.
+
+    None means that the card could not be fetched, which is no reason to stop a run.
+    """
     try:
-        front = next(yaml.safe_load_all(path.read_bytes()), None) if path else None
+        path = snapshot.find(_CARD) if snapshot.has_file_now(_CARD) else None
+    except HubError:
+        return None
+    if path is None:
+        return None if snapshot.offline else {}
+    try:
+        front = next(yaml.safe_load_all(path.read_bytes()), None)
     except yaml.YAMLError:  # A card without front matter is only Markdown.
         front = None
     keys = ("license", "license_name", "license_link")
     return {k: str(front[k]) for k in keys if k in front} if isinstance(front, dict) else {}
 
 
-def first_file(
-    name: str, subfolders: Sequence[str], files: Sequence[str], options: dict[str, Any]
-) -> tuple[str, Path | None]:
-    for subfolder in dict.fromkeys(subfolders):
-        for file in files:
-            if path := find_file(name, subfolder, file, options):
-                return subfolder, path
-    return "", None
-
-
-def find_file(name: str, subfolder: str, file: str, options: dict[str, Any]) -> Path | None:
-    if Path(name).is_dir():
-        path = Path(name, subfolder, file)
-        return path if path.is_file() else None
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file, subfolder=subfolder or None, **options))
-    except errors.GatedRepoError:
-        raise UserError(
-            f"{name} is gated. Accept its terms on the Hub, and set HF_TOKEN."
-        ) from None
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
-        return None
+def licence_of(base: dict[str, Any]) -> dict[str, str] | None:
+    """Return the licence in a description, asking the Hub again if it did not answer then."""
+    if base["licence"] is not None:
+        return base["licence"]
+    return read_licence(Snapshot(base["name"], base["revision"]))

@@ -6,21 +6,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from infra import storage
 from infra.errors import UserError, import_extra
 from infra.images import ImagePolicy
 from infra.runtime import telemetry
-from infra.storage.manifest import File, digest, store
+from infra.storage.manifest import File
 from models import catalogue
-from models.published import Published, first_line, folder_digest
+from models.hub import Snapshot, find_snapshot, first_line, settle_commit
+from models.published import HubRef
 from models.text.tokenizer import TEMPLATE
-from tasks.artifacts.bundles import content_digest
+from tasks.artifacts.bundles import content_digest, keep_description
 from tasks.artifacts.pretrained import (
     check_safetensors,
-    find_file,
-    first_file,
-    licence_of,
-    why_absent,
+    config_path,
+    folder_or_name,
+    hub_errors_as_user_errors,
+    read_licence,
 )
 
 PREFIX = "hf:"
@@ -35,18 +35,20 @@ def is_published(model: str | None) -> bool:
     return bool(model and model.startswith(PREFIX))
 
 
+@hub_errors_as_user_errors()
 def open_published(model: str) -> tuple[str, dict[str, File], dict[str, Any]]:
     """Its pinned name, its files and its sampling settings. No weights are read."""
-    base, options = _pin(model)
-    published, tokenizer = Published.of(base), None
+    base, snapshot = _pin(model)
+    published = HubRef.of(base)
+    tokenizer = None
     if base["architecture"] == catalogue.JANUS:
-        tokenizer, base["token_ids"] = _janus_text(published, options)
+        tokenizer, base["token_ids"] = _janus_text(published, snapshot)
     descriptions = _describe(base)
-    files = {"vae.json": keep("vae.json", descriptions["vae"])}
+    files = keep_description("vae", descriptions["vae"])
     if tokenizer:
         generator = descriptions["transformer"] | {"vae": content_digest(files)}
-        files["transformer.json"] = keep("transformer.json", generator)
-        files["tokenizer.json"] = keep("tokenizer.json", tokenizer)
+        files |= keep_description("transformer", generator)
+        files |= keep_description("tokenizer", tokenizer)
     uri = PREFIX + published.name + f"@{published.revision}" * (not published.is_folder)
     uri += f"#{published.subfolder}" * bool(published.subfolder)
     return uri, files, catalogue.JANUS_SAMPLING if tokenizer else {}
@@ -61,12 +63,6 @@ def describe_published(model: str) -> Descriptions:
     return _describe(_pin(model)[0] | {"token_ids": {}})
 
 
-def keep(name: str, content: dict[str, Any]) -> File:
-    """Store a description where a bundle's file can be read from."""
-    folder = storage.home() / "cache" / "published" / digest(content)
-    return store(str(folder), name, storage.to_json(content))
-
-
 def _describe(base: dict[str, Any]) -> Descriptions:
     found = {}
     if base["architecture"] == catalogue.JANUS:
@@ -77,28 +73,25 @@ def _describe(base: dict[str, Any]) -> Descriptions:
     return found
 
 
-def _pin(model: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A `base`, and the options with which the Hub gives files of its revision."""
+@hub_errors_as_user_errors()
+def _pin(model: str) -> tuple[dict[str, Any], Snapshot]:
+    """Return the `base` of a description, and the files that it is pinned to."""
     telemetry.switch_off()
     import_extra("transformers", "finetune")
     match = _URI.fullmatch(model)
     assert match
     name, revision, subfolder = match.groups()
-    whole = storage.absolute(f"{name}@{revision}" if revision else name or "?")
-    is_folder = Path(whole).is_dir()
-    name, options = (whole, {}) if is_folder else (name, {"revision": revision})
+    # A folder may have an @ in its name.
+    folder = folder_or_name(f"{name}@{revision}" if revision else name or "?")
+    name = folder if Path(folder).is_absolute() else name
     places = [subfolder.strip("/")] if subfolder else ["", *_TOKENIZER_FOLDERS]
-    subfolder, path = first_file(name, places, ["config.json"], options)
-    if path is None:
-        raise UserError(why_absent(name, places[0], options))
-    library, architecture, config = _kind(model, path)
+    latest, subfolder = find_snapshot(name, revision, places)
+    library, architecture, config = _kind(model, config_path(latest, subfolder))
     import_extra(library, "finetune")
-    if not is_folder:  # The cache's layout is snapshots/COMMIT/SUBFOLDER/FILE.
-        options["revision"] = path.parents[len(Path(subfolder).parts)].name
-    check_safetensors(name, subfolder, library, options)
-    revision = options.get("revision") or folder_digest(name, {subfolder})
-    published = Published(name, revision, library, architecture, subfolder, subfolder)
-    return asdict(published) | {"config": config, "licence": licence_of(name, options)}, options
+    snapshot = settle_commit(latest, revision, subfolder, subfolder)
+    check_safetensors(name, subfolder, library, snapshot.options)
+    published = HubRef.to(snapshot, library, architecture, subfolder, subfolder)
+    return published.as_json() | {"config": config, "licence": read_licence(snapshot)}, snapshot
 
 
 def _kind(model: str, path: Path) -> tuple[str, str, dict[str, Any]]:
@@ -124,7 +117,7 @@ def _kind(model: str, path: Path) -> tuple[str, str, dict[str, Any]]:
     )
 
 
-def _janus_text(base: Published, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+def _janus_text(base: HubRef, snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, int]]:
     """Its `tokenizer.json` with the processor's template, and the ids that guidance needs."""
     processor = base.load("JanusProcessor", base.subfolder)
     if not processor.chat_template:
@@ -134,8 +127,7 @@ def _janus_text(base: Published, options: dict[str, Any]) -> tuple[dict[str, Any
     tokenizer = processor.tokenizer
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
     definition["model"][TEMPLATE] = (prompt + processor.image_start_token).split(_PROMPT)
-    path = find_file(base.name, base.subfolder, "generation_config.json", options)
-    generation = json.loads(path.read_bytes()) if path else {}
+    generation = snapshot.read_json(base.subfolder, "generation_config.json") or {}
     ids = {each: getattr(tokenizer, f"{each}_token_id") for each in ("bos", "pad", "boi")}
     stated = {each: generation.get(f"{each}_token_id") for each in ids}
     return definition, ids | {name: each for name, each in stated.items() if each is not None}

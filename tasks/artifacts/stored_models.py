@@ -11,7 +11,8 @@ from infra.storage.cache import local_path
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest, digest, store
 from infra.tracking import registry
 from models.config import CAVEATS, COMPONENTS, check_bundle_format
-from tasks.artifacts.bundles import BUNDLE_IN_MODEL, content_digest, select
+from tasks.artifacts.bundles import BUNDLE_IN_MODEL, content_digest, description_of, select
+from tasks.artifacts.commit_keys import earlier_imports
 from tasks.artifacts.published import is_published, open_published
 
 
@@ -26,7 +27,7 @@ class StoredModel:
         """The description of the "vae" or the "transformer"."""
         if f"{part}.json" not in self.files:
             raise UserError(f"{self.uri} is a VAE alone, and has no {part}.")
-        return json.loads(self.files[f"{part}.json"].read())
+        return description_of(self.files, part)
 
     @property
     def caveats(self) -> dict[str, str]:
@@ -36,11 +37,10 @@ class StoredModel:
         """Copy it under a storage root, where jobs can reach it and it cannot vanish."""
         key = digest([content_digest(self.files), self.sampling])
         uri = storage.join(root, "imported", key)
-        if found := Manifest.find(uri):
-            damaged = integrity.damaged(found.files.values())
-            for name, file in found.files.items():
-                if file in damaged:
-                    storage.upload(local_path(self.files[name], verify=True), file.url)
+        found = Manifest.find(uri)
+        if found is None and is_published(self.uri):
+            found = next(earlier_imports(self.files, root), None)
+        if found and self._mend(found):
             return found
         files = {  # What has been copied in before, as part of a whole model, is not copied again.
             name: file
@@ -50,6 +50,16 @@ class StoredModel:
         }
         details = {"origin": self.uri, "sampling": self.sampling}
         return Manifest(uri, "imported", key, files=files, details=details).commit()
+
+    def _mend(self, copy: Manifest) -> bool:
+        """Restore a copy's damaged files from these, and return whether it is now whole."""
+        ours = {file.sha256: file for file in self.files.values()}
+        damaged = integrity.damaged(copy.files.values())
+        if any(file.sha256 not in ours for file in damaged):  # It pins another commit.
+            return False
+        for file in damaged:
+            storage.upload(local_path(ours[file.sha256], verify=True), file.url)
+        return True
 
 
 def find_model(model: str) -> StoredModel:

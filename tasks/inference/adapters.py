@@ -10,7 +10,7 @@ from infra.storage.manifest import File, store
 from models import lora
 from models.config import CAVEATS
 from models.loading import empty_transformer, open_weights
-from models.published import Published, import_library, quiet
+from models.published import HubRef, import_library, quiet
 from models.weights import Parts, StoredTensors, index_name, named_tensors, piece_name, write_piece
 from tasks.artifacts.bundles import locator, select
 from tasks.artifacts.stored_models import StoredModel
@@ -19,7 +19,7 @@ from tasks.artifacts.stored_models import StoredModel
 def write_peft_adapter(stored: StoredModel, folder: Path) -> None:
     """For `PeftModel.from_pretrained`, over the published base."""
     description = stored.describe("transformer")
-    base, settings = Published.of(description["base"]), description["lora"]
+    base, settings = HubRef.of(description["base"]), description["lora"]
     tensors, layers = lora.for_peft(StoredTensors(lora.STORED_AS, locator(stored.files)))
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     config = {"peft_type": "LORA", "r": settings["rank"], "lora_alpha": settings["alpha"]}
@@ -31,7 +31,7 @@ def write_peft_adapter(stored: StoredModel, folder: Path) -> None:
 @torch.no_grad()
 def write_published(stored: StoredModel, folder: Path) -> None:
     """The whole base with the tuned weights in it, as its own library saves it."""
-    base = Published.of(stored.describe("transformer")["base"])
+    base = HubRef.of(stored.describe("transformer")["base"])
     model, locate = base.load_model(), locator(stored.files)
     tuned, tensors = open_weights("transformer", locate), model.state_dict()
     for name, meta in named_tensors(empty_transformer(locate)).items():

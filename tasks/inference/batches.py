@@ -40,6 +40,8 @@ def predict_in_parts(
 ) -> Manifest:
     """Each different request gets a folder of its own in `out`, with one listing of all parts."""
     settings = request.as_json() | {"batch_size": None, "part_size": part_size}
+    if model.describe("transformer").get("text_encoder", {}).get("anchors"):
+        settings["names_captions"] = True  # Parts without this do not say which caption was drawn.
     inputs = {
         "model": digest([content_digest(model.files), model.sampling]),
         "queries": digest([dataclasses.astuple(query) for query in queries]),
@@ -49,7 +51,13 @@ def predict_in_parts(
     starts = range(0, len(queries), part_size)
     parts = (_Part(n, queries[start : start + part_size]) for n, start in enumerate(starts))
     worker = functools.partial(_Worker, model, request, uri)
-    metrics = {"queries": len(queries), "images": 0, "errors": 0, "computed_parts": 0.0}
+    metrics = {
+        "queries": len(queries),
+        "images": 0,
+        "errors": 0,
+        "replaced": 0,
+        "computed_parts": 0.0,
+    }
     details: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as scratch:
         with Path(scratch, LISTING).open("w") as listing:
@@ -59,6 +67,7 @@ def predict_in_parts(
                     if "file" in row:
                         row["file"] = f"{name}/{row['file']}"
                     metrics["images"] += "file" in row
+                    metrics["replaced"] += "drawn_caption" in row
                     metrics["errors"] += len(row.get("errors", ()))
                     listing.write(json.dumps(row) + "\n")
                 metrics["computed_parts"] += computed

@@ -15,6 +15,7 @@ from models.tasks import TASKS
 from tasks.artifacts.captions import training_captions
 from tasks.artifacts.kinds import source
 from tasks.artifacts.lineage import ancestry, evaluation_of, shards_of
+from tasks.artifacts.pretrained import licence_of
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.report import counted
@@ -110,7 +111,10 @@ def _bases(stored: StoredModel) -> list[tuple[str, str, str]]:
         if base:
             is_folder = Path(base["name"]).is_absolute()
             name = _place(base["name"], True) if is_folder else code(base["name"], in_table=True)
-            licence = ", ".join(code(each, True) for each in base["licence"].values())
+            terms = licence_of(base)
+            licence = "Its card could not be fetched"
+            if terms is not None:
+                licence = ", ".join(code(each, True) for each in terms.values())
             revision = code(base["revision"][:12])
             rows.append((part, f"{name} at {revision}", licence or "Not stated in its card"))
     return rows

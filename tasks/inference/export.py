@@ -11,6 +11,7 @@ from infra.errors import UserError
 from infra.tracking import registry
 from tasks.artifacts.bundles import BUNDLE_IN_MODEL, write_bundle
 from tasks.artifacts.lineage import evaluation_of
+from tasks.artifacts.pretrained import licence_of
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.inference.card import SAMPLES, model_card
 from tasks.inference.packaging import save_model
@@ -54,7 +55,8 @@ def _front_matter(stored: StoredModel, is_merged: bool) -> str:
         "tags": ["tessera", *tasks],
     }
     if base := description.get("base"):
-        values |= base["licence"] | ({"library_name": base["library"]} if is_merged else {})
+        values |= licence_of(base) or {}
+        values |= {"library_name": base["library"]} if is_merged else {}
         if not Path(base["name"]).is_absolute():
             is_adapter = "lora" in description and not is_merged
             values["base_model"] = base["name"]

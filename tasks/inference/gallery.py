@@ -83,6 +83,8 @@ class Gallery:
             prediction.caption or prediction.query.text,
             [*prediction.inputs, *prediction.images],
         )
+        if drawn := prediction.reading.get("drawn_caption"):
+            label = f"{label} (drawn as: {drawn})"
         if prediction.scores:
             ranked = sorted((-s, k) for k, s in enumerate(prediction.scores) if s is not None)
             label, images = f"{label} (best first)", [images[k] for _, k in ranked]
@@ -120,7 +122,7 @@ def describe(prediction: Prediction, model: str) -> dict[str, Any]:
         "errors": prediction.errors or None,
     }
     given = {name: value for name, value in optional.items() if value is not None}
-    return {"prompt": query.text, "model": model} | given
+    return {"prompt": query.text, **prediction.reading, "model": model} | given
 
 
 def slug(text: str) -> str:

@@ -22,6 +22,7 @@ def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
     from models.loading import empty_transformer, open_bundle, open_weights
     from tasks.inference.on_mesh import bundle_on
     from tasks.inference.preprocessing import Reader
+    from tasks.training.anchor_captions import anchor_captions_of
     from tasks.training.state import load
 
     stored.describe("transformer")
@@ -33,4 +34,5 @@ def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
         load(model := empty_transformer(locate), open_weights("transformer", locate), backend)
         bundle = bundle_on(backend, model, locate, sampling)
     bundle.caveats = stored.caveats
+    bundle.name_anchors(anchor_captions_of(stored))
     return bundle

@@ -68,6 +68,8 @@ class Prediction:
     caption: str | None = None
     scores: list[float | None] | None = None
     errors: list[str] = field(default_factory=list)
+    reading: dict[str, str | None] = field(default_factory=dict)
+    """Which training caption was drawn, if not the prompt itself. See `Bundle.reading`."""
 
 
 class Predictor:
@@ -99,7 +101,10 @@ class Predictor:
         group_size = max(1, request.batch_size // (request.best_of or request.n))
         while group := [self._read(query) for query in itertools.islice(queries, group_size)]:
             getattr(self, f"_{request.task}")(group)
-            yield from group
+            for prediction in group:
+                if prediction.images:
+                    prediction.reading = self._bundle.reading(prediction.query.text)
+                yield prediction
 
     def _read(self, query: Query) -> Prediction:
         prediction, side = Prediction(query), self._bundle.size

@@ -1,4 +1,4 @@
-"""What a user should know of a prompt: its words that are new to the model, and where it is cut."""
+"""What a user should know of a prompt: what is drawn for it, its new words and where it is cut."""
 
 import difflib
 import functools
@@ -19,9 +19,15 @@ class PromptNotes:
     def __init__(self, model: StoredModel, bundle: "Bundle") -> None:
         self._model, self._bundle = model, bundle
 
-    def __call__(self, prompt: str) -> list[str]:
-        """Sentences, or none if the model reads the whole prompt and knows its words."""
-        notes, words = [], words_of(prompt)
+    def __call__(self, prompt: str, draws: bool = True) -> list[str]:
+        """Sentences, or none if the model reads the whole prompt as it is and knows its words.
+
+        Unless the model `draws` for the prompt, it does not read it through its text encoder.
+        """
+        notes = []
+        if draws and (reading := self._bundle.reading(prompt)):
+            notes.append(_in_words(reading))
+        words = words_of(prompt)
         if words and self._known and (new := [w for w in words if w not in self._known]):
             notes.append(f"The model never saw {self._naming(new)} in training.")
         if lost := self._bundle.overflow(prompt):
@@ -50,6 +56,17 @@ class PromptNotes:
         """Any short word is close to some other, and few slips are in the first letter."""
         known = self._by_initial.get(word[0], []) if len(word) > 3 else []
         return "".join(f' (it knows "{n}")' for n in difflib.get_close_matches(word, known, 1, 0.8))
+
+
+def _in_words(reading: dict[str, str | None]) -> str:
+    ((name, caption),) = reading.items()
+    if name == "drawn_caption":
+        nearest = quoted(caption) if caption else "the nearest of them"
+        return f"The model knows only a few captions, and reads this prompt as {nearest}."
+    nearest = f", nearest to {quoted(caption)}" if caption else ""
+    return (
+        f"The model knows only a few captions, and reads this prompt as a blend of them{nearest}."
+    )
 
 
 def quoted(text: str) -> str:

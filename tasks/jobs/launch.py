@@ -51,10 +51,11 @@ class Context:
 
     @contextlib.contextmanager
     def on_one_device_here(self) -> Iterator["Context"]:
-        if self.target.compute == ComputeConfig() and num_local_gpus() <= 1:
+        here = ComputeConfig(device="cpu" if self.target.compute.device == "cpu" else "auto")
+        if self.target.compute == here and num_local_gpus() <= 1:
             yield self
             return
-        target = create_target(ComputeConfig(mesh=MeshConfig(1, 1, 1)), self.target.client)
+        target = create_target(replace(here, mesh=MeshConfig(1, 1, 1)), self.target.client)
         with contextlib.closing(target):
             yield replace(self, target=target)
 

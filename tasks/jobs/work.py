@@ -58,6 +58,8 @@ class Work:
         tune_for_compute()
         self.backend.keep_programs_in(self.job.url("compiled"))
         make, spec = resolve(self.job)
+        if self.job.kind == "tokens":  # Training says this later, once it has chosen a precision.
+            _log.info("Encoding %s.", self.backend.describe())
         output = make(self, spec)
         self.backend.hosts.first(lambda: output.commit().uri)
 
@@ -72,6 +74,7 @@ class Work:
     ) -> Manifest:
         """Train, and return `output` with the weights, stored as `name`, and the curves added."""
         job, backend = self.job, self.backend
+        _log.info("Training %s.", backend.describe())
         keep = config.keep_checkpoints
         checkpoints = Checkpoints(job.url("checkpoints"), name, output, keep, backend)
         trainer = Trainer(objective, config, job.config["seed"], backend, checkpoints, self.journal)

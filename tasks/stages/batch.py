@@ -42,6 +42,12 @@ def predict(
         output = predict_in_parts(model, request, queries, out, part_size, progress)
     if errors := output.metrics["errors"]:
         say(f"{errors} images could not be read. See `errors` in the listing.", logging.WARNING)
+    if replaced := output.metrics["replaced"]:
+        say(
+            f"The model knows only a few captions, and {replaced:,} of the images show the nearest "
+            "of them in place of the prompt. See `drawn_caption` in the listing.",
+            logging.WARNING,
+        )
     _show(output, model.uri)
     return stopwatch.result(output, output.metrics["computed_parts"] > 0, "queries", "images")
 
@@ -93,7 +99,8 @@ def _row(answer: dict[str, Any], part: str) -> list[str]:
     scores = ["none" if s is None else format_metric(s) for s in answer.get("scores", ())]
     file = f"{part}/{answer['file']}" if "file" in answer else None
     asked = [answer["prompt"], *inputs]
-    given = [file, answer.get("caption"), *scores, *answer.get("errors", ())]
+    drawn = answer.get("drawn_caption") and f"drawn as: {answer['drawn_caption']}"
+    given = [file, drawn, answer.get("caption"), *scores, *answer.get("errors", ())]
     return [
         ", ".join(code(each, in_table=True) for each in cell if each) for cell in (asked, given)
     ]

@@ -8,7 +8,7 @@ import functools
 import io
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,16 @@ from infra.runtime.mapping import map_shards
 from infra.storage import fetch
 from infra.storage.manifest import Manifest, digest, stage_key, store
 from models.catalogue import TEXT_ENCODERS, describe_text_encoder
-from models.published import Published
+from models.published import HubRef
 from models.text import anchors
+from tasks.artifacts.commit_keys import earlier_text_encoders
 from tasks.artifacts.kinds import KINDS
 from tasks.artifacts.outputs import discard_damaged, find_intact
-from tasks.artifacts.pretrained import check_safetensors, licence_of, pin
+from tasks.artifacts.pretrained import check_safetensors, pin, read_licence
 from tasks.data.shards import read_index
 from tasks.reporting import say, stage_progress
 from tasks.stages.base import Stopwatch
-from tasks.stages.workers import plan_workers
+from tasks.stages.workers import describe_workers, plan_workers
 from tasks.training.text_states import (
     ENTRY,
     INDEX,
@@ -40,18 +41,35 @@ _VERSION = 1
 _PART, _STATES = "text-states", "states.npy"
 _CAPTIONS_PER_PART = 2048
 _CAPTIONS_FOR_THE_MEAN = 1024
-_IDENTITY = ("revision", "subfolder", "architecture", "pooling", "max_tokens")
+_IDENTITY = ("subfolder", "architecture", "pooling", "max_tokens")
 
 Encoder = dict[str, Any]
 """The "text_encoder" of a generator's description."""
 
 
-def choose_encoder(name: str | None, max_tokens: int, inherited: Encoder | None) -> Encoder | None:
+def choose_encoder(
+    name: str | None, max_tokens: int, inherited: Encoder | None, root: str
+) -> Encoder | None:
     """A parent's encoder stays, since its weights read that one's states and no others."""
-    wanted = pin_encoder(name, max_tokens) if name else None
-    if inherited and wanted and wanted["revision"] != inherited["revision"]:
-        say(f"The parent's text encoder holds, which is {inherited['name']}.", logging.WARNING)
-    return inherited or wanted
+    if not name:
+        return inherited
+    wanted = pin_encoder(name, max_tokens)
+    ref = HubRef.of(wanted)
+    if inherited:
+        if not ref.is_same_model(HubRef.of(inherited)):
+            say(f"The parent's text encoder holds, which is {inherited['name']}.", logging.WARNING)
+        return inherited
+    # A folder's revision is its digest, so its keys have always been the same.
+    if not ref.is_folder and not _part_names(_identity(wanted), root):
+        for earlier in earlier_text_encoders(ref, root):
+            del wanted["digest"]
+            return wanted | {"revision": earlier.revision}
+    return wanted
+
+
+def _identity(encoder: Encoder) -> str:
+    version = encoder.get("digest", encoder["revision"])
+    return digest([version, *(encoder[key] for key in _IDENTITY)])
 
 
 def pin_encoder(name: str, max_tokens: int) -> Encoder:
@@ -61,15 +79,14 @@ def pin_encoder(name: str, max_tokens: int) -> Encoder:
     found.load_tokenizer()  # It may lack a padding token, or a package.
     pooling = found.read_json("1_Pooling/config.json") or {}
     how = describe_text_encoder(found.config, pooling, max_tokens)
-    places = found.subfolder, found.tokenizer_subfolder
-    base = Published(found.name, found.revision, "transformers", how["architecture"], *places)
-    return asdict(base) | how | {"licence": licence_of(found.name, found.options)}
+    ref = replace(found.ref, architecture=how["architecture"])
+    return ref.as_json() | how | {"licence": read_licence(found.snapshot)}
 
 
 def encode_text(encoder: Encoder, tokens: Manifest, root: str) -> Manifest:
     """The states of every caption in `tokens`."""
-    stopwatch, identity = Stopwatch("encode_text"), digest([encoder[key] for key in _IDENTITY])
-    inputs = {"encoder": identity, "captions": tokens.inputs["captions"]}
+    stopwatch = Stopwatch("encode_text")
+    inputs = {"encoder": _identity(encoder), "captions": tokens.inputs["captions"]}
     key = stage_key("text", _VERSION, inputs, {})
     uri = storage.join(root, KINDS["text"].folder, key)
     output, ran = find_intact(uri, functools.partial(say, level=logging.WARNING))
@@ -97,8 +114,9 @@ def _make(output: Manifest, encoder: Encoder, tokens: Manifest, root: str) -> Ma
     is_new = np.zeros(len(every), bool)
     is_new[first[~np.isin(wanted, _entries(parts)["hash"])]] = True
     if num_new := int(is_new.sum()):
-        config = pin(encoder["name"], encoder["subfolder"], TEXT_ENCODERS).config
+        config = HubRef.of(encoder).load("AutoConfig", encoder["subfolder"])
         workers, threads = plan_workers([config], "float32")
+        say(f"Encoding {num_new:,} captions on {describe_workers()}, in fp32.")
         make = functools.partial(_Worker, encoder, output.inputs["encoder"], root, threads)
         results = map_shards(make, _new_captions(tokens, is_new), use_gpu=True, max_workers=workers)
         with stage_progress("Encoding captions") as progress:
@@ -143,10 +161,13 @@ def _new_captions(tokens: Manifest, is_new: np.ndarray) -> Iterator[list[str]]:
         yield waiting
 
 
+def _part_names(identity: str, root: str) -> list[str]:
+    names = storage.list_names(storage.join(root, KINDS[_PART].folder))
+    return [name for name in names if name.startswith(identity[:8])]
+
+
 def _stored_parts(identity: str, root: str) -> list[Manifest]:
-    folder = storage.join(root, KINDS[_PART].folder)
-    names = [name for name in storage.list_names(folder) if name.startswith(identity[:8])]
-    uris = [storage.join(folder, name) for name in sorted(names)]
+    uris = [storage.join(root, KINDS[_PART].folder, name) for name in _part_names(identity, root)]
     return [each for each in discard_damaged(uris) if each.inputs["encoder"] == identity]
 
 

@@ -6,6 +6,10 @@ from typing import Any
 
 import psutil
 
+from infra.devices.accelerators import describe_devices
+from infra.devices.compute import num_local_gpus
+from infra.devices.local_gpus import gpu_names
+
 _CORES_PER_WORKER = 4  # A small dataset is one shard, which should not be left to one core.
 _WORKER_BYTES = 4 * 2**30  # Beside the weights: torch, a shard, and its compressed copy.
 
@@ -26,6 +30,15 @@ def plan_workers(
     wanted = torch.cuda.device_count() or num_cores // _CORES_PER_WORKER
     workers = min(most or max(1, min(wanted, fitting)), os.cpu_count() or 1)
     return workers, max(1, num_cores // workers)
+
+
+def describe_workers() -> str:
+    """Name the devices on which workers that ask for a GPU will compute."""
+    if cluster := os.environ.get("RAY_ADDRESS"):
+        return f"the Ray cluster at {cluster}, with its GPUs if it has any"
+    if not (num_gpus := num_local_gpus()):
+        return "the CPU"
+    return describe_devices(next(iter(gpu_names()), "GPU"), num_gpus)
 
 
 def _parameters(config: Any) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from infra.devices.accelerators import Accelerator, cpu, recognise_gpu
+from infra.devices.accelerators import Accelerator, cpu, describe_devices, recognise_gpu
 from infra.devices.backends.hosts import Hosts
 from infra.devices.compute import ComputeConfig, local_memory_bytes
 from infra.devices.mesh import Box, Mesh
@@ -70,6 +70,17 @@ class Backend:
             gpu = torch.cuda.get_device_properties(self.device)
             return recognise_gpu(gpu.name, gpu.total_memory)
         return cpu(local_memory_bytes(), self.mesh.size)
+
+    def describe(self) -> str:
+        """Say on which devices and in which precision it computes."""
+        device = self.accelerator
+        devices = describe_devices(device.name, self.mesh.size)
+        if device.is_tpu:
+            devices = f"a {device.name} slice"
+        elif self.device.type == "xla":
+            devices += " through XLA"
+        precision = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
+        return f"on {devices}, in {precision}"
 
     @functools.cached_property
     def can_compile(self) -> bool:

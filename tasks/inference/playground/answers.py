@@ -68,7 +68,7 @@ class Answer:
 
 def answer(tab: Tab, model: OpenModel, question: Question) -> Answer:
     found = _TABS[tab](model, question)
-    found.notes += model.notes(question.prompt)
+    found.notes += model.notes(question.prompt, draws=tab not in ("caption", "rank"))
     found.notes += [f"Negative prompt: {n}" for n in model.notes(question.negative_prompt)]
     return found
 

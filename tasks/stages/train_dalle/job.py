@@ -5,7 +5,7 @@ from dataclasses import replace
 from infra import storage
 from infra.runtime import code
 from infra.storage.manifest import Manifest
-from models import lora
+from models import lora, pins
 from models.interfaces import Generator
 from models.loading import (
     frozen_weights,
@@ -28,7 +28,8 @@ def make(work: Work, spec: DalleSpec) -> Manifest:
     job = work.job
     files = select(Manifest.load(job.sources["vae"]).files)
     files |= Manifest.load(job.sources["tokenizer"]).files
-    files |= work.store("transformer.json", storage.to_json(spec.transformer))
+    for file, content in pins.split("transformer", spec.transformer).items():
+        files |= work.store(file, storage.to_json(content))
     name, frozen, parent = "transformer", None, None
     if "parent" in job.sources:
         inherited = Manifest.load(job.sources["parent"]).files

@@ -48,7 +48,7 @@ def pin(
         pinned = Manifest(uri, "request", key, request, settings, details=details).commit()
     if not pinned.details["sources"]:
         return replace(dalle, init=dalle.retrain.start)
-    train = _shortened(dalle) if init == CHAMPION else dalle.train
+    train = shortened(dalle) if init == CHAMPION else dalle.train
     return replace(dalle, init=storage.join(root, pinned.details["sources"]["parent"]), train=train)
 
 
@@ -60,7 +60,8 @@ def likely_parent(dalle: DalleSettings, name: str) -> str | None:
     return champion.uri if champion else dalle.retrain.start
 
 
-def _shortened(dalle: DalleSettings) -> TrainConfig:
+def shortened(dalle: DalleSettings) -> TrainConfig:
+    """Return the schedule on which a champion is trained further."""
     train, share = dalle.train, dalle.retrain.length
     steps = train.steps or (None if train.epochs or train.hours else DEFAULT_STEPS)
     return replace(

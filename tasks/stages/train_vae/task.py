@@ -8,9 +8,9 @@ from infra.errors import UserError
 from infra.images import ImagePolicy
 from infra.storage.manifest import Manifest
 from models.config import VaeConfig
-from tasks.artifacts.bundles import select
+from tasks.artifacts.bundles import keep_description, select
 from tasks.artifacts.keys import keyed
-from tasks.artifacts.published import is_published, keep
+from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.jobs.job import Job
@@ -51,16 +51,21 @@ def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
 
 
 def reused_vae(settings: VaeSettings, policy: ImagePolicy, any_size: bool = True) -> StoredModel:
-    """The VAE that `settings.reuse` names, once it is known to take these images.
+    """The VAE that `settings.reuse` names, described as taking images under this policy.
 
     A published one may be used at `any_size`, unless its generator is too.
     """
     stored = find_model(str(settings.reuse))
+    description = stored.describe("vae")
     if is_published(settings.reuse) and any_size:
-        files = {"vae.json": keep("vae.json", _published_for(stored, settings, policy))}
-        return StoredModel(stored.uri, files, {})
-    _check_images(stored, policy)
-    return StoredModel(stored.uri, select(stored.files, "vae"), {})
+        description = _published_for(stored, settings, policy)
+    else:
+        _check_images(stored, policy)
+    files = select(stored.files, "vae")
+    # A model prepares its inputs as its description says, so that must be how these data were.
+    if is_published(settings.reuse) or ImagePolicy(**description["image"]) != policy:
+        files |= keep_description("vae", description | {"image": asdict(policy)})
+    return StoredModel(stored.uri, files, {})
 
 
 def _published_for(
@@ -77,7 +82,7 @@ def _published_for(
         )
     if settings.pixel_range:
         description["base"]["pixel_range"] = list(settings.pixel_range)
-    return description | {"image": asdict(policy)}
+    return description
 
 
 def _check_images(model: StoredModel, policy: ImagePolicy) -> None:
