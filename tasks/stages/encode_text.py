@@ -56,14 +56,16 @@ def choose_encoder(
     wanted = pin_encoder(name, max_tokens)
     ref = HubRef.of(wanted)
     if inherited:
-        if not ref.is_same_model(HubRef.of(inherited)):
+        theirs = HubRef.of(inherited)
+        if ref.revision != theirs.revision and not ref.is_same_model(theirs):
             say(f"The parent's text encoder holds, which is {inherited['name']}.", logging.WARNING)
         return inherited
     # A folder's revision is its digest, so its keys have always been the same.
-    if not ref.is_folder and not _part_names(_identity(wanted), root):
-        for earlier in earlier_text_encoders(ref, root):
-            del wanted["digest"]
-            return wanted | {"revision": earlier.revision}
+    if ref.is_folder or _part_names(_identity(wanted), root):
+        return wanted
+    if earlier := next(earlier_text_encoders(ref, root), None):
+        del wanted["digest"]
+        wanted["revision"] = earlier.revision
     return wanted
 
 

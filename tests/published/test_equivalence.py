@@ -1,4 +1,4 @@
-"""Our codes, pixels and samples are those of the libraries."""
+"""Our codes, pixels and samples are those of the libraries, or for Janus's codes DeepSeek's."""
 
 import numpy as np
 import pytest
@@ -33,6 +33,14 @@ def test_janus_encodes_and_decodes_alike(janus, theirs):
     difference = vae.decode(codes).numpy().astype(int) - references.janus_pixels(*theirs, wanted)
     # The two scale in another order, so a value at a whole level can fall on either side of it.
     assert np.abs(difference).max() <= 1 and np.mean(difference != 0) < 0.001
+
+
+def test_the_length_of_a_codebooks_rows_has_no_say_in_the_codes(janus):
+    vae = load_vae(files(janus), "cpu")
+    pixels = torch.from_numpy(IMAGES)
+    codes = vae.encode(pixels)
+    vae.model.quantize.embedding.weight *= 2.0 ** torch.arange(-32, 32)[:, None].div(8).floor()
+    assert torch.equal(vae.encode(pixels), codes)
 
 
 @pytest.mark.parametrize("guidance", [1.5, 5])
