@@ -3,7 +3,7 @@
 import atexit
 import contextlib
 import functools
-import importlib
+import importlib.util
 import os
 import socket
 import subprocess
@@ -68,6 +68,19 @@ def pages(service: str) -> str:
     """Where a service's pages are, or else where a plain `tessera up` will have them."""
     port = {"prefect": PREFECT_PORT, "mlflow": MLFLOW_PORT}[service]
     return running().get(service, f"http://127.0.0.1:{port}")
+
+
+def _prefect_ui(address: str) -> str:
+    """Return the root for links to a server's runs.
+
+    While Prefect ships two UIs, a plain link opens the old one, which has no working way to its
+    login page.
+    """
+    spec = importlib.util.find_spec("prefect")
+    assert spec is not None and spec.origin is not None
+    server = Path(spec.origin).with_name("server")
+    has_both = (server / "ui").exists() and (server / "ui-v2").exists()
+    return f"{address}/v2" if has_both else address
 
 
 def addresses_file() -> Path:
@@ -153,7 +166,7 @@ def _logged_in(address: str, ui: str) -> Iterator[dict[str, str]]:
     bypass_proxies()
     values: dict[Any, str] = {
         "PREFECT_API_URL": f"{address}/api",
-        "PREFECT_UI_URL": ui,
+        "PREFECT_UI_URL": _prefect_ui(ui),
         "PREFECT_API_AUTH_STRING": _login(),
     }
     with temporary_settings(values, restore_defaults=[PREFECT_API_KEY]):
@@ -240,7 +253,7 @@ def prefect_server(
                 "PREFECT_SERVER_API_AUTH_STRING": login,
                 # For the links in notifications. A user may have set it to the name of a proxy.
                 "PREFECT_UI_URL": os.environ.get("PREFECT_UI_URL")
-                or (address if port else pages("prefect")),
+                or _prefect_ui(address if port else pages("prefect")),
                 login_links.TOKEN_VARIABLE: token,
             }
             first = not (theirs or created.exists())

@@ -11,13 +11,16 @@ import requests
 
 from flows.deployments import declare, register
 from infra.errors import UserError
+from infra.services import secret
 from tests.flows.support import assert_refuses_foreign_pages
+from tests.support import tessera
 
 TWO, FOUR = "0 2 * * *", "0 4 * * *"
 
 
 def api(method, path, body=None):
-    response = requests.request(method, f"{os.environ['PREFECT_API_URL']}/{path}", json=body)
+    url = f"{os.environ['PREFECT_API_URL']}/{path}"
+    response = requests.request(method, url, json=body, auth=(secret.USER, secret.password()))
     assert response.ok, response.text
     return response.json() if response.content else None
 
@@ -97,7 +100,31 @@ def test_a_changed_option_takes_effect_and_changes_nothing_else(nightly, tmp_pat
     assert after["job_variables"]["env"]["TESSERA_WORKING_FOLDER"] == str(tmp_path)
 
 
-def test_the_embedded_server_refuses_foreign_pages(services):
+def test_a_server_that_is_not_ours_is_never_sent_the_password():
+    logins = []
+
+    class Stranger(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            logins.append(self.headers["Authorization"])
+            self.send_response(200 if self.path.endswith("/health") else 401)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Stranger) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {
+            "PREFECT_API_URL": f"http://127.0.0.1:{server.server_port}/api",
+            "PREFECT_API_AUTH_STRING": "",
+            "TESSERA_PASSWORD": "sesame",
+        }
+        try:
+            assert "PREFECT_API_AUTH_STRING" in tessera("deploy", env=env, status=2).stderr
+        finally:
+            server.shutdown()
+    assert set(logins) == {None}
+
+
+def test_the_embedded_server_refuses_strangers_and_foreign_pages(services):
+    assert requests.post(f"{os.environ['PREFECT_API_URL']}/flow_runs/filter").status_code == 401
     assert_refuses_foreign_pages(f"{os.environ['PREFECT_API_URL']}/health")
 
 
