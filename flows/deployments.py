@@ -84,10 +84,13 @@ def declare(
         description = f"Retrain {name} from its champion, if its data have changed."
         options = {"parameters": parameters, "description": description, **_every(cron, timezone)}
         declared.append(deployment(pipeline, f"nightly-{name}", **options))
-    if tpu_project:
-        check_form("project", tpu_project)
+    check_form("project", tpu_project)
+    reapers = {"default": tpu_project} if tpu_project else {}
+    for project in sorted(_renting_projects(nightly) - {tpu_project}):
+        reapers[f"project-{project}"] = project
+    for name, project in reapers.items():
         hourly = _every("0 * * * *", timezone)
-        declared.append(deployment(reaper, parameters={"project": tpu_project}, **hourly))
+        declared.append(deployment(reaper, name, parameters={"project": project}, **hourly))
     return declared
 
 
@@ -192,6 +195,13 @@ def _retrainings(configs: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]
         overrides = [] if run.dalle.init else [f"dalle.init={CHAMPION}"]
         place = config if config in recipes() else storage.absolute(config)
         yield run.name, {"config": place, "overrides": overrides}
+
+
+def _renting_projects(configs: Sequence[str]) -> set[str]:
+    """Return the projects in which these runs rent TPUs, and so may leave a slice behind."""
+    computes = [load_config(config).compute for config in configs]
+    renting = [each.tpu for each in computes if each.target == "tpu" and each.tpu.rent]
+    return {each.project for each in renting if each.project}
 
 
 def _every(cron: str, timezone: str) -> dict[str, Any]:

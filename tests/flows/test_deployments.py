@@ -296,8 +296,11 @@ def test_the_servers_errors_reach_its_log(up):
 
 
 def follow(page, link):
-    page.goto(link, wait_until="commit")
-    page.wait_for_url(lambda url: "token" not in url)
+    """Prefect's page forgets the login if it is left while it is still checking that."""
+    page.goto(link)
+    expect(
+        page.get_by_role("link", name=re.compile("Deployments|Experiments")).first
+    ).to_be_visible()
 
 
 def test_the_form_starts_a_run_that_completes(up, first):
@@ -406,10 +409,11 @@ def test_a_files_name_stays_text_in_a_notification_whose_link_opens_the_run(up, 
     run = start(up, "pipeline/default", config="smoke", data=str(missing))
     (message,) = told("!channel")
     assert not set(message) & set("<>@[]")
-    assert message.endswith(f"\n{up.prefect}/runs/flow-run/{run}")
+    assert message.replace("/v2", "").endswith(f"\n{up.prefect}/runs/flow-run/{run}")
     with chromium() as page:
-        follow(page, up.links[0])
-        page.goto(message.split()[-1])
+        page.goto(message.split()[-1])  # It holds no secret, so a new browser has to log in.
+        page.locator("input[type=password]").fill(":".join(up.http.auth))
+        page.keyboard.press("Enter")
         expect(page.get_by_text(missing.name).first).to_be_visible()
         assert page.get_by_role("link", name="click", exact=True).count() == 0
 
@@ -496,3 +500,20 @@ def test_mistakes_are_named_before_anything_starts(tmp_path):
         with pytest.raises(UserError, match=message):
             declare(*arguments, None)
     assert declare([], "0 2 * * *", "UTC", "my-project")[-1].full_name == "reaper/default"
+
+
+def test_a_nightly_run_that_rents_tpus_gets_a_reaper_unasked(tmp_path):
+    from flows.deployments import declare
+
+    compute = {"target": "tpu", "tpu": {"project": "birds", "zone": "us-west4-a", "type": "v5e-8"}}
+    config = tmp_path / "nightly.yaml"
+    values = {"name": "rented", "storage": "gs://bucket", "data": {"source": str(tmp_path)}}
+    config.write_text(json.dumps(values | {"compute": compute}))
+
+    def reapers(project):
+        declared = declare([str(config)], "0 2 * * *", "UTC", project)
+        return {each.name: each.parameters for each in declared if each.flow_name == "reaper"}
+
+    assert reapers(None) == {"project-birds": {"project": "birds"}}
+    assert reapers("birds") == {"default": {"project": "birds"}}
+    assert reapers("fish").keys() == {"default", "project-birds"}
