@@ -99,7 +99,7 @@ def _with_old_codes(
         return
     for copy in earlier_imports(parent.files if parent else reused.files, root, any_code_rule=True):
         if _has_old_codes(copy.files):
-            yield replace(vae, reuse=copy.uri), replace(dalle, init=parent and copy.uri)
+            yield replace(vae, reuse=copy.uri), replace(dalle, init=copy.uri if parent else None)
 
 
 def _is_trained(

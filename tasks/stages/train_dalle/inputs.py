@@ -9,11 +9,11 @@ from models.config import VaeConfig, describe
 from tasks.artifacts.bundles import content_digest, description_of, select, vae_digest
 from tasks.artifacts.keys import keyed
 from tasks.artifacts.stored_models import StoredModel
+from tasks.inference.anchor_captions import anchor_captions, anchor_captions_of
 from tasks.reporting import say
 from tasks.stages.encode_text import choose_encoder, describe_encoder, encode_text
 from tasks.stages.train_dalle.config import DalleSettings, provenance, vocabulary_for
 from tasks.stages.train_dalle.tokenizer import prepare_tokenizer
-from tasks.training.anchor_captions import anchor_captions, anchor_captions_of
 
 
 @dataclass(frozen=True)
