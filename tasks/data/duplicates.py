@@ -19,7 +19,7 @@ from tasks.data import fingerprints
 from tasks.data.fingerprints import NUM_WINDOWS, SIDE, WIDTH, WINDOWS
 from tasks.data.scratch import insert
 
-VERSION = 1
+VERSION = 2
 _BATCH, _PAIRS_PER_REPORT = 4096, 256
 _NEIGHBOURS = 4
 _MIN_COSINE, _EQUAL_COSINE = 0.9, 0.999
@@ -31,6 +31,9 @@ _MAX_SHEAR = 0.02
 _MAX_RMS, _MAX_PEAK = 4.0, 38.0
 _MAX_RMS_OF_CONTRAST = 0.12
 _EDGE_ALLOWANCE = 0.12
+# Among planted copies of photographs and of emoji, the ratio was under 6 in 99 cases of 100.
+_MAX_PEAK_TO_NOISE = 8.0
+_PART_BLUR = 1.5
 
 Fingerprinted = tuple[bytes, int]
 """An image's fingerprint, and its shorter side in pixels."""
@@ -146,19 +149,37 @@ def is_copy(one: Fingerprinted, other: Fingerprinted) -> bool:
     if warp is None:
         return False
     # They are compared at the detail that the smaller file has.
-    blur = max(0.8, 0.8 * SIDE / min(one[1], other[1]))
+    coarseness = max(1, SIDE / min(one[1], other[1]))
     flags, size = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (SIDE, SIDE)
     inside = cv2.warpAffine(np.ones(size, np.float32), warp, size, flags=flags) > 0.5
     if min(inside.mean(), inside.mean() * np.linalg.det(warp[:, :2])) < _MIN_OVERLAP:
         return False
     moved = cv2.warpAffine(large, warp, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    errors = np.abs(cv2.GaussianBlur((moved - small) * inside[..., None], (0, 0), blur))
+    difference = (moved - small) * inside[..., None]
+    errors = np.abs(cv2.GaussianBlur(difference, (0, 0), 0.8 * coarseness))
     # Resampling and compression change a strong edge, and leave flat colour as it is.
     edges = cv2.morphologyEx(small, cv2.MORPH_GRADIENT, np.ones((3, 3))).max(axis=2, keepdims=True)
     errors = np.maximum(errors - _EDGE_ALLOWANCE * edges, 0)[inside]
     contrast = np.sqrt(small[inside].var(axis=0).mean())
     limit = min(_MAX_RMS, _MAX_RMS_OF_CONTRAST * contrast)
-    return bool(np.sqrt(np.mean(errors**2)) <= limit and errors.max() <= _MAX_PEAK)
+    if np.sqrt(np.mean(errors**2)) > limit or errors.max() > _MAX_PEAK:
+        return False
+    # A part that differs pulls the alignment a little, which would pass for noise.
+    unaligned = (large - small) * inside[..., None]
+    if np.abs(unaligned).mean() < np.abs(difference).mean():
+        difference = unaligned
+    return not _differs_in_a_part(difference, edges[..., 0] * inside, coarseness)
+
+
+def _differs_in_a_part(difference: np.ndarray, edges: np.ndarray, coarseness: float) -> bool:
+    """Whether one place differs far more than the edges do, as a face in another skin tone does.
+
+    Compression and resampling disturb all the edges of an image, so those show what to allow for.
+    """
+    errors = np.abs(cv2.GaussianBlur(difference, (0, 0), _PART_BLUR * coarseness)).max(axis=2)
+    is_edge = edges >= max(np.percentile(edges, 75), edges.max() / 5)
+    noise = np.median(errors[is_edge]) + 1  # One level for rounding.
+    return bool(errors.max() > _MAX_PEAK_TO_NOISE * noise)
 
 
 def _pixels(fingerprint: bytes) -> np.ndarray:

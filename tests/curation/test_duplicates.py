@@ -58,6 +58,20 @@ def test_drawings_that_differ_in_a_colour_or_a_detail_are_no_copies():
     assert copies_among([*clocks, clocks[1].resize((90, 90))]) == {3: 1}
 
 
+def test_drawings_that_differ_in_the_tone_of_a_small_part_are_no_copies():
+    def skier(skin):
+        image = Image.new("RGB", (256, 256), "white")
+        pen = ImageDraw.Draw(image)
+        pen.line((20, 230, 240, 190), "royalblue", 18)
+        pen.polygon([(70, 210), (110, 80), (170, 90), (190, 190), (140, 140)], "crimson")
+        pen.ellipse((110, 20, 175, 85), "dimgray")
+        pen.ellipse((135, 45, 160, 70), skin)
+        return image.reduce(4)
+
+    skiers = [skier(skin) for skin in [(247, 222, 206), (243, 210, 162), (213, 171, 136)]]
+    assert copies_among([*skiers, spoiled(skiers[1], "resized", 0)]) == {3: 1}
+
+
 def test_the_index_leaves_what_comparing_every_pair_would_even_in_large_groups():
     images = [scene(seed) for seed in range(30)]
     images += [images[n % 2].resize((100 + n, 90 + n)) for n in range(60)]

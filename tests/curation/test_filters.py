@@ -10,9 +10,11 @@ from benchmarks.planted import blank
 from flows.config import load_config
 from infra.errors import UserError
 from infra.images import load_image
+from tasks.data import duplicates
 from tasks.data.config import DataConfig, SourceConfig
 from tasks.data.sharding import shard_dataset
 from tasks.data.shards import ShardSet
+from tasks.stages.curate import decisions
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.curation import Curation
 from tasks.stages.curate.output import dropped
@@ -46,9 +48,11 @@ def test_each_fault_has_its_reason_and_the_rest_keep_their_pixels(messy, tmp_pat
         each for each in found.dropped if each["image"] == "small.jpg"
     ).items()
     assert (found.metrics["rejected"], found.metrics["dropped"]) == (1, 12)
+    passed_on = {"3.png": ["one", "two"], "large.png": ["picture 4.png"]}
     for name, row in found.kept.items():
         expected = load_image((tmp_path / "data" / name).read_bytes(), found.shards.policy)
-        assert np.array_equal(row["pixels"], expected) and row["captions"] == [f"picture {name}"]
+        assert np.array_equal(row["pixels"], expected)
+        assert set(row["captions"]) == {f"picture {name}", *passed_on.get(name, [])}
     tars = {file for name, file in found.files.items() if name.endswith(".tar")}
     assert tars <= set(found.shards.manifest.files.values())
 
@@ -69,7 +73,8 @@ def test_the_lists_overrule_and_a_stray_entry_is_noted(messy, tmp_path):
 
 
 def test_a_group_is_held_out_only_if_no_copy_could_have_been_trained_on(tmp_path):
-    copies = {f"copy-{n}.png": scene(n, (120, 100)) for n in range(20)}
+    """The copies are cropped, since sharding puts the other kinds on one side by itself."""
+    copies = {f"copy-{n}.png": scene(n, (120, 100)).crop((9, 7, 120, 100)) for n in range(20)}
     source = save(tmp_path / "data", scenes(20) | copies)
     before = curate(source, tmp_path, {"eval_fraction": 0.6}).kept
     after = curate(source, tmp_path, {"eval_fraction": 0.6}, near_duplicates=True).kept
@@ -89,6 +94,31 @@ def test_a_held_out_image_stays_and_its_larger_copy_in_training_goes(tmp_path):
         "0.png",
         "1.png",
     ]
+    assert all(row["captions"] == [f"picture {row['origin']}"] for row in found.rows)
+
+
+def test_an_image_keeps_the_captions_of_its_copies_but_none_that_a_model_wrote(tmp_path):
+    flags = {"france.png": scene(50), "clipperton.png": scene(50), "small.jpg": scene(50, (60, 50))}
+    captions = {"france.png": ["France"], "clipperton.png": ["Clipperton Island"], "small.jpg": []}
+    source = save(tmp_path / "data", scenes(6) | flags, captions)
+    found = curate(source, tmp_path, near_duplicates=True, captioner="echo")
+    assert found.reasons == dict.fromkeys(["clipperton.png", "small.jpg"], "near duplicate")
+    assert found.kept["france.png"]["captions"] == ["Clipperton Island", "France"]
+
+
+def test_what_was_curated_under_the_first_rules_for_copies_stays_until_it_changes(
+    tmp_path, monkeypatch
+):
+    source = save(tmp_path / "data", scenes(6) | {"copy.png": scene(0, (60, 50))})
+    with monkeypatch.context() as earlier:
+        earlier.setattr(duplicates, "VERSION", 1)
+        earlier.setattr(decisions, "_pass_on_captions", lambda table: None)
+        before = curate(source, tmp_path, near_duplicates=True)
+    after = curate(source, tmp_path, near_duplicates=True)
+    assert (after.uri, after.inputs, after.ran) == (before.uri, before.inputs, False)
+    save(tmp_path / "data", scenes(1, start=6))
+    changed = curate(source, tmp_path, near_duplicates=True)
+    assert changed.kept["0.png"]["captions"] == ["picture 0.png", "picture copy.png"]
 
 
 def test_an_emptied_split_gets_an_image_and_an_emptied_dataset_an_error(tmp_path):

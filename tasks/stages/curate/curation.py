@@ -27,6 +27,7 @@ from tasks.stages.curate.results import Results, Tool
 from tasks.stages.curate.table import Table
 
 _VERSION = 1
+_FIRST_RULES_FOR_COPIES = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,8 @@ class Curation:
         if ran:
             integrity.trust(found.files.values())
         views = ShardSet(found)
-        output = self._describe(root, shards or views, views)
+        rules = self._rules_for_copies(root, shards, views)
+        output = self._describe(root, shards or views, views, rules)
         stored, ran = find_intact(output.uri, warn)
         if stored:
             return stored, ran
@@ -79,7 +81,21 @@ class Curation:
                 decisions.require_both_splits(table)
             return self._write(output, table, shards or views, views).commit(), True
 
-    def _describe(self, root: str, shards: ShardSet, views: ShardSet) -> Manifest:
+    def _rules_for_copies(self, root: str, shards: ShardSet | None, views: ShardSet) -> int:
+        """Choose the version of the search for copies under which the output is stored.
+
+        Shards that were curated under the first stay so until the data or the settings change,
+        since newer rules alone must not have their models trained again.
+        """
+        if not self.config.near_duplicates:
+            return _FIRST_RULES_FOR_COPIES
+        if shards:
+            older = self._describe(root, shards, views, _FIRST_RULES_FOR_COPIES)
+            if find_intact(older.uri)[0]:
+                return _FIRST_RULES_FOR_COPIES
+        return duplicates.VERSION
+
+    def _describe(self, root: str, shards: ShardSet, views: ShardSet, rules: int) -> Manifest:
         """The output, with its key and what it is made from."""
         inputs = {"shards": shards.manifest.key, "views": views.manifest.key}
         used = filter(None, [tools.fingerprinter(), self.captioner, self.embedder])
@@ -90,7 +106,7 @@ class Curation:
         }
         settings = keyed(self.config) | {"policy": shards.manifest.settings["policy"]}
         settings |= {"sources": own, "max_caption_length": self.data.max_caption_length}
-        key = stage_key(CURATED_KIND, _VERSION + duplicates.VERSION, inputs, settings)
+        key = stage_key(CURATED_KIND, _VERSION + rules, inputs, settings)
         sources = {"shards": shards.manifest.uri, "views": views.manifest.uri}
         details = {
             "config": dataclasses.asdict(self.data),

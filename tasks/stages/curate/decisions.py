@@ -104,7 +104,7 @@ def drop_least_similar(table: Table, share: float) -> None:
 
 
 def drop_copies(table: Table, progress: Progress) -> None:
-    """Keep one of each group, and put whatever is left of a group on one side of the split."""
+    """Keep one of each group with all the captions, and put what is left of it on one side."""
     db = table.db
     images = db.execute(
         f"SELECT number, {_FINGERPRINT}, min(width, height) FROM samples WHERE reason IS NULL "
@@ -116,6 +116,7 @@ def drop_copies(table: Table, progress: Progress) -> None:
     )
     name = "(SELECT origin FROM samples AS first WHERE first.number = samples.original)"
     table.drop("near duplicate", f"'of ' || {name}", "original NOT NULL")
+    _pass_on_captions(table)
     # A drawn split holds a group out only if all its copies were drawn. No earlier run has then
     # trained on any, whichever came first.
     side = "max" if table.has_eval_source else "min"
@@ -123,6 +124,20 @@ def drop_copies(table: Table, progress: Progress) -> None:
         f"UPDATE samples SET held_out = groups.side FROM (SELECT {_GROUP} AS first, "
         f"{side}(held_out) AS side FROM samples GROUP BY 1 HAVING count(*) > 1) AS groups "
         f"WHERE {_GROUP} = groups.first"
+    )
+
+
+def _pass_on_captions(table: Table) -> None:
+    """Give each image that is kept the captions that its dropped copies came with.
+
+    Captions do not cross into `data.eval_source`, which is measured as it was given.
+    """
+    table.db.execute(
+        "INSERT OR IGNORE INTO captions (number, text, by_model, score) "
+        "SELECT first.number, text, by_model, score FROM captions "
+        "JOIN samples AS copy USING (number) JOIN samples AS first ON first.number = copy.original "
+        "WHERE copy.reason = 'near duplicate' AND copy.side = first.side "
+        "AND NOT removed AND NOT by_model"
     )
 
 
