@@ -241,7 +241,7 @@ class _PartWriter:
             tar = self._tar(self._is_held_out(picture.id, group))
             place = tar.add(name, payload)
             if self._job.payload == "pixels":
-                original = *picture.size, picture.format in _LOSSLESS_FORMATS
+                original = *picture.whole.size, picture.format in _LOSSLESS_FORMATS
                 tar.add_thumbnail(place[1], shrink(picture.pixels), original)
         row = picture.id, *picture.size, *place, None, None, picture.srgb
         self.tables["contents"].add(content, *row)

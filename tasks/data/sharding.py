@@ -228,6 +228,8 @@ def _record_history(reading: Reading, uri: str, output: Manifest, work: Pass, ta
     live = tally.group("tar").keys()
     files, tars = describe_tars(tar for tar in reading.ledger.tars.values() if tar.name in live)
     files |= work.store_tables(uri, live)
+    if LEADERS in output.files:
+        files[LEADERS] = store(uri, f"{LEADERS}.parquet", output.files[LEADERS].read())
     integrity.trust(files.values())
     details = {
         "output": output.key,

@@ -32,7 +32,8 @@ from tasks.data.scratch import read_rows
 from tasks.data.shards import SPLITS, ShardSet, images_of, read_index
 
 LEADERS = "leaders"
-"""The name of the table among the files of shards. Shards without copies have none."""
+"""The name of the table among the files of shards, and of their source's history. The choices
+cannot be made again from the data, so both keep them. Data without copies have no such table."""
 LEADERS_SCHEMA = pa.schema({"image": pa.string(), "leader": pa.string()})
 
 # The largest of a group leads it, so that adding smaller copies leaves a split as it was. Ties go
@@ -52,10 +53,11 @@ def choose_leaders(reading: Reading, history: History | None, lost: set[File]) -
     ledger = reading.ledger
     old_tars = history.tars() if history else {}
     old_tars = {name: tar for name, tar in old_tars.items() if tar.file not in lost}
-    table = history.output.files.get(LEADERS) if history else None
-    if history and table not in lost:
-        ledger.leaders = _read_leaders(history.output)
-    if history and (table in lost or not lost.isdisjoint(history.tables())):
+    holders = [history.output, history.manifest] if history else []
+    intact = [each for each in holders if each.files.get(LEADERS) not in lost]
+    if intact:
+        ledger.leaders = _read_leaders(intact[0])
+    if history and not (intact and lost.isdisjoint(history.tables())):
         history = None
         old_tars = {}
 
@@ -92,8 +94,8 @@ def _safest(leaders: Iterable[str]) -> str:
     return max(leaders, key=lambda leader: split_score(leader, None))
 
 
-def _read_leaders(shards: Manifest) -> dict[str, str]:
-    table = shards.files.get(LEADERS)
+def _read_leaders(manifest: Manifest) -> dict[str, str]:
+    table = manifest.files.get(LEADERS)
     return dict(read_rows(local_path(table, verify=True))) if table else {}
 
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_RADIUS = 7.0  # Levels of 255, as a root mean square.
-_MARGIN = 3.5  # No single coordinate of a copy's descriptor is expected to move further.
+_RADIUS = 10.0  # Levels of 255, as a root mean square.
+_MARGIN = 4.0  # No single coordinate of a copy's descriptor is expected to move further.
 _CELL_PAIRS = 2**17
 _MAX_CROWD = 4096
+_SHARED = 16
 _MAX_SHARE_KEPT = 0.85
 _ROWS_SAMPLED = 256
 
@@ -68,8 +69,8 @@ def _cells(queries: np.ndarray, references: np.ndarray) -> Iterator[tuple[np.nda
         is_crowded = min(len(below), len(above)) > _MAX_SHARE_KEPT * len(columns)
         if is_crowded and len(columns) > _MAX_CROWD:
             # Thousands of images look alike, and comparing every pair would take hours. The
-            # margin is given up, and of references that are level the first few stand for all.
-            level = columns[offsets == 0][:_MAX_CROWD]
-            below = np.concatenate([level, columns[offsets < 0]])
-            above = np.concatenate([level, columns[offsets > 0]])
+            # margin is given up, and the first few references stand for the crowd on both sides.
+            shared = np.union1d(columns[:_SHARED], columns[offsets == 0][:_SHARED])
+            below = np.union1d(shared, columns[offsets < 0])
+            above = np.union1d(shared, columns[offsets > 0])
         waiting += [(rows[:half], below), (rows[half:], above)]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tasks.data.copies.crops import CropSearch
 from tasks.data.copies.neighbours import nearest_pairs
 from tasks.data.copies.stored import StoredImages, read_descriptors, read_thumbnails
 from tasks.data.copies.thumbnails import Thumbnails, are_copies, describe
@@ -15,22 +16,38 @@ _GROUP_LENIENCY = 1.5  # Two copies differ from each other by more than from the
 
 
 def copies_among(
-    images: Thumbnails, stored: Iterable[StoredImages]
+    images: Thumbnails, stored: Iterable[StoredImages], *, with_crops: bool = False
 ) -> Iterator[tuple[int, StoredImages, int]]:
     """Yield the place of an image, a set that has a copy of it, and that copy's record."""
     if not len(images):
         return
-    descriptors = describe(images)
+    searches: list[_WholeSearch | CropSearch] = [_WholeSearch(images)]
+    if with_crops:
+        searches.append(CropSearch(images))
     for sets in _batches(stored):
         references = np.concatenate(list(read_descriptors(sets)))
-        pairs = nearest_pairs(descriptors, references, _STORED_NEIGHBOURS)
         starts = np.cumsum([0, *(len(each.records) for each in sets)])
-        owners = np.searchsorted(starts, pairs[:, 1], side="right") - 1
-        for owner in np.unique(owners).tolist():
-            own = pairs[owners == owner] - [0, starts[owner]]
-            matches = are_copies(images, read_thumbnails(sets[owner]), own)
-            for place, row in own[matches].tolist():
-                yield place, sets[owner], int(sets[owner].records[row])
+        for search in searches:
+            pairs = search.candidates(references)
+            owners = np.searchsorted(starts, pairs[:, 1], side="right") - 1
+            for owner in np.unique(owners).tolist():
+                own = pairs[owners == owner] - [0, starts[owner]]
+                for place, row in search.confirm(read_thumbnails(sets[owner]), own).tolist():
+                    yield place, sets[owner], int(sets[owner].records[row])
+
+
+class _WholeSearch:
+    """The counterpart of `CropSearch` for copies that show the whole image."""
+
+    def __init__(self, images: Thumbnails) -> None:
+        self._images = images
+        self._descriptors = describe(images)
+
+    def candidates(self, references: np.ndarray) -> np.ndarray:
+        return nearest_pairs(self._descriptors, references, _STORED_NEIGHBOURS)
+
+    def confirm(self, others: Thumbnails, candidates: np.ndarray) -> np.ndarray:
+        return candidates[are_copies(self._images, others, candidates)]
 
 
 def first_copies(images: Thumbnails) -> np.ndarray:

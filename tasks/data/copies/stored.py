@@ -20,7 +20,8 @@ from infra.images import ImagePolicy
 from infra.runtime.mapping import map_once_it_pays
 from infra.storage import fetch
 from infra.storage.manifest import File
-from tasks.data.copies.thumbnails import Thumbnails, describe, from_bytes, shrink
+from tasks.data.copies.originals import originals_in
+from tasks.data.copies.thumbnails import UNKNOWN, Thumbnails, describe, from_bytes, shrink
 from tasks.data.shards import iter_records
 
 _VERSION = 1  # Raise it when `shrink` or `describe` would give other numbers.
@@ -76,7 +77,9 @@ def _make_thumbnails(images: StoredImages) -> Thumbnails:
     thumbnails = find_thumbnails(images.tar)
     if thumbnails is None:
         batches = iter_records(images.tar, images.policy, _IMAGES_AT_ONCE)
-        thumbnails = from_bytes([shrink(image) for batch in batches for image in batch])
+        pixels = [shrink(image) for batch in batches for image in batch]
+        known = originals_in(images.tar, images.policy.size)
+        thumbnails = from_bytes(pixels, [known.get(n, UNKNOWN) for n in range(len(pixels))])
     with contextlib.suppress(OSError, UserError):  # An ancestor may lie in read-only storage.
         store_thumbnails(images.tar, thumbnails)
     return thumbnails

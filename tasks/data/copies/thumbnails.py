@@ -13,8 +13,9 @@ _FREQUENCIES = 4
 DESCRIPTOR_WIDTH = _FREQUENCIES**2 + 2
 
 Original = tuple[int, int, bool]
+"""The width and height at which an image's file was decoded, and whether it is lossless."""
+UNKNOWN: Original = (0, 0, False)
 ORIGINAL = np.dtype([("width", "<i4"), ("height", "<i4"), ("is_lossless", "?")])
-"""What is known of the file that an image was read from. All zeros means that nothing is."""
 
 _TO_YCBCR = np.array(
     [[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32
@@ -29,10 +30,10 @@ _NOISE = 1.0
 _MAX_SHARE_OF_CONTRAST = 0.4
 _MAX_PEAK = 16.0
 _MAX_COLOUR_PEAK = 13.0
-# Compression and resampling blur or move an edge by about this many of a thumbnail's pixels.
-_SLACK_AT_SAME_SIZE = 0.15
-_SLACK_AT_UNKNOWN_SIZE = 0.2
-_MAX_SLACK = 0.45
+# Compression and resampling blur an edge, or shift it, by this many of a thumbnail's pixels.
+_SLACK = 0.15
+_SLACK_AT_UNKNOWN_SIZE = 0.17
+_SHIFT_AT_UNKNOWN_SIZE = 0.7
 _MIN_FLAT_SHARE = 0.1
 _MAX_ROUNDING = 3
 
@@ -67,11 +68,10 @@ def shrink(image: np.ndarray) -> bytes:
     return (small if small.mode == "RGB" else small.convert("RGB")).tobytes()
 
 
-def from_bytes(pixels: Sequence[bytes], originals: Sequence[Original] = ()) -> Thumbnails:
+def from_bytes(pixels: Sequence[bytes], originals: Sequence[Original]) -> Thumbnails:
     """Gather results of `shrink`, with what is known of their files."""
     stacked = np.frombuffer(b"".join(pixels), np.uint8).reshape(-1, *SHAPE)
-    known = np.array(list(originals), ORIGINAL) if originals else np.zeros(len(stacked), ORIGINAL)
-    return Thumbnails(stacked, known)
+    return Thumbnails(stacked, np.array(list(originals), ORIGINAL))
 
 
 def describe(thumbnails: Thumbnails) -> np.ndarray:
@@ -104,18 +104,23 @@ def _match(ours: Thumbnails, theirs: Thumbnails, leniency: float) -> np.ndarray:
     our_pixels = ours.pixels.astype(np.float32)
     difference = theirs.pixels - our_pixels
     blur = _blur(_BRIGHTNESS_BLUR)
-    errors = (np.abs(_brightness(difference) @ blur) / leniency).reshape(count, -1)
-    brightness = _brightness(our_pixels + difference / 2) @ blur
-    down, across = np.gradient(brightness.reshape(count, SIDE, SIDE), axis=(1, 2))
-    edges = np.sqrt(down**2 + across**2).reshape(count, -1)
-    slack = _slack(ours.originals, theirs.originals)
+    errors = _brightness(difference) @ blur  # [count, SIDE * SIDE], like the next three
+    brightness = _brightness(our_pixels) @ blur + errors / 2
+    planes = brightness.reshape(count, SIDE, SIDE)
+    slopes = [each.reshape(count, -1) for each in np.gradient(planes, axis=(1, 2))]
+    edges = np.sqrt(slopes[0] ** 2 + slopes[1] ** 2)
+    slack, max_shift = _allowances(ours.originals, theirs.originals)
+
+    errors = np.abs(errors - _explained_by_motion(errors, slopes, max_shift)) / leniency
 
     # The contrast bounds it too, or any two nearly empty pages would pass for copies.
     limit = np.minimum(
         _NOISE + slack * _root_mean_square(edges), _MAX_SHARE_OF_CONTRAST * brightness.std(axis=1)
     )
     matches = _root_mean_square(errors) <= limit
-    matches &= (errors - 1.5 * slack[:, None] * edges).max(axis=1) <= _MAX_PEAK
+    # A shift brings new content in at the border, which no fit explains.
+    peaks = (errors - 1.5 * slack[:, None] * edges).max(axis=1)
+    matches &= peaks <= _MAX_PEAK * (1 + 1.5 * max_shift)
     for weights in _TO_YCBCR[1:]:
         colour = (difference.reshape(-1, 3) @ weights).reshape(count, -1) @ _blur(_COLOUR_BLUR)
         matches &= np.abs(colour).max(axis=1) <= leniency * _MAX_COLOUR_PEAK
@@ -128,13 +133,31 @@ def _match(ours: Thumbnails, theirs: Thumbnails, leniency: float) -> np.ndarray:
     return matches
 
 
-def _slack(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """A small copy has less detail, and rounding its size moves the middle that is cropped."""
+def _explained_by_motion(
+    errors: np.ndarray, slopes: Sequence[np.ndarray], max_shift: np.ndarray
+) -> np.ndarray:
+    """Fit a shift and a stretch along each axis, of a fraction of a pixel, by least squares."""
+    ramps = np.linspace(-1, 1, SIDE, dtype=np.float32)[np.indices((SIDE, SIDE)).reshape(2, -1)]
+    stretches = [slope * ramp for slope, ramp in zip(slopes, ramps, strict=True)]
+    basis = np.stack([*slopes, *stretches], axis=1)  # [count, 4, SIDE * SIDE]
+    gram = basis @ basis.transpose(0, 2, 1) + np.eye(4, dtype=np.float32)
+    amounts = np.linalg.solve(gram, basis @ errors[..., None])[..., 0]
+    amounts = amounts.clip(-max_shift[:, None], max_shift[:, None])
+    return (amounts[:, None] @ basis)[:, 0]
+
+
+def _allowances(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give the slack for blurred edges and the largest shift, both in a thumbnail's pixels.
+
+    A smaller copy has less detail, and rounding its size moves the square that is cut from it.
+    """
     side = np.minimum.reduce([ours["width"], ours["height"], theirs["width"], theirs["height"]])
     is_same = (ours["width"] == theirs["width"]) & (ours["height"] == theirs["height"])
-    resized = np.minimum(_SLACK_AT_SAME_SIZE + 0.3 * SIDE / np.maximum(side, 1), _MAX_SLACK)
-    slack = np.select([side == 0, is_same], [_SLACK_AT_UNKNOWN_SIZE, _SLACK_AT_SAME_SIZE], resized)
-    return slack.astype(np.float32)
+    coarse_pixel = np.minimum(SIDE / np.maximum(side, 1), 1)
+    cases = [side == 0, is_same]
+    slack = np.select(cases, [_SLACK_AT_UNKNOWN_SIZE, _SLACK], _SLACK + 0.3 * coarse_pixel)
+    shift = np.select(cases, [_SHIFT_AT_UNKNOWN_SIZE, 0], 1.5 * coarse_pixel)
+    return slack.astype(np.float32), shift.astype(np.float32)
 
 
 def _is_drawing(pixels: np.ndarray) -> np.ndarray:

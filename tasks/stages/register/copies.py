@@ -48,7 +48,7 @@ def thumbnails_at(dataset: ShardSet, places: Sequence[Place]) -> Thumbnails:
 def have_copies(images: Thumbnails, trained: Sequence[StoredImages]) -> np.ndarray:
     """Say of each image whether `trained` has a copy of it."""
     try:
-        places = [place for place, _, _ in copies_among(images, trained)]
+        places = [place for place, _, _ in copies_among(images, trained, with_crops=True)]
     except DamagedError as error:
         # Sharding has mended the tars of the present data, so this one held images that are gone.
         rest = [each for each in trained if each.tar.url != error.url]
