@@ -50,6 +50,7 @@ def open_context(
         if run.recipe:
             opened.tag(tracking.RECIPE_TAG, run.recipe, replace=False)
 
+    names = (run.name, f"{run.name}-vae")
     open_run = functools.partial(tracking.open_run, experiment, key, values, run.artifacts)
     tensorboard = run.tensorboard and storage.join(storage.absolute(run.tensorboard), run.name)
     with (
@@ -59,7 +60,7 @@ def open_context(
     ):
         outbox.send("introduction", introduce)
         outbox.send("storage", lambda _: follow_storage(run.root))
-        outbox.send("guard", lambda _: guard_old_versions(tracking.client(), _warn))
+        outbox.send("guard", lambda _: guard_old_versions(tracking.client(), _warn, names))
         target = create_target(run.compute, Client(run.name, run.root, outbox))
         with contextlib.closing(target):
             yield Context(run.name, run.root, run.seed, target, outbox, tensorboard, wandb)

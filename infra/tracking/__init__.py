@@ -122,7 +122,7 @@ def _client(uri: str) -> "MlflowClient":
         # Opening a client must not wait for a server or a bucket. A run sees to those.
         if is_database(uri) and is_database(os.environ.get("MLFLOW_REGISTRY_URI") or uri):
             warn = functools.partial(console.print, style="yellow")
-            guard_old_versions(opened, warn, remote=False)
+            guard_old_versions(opened, warn)
         return opened
 
 

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import posixpath
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -48,11 +48,12 @@ def guard_files() -> dict[str, str]:
 
 
 def guard_old_versions(
-    client: "MlflowClient", warn: Callable[[str], None], remote: bool = True
+    client: "MlflowClient", warn: Callable[[str], None], remote_names: Collection[str] = ()
 ) -> None:
     """Add the guard to each version that lacks it, and warn of those that cannot be changed.
 
-    Without `remote`, versions in a bucket or on an MLflow server are left for another time.
+    Of the versions in a bucket or on an MLflow server, only those of the models in `remote_names`
+    are changed, since a shared registry also holds other people's.
     """
     for version in _our_versions(client):
         source = version.source
@@ -60,7 +61,7 @@ def guard_old_versions(
         try:
             if path.startswith("/"):
                 _guard_folder(Path(path))
-            elif remote:
+            elif version.name in remote_names:
                 _guard_remote(source, client.tracking_uri)
         except Exception as error:  # Each kind of artifact store has errors of its own.
             warn(

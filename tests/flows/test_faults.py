@@ -38,6 +38,8 @@ def mlflow(tmp_path_factory):
             kind = {"Content-Type": "application/json"}
             answer = requests.request(self.command, real + self.path, data=body, headers=kind)
             self.send_response(answer.status_code)
+            # Without it, the client guesses the encoding.
+            self.send_header("Content-Type", answer.headers.get("Content-Type", "text/plain"))
             self.end_headers()
             self.wfile.write(answer.content)
 
@@ -88,6 +90,7 @@ def started(arguments, env, log):
         output = run.communicate()[0]
     assert run.returncode == 0, log.read_text()
     assert log.read_text().count("MLflow cannot be written to") == 1
+    assert "without a password" not in log.read_text()
     assert ran(json.loads(output))[-5:] == STAGES[1:]
 
 

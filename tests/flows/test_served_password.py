@@ -13,7 +13,7 @@ import pytest
 import requests
 from PIL import Image
 
-from infra import tracking
+from infra import storage, tracking
 from infra.services import secret
 from infra.tracking import registry, serving_guard
 from tasks import load_bundle
@@ -81,7 +81,23 @@ def test_an_old_version_on_a_server_is_guarded_too(tmp_path):
         client.create_registered_model("old")
         source = f"{run.artifact_uri}/old"
         client.create_model_version("old", source, run.run_id, {tracking.KEY_TAG: "key"})
-        serving_guard.guard_old_versions(client, pytest.fail)
+        serving_guard.guard_old_versions(client, pytest.fail, ["old"])
     (package,) = (tmp_path / "store").rglob("tessera_*")
     written = {str(each.relative_to(package)): each.read_text() for each in package.rglob("*.py")}
     assert written == serving_guard.guard_files()
+
+
+def test_an_old_version_in_a_bucket_is_guarded_too(s3):
+    package = f"{s3}/old/code/tessera_0123456789ab"
+    storage.write_bytes(f"{package}/__init__.py", b"")
+    client = tracking.client()
+    client.create_registered_model("in-a-bucket")
+    client.create_model_version("in-a-bucket", f"{s3}/old", tags={tracking.KEY_TAG: "key"})
+    try:
+        serving_guard.guard_old_versions(client, pytest.fail, ["another"])
+        assert storage.list_names(package) == ["__init__.py"]
+        serving_guard.guard_old_versions(client, pytest.fail, ["in-a-bucket"])
+    finally:
+        client.delete_registered_model("in-a-bucket")
+    for name, text in serving_guard.guard_files().items():
+        assert storage.read_bytes(f"{package}/{name}").decode() == text

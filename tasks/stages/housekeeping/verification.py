@@ -64,7 +64,7 @@ def verify(root: str, repair: bool = False, only: str | None = None) -> dict[str
             _verify_versions(outputs, found, repair, only)
         if repair and only is None:
             follow_storage(root)
-            guard_old_versions(tracking.client(), found.notes.append)
+            _guard_versions(outputs, found)
     rows = [
         {"url": url, "problem": problem, "outcome": found.outcomes.get(url)}
         for url, problem in sorted(found.problems.items())
@@ -77,6 +77,15 @@ def verify(root: str, repair: bool = False, only: str | None = None) -> dict[str
         "intact": all(row["outcome"] not in (None, _LOST) for row in rows),
         "notes": found.notes,
     }
+
+
+def _guard_versions(outputs: list[Manifest], found: _Findings) -> None:
+    """Make the models that were registered from this root ask for the password when served."""
+    keys = {each.key for each in outputs if each.kind == "bundle"}
+    bundles = registry.bundles().items() if keys else ()
+    names = {version.name for version, uri in bundles if posixpath.basename(uri) in keys}
+    if names:
+        guard_old_versions(tracking.client(), found.notes.append, names)
 
 
 def _read_manifests(root: str, found: _Findings, repair: bool, only: str | None) -> list[Manifest]:
