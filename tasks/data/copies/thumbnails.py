@@ -27,6 +27,8 @@ _BATCH = 256  # Arrays of this many thumbnails stay in the processor's cache.
 _BRIGHTNESS_BLUR = 0.8
 _COLOUR_BLUR = 2.0
 _NOISE = 1.0
+_MAX_ERROR = 3.5
+_MAX_ERROR_IF_COARSE = 5.0
 _MAX_SHARE_OF_CONTRAST = 0.4
 _MAX_PEAK = 16.0
 _MAX_COLOUR_PEAK = 13.0
@@ -109,7 +111,7 @@ def _match(ours: Thumbnails, theirs: Thumbnails, leniency: float) -> np.ndarray:
     planes = brightness.reshape(count, SIDE, SIDE)
     slopes = [each.reshape(count, -1) for each in np.gradient(planes, axis=(1, 2))]
     edges = np.sqrt(slopes[0] ** 2 + slopes[1] ** 2)
-    slack, max_shift = _allowances(ours.originals, theirs.originals)
+    slack, max_shift, max_error = _allowances(ours.originals, theirs.originals)
 
     errors = np.abs(errors - _explained_by_motion(errors, slopes, max_shift)) / leniency
 
@@ -117,7 +119,7 @@ def _match(ours: Thumbnails, theirs: Thumbnails, leniency: float) -> np.ndarray:
     limit = np.minimum(
         _NOISE + slack * _root_mean_square(edges), _MAX_SHARE_OF_CONTRAST * brightness.std(axis=1)
     )
-    matches = _root_mean_square(errors) <= limit
+    matches = _root_mean_square(errors) <= np.minimum(limit, max_error)
     # A shift brings new content in at the border, which no fit explains.
     peaks = (errors - 1.5 * slack[:, None] * edges).max(axis=1)
     matches &= peaks <= _MAX_PEAK * (1 + 1.5 * max_shift)
@@ -146,8 +148,8 @@ def _explained_by_motion(
     return (amounts[:, None] @ basis)[:, 0]
 
 
-def _allowances(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give the slack for blurred edges and the largest shift, both in a thumbnail's pixels.
+def _allowances(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Give the slack for blurred edges, the largest shift, and the largest error in levels.
 
     A smaller copy has less detail, and rounding its size moves the square that is cut from it.
     """
@@ -156,8 +158,12 @@ def _allowances(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.nd
     coarse_pixel = np.minimum(SIDE / np.maximum(side, 1), 1)
     cases = [side == 0, is_same]
     slack = np.select(cases, [_SLACK_AT_UNKNOWN_SIZE, _SLACK], _SLACK + 0.3 * coarse_pixel)
-    shift = np.select(cases, [_SHIFT_AT_UNKNOWN_SIZE, 0], 1.5 * coarse_pixel)
-    return slack.astype(np.float32), shift.astype(np.float32)
+    is_square = (ours["width"] == ours["height"]) & (theirs["width"] == theirs["height"])
+    rounding = np.where(is_square, 0.6, 1.5) * coarse_pixel
+    shift = np.select(cases, [_SHIFT_AT_UNKNOWN_SIZE, 0], rounding)
+    max_error = _MAX_ERROR + _MAX_ERROR_IF_COARSE * coarse_pixel**2
+    max_error[~is_square & ~is_same] *= 1.5  # A fit leaves some of a large shift unexplained.
+    return slack.astype(np.float32), shift.astype(np.float32), max_error
 
 
 def _is_drawing(pixels: np.ndarray) -> np.ndarray:
