@@ -1,12 +1,19 @@
 """Finding copies: of some images among stored ones, and within one set of images."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from infra.runtime.mapping import map_once_it_pays
+from infra.storage import fetch
 from tasks.data.copies.crops import CropSearch
 from tasks.data.copies.neighbours import nearest_pairs
-from tasks.data.copies.stored import StoredImages, read_descriptors, read_thumbnails
+from tasks.data.copies.stored import (
+    StoredImages,
+    find_descriptors,
+    make_descriptors,
+    read_thumbnails,
+)
 from tasks.data.copies.thumbnails import Thumbnails, are_copies, describe
 
 _STORED_NEIGHBOURS = 16
@@ -25,7 +32,7 @@ def copies_among(
     if with_crops:
         searches.append(CropSearch(images))
     for sets in _batches(stored):
-        references = np.concatenate(list(read_descriptors(sets)))
+        references = np.concatenate(list(_descriptors(sets)))
         starts = np.cumsum([0, *(len(each.records) for each in sets)])
         for search in searches:
             pairs = search.candidates(references)
@@ -76,6 +83,20 @@ def first_copies(images: Thumbnails) -> np.ndarray:
         waiting = indirect[~are_copies(images, images, ends, _GROUP_LENIENCY)]
         firsts[waiting] = waiting
     return firsts
+
+
+def _descriptors(sets: Sequence[StoredImages]) -> Iterator[np.ndarray]:
+    """Yield those of each set, float32 [records, width]. Workers make any that are missing."""
+    stored = list(fetch.concurrently(find_descriptors, [each.tar for each in sets]))
+    missing = [each for each, found in zip(sets, stored, strict=True) if found is None]
+    made = iter(list(map_once_it_pays(_descriptor_maker, missing)))
+    for each, found in zip(sets, stored, strict=True):
+        whole = next(made) if found is None else found
+        yield whole[np.asarray(each.records, np.int64)].astype(np.float32)
+
+
+def _descriptor_maker() -> Callable[[StoredImages], np.ndarray]:
+    return make_descriptors
 
 
 def _batches(stored: Iterable[StoredImages]) -> Iterator[list[StoredImages]]:

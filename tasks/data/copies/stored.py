@@ -6,10 +6,9 @@ files: a model's training images can be recognised after they have been deleted.
 """
 
 import contextlib
-import functools
 import io
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +16,6 @@ import numpy as np
 from infra import storage
 from infra.errors import UserError
 from infra.images import ImagePolicy
-from infra.runtime.mapping import map_once_it_pays
-from infra.storage import fetch
 from infra.storage.manifest import File
 from tasks.data.copies.originals import originals_in
 from tasks.data.copies.thumbnails import UNKNOWN, Thumbnails, describe, from_bytes, shrink
@@ -53,22 +50,13 @@ def read_thumbnails(images: StoredImages) -> Thumbnails:
     return whole[np.asarray(images.records, np.int64)]
 
 
-def read_descriptors(sets: Sequence[StoredImages]) -> Iterator[np.ndarray]:
-    """Yield those of each set, float32 [records, width]. Workers make any that are missing."""
-    read = functools.partial(_read, name="descriptors")
-    stored = list(fetch.concurrently(read, [each.tar for each in sets]))
-    missing = [each for each, arrays in zip(sets, stored, strict=True) if arrays is None]
-    made = iter(list(map_once_it_pays(_descriptor_maker, missing)))
-    for each, arrays in zip(sets, stored, strict=True):
-        whole = next(made) if arrays is None else arrays["descriptors"]
-        yield whole[np.asarray(each.records, np.int64)].astype(np.float32)
+def find_descriptors(tar: File) -> np.ndarray | None:
+    arrays = _read(tar, "descriptors")
+    return None if arrays is None else arrays["descriptors"]
 
 
-def _descriptor_maker() -> Callable[[StoredImages], np.ndarray]:
-    return _make_descriptors
-
-
-def _make_descriptors(images: StoredImages) -> np.ndarray:
+def make_descriptors(images: StoredImages) -> np.ndarray:
+    """Make and store those of the whole tar."""
     return describe(_make_thumbnails(images)).astype(np.float16)
 
 
