@@ -20,6 +20,7 @@ def load_bundle(model: str | os.PathLike[str], device: str = "auto") -> "Bundle"
 def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
     from infra.devices.backends import create_backend
     from models.loading import empty_transformer, open_bundle, open_weights
+    from tasks.inference.anchor_captions import anchor_captions_of
     from tasks.inference.on_mesh import bundle_on
     from tasks.inference.preprocessing import Reader
     from tasks.training.state import load
@@ -33,4 +34,5 @@ def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
         load(model := empty_transformer(locate), open_weights("transformer", locate), backend)
         bundle = bundle_on(backend, model, locate, sampling)
     bundle.caveats = stored.caveats
+    bundle.name_anchors(anchor_captions_of(stored))
     return bundle
