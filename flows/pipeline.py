@@ -14,7 +14,7 @@ from flows.epochs import epochs_warnings, num_steps
 from flows.preflight import check
 from flows.report import run_report
 from flows.runs import flow, name_run, name_run_after
-from flows.starting_point import with_parents_images
+from flows.starting_point import with_parents_images, with_right_codes
 from infra.errors import naming_a_full_disk
 from infra.storage import leases
 from infra.storage.manifest import Manifest
@@ -99,7 +99,7 @@ def _stages(
     data = ShardSet.open(shards.uri)
     if "train_dalle" in (stages := run.stages(until)):
         check_data(run.name, data, run.promote, run.root, may_stop="register" in stages)
-    run = _with_parent(run, data)
+    run = with_right_codes(_with_parent(run, data), data)
     _warn_of_epochs(run, stages, int(data.manifest.metrics["num_train"]))
     context = resources.enter_context(open_context(run, data, run.name))
     vae = _train_vae(run, context, shards.uri)

@@ -5,7 +5,7 @@ from typing import Any
 
 from infra.progress import clock
 from tasks.metrics.junk import junk_warning, weak_tasks
-from tasks.reporting.markdown import code, join, section, table
+from tasks.reporting.markdown import code, join, section, table, text
 from tasks.reporting.metrics import metrics_table
 from tasks.stages.base import status_in_words
 from tasks.stages.register.task import no_champion_yet
@@ -36,7 +36,7 @@ def _decision(result: Mapping[str, Any]) -> str:
     standing = "is now" if result["promoted"] else "is still"
     standing = standing if result["champion"] == model else "is not"
     return join(
-        f"`{model}` **{standing} the champion**. {result['reason']}",
+        f"`{model}` **{standing} the champion**. {text(result['reason'])}",
         None if result["champion"] else no_champion_yet(model),
         "To draw with it:",
         f'```sh\ntessera generate {model} "a prompt"\n```',

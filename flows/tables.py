@@ -1,11 +1,11 @@
 """Versions and comparisons as tables, for the terminal and for a run's page."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tasks.artifacts.versions import Standing
+from tasks.reporting import markdown
 from tasks.reporting.metrics import METRICS, format_metric, worth_showing
 
 Table = list[list[str]]
@@ -33,7 +33,7 @@ def comparison_text(result: Mapping[str, Any]) -> str:
 
 
 def comparison_report(result: Mapping[str, Any]) -> str:
-    return "\n\n".join(["# Comparison", *_parts(result, _markdown, _escaped)])
+    return "\n\n".join(["# Comparison", *_parts(result, _markdown, markdown.text)])
 
 
 def _parts(
@@ -77,9 +77,5 @@ def _aligned(table: Table) -> str:
 
 
 def _markdown(table: Table) -> str:
-    headings, *rows = ("| " + " | ".join(map(_escaped, row)) + " |" for row in table)
+    headings, *rows = ("| " + " | ".join(map(markdown.text, row)) + " |" for row in table)
     return "\n".join([headings, "|" + "---|" * len(table[0]), *rows])
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))

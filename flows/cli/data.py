@@ -211,9 +211,10 @@ def _curate(settings: _Settings, progress: "Progress") -> "Manifest":
     from infra import storage
     from infra.progress import console
     from infra.storage import leases
+    from tasks.artifacts.commit_keys import keying_for
     from tasks.stages.curate.curation import Curation
 
-    curation = Curation.of(settings.data, settings.curate)
     root = storage.root_or_default(settings.storage)
-    with leases.running(root, "curate", console.print):
+    with keying_for(root), leases.running(root, "curate", console.print):
+        curation = Curation.of(settings.data, settings.curate)
         return curation.run(root, allow_pipe=True, progress=progress, warn=console.print)[0]

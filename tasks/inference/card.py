@@ -40,6 +40,7 @@ With Python 3.11 or later, in this folder:
 pip install -r requirements.txt
 mlflow models serve -m . --env-manager local --port 5001
 curl -s localhost:5001/invocations -H 'Content-Type: application/json' \\
+  -K - <<< "user = tessera:$(cat ~/.tessera/password)" \\
   -d {request}
 ```
 

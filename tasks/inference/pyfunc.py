@@ -39,6 +39,7 @@ _COLUMNS = {
     "caption": ["caption"],
     "rank": ["prompt", "score"],
 }
+_NOTES = ("score", "drawn_caption", "nearest_caption")
 _IMAGES = {"edges": "input_image", "image": "init_image", "mask": "mask_image"}
 """The column for each image that `Bundle.generate` takes."""
 
@@ -105,14 +106,12 @@ class WholeModel:
                 for row in table.to_dict("records")
                 for prediction in self._answer(task, _given(row), count, options)
             ]
-        scored = task == "generate" and best_of
-        predictions = pd.DataFrame(rows, columns=_COLUMNS[task] + ["score"] * bool(scored))
-        # None, where pandas would have NaN, which is not JSON.
-        return (
-            predictions.astype(object).where(predictions.notna(), None)
-            if task == "rank"
-            else predictions
-        )
+        # These are there only if some image has them.
+        extras = [name for name in _NOTES if any(name in row for row in rows)]
+        predictions = pd.DataFrame(rows, columns=list(dict.fromkeys(_COLUMNS[task] + extras)))
+        if predictions.notna().all(axis=None):
+            return predictions
+        return predictions.astype(object).where(predictions.notna(), None)  # NaN is not JSON.
 
     def _answer(
         self, task: str, row: dict[str, Any], count: int, options: dict[str, Any]
@@ -136,7 +135,7 @@ class WholeModel:
             options = options | given | {"negative_prompt": negative}
             images = bundle.generate(prompt, count, seed=seed, **options)
         common = {"prompt": prompt, "seed": seed}
-        return [common | {"image": _to_text(i), "score": i.info.get("score")} for i in images]
+        return [common | each.info | {"image": _to_text(each)} for each in images]
 
 
 class VaeAlone:

@@ -13,6 +13,7 @@ from infra.storage import fetch, integrity, leases
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest
 from infra.tracking import registry
 from infra.tracking.serving_guard import guard_old_versions
+from tasks.artifacts.commit_keys import keying_for
 from tasks.artifacts.bundles import select
 from tasks.artifacts.copies import restore
 from tasks.artifacts.keys import from_json
@@ -146,8 +147,9 @@ def _curate_again(root: str, curated: Manifest) -> None:
     if (shards := source(curated, "shards")) is None:
         raise UserError("Its shards are gone.")
     data = from_json(DataConfig, curated.details["config"])
-    curation = Curation.of(data, from_json(CurateConfig, curated.details["curate"]))
-    curation.run(root, None if "views" in shards.settings else ShardSet(shards))
+    with keying_for(root):
+        curation = Curation.of(data, from_json(CurateConfig, curated.details["curate"]))
+        curation.run(root, None if "views" in shards.settings else ShardSet(shards))
 
 
 def _encode_again(root: str, tokens: Manifest) -> None:

@@ -5,6 +5,7 @@ import re
 from infra import tracking
 from infra.tracking import registry
 from infra.tracking.registry import CHALLENGER, CHAMPION, DECISION_TAG, REASON_TAG, Version
+from tasks.reporting.markdown import text
 
 PROMOTED, HELD_BACK, REPLACED, ROLLED_BACK = "promoted", "held back", "replaced", "rolled back"
 RULES_TAG = "tessera.rules"
@@ -69,5 +70,5 @@ def _describe(version: Version, decision: str, reason: str, card: str = "") -> N
     """Only the heading of an existing card is replaced, so what a person has written stays."""
     stored = tracking.client().get_model_version(version.name, str(version.number))
     card = _HEADING.sub("", stored.description or "") or card
-    registry.describe(version, f"**{decision.capitalize()}.** {reason}\n\n{card}")
+    registry.describe(version, f"**{decision.capitalize()}.** {text(reason)}\n\n{card}")
     registry.set_tag(version, REASON_TAG, reason)
