@@ -30,7 +30,7 @@ class Kind:
 KINDS = {
     "checkpoint": Kind("jobs", is_disposable=True),
     "request": Kind("requests", is_disposable=True),
-    "comparison": Kind("comparison", is_disposable=True, job="register.comparison_job"),
+    "comparison": Kind("comparison", is_disposable=True),  # Only older storage has these.
     "measurement": Kind("measurement", is_disposable=True, job="compare.job"),
     "scores": Kind("scores", is_disposable=True, measures="drawn", job="evaluate.scores_job"),
     "samples": Kind("samples", is_disposable=True, measures="model", job="evaluate.samples_job"),

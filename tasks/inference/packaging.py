@@ -89,7 +89,15 @@ def _interface(sampling: Mapping[str, Any]) -> tuple[Any, Any]:
             init_image="string",
             mask_image="string",
         ),
-        columns(prompt="string", seed="long", image="string", caption="string", score="double", drawn_caption="string", nearest_caption="string",),
+        columns(
+            prompt="string",
+            seed="long",
+            image="string",
+            caption="string",
+            score="double",
+            drawn_caption="string",
+            nearest_caption="string",
+        ),
         ParamSchema(
             [
                 ParamSpec("task", "string", "generate"),

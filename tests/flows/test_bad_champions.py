@@ -167,3 +167,10 @@ def test_the_later_of_two_runs_is_compared_with_the_earlier(
     wanted = {"champion": 2} if how == "better" else {"champion": 1, "challenger": 2}
     assert aliases(shop.name) == wanted
     assert later["reason"] in card(shop.name, 2)
+
+
+def test_the_gates_are_not_passed_on_images_that_the_model_has_seen(shop):
+    leaky = [f"data.eval_source={shop.folder}/captions.jsonl", "promote.max_image_loss=100"]
+    result = shop.night(*leaky)
+    assert not result["promoted"]
+    assert re.match(r"Only 0 of the \d+ held-out images are new to it", result["reason"])

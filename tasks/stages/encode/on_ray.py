@@ -11,20 +11,24 @@ from infra.storage.manifest import Manifest
 from tasks.stages.encode.encoding import Encoding, TarToEncode
 
 
-def encode_on_ray(encoding: Encoding, progress: Progress = no_progress) -> Manifest:
+def encode_on_ray(
+    encoding: Encoding, progress: Progress = no_progress, device: str = "auto"
+) -> Manifest:
     """Encode the tars that have no codes, and commit the tokens."""
     missing, total = encoding.missing(), len(encoding.orders)
-    make = functools.partial(_encoder, encoding.vae.files, encoding.policy, encoding.largest_tar)
-    results = map_on_ray(make, [encoding.orders[key] for key in missing], use_gpu=True)
+    make = functools.partial(
+        _encoder, encoding.vae.files, encoding.policy, encoding.largest_tar, device=device
+    )
+    results = map_on_ray(make, [encoding.orders[key] for key in missing], use_gpu=device != "cpu")
     for done, _ in enumerate(results, total - len(missing) + 1):
         progress(done, total)
     return encoding.finish(missing).commit()
 
 
-def _encoder(*arguments: Any) -> Callable[[TarToEncode], None]:
+def _encoder(*arguments: Any, device: str) -> Callable[[TarToEncode], None]:
     # Here, so that the flow's own process does not import torch.
     from infra.devices.backends import Backend
     from tasks.stages.encode.job import Encoder
 
     tune_for_compute()
-    return Encoder(*arguments, backend=Backend.on("auto", "fp32"))  # type: ignore[misc]
+    return Encoder(*arguments, backend=Backend.on(device, "fp32"))  # type: ignore[misc]

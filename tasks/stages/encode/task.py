@@ -17,6 +17,7 @@ from tasks.reporting import say, stage_progress
 from tasks.stages.base import StageResult, Stopwatch, stage_task
 from tasks.stages.encode.encoding import Encoding
 from tasks.stages.encode.on_ray import encode_on_ray
+from tasks.stages.workers import describe_workers
 
 _PIXELS_WORTH_RAY = 2**28  # That is 4,096 images at 256 px.
 
@@ -36,8 +37,10 @@ def encode(context: Context, shards_uri: str, vae_uri: str, mirror: bool = False
         with context.on_one_device_here() as here:
             output, ran = _as_a_job(encoding, here)
     else:
+        on_cpu = context.target.compute.device == "cpu"
+        say(f"Encoding on {'the CPU' if on_cpu else describe_workers()}, in fp32.")
         with stage_progress("Encoding") as progress:
-            output, ran = encode_on_ray(encoding, progress), True
+            output, ran = encode_on_ray(encoding, progress, "cpu" if on_cpu else "auto"), True
     integrity.trust(output.files.values())
     return stopwatch.result(output, ran, "samples")
 

@@ -13,8 +13,8 @@ from infra.storage import fetch, integrity, leases
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest
 from infra.tracking import registry
 from infra.tracking.serving_guard import guard_old_versions
-from tasks.artifacts.commit_keys import keying_for
 from tasks.artifacts.bundles import select
+from tasks.artifacts.commit_keys import keying_for
 from tasks.artifacts.copies import restore
 from tasks.artifacts.keys import from_json
 from tasks.artifacts.kinds import KINDS, folder_of, kind_at, list_files, source

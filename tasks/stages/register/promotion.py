@@ -105,7 +105,7 @@ def _decide(
         return config.when == "always", f"promote.when is {config.when}."
     # The evaluation's own figures are those that people see, so they must pass in any case.
     failures = failed_gates(challenger.metrics, config)
-    failures = failures or failed_gates(_fair_metrics(challenger, context, config), config)
+    failures = failures or _failed_on_unseen_images(challenger, context, config)
     if failures:
         return False, " ".join(failures)
     if champion is None:
@@ -116,27 +116,34 @@ def _decide(
         return False, f"It cannot be compared fairly with {champion.uri}. {why}"
 
 
-def _fair_metrics(
+def _failed_on_unseen_images(
     challenger: Challenger, context: Context, config: PromoteConfig
-) -> Mapping[str, float]:
-    """The evaluation's metrics, measured anew if the gates cannot rely on them.
+) -> list[str]:
+    """Measure the model anew for the gates, if they cannot rely on its evaluation.
 
     That is so if the model has seen some of the held-out images or their copies, or if a gated
     metric has no standard error.
     """
+    gated = gated_metrics(config)
+    if config.allow_junk and not gated:
+        return []
     tokens = challenger.tokens
     unseen = unseen_samples(tokens, [exposure_of(challenger.model.uri, context.root)])
     num_held_out = min(sum(tokens.details["shard_sizes"]["eval"]), MAX_COMPARED)
-    gated = gated_metrics(config)
     has_errors = all(f"{name}_error" in challenger.metrics for name in gated)
-    if (len(unseen) == num_held_out and has_errors) or len(unseen) < _FEWEST_SAMPLES:
-        return challenger.metrics
+    if len(unseen) == num_held_out and (has_errors or num_held_out < _FEWEST_SAMPLES):
+        return []
+    if len(unseen) < _FEWEST_SAMPLES:
+        return [
+            f"Only {len(unseen)} of the {num_held_out} held-out images are new to it, which is too "
+            "few for the gates. Add data, or decide yourself with `tessera models promote`."
+        ]
     evaluate = _without_extras(
         challenger.evaluate, features="frechet_distance" in gated, clip="clip_score" in gated
     )
     images = _images(tokens, unseen)
     found = measure(_NEW_MODEL, challenger.model, images, challenger.settings, evaluate, context)
-    return {**challenger.metrics, **found.metrics}
+    return failed_gates({**challenger.metrics, **found.metrics}, config)
 
 
 def _pairings(
