@@ -20,17 +20,17 @@ from PIL import Image
 
 from infra.devices.backends import Backend
 from infra.devices.backends.base import Tree
+from models.autoencoders.vae.model import Vae
 from models.config import VaeConfig
-from models.image_tokenizers.vae.model import Vae
 from tasks.data.config import DataConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import ShardSet
 from tasks.stages.train_vae.config import VaeSettings
 from tasks.stages.train_vae.objective import VaeObjective
 from tasks.training.config import TrainConfig
-from tasks.training.prefetch import Prefetcher
+from tasks.training.data.prefetch import Prefetcher
+from tasks.training.data.shuffle import WINDOW_SHARDS
 from tasks.training.schedule import Schedule
-from tasks.training.shuffle import WINDOW_SHARDS
 from tasks.training.state import Record
 
 _LATENCY, _BANDWIDTH, _APPETITE = 0.05, 100e6, 30e6

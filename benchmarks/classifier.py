@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from infra.images import ImagePolicy
 from tasks.data.config import DataConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import SPLITS, ShardSet, read_images, read_index
 
 _BATCH_SIZE = 128

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.photos import photographs, write_folder
 from benchmarks.turns import timed
 from tasks.data.config import DataConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import SPLITS, ShardSet, read_images
 
 _COUNT, _BATCH_SIZE = 512, 64

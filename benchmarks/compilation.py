@@ -19,7 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from flows.config import load_config
-from flows.plan import Plan
+from flows.planning.plan import Plan
 from infra.devices.backends.base import Tree
 from infra.devices.backends.xla import backend as xla
 from infra.devices.mesh import Spec

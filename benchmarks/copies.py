@@ -25,7 +25,7 @@ from PIL import Image
 from benchmarks.photos import photographs
 from infra.runtime.mapping import map_here
 from tasks.data.config import DataConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import SPLITS, ShardSet, read_index
 
 _TRIES = 3

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from tasks.data.duplicates import find_copies
-from tasks.data.fingerprints import SIDE, fingerprint
+from tasks.data.dedup.duplicates import find_copies
+from tasks.data.dedup.fingerprints import SIDE, fingerprint
 from tasks.data.scratch import insert, scratch_database
 
 _PHOTOS, _COPIED_EVERY = 1000, 50

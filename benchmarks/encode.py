@@ -17,10 +17,10 @@ from infra import storage
 from infra.devices.compute import ComputeConfig
 from infra.runtime.mapping import map_here
 from infra.storage.manifest import Manifest, store
+from models.autoencoders.vae.model import Vae
 from models.config import VaeConfig
-from models.image_tokenizers.vae.model import Vae
 from tasks.data.config import DataConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import ShardSet
 from tasks.jobs.launch import Context
 from tasks.jobs.targets import Client, create_target

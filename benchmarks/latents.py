@@ -17,8 +17,8 @@ import transformers
 
 from benchmarks.turns import rates, report, timed
 from models.layers.onednn import fastest_matmuls
-from tasks.stages.precompute.config import LatentsConfig
-from tasks.stages.precompute.latents import LatentsPlan, LatentsWorker
+from tasks.precompute.config import LatentsConfig
+from tasks.precompute.latents import LatentsPlan, LatentsWorker
 
 _T5 = "google-t5/t5-small"
 _NUM_CAPTIONS = {"loop": 12, "ours": 64, "ours, with zero_padding": 384}

@@ -15,7 +15,7 @@ from infra import storage
 from infra.images import ImagePolicy
 from tasks import load_bundle
 from tasks.artifacts.captions import words_of
-from tasks.metrics.task_metrics import pixels_of
+from tasks.evaluation.metrics.task_metrics import pixels_of
 
 # By a word of each class's caption. "Shirt" comes after "t-shirt", whose caption has that word too.
 PROMPTS = {

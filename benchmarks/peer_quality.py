@@ -21,7 +21,7 @@ from infra import storage
 from infra.devices.backends import Backend
 from infra.images import ImagePolicy
 from infra.runtime.memory import tune_for_compute
-from models.published import import_library
+from models.io.published import import_library
 
 _BATCH_SIZE, _LR, _CAPTION_DROPOUT = 32, 2e-3, 0.1
 _STEPS, _GUIDANCES = 16, (2, 3)

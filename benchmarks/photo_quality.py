@@ -16,11 +16,11 @@ from benchmarks.reference import COUNT, Reference
 from infra import storage
 from infra.images import ImagePolicy
 from infra.sheets import SheetRow, contact_sheet
-from models.loading import load_vae
+from models.io.loading import load_vae
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.stored_models import find_model
+from tasks.evaluation.metrics.task_metrics import pixels_of
 from tasks.inference.loading import open_model
-from tasks.metrics.task_metrics import pixels_of
 
 _CAPTIONS_SHOWN, _SAMPLES_SHOWN = 16, 6
 

@@ -22,8 +22,8 @@ from infra.images import ImagePolicy
 from models.bundle import Bundle
 from models.conditions import halve, resize
 from tasks.artifacts.stored_models import find_model
+from tasks.evaluation.metrics import task_metrics
 from tasks.inference.loading import open_model
-from tasks.metrics import task_metrics
 
 _NUM_SAMPLES = 1000
 _NUM_RANKINGS = 50  # For each class.

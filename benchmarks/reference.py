@@ -3,9 +3,13 @@
 from torch import Tensor
 
 from benchmarks.classifier import Classifier
-from tasks.metrics.distances import frechet_distance, kernel_distance, precision_and_recall
-from tasks.metrics.feature_extractors import Features, pin_extractors
-from tasks.stages.evaluate.config import EvaluateConfig
+from tasks.evaluation.config import EvaluateConfig
+from tasks.evaluation.metrics.distances import (
+    frechet_distance,
+    kernel_distance,
+    precision_and_recall,
+)
+from tasks.evaluation.metrics.feature_extractors import Features, pin_extractors
 
 COUNT = 1000
 _CONFIG = EvaluateConfig(features="facebook/dinov2-small", feature_size=112)

@@ -17,7 +17,7 @@ _COUNT = 8192
 _OURS = """
 import sys
 from tasks.data.config import DataConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
 config = DataConfig(sys.argv[1], image_column="image_path")
 assert shard_dataset(config, sys.argv[2])[0].metrics["kept"] == int(sys.argv[3])
 """

@@ -20,9 +20,9 @@ from pathlib import Path
 
 from infra.runtime.mapping import map_here
 from infra.storage.manifest import MANIFEST
-from tasks.data.codecs import netpbm_header
 from tasks.data.config import DataConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
+from tasks.data.shards.codecs import netpbm_header
 
 _LATENCY_SECONDS = 0.05
 _NUM_URLS = 2000

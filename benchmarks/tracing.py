@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.turns import timed
 from flows.config import load_config
-from flows.plan import Plan
+from flows.planning.plan import Plan
 from infra.devices.backends import create_backend
 from models.generators.transformer.model import Transformer
 from models.interfaces import Generator

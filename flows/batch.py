@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from flows.runs import flow, name_run_after
+from flows.execution.runs import flow, name_run_after
 from infra import storage
 from tasks.artifacts.stored_models import find_model
+from tasks.inference.batch_task import predict
 from tasks.inference.predictions import Request
 from tasks.inference.queries import Task
-from tasks.stages.batch import predict
 
 Count = Annotated[int, Field(ge=1)]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from flows.config import RunConfig, settings
 from flows.config.pipes import may_run_pipes
-from flows.context import open_context
-from flows.runs import flow, name_run
-from flows.tables import comparison_report
+from flows.execution.context import open_context
+from flows.execution.runs import flow, name_run
+from flows.reporting.tables import comparison_report
 from infra.errors import UserError
 from infra.storage import leases
 from infra.storage.manifest import Manifest
@@ -17,9 +17,9 @@ from tasks.artifacts.kinds import root_of
 from tasks.artifacts.lineage import shards_of
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
-from tasks.metrics.feature_extractors import pin_extractors
+from tasks.evaluation.comparison import compare
+from tasks.evaluation.metrics.feature_extractors import pin_extractors
 from tasks.reporting import publish_markdown, say
-from tasks.stages.compare.task import compare
 from tasks.stages.shard import shard
 
 _SAMPLES_PER_PROMPT = 4

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from flows.config import RunConfig, settings
-from flows.context import open_context
+from flows.execution.context import open_context
+from flows.execution.runs import flow, name_run_after
 from flows.pipeline import prepare_data
-from flows.preflight import check
-from flows.report import run_report
-from flows.runs import flow, name_run_after
+from flows.planning.preflight import check
+from flows.reporting.report import run_report
 from infra import storage
 from infra.errors import UserError
 from infra.storage import leases

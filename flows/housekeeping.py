@@ -3,11 +3,11 @@
 from typing import Any
 
 from flows.config import RunConfig
-from flows.runs import flow
+from flows.execution.runs import flow
+from tasks.maintenance.garbage import collect
+from tasks.maintenance.summary import summary
 from tasks.reporting import publish_markdown, say
 from tasks.reporting.markdown import code_block
-from tasks.stages.housekeeping.garbage import collect
-from tasks.stages.housekeeping.summary import summary
 
 
 @flow("housekeeping", activity="housekeeping")

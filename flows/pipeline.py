@@ -9,27 +9,27 @@ from typing import Any
 
 from flows.config import RunConfig, load_config
 from flows.config.pipes import may_run_pipes
-from flows.context import open_context
-from flows.epochs import epochs_warnings, num_steps
-from flows.preflight import check
-from flows.report import run_report
-from flows.runs import flow, name_run, name_run_after
-from flows.starting_point import with_parents_images, with_right_codes
+from flows.execution.context import open_context
+from flows.execution.runs import flow, name_run, name_run_after
+from flows.planning.epochs import epochs_warnings, num_steps
+from flows.planning.preflight import check
+from flows.planning.starting_point import with_parents_images, with_right_codes
+from flows.reporting.report import run_report
 from infra.errors import naming_a_full_disk
 from infra.storage import leases
 from infra.storage.manifest import Manifest
 from tasks.artifacts.stored_models import find_model
 from tasks.data.shards import ShardSet
+from tasks.evaluation.promotion.data_change import check_data
+from tasks.evaluation.promotion.rule import Challenger, judge, rules_of, too_few_to_compare
 from tasks.jobs.launch import Context
+from tasks.maintenance.repair import healing
 from tasks.reporting import publish_markdown, say
+from tasks.reporting.stage_tasks import StageResult, status_in_words
 from tasks.stages import Stage
-from tasks.stages.base import StageResult, status_in_words
 from tasks.stages.curate.task import curate, share_report
 from tasks.stages.encode.task import encode
 from tasks.stages.evaluate.task import choose_guidance, evaluate
-from tasks.stages.housekeeping.repair import healing
-from tasks.stages.register.data_change import check_data
-from tasks.stages.register.promotion import Challenger, judge, rules_of, too_few_to_compare
 from tasks.stages.register.task import Registration, bundle_for, is_decided, register
 from tasks.stages.shard import shard
 from tasks.stages.train_dalle.parents import inherit, pin

@@ -7,16 +7,16 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from flows.context import titled
-from flows.runs import flow, name_run_after
+from flows.execution.context import titled
+from flows.execution.runs import flow, name_run_after
 from infra import storage, tracking
 from infra.storage.manifest import digest
 from infra.tracking.outbox import Outbox
+from tasks.precompute import task
+from tasks.precompute.config import EmbedConfig, LatentsConfig
+from tasks.precompute.embeddings import EmbedPlan
+from tasks.precompute.latents import LatentsPlan
 from tasks.reporting import say
-from tasks.stages.precompute import task
-from tasks.stages.precompute.config import EmbedConfig, LatentsConfig
-from tasks.stages.precompute.embeddings import EmbedPlan
-from tasks.stages.precompute.latents import LatentsPlan
 
 
 @flow("latents", activity="latents")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flows.runs import flow
+from flows.execution.runs import flow
 from infra.errors import InterruptedRunError
 from infra.tpu.reaping import reap
 from tasks.reporting import say

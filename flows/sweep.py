@@ -7,18 +7,18 @@ from typing import Any
 
 from flows.comparison import compare_on
 from flows.config.variants import Variant, variants
+from flows.execution.runs import flow, name_run
 from flows.pipeline import pipeline
-from flows.preflight import check
-from flows.runs import flow, name_run
-from flows.starting_point import with_parents_images
-from flows.tables import comparison_report
+from flows.planning.preflight import check
+from flows.planning.starting_point import with_parents_images
+from flows.reporting.tables import comparison_report
 from infra.errors import UserError
 from infra.storage import leases
 from models.config import ModelError
 from tasks.artifacts.stored_models import StoredModel, find_model
+from tasks.evaluation.promotion.config import PromoteConfig
+from tasks.evaluation.promotion.gates import failed_gates
 from tasks.reporting import publish_markdown, say
-from tasks.stages.register.config import PromoteConfig
-from tasks.stages.register.gates import failed_gates
 
 
 @flow("sweep", activity="sweep")

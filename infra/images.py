@@ -10,8 +10,8 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -52,6 +52,8 @@ class ImagePolicy:
     channels: int = 3
     fit: Literal["crop", "pad"] = "crop"
     background: tuple[int, int, int] = (255, 255, 255)
+    width: int | None = field(default=None, metadata={"key": "unless default"})
+    """The width of an image that is not to be square. `size` is then its height."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "background", tuple(self.background))  # JSON gives a list.
@@ -62,11 +64,25 @@ class ImagePolicy:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.size, self.size, self.channels
+        """The height, the width and the channels."""
+        return self.size, self.width or self.size, self.channels
+
+    def scaled(self, factor: float) -> "ImagePolicy":
+        width = self.width and int(factor * self.width)
+        return replace(self, size=int(factor * self.size), width=width)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return it as keys and manifests hold it. That of a square has no width."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def as_settings(self) -> dict[str, Any]:
+        """Return it by the names that its fields have under `data`."""
+        values = asdict(self)
+        return {"image_size": values.pop("size"), "image_width": values.pop("width"), **values}
 
 
 def load_image(data: bytes, policy: ImagePolicy, max_pixels: int = MAX_PIXELS) -> np.ndarray:
-    """An image file's pixels under the policy: uint8 [size, size, channels]."""
+    """An image file's pixels under the policy: uint8 [height, width, channels]."""
     return fit_image(decode_image(open_image(data, max_pixels), policy), policy)
 
 
@@ -106,7 +122,7 @@ def decode_image(
     """
     transform = _srgb_transform(image) if to_srgb else None
     with _image_errors():
-        image.draft(None, (oversampling * policy.size, oversampling * policy.size))
+        image.draft(None, (oversampling * max(policy.shape[:2]),) * 2)
         image.load()
         with contextlib.suppress(Exception):  # Broken EXIF is common and spoils no pixel.
             ImageOps.exif_transpose(image, in_place=True)
@@ -129,17 +145,23 @@ def fit_image(
     policy: ImagePolicy,
     resize: Callable[[Image.Image, int, int], Image.Image] = bicubic,
 ) -> np.ndarray:
-    """Crop the middle of a decoded image, or pad it: uint8 [size, size, channels]."""
-    size = policy.size
+    """Crop the middle of a decoded image, or pad it, into uint8 pixels of the policy's shape."""
+    height, width, _ = policy.shape
+    is_wider = image.width * height > image.height * width
     if policy.fit == "crop":
-        side = min(image.size)
-        left, top = (image.width - side) // 2, (image.height - side) // 2
-        square = resize(image.crop((left, top, left + side, top + side)), size, size)
+        kept_width = max(1, image.height * width // height) if is_wider else image.width
+        kept_height = image.height if is_wider else max(1, image.width * height // width)
+        left = (image.width - kept_width) // 2
+        top = (image.height - kept_height) // 2
+        fitted = resize(
+            image.crop((left, top, left + kept_width, top + kept_height)), width, height
+        )
     else:
-        width, height = (max(1, round(each * size / max(image.size))) for each in image.size)
-        square = Image.new("RGB", (size, size), policy.background).convert(image.mode)
-        square.paste(resize(image, width, height), ((size - width) // 2, (size - height) // 2))
-    return np.array(square).reshape(policy.shape)
+        wanted, present = (width, image.width) if is_wider else (height, image.height)
+        inner = [max(1, round(side * wanted / present)) for side in image.size]
+        fitted = Image.new("RGB", (width, height), policy.background).convert(image.mode)
+        fitted.paste(resize(image, *inner), ((width - inner[0]) // 2, (height - inner[1]) // 2))
+    return np.array(fitted).reshape(policy.shape)
 
 
 def encode_png(image: np.ndarray | Image.Image) -> bytes:

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from .config import ModelError, TransformerConfig, VaeConfig, describe
-from .published import import_library, quiet
+from .io.published import import_library, quiet
 
 JANUS, VQ_MODEL = "JanusForConditionalGeneration", "VQModel"
 JANUS_SAMPLING = {"guidance": 5.0, "temperature": 1.0, "top_k": 0, "top_p": 1.0}

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field, fields
 from types import ModuleType
 from typing import Any, Literal
 
-from . import generators, image_tokenizers
+from . import autoencoders as image_tokenizers
+from . import generators
 
 BUNDLE_FORMAT = 2
 COMPONENTS = {"vae": "vae", "transformer": "transformer", "tokenizer": "tokenizers"}
@@ -98,7 +99,7 @@ class VaeConfig:
     """Give each stage of the decoder this many more layers than the encoder's has."""
 
     type: str = field(default="vae", metadata=_FORMAT_2)
-    """The kind of image tokenizer: a module in `models/image_tokenizers`. `pixels` is for a flow
+    """The kind of image tokenizer: a module in `models/autoencoders`. `pixels` is for a flow
     model, and has nothing to train or set."""
 
     def __post_init__(self) -> None:

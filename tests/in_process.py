@@ -11,7 +11,7 @@ from prefect import Flow, Task
 
 from infra.runtime import mapping, ray_runtime
 from tasks.jobs import exit_status
-from tasks.jobs.runner import attempt
+from tasks.jobs.host.runner import attempt
 from tasks.jobs.targets.local import LocalTarget
 from tasks.jobs.targets.ray import RayTarget
 
@@ -23,7 +23,7 @@ class JobStarted(BaseException):
 class InProcess:
     def __init__(self, patch):
         import flows.pipeline
-        from flows.runs import GuardedFlow
+        from flows.execution.runs import GuardedFlow
 
         self._pipeline = flows.pipeline.pipeline
         self.jobs = []

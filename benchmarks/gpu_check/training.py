@@ -19,9 +19,9 @@ from infra.devices.backends import Backend, create_backend
 from infra.devices.compute import ComputeConfig
 from infra.sheets import contact_sheet
 from infra.storage.manifest import Manifest
+from models.autoencoders.vae.model import Vae
 from models.config import SamplingConfig, TransformerConfig, VaeConfig
 from models.generators.transformer.model import Transformer
-from models.image_tokenizers.vae.model import Vae
 from models.interfaces import Trainable
 from models.sequences import Example, Vocabulary, build_sequences
 from tasks.demo import shapes

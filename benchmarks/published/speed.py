@@ -11,12 +11,12 @@ from benchmarks import shapes
 from benchmarks.published import references, stand_ins
 from benchmarks.turns import rates, report, timed
 from flows.config import load_config
-from flows.plan import Plan
+from flows.planning.plan import Plan
 from infra.devices.accelerators import GIB
 from infra.devices.backends import Backend
 from models.sequences import Example
 from tasks import load_bundle
-from tasks.training.cost import Cost
+from tasks.training.sizing.cost import Cost
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep
 

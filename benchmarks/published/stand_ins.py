@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
 
-from models.published import import_library
+from models.io.published import import_library
 
 transformers: Any = import_library("transformers")
 

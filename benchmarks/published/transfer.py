@@ -22,7 +22,7 @@ from flows.pipeline import pipeline
 from infra import storage
 from infra.images import ImagePolicy
 from infra.services.embedded import prefect_api
-from tasks.inference.export import export_model
+from tasks.inference.publishing.export import export_model
 
 _VQ_STEPS, _NUM_CODES = 800, 256
 _PRETRAINING = "steps: 1200, lr: 6.0e-3, eval_every: 1200"

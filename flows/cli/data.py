@@ -55,9 +55,9 @@ def check(
     from infra.images import encode_png
     from infra.progress import console, progress_bar
     from infra.storage.manifest import digest
-    from tasks.data.identity import ids_under
-    from tasks.data.inspection import inspect
-    from tasks.data.report import one_line, plain_report
+    from tasks.data.check.inspection import inspect
+    from tasks.data.check.report import one_line, plain_report
+    from tasks.data.shards.identity import ids_under
 
     settings = _settings(overrides, source, eval_source=eval_source, image_size=image_size)
     config = settings.curate.reading(settings.data)
@@ -110,7 +110,7 @@ def curate(
 ) -> None:
     """Caption images, and find copies and junk. --set takes curate.*, data.* and storage."""
     from infra.progress import console, progress_bar
-    from tasks.data.report import aligned
+    from tasks.data.check.report import aligned
     from tasks.data.shards import REPORT
     from tasks.stages.curate.output import dropped
     from tasks.stages.curate.report import facts
@@ -155,8 +155,8 @@ def export(
     """
     from infra import storage
     from infra.progress import progress_bar
-    from tasks.data.export import REJECTS, export_dataset
-    from tasks.data.report import plain_report
+    from tasks.data.check.export import REJECTS, export_dataset
+    from tasks.data.check.report import plain_report
 
     settings = _settings(overrides, [source], image_size=image_size)
     curates = settings.curate.is_asked_for(settings.data)
@@ -211,7 +211,7 @@ def _curate(settings: _Settings, progress: "Progress") -> "Manifest":
     from infra import storage
     from infra.progress import console
     from infra.storage import leases
-    from tasks.artifacts.commit_keys import keying_for
+    from tasks.artifacts.migrations.commit_keys import keying_for
     from tasks.stages.curate.curation import Curation
 
     root = storage.root_or_default(settings.storage)

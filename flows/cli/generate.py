@@ -188,6 +188,6 @@ def batch(
 
 
 def _answer(task: Any, typed: list[tuple[str, list[str]]], /, **options: Any) -> None:
-    from flows.cli.answering import run
+    from flows.cli.query_commands import run
 
     run(task, typed, options)

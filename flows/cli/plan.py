@@ -12,8 +12,8 @@ from flows.cli.common import JsonFlag, SetOption, print_json
 from flows.cli.train import ConfigArgument, DataOption
 
 if TYPE_CHECKING:
-    from flows.estimate import Estimate
-    from flows.plan import Plan
+    from flows.planning.estimate import Estimate
+    from flows.planning.plan import Plan
 
 app = typer.Typer()
 
@@ -37,8 +37,8 @@ def plan(
     if (reused := run.dalle.init or run.vae.reuse) and not is_published(reused):
         notes.append("Sizes are those of these settings, and not of the model that is reused.")
 
-    from flows.estimate import Estimate
-    from flows.plan import Plan
+    from flows.planning.estimate import Estimate
+    from flows.planning.plan import Plan
     from infra.progress import console
 
     planned = Plan.of(run)

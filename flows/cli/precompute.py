@@ -7,7 +7,7 @@ import typer
 
 from flows.cli.common import JsonFlag, print_json
 from infra.errors import UserError
-from tasks.stages.precompute.config import DEFAULT_EMBEDDER, EmbedConfig, LatentsConfig
+from tasks.precompute.config import DEFAULT_EMBEDDER, EmbedConfig, LatentsConfig
 
 app = typer.Typer()
 

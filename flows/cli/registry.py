@@ -24,7 +24,7 @@ def list_models(
     as_json: JsonFlag = False,
 ) -> None:
     """Show every version in the registry, with its aliases, date, decision and figures."""
-    from flows.tables import versions_text
+    from flows.reporting.tables import versions_text
     from infra.errors import UserError
     from infra.tracking import registry
     from tasks.artifacts.versions import standing_of
@@ -62,7 +62,7 @@ def compare(
     """Show models' figures on the same data, the settings that differ, and their samples."""
     from flows.comparison import comparison, prepare
     from flows.config.pipes import from_the_command_line
-    from flows.tables import comparison_text
+    from flows.reporting.tables import comparison_text
     from infra.services.embedded import prefect_api
 
     prepare(chosen, data, overrides or [])  # Before Prefect takes seconds to start.
@@ -81,7 +81,7 @@ def promote(
 ) -> None:
     """Make a version the champion, whatever its metrics."""
     from infra.tracking import registry
-    from tasks.stages.register import decisions
+    from tasks.evaluation.promotion import decisions
 
     decisions.promote(version := registry.resolve(model))
     _announce(version.uri, as_json)
@@ -92,7 +92,7 @@ def rollback(
     name: Annotated[str, typer.Argument(help="The model's name.")], as_json: JsonFlag = False
 ) -> None:
     """Give the champion's place back to the version that it took it from."""
-    from tasks.stages.register import decisions
+    from tasks.evaluation.promotion import decisions
 
     _announce(decisions.roll_back(name).uri, as_json)
 
@@ -163,7 +163,7 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model's bundle and card as a folder that is ready for the Hugging Face Hub."""
-    from tasks.inference.export import export_model
+    from tasks.inference.publishing.export import export_model
 
     uri = export_model(model, dest, merge)
     if as_json:

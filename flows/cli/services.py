@@ -42,9 +42,9 @@ def up(
     mlflow_port: Port = 5000,
 ) -> None:
     """Run Prefect's server, a worker and MLflow's server, with the deployments, until Ctrl-C."""
-    from flows.deployments import POOL, declare, register
+    from flows.deploy.deployments import POOL, declare, register
     from infra.services import secret
-    from infra.services.standing import standing_services
+    from infra.services.long_running_servers import standing_services
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     declared = declare(nightly or [], cron, timezone, tpu_project)
@@ -75,8 +75,8 @@ def gc(
 ) -> None:
     """Show what in storage no registered version and no live run needs."""
     from flows.config import RunConfig
-    from tasks.stages.housekeeping.garbage import collect
-    from tasks.stages.housekeeping.summary import summary
+    from tasks.maintenance.garbage import collect
+    from tasks.maintenance.summary import summary
 
     result = collect(RunConfig(storage=storage).root, keep_days, remove)
     if as_json:
@@ -95,8 +95,8 @@ def verify(
 ) -> None:
     """Check every stored and registered file against its checksum. Exits 1 if damage remains."""
     from flows.config import RunConfig
-    from tasks.stages.housekeeping import verification
-    from tasks.stages.housekeeping.summary import verification_summary
+    from tasks.maintenance import verification
+    from tasks.maintenance.summary import verification_summary
 
     result = verification.verify(RunConfig(storage=storage).root, repair)
     if as_json:
@@ -127,7 +127,7 @@ def deploy(
             "There is no server to deploy to. Set PREFECT_API_URL, or run `tessera up`."
         )
     with prefect_api():
-        from flows.deployments import declare, register
+        from flows.deploy.deployments import declare, register
 
         declared = declare(nightly or [], cron, timezone, tpu_project, pool)
         names = register(declared, pool, notify or [])

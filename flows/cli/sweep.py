@@ -32,8 +32,8 @@ def sweep(
     data, name, overrides = data or "", name or "", overrides or []
     variants(config, data, name, overrides, vary)  # Before Prefect takes seconds to start.
     with prefect_api():
+        from flows.reporting.tables import comparison_text
         from flows.sweep import sweep as flow
-        from flows.tables import comparison_text
 
         with from_the_command_line():
             result = flow(config, vary, data, name, overrides, out)

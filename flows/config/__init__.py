@@ -18,10 +18,10 @@ from infra.tracking.registry import CHAMPION
 from models.config import SamplingConfig
 from tasks.artifacts.published import is_published
 from tasks.data.config import DataConfig
+from tasks.evaluation.config import EvaluateConfig
+from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.stages import STAGES, Stage
 from tasks.stages.curate.config import CurateConfig
-from tasks.stages.evaluate.config import EvaluateConfig
-from tasks.stages.register.config import PromoteConfig
 from tasks.stages.train_dalle.config import DalleSettings, check_pairing
 from tasks.stages.train_vae.config import VaeSettings
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..config import ModelError
-from ..published import HubRef, tokenize
+from ..io.published import HubRef, tokenize
 from ..sequences import EncodedText
 from . import anchors
 from .encoders import text_states

@@ -9,8 +9,8 @@ from typing import Any
 from infra import storage
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, digest, store
-from models import pins
 from models.config import COMPONENTS, bundle_format
+from models.io import pins
 
 BUNDLE_IN_MODEL = "data/bundle"
 """Where a saved MLflow model keeps its bundle."""

@@ -24,26 +24,28 @@ class Kind:
     optional_files: tuple[str, ...] = ()
     """Files whose loss is not worth making the output again."""
     job: str | None = None
-    """The module in `tasks.stages` whose `make` function does its job, if a job makes it."""
+    """The module in `tasks` whose `make` function does its job, if a job makes it."""
 
 
 KINDS = {
     "checkpoint": Kind("jobs", is_disposable=True),
     "request": Kind("requests", is_disposable=True),
     "comparison": Kind("comparison", is_disposable=True),  # Only older storage has these.
-    "measurement": Kind("measurement", is_disposable=True, job="compare.job"),
-    "scores": Kind("scores", is_disposable=True, measures="drawn", job="evaluate.scores_job"),
-    "samples": Kind("samples", is_disposable=True, measures="model", job="evaluate.samples_job"),
-    "evaluation": Kind("evaluation", is_disposable=True, measures="dalle", job="evaluate.job"),
+    "measurement": Kind("measurement", is_disposable=True, job="evaluation.measurement_job"),
+    "scores": Kind("scores", is_disposable=True, measures="drawn", job="evaluation.scores_job"),
+    "samples": Kind("samples", is_disposable=True, measures="model", job="evaluation.samples_job"),
+    "evaluation": Kind(
+        "evaluation", is_disposable=True, measures="dalle", job="stages.evaluate.job"
+    ),
     "exposure": Kind("exposure", is_disposable=True, measures="dalle"),
     "bundle": Kind("bundles"),
-    "dalle": Kind("dalle", optional_files=("curves.json",), job="train_dalle.job"),
+    "dalle": Kind("dalle", optional_files=("curves.json",), job="stages.train_dalle.job"),
     "tokenizer": Kind("tokenizers"),
     "text": Kind("text", is_disposable=True),
     "text-states": Kind("text-states", is_disposable=True),
-    "tokens": Kind("tokens", job="encode.job"),
+    "tokens": Kind("tokens", job="stages.encode.job"),
     "codes": Kind("codes", is_disposable=True),
-    "vae": Kind("vae", optional_files=("curves.json",), job="train_vae.job"),
+    "vae": Kind("vae", optional_files=("curves.json",), job="stages.train_vae.job"),
     "imported": Kind("imported"),
     "curated": Kind("curated"),
     "curation-part": Kind("curation-parts", is_disposable=True),

@@ -13,9 +13,9 @@ import yaml
 from infra import storage
 from infra.errors import UserError, import_extra
 from infra.runtime import telemetry
-from models.hub import CONFIG, HubError, Snapshot, find_snapshot, first_line, settle_commit
-from models.published import HubRef, from_pretrained
-from tasks.artifacts import commit_keys
+from models.io.hub import CONFIG, HubError, Snapshot, find_snapshot, first_line, settle_commit
+from models.io.published import HubRef, from_pretrained
+from tasks.artifacts.migrations import commit_keys
 
 JOINT_CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel"}
 """The models that put images and captions in one space."""

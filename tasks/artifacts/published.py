@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,8 @@ from infra.images import ImagePolicy
 from infra.runtime import telemetry
 from infra.storage.manifest import File
 from models import catalogue
-from models.hub import Snapshot, find_snapshot, first_line, settle_commit
-from models.published import HubRef
+from models.io.hub import Snapshot, find_snapshot, first_line, settle_commit
+from models.io.published import HubRef
 from models.text.tokenizer import TEMPLATE
 from tasks.artifacts.bundles import content_digest, keep_description
 from tasks.artifacts.pretrained import (
@@ -69,7 +68,7 @@ def _describe(base: dict[str, Any]) -> Descriptions:
         found["vae"], found["transformer"] = catalogue.describe_janus(base)
     else:
         found["vae"] = catalogue.describe_vq_model(base)
-    found["vae"]["image"] = asdict(ImagePolicy(**found["vae"]["image"]))
+    found["vae"]["image"] = ImagePolicy(**found["vae"]["image"]).as_json()
     return found
 
 

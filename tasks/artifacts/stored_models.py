@@ -12,7 +12,7 @@ from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest, diges
 from infra.tracking import registry
 from models.config import CAVEATS, COMPONENTS, check_bundle_format
 from tasks.artifacts.bundles import BUNDLE_IN_MODEL, content_digest, description_of, select
-from tasks.artifacts.commit_keys import earlier_imports
+from tasks.artifacts.migrations.commit_keys import earlier_imports
 from tasks.artifacts.published import is_published, open_published
 
 

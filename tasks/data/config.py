@@ -66,7 +66,10 @@ class DataConfig:
     """Held-out data. Without it, `eval_fraction` of the source is held out."""
 
     image_size: int = field(default=256, metadata={"ge": 1, "le": 8192})
-    """The side in pixels of the square that every image becomes."""
+    """The side in pixels of the square that every image becomes, or its height."""
+
+    image_width: int | None = field(default=None, metadata={"ge": 1, "le": 8192})
+    """The width in pixels of every image, if they are not to be square."""
 
     channels: Literal[1, 3] = 3
     """3 for colour, 1 for grey."""
@@ -176,7 +179,8 @@ class DataConfig:
 
     @property
     def policy(self) -> ImagePolicy:
-        return ImagePolicy(self.image_size, self.channels, self.fit, self.background)
+        width = None if self.image_width == self.image_size else self.image_width
+        return ImagePolicy(self.image_size, self.channels, self.fit, self.background, width)
 
     @property
     def images_per_shard(self) -> int:

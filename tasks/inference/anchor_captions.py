@@ -9,7 +9,7 @@ from tasks.artifacts.kinds import source
 from tasks.artifacts.lineage import ancestry
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.shards import read_index
-from tasks.training.text_states import StoredStates
+from tasks.training.data.text_states import StoredStates
 
 
 def anchor_captions(tokens: Manifest, states: Manifest) -> dict[str, list[str]]:

@@ -19,7 +19,7 @@ def load_bundle(model: str | os.PathLike[str], device: str = "auto") -> "Bundle"
 
 def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
     from infra.devices.backends import create_backend
-    from models.loading import empty_transformer, open_bundle, open_weights
+    from models.io.loading import empty_transformer, open_bundle, open_weights
     from tasks.inference.anchor_captions import anchor_captions_of
     from tasks.inference.on_mesh import bundle_on
     from tasks.inference.preprocessing import Reader

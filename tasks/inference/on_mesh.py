@@ -4,8 +4,8 @@ from infra.devices.backends import Backend
 from models.bundle import Bundle
 from models.config import SamplingConfig
 from models.interfaces import Generator, TextEncoder
-from models.loading import load_tokenizer, load_vae, read_description
-from models.weights import Locate
+from models.io.loading import load_tokenizer, load_vae, read_description
+from models.io.weights import Locate
 from tasks.inference.preprocessing import Reader
 
 

@@ -15,10 +15,12 @@ from PIL import Image, ImageFilter
 
 if TYPE_CHECKING or __package__ == "tasks.inference":
     from infra import images
-    from models import bundle, conditions, config, loading, weights
+    from models import bundle, conditions, config
+    from models.io import loading, weights
 else:
     from .infra import images
-    from .models import bundle, conditions, config, loading, weights
+    from .models import bundle, conditions, config
+    from .models.io import loading, weights
 
 # A drawing is judged at no more than this many times the model's size.
 _MAX_DRAWING_SCALE = 4

@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 
-from tasks.jobs.runner import attempt
+from tasks.jobs.host.runner import attempt
 
 _EXIT_STATUS = {"finished": 0, "refused": 2, "stopped": 128 + signal.SIGTERM}
 

@@ -102,7 +102,7 @@ def _fit(job: Job, url: str, scaling: dict[str, Any]) -> str | None:
 
 
 def _work(config: dict[str, str]) -> None:
-    from tasks.jobs.runner import attempt
+    from tasks.jobs.host.runner import attempt
 
     ended = attempt(config["url"], threading.Event())
     if ended.outcome not in ("finished", "stopped"):

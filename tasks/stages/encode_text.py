@@ -18,17 +18,17 @@ from infra.runtime.mapping import map_shards
 from infra.storage import fetch
 from infra.storage.manifest import Manifest, digest, stage_key, store
 from models.catalogue import TEXT_ENCODERS, describe_text_encoder
-from models.published import HubRef
+from models.io.published import HubRef
 from models.text import anchors
-from tasks.artifacts.commit_keys import earlier_text_encoders
 from tasks.artifacts.kinds import KINDS
+from tasks.artifacts.migrations.commit_keys import earlier_text_encoders
 from tasks.artifacts.outputs import discard_damaged, find_intact
 from tasks.artifacts.pretrained import check_safetensors, pin, read_licence
 from tasks.data.shards import read_index
+from tasks.jobs.encoder_workers import describe_workers, plan_workers
 from tasks.reporting import say, stage_progress
-from tasks.stages.base import Stopwatch
-from tasks.stages.workers import describe_workers, plan_workers
-from tasks.training.text_states import (
+from tasks.reporting.stage_tasks import Stopwatch
+from tasks.training.data.text_states import (
     ENTRY,
     INDEX,
     StoredStates,

@@ -4,13 +4,13 @@ import dataclasses
 
 from infra import storage
 from infra.storage import integrity
+from tasks.data.check.report import data_report
 from tasks.data.config import DataConfig
-from tasks.data.report import data_report
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.demo import shapes
+from tasks.maintenance.repair import healing
 from tasks.reporting import publish_markdown, stage_progress
-from tasks.stages.base import StageResult, Stopwatch, stage_task
-from tasks.stages.housekeeping.repair import healing
+from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 
 
 @stage_task

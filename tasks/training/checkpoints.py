@@ -18,7 +18,14 @@ from infra.devices.backends import Backend
 from infra.devices.backends.hosts import Hosts
 from infra.errors import UserError
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest, store
-from models.weights import Parts, StoredTensors, index_name, merge_indexes, piece_name, write_piece
+from models.io.weights import (
+    Parts,
+    StoredTensors,
+    index_name,
+    merge_indexes,
+    piece_name,
+    write_piece,
+)
 from tasks.artifacts.bundles import locator
 from tasks.training.state import Record, TrainState, fill_from
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from infra.devices.backends import Backend
 from models.interfaces import Trainable
-from models.weights import Weights
+from models.io.weights import Weights
 from tasks.training.checkpoints import Checkpoints, DivergedError
 from tasks.training.config import TrainConfig
+from tasks.training.data.prefetch import Prefetcher
 from tasks.training.journal import Journal
 from tasks.training.objective import Objective
-from tasks.training.prefetch import Prefetcher
 from tasks.training.schedule import Schedule
 from tasks.training.state import Record, TrainState, fill_from, initialise
 from tasks.training.step import TrainStep

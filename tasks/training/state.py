@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from infra.devices.backends import Backend
-from models import lora
 from models.interfaces import Trainable
-from models.weights import Box, Weights, named_tensors
+from models.io import lora
+from models.io.weights import Box, Weights, named_tensors
 from tasks.training.averaging import Average
 from tasks.training.config import TrainConfig
 from tasks.training.optimizers import OPTIMIZERS, Optimizer

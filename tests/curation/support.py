@@ -10,7 +10,7 @@ from PIL import Image
 
 from infra.runtime.mapping import map_here
 from tasks.data.config import DataConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import SPLITS, ShardSet, read_images, read_index
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.curation import Curation

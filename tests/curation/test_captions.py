@@ -6,7 +6,7 @@ from skimage import data
 
 from infra.errors import UserError
 from tasks.data.config import SourceConfig
-from tasks.stages.curate import tools
+from tasks.stages.curate import curation_models as tools
 from tests.curation.support import curate, echo, save, scene, scenes
 from tests.precompute.support import save_tiny_clip
 from tests.support import hub_model

@@ -10,11 +10,11 @@ from flows.evaluation import evaluation
 from infra import tracking
 from tasks.artifacts.lineage import describe
 from tasks.artifacts.stored_models import find_model
-from tasks.inference.card import model_card
-from tasks.stages.curate import tools
+from tasks.inference.publishing.card import model_card
+from tasks.maintenance.garbage import collect
+from tasks.maintenance.verification import verify
+from tasks.stages.curate import curation_models as tools
 from tasks.stages.curate.results import Tool
-from tasks.stages.housekeeping.garbage import collect
-from tasks.stages.housekeeping.verification import verify
 from tests.curation.support import curate, echo, save, scene, scenes
 from tests.flows.support import BRIEF, chromium, ran
 from tests.support import tessera_here, tessera_json, tessera_json_here

@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw
 from skimage import data
 
 from benchmarks.planted import blank, spoiled_copy
-from tasks.data import duplicates
-from tasks.data.duplicates import find_copies, is_copy
-from tasks.data.fingerprints import fingerprint, is_blank
+from tasks.data.dedup import duplicates
+from tasks.data.dedup.duplicates import find_copies, is_copy
+from tasks.data.dedup.fingerprints import fingerprint, is_blank
 from tasks.data.scratch import scratch_database
 from tests.curation.support import scene
 

@@ -10,9 +10,9 @@ from benchmarks.planted import blank
 from flows.config import load_config
 from infra.errors import UserError
 from infra.images import load_image
-from tasks.data import duplicates
 from tasks.data.config import DataConfig, SourceConfig
-from tasks.data.sharding import shard_dataset
+from tasks.data.dedup import duplicates
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import ShardSet
 from tasks.stages.curate import decisions
 from tasks.stages.curate.config import CurateConfig

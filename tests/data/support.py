@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from infra import storage
+from tasks.data.check.inspection import inspect
 from tasks.data.config import DataConfig
 from tasks.data.formats import mds, tfrecord, webdataset
 from tasks.data.formats.common import Example
-from tasks.data.inspection import inspect
 from tests.data.formats.support import pixels, png
 
 CAPTIONS = ["a café, by night", 'the "big" one', "猫と犬", "semi;colon", "plain", "قطة"]

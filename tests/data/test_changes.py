@@ -8,9 +8,10 @@ import pytest
 from infra import storage
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
-from tasks.data import history, passes, samples
 from tasks.data.formats import webdataset
 from tasks.data.formats.common import Example
+from tasks.data.ingest import history, samples
+from tasks.data.ingest import scans as passes
 from tasks.data.shards import SPLITS, read_index
 from tests.data.formats.support import pixels, png
 from tests.data.support import write

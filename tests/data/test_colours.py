@@ -10,7 +10,7 @@ from PIL import Image, ImageCms
 
 from infra import images
 from infra.images import ImagePolicy, load_image
-from tasks.data import reading
+from tasks.data.ingest import reading
 from tasks.data.shards import SPLITS, read_index
 from tests.data.formats.support import encode, pixels, png
 from tests.data.support import write

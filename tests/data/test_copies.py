@@ -12,12 +12,13 @@ from PIL import Image, ImageDraw
 from skimage import data
 
 from infra.runtime.mapping import map_here
-from tasks.data import passes, sharding
 from tasks.data.config import DataConfig
-from tasks.data.copies import neighbours
-from tasks.data.copies.search import first_copies
-from tasks.data.copies.thumbnails import UNKNOWN, from_bytes, shrink
-from tasks.data.rows import RANKS, split_score
+from tasks.data.dedup import neighbours
+from tasks.data.dedup.search import first_copies
+from tasks.data.dedup.thumbnails import UNKNOWN, from_bytes, shrink
+from tasks.data.ingest import scans as passes
+from tasks.data.ingest import sharding
+from tasks.data.ingest.rows import RANKS, split_score
 from tasks.data.shards import SPLITS, ShardSet, read_index
 from tasks.demo import shapes
 

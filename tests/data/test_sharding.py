@@ -9,10 +9,10 @@ import webdataset
 from infra import storage
 from infra.errors import UserError
 from infra.runtime.mapping import map_here
-from tasks.data import reading
+from tasks.data.check.report import data_report
 from tasks.data.config import DataConfig
-from tasks.data.report import data_report
-from tasks.data.sharding import shard_dataset
+from tasks.data.ingest import reading
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import SPLITS, ShardSet, read_images, read_index
 from tasks.data.sources import fields
 from tests.data.formats.support import pixels, png

@@ -6,8 +6,8 @@ import pytest
 
 from infra import storage
 from infra.errors import UserError
+from tasks.data.check.inspection import inspect
 from tasks.data.config import DataConfig
-from tasks.data.inspection import inspect
 from tests.data.formats.support import encode, pixels, png, tar_bytes
 from tests.data.support import (
     CAPTIONS,

@@ -10,9 +10,9 @@ from PIL import Image
 from infra.images import ImagePolicy, bicubic, load_image
 from infra.storage.manifest import DamagedError
 from tasks.data.config import DataConfig
-from tasks.data.pictures import read_picture
-from tasks.data.resizing import quick_bicubic
 from tasks.data.shards import SPLITS, iter_records, read_images, read_index
+from tasks.data.shards.pixels import read_picture
+from tasks.data.shards.resizing import quick_bicubic
 from tests.data.support import jsonl, write
 from tests.data.test_sharding import Dataset, digests, shard
 

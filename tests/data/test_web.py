@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from infra.errors import UserError
-from tasks.data.sources import named
+from tasks.data.sources.layouts import named
 from tests.data.formats.support import tar_bytes
 from tests.data.support import EXPECTED, ROWS, WRITERS, images, jsonl, read, write
 from tests.data.test_sharding import contents, shard

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from infra.devices.backends import Backend
+from models.autoencoders.vae.model import Vae
 from models.config import TransformerConfig, VaeConfig
 from models.generators.transformer.model import Transformer
-from models.image_tokenizers.vae.model import Vae
 from models.layers.lowering import floor_divide, pixel_shuffle, pixel_unshuffle
 from models.sequences import Vocabulary, build_sequences
 from tasks.training.config import TrainConfig

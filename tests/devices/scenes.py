@@ -21,17 +21,17 @@ import torch
 from infra.devices.backends import create_backend, fsdp
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import MeshConfig
-from models import lora
+from models.autoencoders.perceptual import PerceptualTokenizer
+from models.autoencoders.vae.model import Vae
 from models.catalogue import describe_janus
 from models.config import LossConfig, SamplingConfig, TransformerConfig, VaeConfig
 from models.generators.flow.model import Flow
 from models.generators.transformer.model import Transformer
 from models.generators.transformer.sampling import Sampler
-from models.image_tokenizers.vae.model import Vae
-from models.loading import create_image_tokenizer, trainable_generator
-from models.perceptual import PerceptualTokenizer
+from models.io import lora
+from models.io.loading import create_image_tokenizer, trainable_generator
+from models.io.weights import Weights
 from models.sequences import Example, Vocabulary, build_sequences
-from models.weights import Weights
 from tasks.training import optimizers
 from tasks.training.config import TrainConfig
 from tasks.training.loop import StoppedError

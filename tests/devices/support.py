@@ -16,7 +16,7 @@ import pytest
 from infra.devices.backends import Backend
 from infra.devices.mesh import Mesh
 from tasks.training.config import TrainConfig
-from tasks.training.cost import Cost
+from tasks.training.sizing.cost import Cost
 from tests.devices import scenes
 from tests.models.tiny import transformer
 

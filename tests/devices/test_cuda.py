@@ -11,8 +11,8 @@ import torch
 from infra.devices.backends import Backend, create_backend
 from infra.devices.compute import ComputeConfig
 from models.config import SamplingConfig
-from models.generators.transformer.decoding import cuda_graph
 from models.generators.transformer.sampling import Sampler
+from models.layers.decoding import cuda_graph
 from tests.devices import scenes
 from tests.devices.support import assert_others_follow_one_device, play
 from tests.models.tiny import examples, transformer

@@ -3,7 +3,7 @@
 import pytest
 
 from infra.storage.manifest import Manifest
-from models.weights import StoredTensors
+from models.io.weights import StoredTensors
 from tasks.artifacts.bundles import locator
 from tests.devices.support import (
     alone,

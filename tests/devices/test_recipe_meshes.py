@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from flows.capacity import expected_mesh
 from flows.config import load_config
+from flows.planning.capacity import expected_mesh
 from infra.devices.compute import ComputeConfig
 from infra.storage.manifest import Manifest
 from models.tasks import TASKS

@@ -7,7 +7,7 @@ import pytest
 from infra import tracking
 from infra.tracking import registry
 from infra.tracking.registry import CHAMPION, Version
-from tasks.stages.register import decisions
+from tasks.evaluation.promotion import decisions
 from tests.flows.catalogue import Catalogue, card
 from tests.flows.support import BRIEF, ran
 from tests.support import hub_model, tessera_here

@@ -14,11 +14,11 @@ from infra.storage.manifest import Manifest
 from infra.tracking import registry
 from tasks.artifacts.lineage import ancestry, shards_of
 from tasks.data.shards import ShardSet
-from tasks.stages.housekeeping.garbage import collect
-from tasks.stages.register import data_change
-from tasks.stages.register.config import PromoteConfig
-from tasks.stages.register.exposure import Exposure
-from tasks.stages.register.matching import entries, unseen_samples
+from tasks.evaluation.held_out.matching import entries, unseen_samples
+from tasks.evaluation.held_out.training_history import Exposure
+from tasks.evaluation.promotion import data_change
+from tasks.evaluation.promotion.config import PromoteConfig
+from tasks.maintenance.garbage import collect
 from tests.flows.catalogue import NUM_IMAGES, Catalogue
 from tests.stored.conftest import released, unpacked  # noqa: F401
 

@@ -7,8 +7,8 @@ from PIL import Image
 
 from flows.comparison import comparison
 from flows.config.variants import variants
+from flows.reporting.tables import comparison_report, comparison_text
 from flows.sweep import sweep
-from flows.tables import comparison_report, comparison_text
 from infra.errors import UserError
 from infra.tracking import registry
 from tests.flows.support import BRIEF

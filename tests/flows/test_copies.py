@@ -9,12 +9,12 @@ import pytest
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tasks.artifacts.kinds import source
-from tasks.data import sharding
+from tasks.data.ingest import sharding
 from tasks.data.shards import ShardSet
-from tasks.stages.compare.held_out import fair_images
-from tasks.stages.housekeeping.garbage import collect
-from tasks.stages.register.exposure import exposure_of
-from tasks.stages.register.matching import entries, unseen_samples
+from tasks.evaluation.held_out.matching import entries, unseen_samples
+from tasks.evaluation.held_out.selection import fair_images
+from tasks.evaluation.held_out.training_history import exposure_of
+from tasks.maintenance.garbage import collect
 from tests.data.test_copies import COUNT, Album
 
 _CONFIG = {

@@ -484,7 +484,7 @@ def test_a_schedule_from_the_ui_fires_after_a_restart_that_changes_the_password(
 
 @pytest.mark.slow
 def test_mistakes_are_named_before_anything_starts(tmp_path):
-    from flows.deployments import declare
+    from flows.deploy.deployments import declare
     from infra.errors import UserError
 
     env = {"TESSERA_HOME": tmp_path, "PREFECT_API_URL": ""}
@@ -503,7 +503,7 @@ def test_mistakes_are_named_before_anything_starts(tmp_path):
 
 
 def test_a_nightly_run_that_rents_tpus_gets_a_reaper_unasked(tmp_path):
-    from flows.deployments import declare
+    from flows.deploy.deployments import declare
 
     compute = {"target": "tpu", "tpu": {"project": "birds", "zone": "us-west4-a", "type": "v5e-8"}}
     config = tmp_path / "nightly.yaml"

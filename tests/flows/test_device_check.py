@@ -7,7 +7,7 @@ import stat
 import pytest
 import torch
 
-from flows import device_check
+from flows.planning import device_check
 from infra.devices import local_gpus
 from infra.errors import UserError
 from tests.flows.support import BRIEF
@@ -21,7 +21,7 @@ def without_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("TESSERA_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(device_check, "cpu_flops", lambda bfloat16: 1e11)
-    monkeypatch.setattr("flows.capacity.local_memory_bytes", lambda: 2**36)
+    monkeypatch.setattr("flows.planning.capacity.local_memory_bytes", lambda: 2**36)
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_training_and_encoding_say_their_device_and_precision(in_process, images
     with caplog.at_level(logging.INFO):
         changes = [*BRIEF, "vae.train={steps: 2, precision: fp32}", "dalle.train.precision=bf16"]
         in_process.run("smoke", images, overrides=changes, until="train_dalle")
-    said = [each.getMessage() for each in caplog.records if each.name == "tasks.jobs.work"]
+    said = [each.getMessage() for each in caplog.records if each.name == "tasks.jobs.host.work"]
     assert said == [
         "Training on the CPU, in fp32.",
         "Encoding on the CPU, in fp32.",

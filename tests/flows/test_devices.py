@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from infra import storage
 from infra.storage.manifest import Manifest
-from tasks.training.datasets import TokenDataset
+from tasks.training.data.datasets import TokenDataset
 from tests.buckets import empty_bucket
 from tests.devices.support import LOOPBACK, needs_xla
 from tests.flows.support import STAGES, command, ran, survivors

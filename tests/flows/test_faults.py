@@ -16,7 +16,7 @@ import requests
 from mlflow import MlflowClient
 
 from infra import storage
-from tasks.stages.housekeeping.inventory import take_inventory
+from tasks.maintenance.inventory import take_inventory
 from tests.flows.support import STAGES, command, ran, serving
 from tests.support import TESSERA, environment, tessera, tessera_here
 

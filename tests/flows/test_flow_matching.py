@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from flows.config import load_config
-from flows.plan import Plan
+from flows.planning.plan import Plan
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tasks import load_bundle

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from tasks.metrics.junk import junk_warning
-from tasks.metrics.paired import Difference, Losses, Scores
-from tasks.stages.evaluate.pairing import DISTANCE, LOSS, Pairing
-from tasks.stages.register.config import PromoteConfig
-from tasks.stages.register.gates import failed_gates
-from tasks.stages.register.promotion import weigh
+from tasks.evaluation.metrics.junk import junk_warning
+from tasks.evaluation.metrics.paired import Difference, Losses, Scores
+from tasks.evaluation.pairing import DISTANCE, LOSS, Pairing
+from tasks.evaluation.promotion.config import PromoteConfig
+from tasks.evaluation.promotion.gates import failed_gates
+from tasks.evaluation.promotion.rule import weigh
 
 # As measured for small models of Fashion-MNIST, in nats for each token.
 MEAN_LOSS, GAIN = 2.0, 0.4

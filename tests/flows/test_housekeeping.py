@@ -15,7 +15,7 @@ from infra.storage import leases
 from infra.storage.manifest import Manifest, store
 from tasks.artifacts.lineage import describe
 from tasks.jobs.job import Job
-from tasks.stages.housekeeping.garbage import collect
+from tasks.maintenance.garbage import collect
 from tests.flows.support import ran
 from tests.support import tessera_here, tessera_json
 

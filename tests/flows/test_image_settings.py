@@ -14,7 +14,7 @@ from infra.images import ImagePolicy, encode_png, load_image
 from tasks import load_bundle
 from tasks.artifacts.stored_models import find_model
 from tasks.data.shards import ShardSet
-from tasks.inference.export import export_model
+from tasks.inference.publishing.export import export_model
 from tests.in_process import InProcess
 
 CONFIG = """

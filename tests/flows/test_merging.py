@@ -9,10 +9,10 @@ from PIL import Image
 
 from infra import storage
 from infra.storage.manifest import Manifest
-from models.loading import load_vae
+from models.io.loading import load_vae
 from tasks.artifacts.bundles import locator
 from tasks.demo import shapes
-from tasks.training.datasets import TokenDataset
+from tasks.training.data.datasets import TokenDataset
 from tests.flows.support import BRIEF
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from flows.config import load_config
-from flows.preflight import check
+from flows.planning.preflight import check
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tests.flows.support import ran

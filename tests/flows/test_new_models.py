@@ -9,9 +9,10 @@ import torch
 
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
-from models import generators, image_tokenizers
+from models import autoencoders as image_tokenizers
+from models import generators
 from models.config import ModelError
-from models.weights import StoredTensors
+from models.io.weights import StoredTensors
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
 from tests.stored.make_home import write_images

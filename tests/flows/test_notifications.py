@@ -14,8 +14,8 @@ from prefect.server.events.jinja_filters import all_filters
 from prefect.server.utilities import user_templates
 from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
 
-from flows import notifications
-from flows.deployments import register
+from flows.deploy import notifications
+from flows.deploy.deployments import register
 from infra.progress import console
 from tasks.reporting import markdown
 from tests.support import tessera_here

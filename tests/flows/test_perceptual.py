@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
+from models.autoencoders.perceptual import PerceptualTokenizer
 from models.config import LossConfig, VaeConfig
-from models.loading import create_image_tokenizer
-from models.perceptual import PerceptualTokenizer
+from models.io.loading import create_image_tokenizer
 from tasks.artifacts.stored_models import find_model
 from tasks.stages.train_vae import objective
 from tests.flows.support import BRIEF

@@ -21,13 +21,13 @@ from infra.errors import UserError
 from infra.services.embedded import prefect_server
 from infra.storage.manifest import Manifest
 from infra.tracking import registry
-from models.loading import load_vae
+from models.io.loading import load_vae
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.stored_models import find_model
-from tasks.stages.evaluate.neighbours import nearest
+from tasks.evaluation.neighbours import nearest
 from tasks.stages.train_dalle.task import dalle_job
-from tasks.training.datasets import TokenDataset
+from tasks.training.data.datasets import TokenDataset
 from tests.flows.support import STAGES, command, ran, survivors, weights
 from tests.support import TESSERA, environment, tessera, tessera_here, tessera_json_here
 

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from flows.config import load_config, recipes
-from flows.plan import Plan
+from flows.planning.plan import Plan
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import MeshConfig
 from infra.errors import UserError

@@ -16,12 +16,12 @@ from infra.tracking import registry
 from tasks.artifacts.kinds import root_of
 from tasks.artifacts.lineage import ancestry
 from tasks.artifacts.stored_models import find_model
-from tasks.stages.evaluate.config import EvaluateConfig
-from tasks.stages.register import exposure
-from tasks.stages.register.config import PromoteConfig
-from tasks.stages.register.exposure import Exposure, exposure_of
-from tasks.stages.register.matching import unseen_samples
-from tasks.stages.register.promotion import Challenger, judge, too_few_to_compare
+from tasks.evaluation.config import EvaluateConfig
+from tasks.evaluation.held_out import training_history as exposure
+from tasks.evaluation.held_out.matching import unseen_samples
+from tasks.evaluation.held_out.training_history import Exposure, exposure_of
+from tasks.evaluation.promotion.config import PromoteConfig
+from tasks.evaluation.promotion.rule import Challenger, judge, too_few_to_compare
 from tests.flows.catalogue import NUM_IMAGES, Catalogue, card
 from tests.flows.support import ran
 from tests.precompute.support import save_tiny_clip

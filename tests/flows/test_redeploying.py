@@ -9,7 +9,7 @@ import uuid
 import pytest
 import requests
 
-from flows.deployments import declare, register
+from flows.deploy.deployments import declare, register
 from infra.errors import UserError
 from infra.services import secret
 from tests.flows.support import assert_refuses_foreign_pages

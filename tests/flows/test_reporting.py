@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from flows.runs import is_random
+from flows.execution.runs import is_random
 from infra import storage, tracking
 from infra.errors import UserError
 from tasks import load_bundle
-from tasks.inference.export import export_model
-from tasks.metrics.junk import weak_tasks
+from tasks.evaluation.metrics.junk import weak_tasks
+from tasks.inference.batch_task import queries_in
+from tasks.inference.publishing.export import export_model
 from tasks.reporting.markdown import code
 from tasks.reporting.states import in_form_terms
-from tasks.stages.batch import queries_in
 from tests.flows.support import BRIEF
 from tests.support import tessera_here, tessera_json_here
 

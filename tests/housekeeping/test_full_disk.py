@@ -11,7 +11,7 @@ import pytest
 
 from infra import storage
 from infra.storage import leases
-from tasks.stages.housekeeping.garbage import collect
+from tasks.maintenance.garbage import collect
 from tests.housekeeping.support import read_whole
 from tests.support import TESSERA, environment, tessera_json
 

@@ -10,7 +10,7 @@ from infra.storage import integrity
 from infra.storage.manifest import DamagedError, Manifest, store
 from infra.tracking import registry
 from tasks import load_bundle
-from tasks.stages.housekeeping.repair import healing
+from tasks.maintenance.repair import healing
 from tests.housekeeping.support import delete, flip, ran, read_whole
 
 pytestmark = pytest.mark.slow

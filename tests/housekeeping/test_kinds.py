@@ -8,8 +8,8 @@ import pytest
 from infra import storage
 from infra.storage.manifest import Manifest, store
 from tasks.artifacts.kinds import KINDS, folder_of, kind_at, root_of, source
-from tasks.stages.housekeeping.garbage import collect
-from tasks.stages.housekeeping.verification import verify
+from tasks.maintenance.garbage import collect
+from tasks.maintenance.verification import verify
 from tests.housekeeping.support import flip
 
 

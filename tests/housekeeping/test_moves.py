@@ -12,7 +12,7 @@ from infra import storage, tracking
 from infra.tracking import registry
 from tasks import load_bundle
 from tasks.artifacts.lineage import ancestry, describe, shards_of
-from tasks.stages.housekeeping.garbage import collect
+from tasks.maintenance.garbage import collect
 from tests.housekeeping.support import delete, flip, ran
 from tests.stored.conftest import released, unpacked  # noqa: F401
 from tests.stored.make_home import PROMPT

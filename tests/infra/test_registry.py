@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from flows.config import load_config
-from flows.preflight import check
+from flows.planning.preflight import check
 from infra import tracking
 from infra.errors import UserError
 from infra.tracking import registry

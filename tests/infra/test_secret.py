@@ -97,7 +97,7 @@ def test_nothing_empty_ever_means_no_password(home, monkeypatch):
 _CALLED_FROM_PYTHON = """
 import sys, requests
 from prefect.settings import get_current_settings
-from flows.runs import flow
+from flows.execution.runs import flow
 
 @flow("probe")
 def probe():

@@ -7,10 +7,10 @@ from PIL import Image, ImageDraw
 
 from infra.images import ImagePolicy, encode_png
 from models import conditions
+from models.autoencoders.vae.model import Vae
 from models.bundle import Bundle
 from models.config import ModelError, SamplingConfig, VaeConfig
 from models.generators.transformer.sampling import Sampler
-from models.image_tokenizers.vae.model import Vae
 from models.sequences import Example, Vocabulary, build_prompts, build_sequences
 from models.tasks import TASKS, Control
 from models.text.tokenizer import TextTokenizer

@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 from infra.images import ImagePolicy
+from models.autoencoders.pixels import Pixels
+from models.autoencoders.vae.model import Vae
 from models.bundle import Bundle
 from models.config import ModelError, SamplingConfig, VaeConfig
-from models.image_tokenizers.pixels import Pixels
-from models.image_tokenizers.vae.model import Vae
 from models.sequences import Vocabulary
 from tasks.inference.preprocessing import Reader
 from tests.models.test_bundle import IMAGES, PROMPTS, SIZE, TOKENIZER, VOCABULARY

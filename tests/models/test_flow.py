@@ -10,15 +10,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from infra.devices.backends import Backend
 from infra.devices.mesh import Mesh
+from models.autoencoders.pixels import Pixels
+from models.autoencoders.vae.quantizers.fsq import Fsq
 from models.config import SamplingConfig, TransformerConfig, VaeConfig
 from models.generators.flow.batches import to_codes, to_latents
 from models.generators.flow.sampling import Sampler
-from models.image_tokenizers.pixels import Pixels
-from models.image_tokenizers.vae.quantizers.fsq import Fsq
-from models.loading import create_generator
+from models.io.loading import create_generator
 from models.sequences import EncodedText, Example, Vocabulary
 from tasks.training.config import TrainConfig
-from tasks.training.cost import Cost
+from tasks.training.sizing.cost import Cost
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep
 from tests.models.tiny import flow

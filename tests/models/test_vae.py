@@ -3,9 +3,9 @@ from typing import get_args, get_type_hints
 import pytest
 import torch
 
+from models.autoencoders.vae.model import Vae
+from models.autoencoders.vae.quantizers.fsq import Fsq
 from models.config import VaeConfig
-from models.image_tokenizers.vae.model import Vae
-from models.image_tokenizers.vae.quantizers.fsq import Fsq
 from tests.models.tiny import randomised
 
 ONE = torch.tensor(1.0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from models.config import ModelError
-from models.weights import StoredTensors, merge_indexes, piece_name, write_piece
+from models.io.weights import StoredTensors, merge_indexes, piece_name, write_piece
 
 WHOLE = torch.arange(24.0).view(4, 6)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tasks.stages.precompute import output
+from tasks.precompute import output
 from tests.precompute.support import save_tiny_clip
 from tests.support import hub_model
 

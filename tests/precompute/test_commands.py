@@ -6,8 +6,8 @@ import pytest
 
 from infra import tracking
 from tasks.data import prior_loaders
-from tasks.stages.precompute.config import LatentsConfig
-from tasks.stages.precompute.latents import LatentsPlan, write_latents
+from tasks.precompute.config import LatentsConfig
+from tasks.precompute.latents import LatentsPlan, write_latents
 from tests.precompute.support import snapshot, write_images, write_mds
 from tests.support import tessera, tessera_json
 

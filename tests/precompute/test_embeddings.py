@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw
 
 from infra.errors import UserError
 from tasks.data import prior_loaders
-from tasks.stages.precompute.config import EmbedConfig
-from tasks.stages.precompute.embeddings import EmbedPlan, write_embeddings
+from tasks.precompute.config import EmbedConfig
+from tasks.precompute.embeddings import EmbedPlan, write_embeddings
 from tests.data.formats.support import pixels, png
 from tests.precompute.support import embeddings, snapshot, write_images
 from tests.support import hub_model

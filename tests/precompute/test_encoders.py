@@ -3,8 +3,8 @@ import torch
 import transformers
 
 from models.text import encoders
-from tasks.stages.precompute.config import LatentsConfig
-from tasks.stages.precompute.latents import LatentsPlan, LatentsWorker
+from tasks.precompute.config import LatentsConfig
+from tasks.precompute.latents import LatentsPlan, LatentsWorker
 from tests.precompute.support import plain_loop
 
 CAPTIONS = ["a red bird", "", "cat " * 600, "café 猫 on  a\nmat", "word " * 60, "dog"]

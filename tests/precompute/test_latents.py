@@ -15,8 +15,8 @@ from infra.errors import UserError
 from tasks.data import read_latents
 from tasks.data.formats import webdataset
 from tasks.data.formats.mds import Column
-from tasks.stages.precompute.config import LatentsConfig
-from tasks.stages.precompute.latents import LatentsPlan, write_latents
+from tasks.precompute.config import LatentsConfig
+from tasks.precompute.latents import LatentsPlan, write_latents
 from tests.data.formats.support import examples, png, tar_bytes
 from tests.precompute.support import (
     plain_loop,

@@ -6,8 +6,8 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from infra.errors import UserError
-from tasks.stages.precompute.config import EmbedConfig, LatentsConfig
-from tasks.stages.precompute.latents import LatentsPlan, LatentsWorker
+from tasks.precompute.config import EmbedConfig, LatentsConfig
+from tasks.precompute.latents import LatentsPlan, LatentsWorker
 
 
 def plan(**settings):

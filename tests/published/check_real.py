@@ -12,15 +12,15 @@ from PIL import Image
 
 from benchmarks.published import references
 from infra.errors import UserError
-from models.loading import load_vae
+from models.io.loading import load_vae
 from models.text.frozen import FrozenEncoder
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.published import describe_published
 from tasks.artifacts.stored_models import find_model
-from tasks.metrics.distances import frechet_distance
-from tasks.metrics.feature_extractors import InceptionFeatures
-from tasks.metrics.reconstruction import psnr
+from tasks.evaluation.metrics.distances import frechet_distance
+from tasks.evaluation.metrics.feature_extractors import InceptionFeatures
+from tasks.evaluation.metrics.reconstruction import psnr
 from tasks.stages.encode_text import pin_encoder
 from tests.support import hub_model, unavailable
 

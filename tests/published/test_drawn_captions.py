@@ -10,10 +10,10 @@ import pytest
 from flows.batch import batch
 from models.text import anchors
 from tasks import load_bundle
-from tasks.inference.export import export_model
 from tasks.inference.gallery import origin_of
-from tasks.inference.playground.answers import Question, answer
-from tasks.inference.playground.shelf import OpenModel
+from tasks.inference.playground.handlers import Question, answer
+from tasks.inference.playground.model_cache import OpenModel
+from tasks.inference.publishing.export import export_model
 from tests.in_process import InProcess
 from tests.published.test_finetuning import BRIEF, TINY_OWN
 from tests.support import tessera_here

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from benchmarks.published import references, stand_ins
-from models.loading import empty_transformer, load_tokenizer, load_vae, open_weights
+from models.io.loading import empty_transformer, load_tokenizer, load_vae, open_weights
 from models.sequences import Example
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator

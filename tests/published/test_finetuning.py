@@ -16,14 +16,14 @@ from PIL import Image
 
 from benchmarks.published import references, stand_ins
 from flows.config import load_config
-from flows.plan import Plan
+from flows.planning.plan import Plan
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from models.config import ModelError
 from tasks import load_bundle
 from tasks.artifacts.lineage import describe
 from tasks.artifacts.stored_models import find_model
-from tasks.inference.export import export_model
+from tasks.inference.publishing.export import export_model
 from tasks.stages.train_dalle import objective
 from tests.in_process import InProcess
 from tests.stored.make_home import write_images

@@ -16,7 +16,7 @@ from tasks import load_bundle
 from tasks.artifacts.bundles import content_digest
 from tasks.artifacts.pretrained import JOINT_CLASSES, pin
 from tasks.artifacts.stored_models import find_model
-from tasks.inference.card import model_card
+from tasks.inference.publishing.card import model_card
 from tasks.stages.encode_text import pin_encoder
 from tasks.stages.train_vae.network import fetch_network
 from tests.published.hub import serving, use_cache

@@ -56,7 +56,7 @@ def test_settings_that_janus_cannot_take(refused, janus, change, message):
 
 
 def test_too_little_memory(refused, janus, monkeypatch):
-    monkeypatch.setattr("flows.plan.local_memory_bytes", lambda: 2**20)
+    monkeypatch.setattr("flows.planning.plan.local_memory_bytes", lambda: 2**20)
     refused("needs about .* GiB on each device", f"dalle.init=hf:{janus}")
 
 

@@ -15,9 +15,9 @@ from models.text import anchors, frozen
 from tasks import load_bundle
 from tasks.artifacts.kinds import source
 from tasks.artifacts.stored_models import find_model
-from tasks.inference.export import export_model
+from tasks.inference.publishing.export import export_model
+from tasks.maintenance.garbage import collect
 from tasks.stages import encode_text
-from tasks.stages.housekeeping.garbage import collect
 from tests.published.test_finetuning import BRIEF, TINY_OWN, output
 
 TEXTS = ["a red circle", "a photo of a green square"]

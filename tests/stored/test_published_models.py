@@ -16,7 +16,7 @@ from tasks import load_bundle
 from tasks.artifacts.bundles import vae_digest
 from tasks.artifacts.kinds import source
 from tasks.artifacts.stored_models import find_model
-from tasks.training.datasets import TokenDataset
+from tasks.training.data.datasets import TokenDataset
 from tests.in_process import InProcess
 from tests.published.hub import serving, use_cache
 from tests.stored.make_home import PROMPT, place_of

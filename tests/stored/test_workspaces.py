@@ -11,13 +11,13 @@ import torch
 from infra import storage
 from infra.devices.backends import Backend
 from infra.storage.manifest import Manifest
-from models.loading import load_vae
+from models.io.loading import load_vae
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.lineage import describe
+from tasks.jobs.host.work import Work, resolve
 from tasks.jobs.job import Job
-from tasks.jobs.work import Work, resolve
-from tasks.training.datasets import TokenDataset
+from tasks.training.data.datasets import TokenDataset
 from tasks.training.journal import Journal
 
 PROMPT = "a red circle"

@@ -35,7 +35,7 @@ def cloud(bucket, tmp_path, monkeypatch):
 def shards(bucket, images):  # noqa: F811
     from infra.runtime.mapping import map_here
     from tasks.data.config import DataConfig
-    from tasks.data.sharding import shard_dataset
+    from tasks.data.ingest.sharding import shard_dataset
     from tasks.data.shards import ShardSet
 
     config = DataConfig(str(images), image_size=16, eval_fraction=0.2, shard_size=20)

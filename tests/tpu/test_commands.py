@@ -13,7 +13,7 @@ import pytest
 from google.cloud import tpu_v2
 
 from flows.config import load_config
-from flows.preflight import check
+from flows.planning.preflight import check
 from infra.errors import UserError
 from infra.tpu import payload
 from infra.tpu.api import TpuApi
@@ -150,7 +150,7 @@ def test_the_archive_holds_this_code_and_changes_only_with_it(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 2e9)
     monkeypatch.setattr(payload.code, "files", lambda: dict(reversed(files.items())))
     assert payload.archive() == archive
-    files["tasks/jobs/runner.py"] += b"\n"
+    files["tasks/jobs/host/runner.py"] += b"\n"
     assert payload.archive() != archive
 
 

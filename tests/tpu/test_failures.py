@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 
 from infra.devices.compute import ComputeConfig
-from tasks.jobs import exit_status, runner
+from tasks.jobs import exit_status
 from tasks.jobs.exit_status import ExitStatus
+from tasks.jobs.host import runner
+from tasks.jobs.host.work import Work
 from tasks.jobs.job import Job
-from tasks.jobs.work import Work
 
 _NCCL = "NCCL error in: NCCLUtils.cpp:94\nncclSystemError: System call failed.\nLast error:\n"
 _SHM = "Error while creating shared memory segment /dev/shm/nccl-cjY8K5 (size 10617216)"

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tasks.metrics.baselines import frequency_losses, linear_filter_losses, word_gains
-from tasks.metrics.paired import standard_error
+from tasks.evaluation.metrics.baselines import frequency_losses, linear_filter_losses, word_gains
+from tasks.evaluation.metrics.paired import standard_error
 
 
 def test_counting_uniform_codes_gives_the_log_of_their_number():

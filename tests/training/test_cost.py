@@ -13,14 +13,14 @@ from infra.devices.accelerators import GIB, Accelerator
 from infra.devices.backends import Backend
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import Mesh, MeshConfig
+from models.autoencoders.vae.model import Vae
 from models.config import TransformerConfig, VaeConfig
 from models.generators.transformer.model import Transformer
-from models.image_tokenizers.vae.model import Vae
 from models.sequences import Example, Vocabulary, build_sequences
-from tasks.jobs.work import Work
+from tasks.jobs.host.work import Work
 from tasks.training import loop
 from tasks.training.config import TrainConfig
-from tasks.training.cost import Cost
+from tasks.training.sizing.cost import Cost
 from tests.models.tiny import randomised, transformer
 from tests.training.toy import train
 

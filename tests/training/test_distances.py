@@ -4,7 +4,7 @@ import torch
 from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 
-from tasks.metrics.distances import (
+from tasks.evaluation.metrics.distances import (
     caption_gains,
     frechet_distance,
     frechet_error,

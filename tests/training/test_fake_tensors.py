@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from infra.devices.backends import Backend
+from models.autoencoders.vae.model import Vae
 from models.config import SamplingConfig, TransformerConfig, VaeConfig
 from models.generators.flow.model import Flow
 from models.generators.transformer.model import Transformer
 from models.generators.transformer.sampling import Sampler
-from models.image_tokenizers.vae.model import Vae
 from models.layers.lowering import pixel_shuffle, pixel_unshuffle
 from models.sequences import Vocabulary, build_sequences
 from models.tasks import TASKS

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from infra.storage.manifest import Manifest
-from models.weights import StoredTensors, named_tensors
+from models.io.weights import StoredTensors, named_tensors
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.keys import keyed
 from tasks.training.config import TrainConfig

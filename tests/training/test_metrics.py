@@ -4,7 +4,7 @@ import pytest
 import torch
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from tasks.metrics.reconstruction import ReconstructionMetrics
+from tasks.evaluation.metrics.reconstruction import ReconstructionMetrics
 
 
 def test_psnr_and_ssim_agree_with_scikit_image():

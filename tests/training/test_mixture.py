@@ -5,7 +5,7 @@ import pytest
 
 from models.conditions import canny
 from models.text.tokenizer import TextTokenizer
-from tasks.metrics.task_metrics import edge_f1, seam_ratio, word_f1
+from tasks.evaluation.metrics.task_metrics import edge_f1, seam_ratio, word_f1
 from tasks.stages.train_dalle.config import DalleSettings, TaskWeights
 from tasks.stages.train_dalle.mixture import Mixture
 

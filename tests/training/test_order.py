@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks.training.shuffle import WINDOW_SHARDS, Shuffle
+from tasks.training.data.shuffle import WINDOW_SHARDS, Shuffle
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)

@@ -6,7 +6,7 @@ from infra.devices.backends import base
 from models.config import TransformerConfig
 from models.generators.transformer.model import Transformer
 from models.sequences import Vocabulary
-from tasks.training.precision import best_on_this_cpu, keep_choice
+from tasks.training.sizing.precision import best_on_this_cpu, keep_choice
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from PIL import Image
 
 from infra.devices.backends import Backend
 from infra.storage.manifest import Manifest
+from models.autoencoders.vae.model import Vae
 from models.config import TransformerConfig, VaeConfig
 from models.generators.transformer.model import Transformer
-from models.image_tokenizers.vae.model import Vae
 from models.sequences import build_sequences
 from tasks.training.checkpoints import Checkpoints
 from tasks.training.config import TrainConfig

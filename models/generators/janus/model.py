@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ...config import ModelError, TransformerConfig
 from ...interfaces import Estimate, Generator
+from ...io.published import import_library
 from ...layers.attention import KvCache
-from ...published import import_library
+from ...layers.decoding import cuda_graph, prepare_for_decoding
 from ...sequences import Example, Vocabulary
-from ..transformer.decoding import cuda_graph, prepare_for_decoding
 from .sampling import Sampler
 
 # Guidance blanks a prompt and keeps its length, so a dropped caption's blanks vary in length too.

@@ -12,12 +12,12 @@ from ...config import TransformerConfig
 from ...interfaces import Estimate, Generator, Kernel, Split, count_parameters
 from ...layers import Conv2d, Embedding, LayerNorm, Linear
 from ...layers.attention import Attention, KvCache, Packing, rope_angles
+from ...layers.decoding import cuda_graph, prepare_for_decoding
 from ...layers.eager_cpu import cross_entropy
 from ...layers.lowering import floor_divide
 from ...layers.onednn import linear
 from ...sequences import Example, Sequences, Vocabulary, build_sequences, padded
 from ...tasks import Control
-from .decoding import cuda_graph, prepare_for_decoding
 from .sampling import Sampler
 from .split_head import LowHalf
 

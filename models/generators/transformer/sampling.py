@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from ...config import SamplingConfig
 from ...interfaces import Draw, Generator
 from ...layers.attention import KvCache
+from ...layers.decoding import Capture, Step
 from ...sequences import (
     Example,
     Prompts,
@@ -22,7 +23,6 @@ from ...sequences import (
     stack_conditions,
 )
 from ...tasks import Control
-from .decoding import Capture, Step
 
 if TYPE_CHECKING:
     from .model import Transformer  # noqa: F401

@@ -11,7 +11,7 @@ import torch
 from infra.images import ImageError, ImagePolicy, decode_image, fit_image, open_image
 from infra.runtime.memory import populate
 from tasks.data.loaders.common import Tokenize
-from tasks.data.resizing import quick_bicubic
+from tasks.data.shards.resizing import quick_bicubic
 from tasks.data.sources.base import Record, Reject
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from infra import storage
 from infra.errors import UserError
 from infra.storage import fetch, folders
+from tasks.data.sources.layouts.webdataset import SUFFIXES
 from tasks.data.sources.listing import expand
-from tasks.data.sources.webdataset import SUFFIXES
 
 Shards = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

@@ -12,7 +12,7 @@ from tasks.data.config import DataConfig
 from tasks.data.formats import webdataset
 from tasks.data.loaders.common import generator
 from tasks.data.sources.base import MISSING, NO_CAPTION, Record, Reject
-from tasks.data.sources.webdataset import to_record
+from tasks.data.sources.layouts.webdataset import to_record
 
 _RETRY_SECONDS = (0.2, 1.0, 4.0, 15.0, 30.0)
 _MAX_EMPTY_SHARDS = 100

@@ -7,13 +7,15 @@ import posixpath
 
 from infra.errors import UserError
 from tasks.data.config import DataConfig
-from tasks.data.sources import manifests, parquet
+from tasks.data.sources.layouts import manifests, parquet
 from tasks.data.sources.listing import Listing
 
 # The first that matches is taken, so a format comes before those whose files it also has.
 _NAMES = ("named", "mds", "coco", "sidecars", "tfrecord", "webdataset", "parquet")
 _MODULES = {name: name for name in _NAMES} | {"manifest": "manifests", "folders": "class_folders"}
-FORMATS = {name: importlib.import_module(f".{m}", __package__) for name, m in _MODULES.items()}
+FORMATS = {
+    name: importlib.import_module(f".layouts.{m}", __package__) for name, m in _MODULES.items()
+}
 
 
 def detect(listing: Listing, config: DataConfig) -> str:

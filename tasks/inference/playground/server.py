@@ -15,9 +15,9 @@ from fastapi.staticfiles import StaticFiles
 from infra.errors import InterruptedRunError, UserError
 from infra.services import login_links, secret
 from models.config import ModelError
-from tasks.inference.playground.answers import Answer, Question, Tab, answer
+from tasks.inference.playground.handlers import Answer, Question, Tab, answer
 from tasks.inference.playground.inputs import Upload
-from tasks.inference.playground.shelf import Shelf
+from tasks.inference.playground.model_cache import Shelf
 
 _HOST = "127.0.0.1"
 _HEADERS = {

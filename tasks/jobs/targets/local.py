@@ -16,7 +16,7 @@ from tasks.reporting.states import STOPS
 # After SIGTERM a job finishes its step and saves a checkpoint.
 _GRACE_SECONDS = 120
 _ALONE = {"WORLD_SIZE": "1", "RANK": "0"}
-_SLOW_IMPORTS = ("tasks.jobs.runner", "tasks.jobs.work", "tasks.training.datasets")
+_SLOW_IMPORTS = ("tasks.jobs.host.runner", "tasks.jobs.host.work", "tasks.training.data.datasets")
 
 
 class LocalTarget(Target):

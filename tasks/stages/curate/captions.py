@@ -9,7 +9,7 @@ import numpy as np
 
 from infra.progress import Progress
 from tasks.data.config import DataConfig
-from tasks.data.rows import cut_caption
+from tasks.data.ingest.rows import cut_caption
 from tasks.stages.curate.config import PROMPT_FIELD, CurateConfig
 from tasks.stages.curate.results import NO_IMAGE, Results, Tool
 from tasks.stages.curate.table import Table

@@ -14,12 +14,13 @@ from infra.storage.manifest import Manifest, digest, stage_key, store
 from tasks.artifacts.keys import keyed
 from tasks.artifacts.kinds import KINDS
 from tasks.artifacts.outputs import find_intact
-from tasks.data import duplicates
 from tasks.data.config import DataConfig
+from tasks.data.dedup import duplicates
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.scratch import scratch_database
-from tasks.data.sharding import shard_dataset
 from tasks.data.shards import CURATED_KIND, REPORT, ShardSet
-from tasks.stages.curate import captions, decisions, tools
+from tasks.stages.curate import captions, decisions
+from tasks.stages.curate import curation_models as tools
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.output import Output
 from tasks.stages.curate.report import html_report

@@ -8,9 +8,9 @@ from infra import storage
 from infra.errors import UserError
 from infra.progress import Progress
 from infra.text import decode
-from tasks.data import fingerprints
-from tasks.data.duplicates import find_copies
-from tasks.data.report import counted
+from tasks.data.check.report import counted
+from tasks.data.dedup import fingerprints
+from tasks.data.dedup.duplicates import find_copies
 from tasks.data.scratch import insert
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.table import Table

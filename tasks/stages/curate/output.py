@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from infra.storage.cache import local_path
 from infra.storage.manifest import Manifest, store
-from tasks.data.rows import RANKS
+from tasks.data.ingest.rows import RANKS
 from tasks.data.scratch import rank, read_rows, write_rows
 from tasks.data.shards import DROPPED, NAMED_INDEX_SCHEMA, SPLITS, ShardList, ShardSet
 from tasks.stages.curate.table import Table

@@ -13,7 +13,7 @@ from PIL import Image
 from infra import storage
 from infra.storage import fetch
 from infra.storage.manifest import Manifest
-from tasks.data.report import counted, sources_shown
+from tasks.data.check.report import counted, sources_shown
 from tasks.data.shards import REPORT
 from tasks.stages.curate.table import Table
 

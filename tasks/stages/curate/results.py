@@ -22,8 +22,8 @@ from infra.storage.manifest import File, Manifest, digest, store
 from tasks.artifacts.kinds import KINDS
 from tasks.artifacts.outputs import discard_damaged
 from tasks.data.scratch import read_rows, write_rows
+from tasks.jobs.encoder_workers import plan_workers
 from tasks.stages.curate.table import Table
-from tasks.stages.workers import plan_workers
 
 NO_IMAGE = -1
 """The offset of a request that is a text alone."""

@@ -14,7 +14,7 @@ from infra.storage import fetch
 from infra.storage.manifest import DamagedError, File, Manifest, stage_key, store
 from tasks.artifacts.bundles import vae_digest
 from tasks.data.shards import SPLITS, ShardSet, iter_records
-from tasks.data.tars import pieces_of
+from tasks.data.shards.tars import pieces_of
 from tasks.jobs.job import Spec
 
 Found = TypeVar("Found")

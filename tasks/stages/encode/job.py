@@ -9,10 +9,10 @@ import torch
 from infra.devices.backends import Backend
 from infra.images import ImagePolicy
 from infra.storage.manifest import File, Manifest
-from models.loading import empty_vae, open_weights
+from models.io.loading import empty_vae, open_weights
 from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
-from tasks.jobs.work import Work
+from tasks.jobs.host.work import Work
 from tasks.stages.encode.encoding import Encoding, TarToEncode, TokensSpec, batch_size_for
 from tasks.training.state import load
 

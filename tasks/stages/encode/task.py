@@ -11,13 +11,13 @@ from tasks.artifacts.copies import restore_damaged
 from tasks.artifacts.kinds import source
 from tasks.artifacts.outputs import discard, discard_damaged, find_intact
 from tasks.data.shards import SPLITS, ShardSet
+from tasks.jobs.encoder_workers import describe_workers
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
 from tasks.reporting import say, stage_progress
-from tasks.stages.base import StageResult, Stopwatch, stage_task
+from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.encode.encoding import Encoding
 from tasks.stages.encode.on_ray import encode_on_ray
-from tasks.stages.workers import describe_workers
 
 _PIXELS_WORTH_RAY = 2**28  # That is 4,096 images at 256 px.
 

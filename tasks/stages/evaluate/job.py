@@ -9,20 +9,20 @@ from infra.images import encode_png
 from infra.sheets import SheetRow, contact_sheet
 from infra.storage.manifest import Manifest
 from models.interfaces import Generator, ImageTokenizer
-from models.loading import empty_transformer, load_vae, open_weights, untuned_weights
+from models.io.loading import empty_transformer, load_vae, open_weights, untuned_weights
+from models.io.weights import named_tensors
 from models.sequences import Example
 from models.tasks import TASKS
-from models.weights import named_tensors
 from tasks.artifacts.bundles import locator
-from tasks.jobs.work import Work
-from tasks.metrics.baselines import frequency_losses, linear_filter_losses, word_gains
-from tasks.metrics.paired import Losses, standard_error
-from tasks.metrics.task_metrics import MEASURES, Findings, HeldOut, pixels_of
-from tasks.stages.evaluate.config import EvaluationSpec
-from tasks.stages.evaluate.neighbours import median_distance, nearest
+from tasks.evaluation.config import EvaluationSpec
+from tasks.evaluation.metrics.baselines import frequency_losses, linear_filter_losses, word_gains
+from tasks.evaluation.metrics.paired import Losses, standard_error
+from tasks.evaluation.metrics.task_metrics import MEASURES, Findings, HeldOut, pixels_of
+from tasks.evaluation.neighbours import median_distance, nearest
+from tasks.jobs.host.work import Work
 from tasks.stages.train_dalle.config import DalleSpec
 from tasks.stages.train_dalle.job import objective_for, tokens_for
-from tasks.training.datasets import TokenDataset
+from tasks.training.data.datasets import TokenDataset
 from tasks.training.objective import means
 from tasks.training.state import fill_from, load
 

@@ -9,15 +9,15 @@ from infra.tracking import SCORING_TAG, Run
 from models.config import SamplingConfig
 from tasks.artifacts.bundles import content_digest, select
 from tasks.artifacts.keys import keyed
+from tasks.evaluation.config import EvaluateConfig, EvaluationSpec
+from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
+from tasks.evaluation.scoring import Scoring, score
 from tasks.jobs.launch import Context, run_job
-from tasks.metrics.junk import junk_warning, weak_tasks
 from tasks.reporting import format_metric, publish_image, say
-from tasks.stages.base import StageResult, Stopwatch, stage_task
-from tasks.stages.evaluate.config import EvaluateConfig, EvaluationSpec
-from tasks.stages.evaluate.scoring import Scoring, score
+from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.train_dalle.config import DalleSettings
 from tasks.stages.train_dalle.tokenizer import prepare_tokenizer
-from tasks.training.shuffle import spread
+from tasks.training.data.shuffle import spread
 
 _HEADLINE = ("image_loss", "base_image_loss", "caption_gain", "frechet_distance", "clip_score")
 _IMAGES = {

@@ -16,16 +16,16 @@ from models.config import CAVEATS, SamplingConfig
 from tasks.artifacts.bundles import content_digest, select
 from tasks.artifacts.keys import keyed
 from tasks.artifacts.stored_models import StoredModel
-from tasks.inference.card import model_card, with_gutters
-from tasks.inference.packaging import save_model
+from tasks.evaluation.metrics.junk import weak_tasks
+from tasks.evaluation.promotion import decisions
+from tasks.evaluation.promotion.rule import Verdict
+from tasks.inference.publishing.card import model_card, with_gutters
+from tasks.inference.publishing.packaging import save_model
 from tasks.jobs.launch import Context
-from tasks.metrics.junk import weak_tasks
+from tasks.maintenance.garbage import CLAIM
+from tasks.maintenance.registered import restore_version
 from tasks.reporting import publish_decision, say
-from tasks.stages.base import StageResult, Stopwatch, stage_task
-from tasks.stages.housekeeping.garbage import CLAIM
-from tasks.stages.housekeeping.registered import restore_version
-from tasks.stages.register import decisions
-from tasks.stages.register.promotion import Verdict
+from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 
 _VERSION = 1
 

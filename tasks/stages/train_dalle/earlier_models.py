@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from infra import storage
 from infra.storage.manifest import File, Manifest, digest, stage_key, store
-from models import pins
 from models.catalogue import JANUS, JANUS_CODE_RULE
-from models.published import HubRef
+from models.io import pins
+from models.io.published import HubRef
 from tasks.artifacts.bundles import content_digest, description_of, keep_description, select
-from tasks.artifacts.commit_keys import earlier_imports, outputs_under
 from tasks.artifacts.kinds import KINDS, source
+from tasks.artifacts.migrations.commit_keys import earlier_imports, outputs_under
 from tasks.artifacts.outputs import find_intact
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model

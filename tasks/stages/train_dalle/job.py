@@ -5,9 +5,9 @@ from dataclasses import replace
 from infra import storage
 from infra.runtime import code
 from infra.storage.manifest import Manifest
-from models import lora, pins
 from models.interfaces import Generator
-from models.loading import (
+from models.io import lora, pins
+from models.io.loading import (
     frozen_weights,
     open_weights,
     read_description,
@@ -15,13 +15,13 @@ from models.loading import (
     unmerged_weights,
 )
 from tasks.artifacts.bundles import locator, select
-from tasks.jobs.work import ASSESSED_SAMPLES, Work
+from tasks.jobs.host.work import ASSESSED_SAMPLES, Work
 from tasks.stages.train_dalle.config import DalleSpec
 from tasks.stages.train_dalle.objective import DalleObjective
-from tasks.training.cost import Cost
-from tasks.training.datasets import TokenDataset
-from tasks.training.splitting import check_transformer
-from tasks.training.text_states import tokenizer_of
+from tasks.training.data.datasets import TokenDataset
+from tasks.training.data.text_states import tokenizer_of
+from tasks.training.sizing.cost import Cost
+from tasks.training.sizing.splitting import check_transformer
 
 
 def make(work: Work, spec: DalleSpec) -> Manifest:

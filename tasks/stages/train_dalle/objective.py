@@ -11,16 +11,16 @@ from infra.devices.backends import Backend
 from infra.sheets import contact_sheet
 from models.bundle import Bundle
 from models.interfaces import Generator, TextEncoder
+from models.io.weights import Locate
 from models.sequences import EncodedText, Example
 from models.tasks import TASKS
 from models.text.frozen import with_noise
-from models.weights import Locate
 from tasks.inference.on_mesh import bundle_on
 from tasks.stages.train_dalle.config import DEFAULT_PROMPTS, DalleSpec
 from tasks.stages.train_dalle.mixture import Mixture
-from tasks.training.datasets import TokenDataset
+from tasks.training.data.datasets import TokenDataset
+from tasks.training.data.shuffle import Shuffle
 from tasks.training.objective import means, sample_losses
-from tasks.training.shuffle import Shuffle
 from tasks.training.step import Inputs
 
 _CAPTIONS_LOOKED_AT = 200

@@ -6,7 +6,7 @@ from models.config import SamplingConfig
 from tasks.artifacts.bundles import vae_digest
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
-from tasks.stages.base import StageResult, Stopwatch, stage_task
+from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.train_dalle.config import DalleSettings, DalleSpec, PreviewConfig
 from tasks.stages.train_dalle.earlier_models import adopt_mislabelled
 from tasks.stages.train_dalle.inputs import training_inputs

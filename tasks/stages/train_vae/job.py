@@ -1,7 +1,7 @@
 """Train a VAE, or take one that is reused, and assess it on held-out images."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from safetensors import safe_open
 from torch import Tensor
@@ -10,20 +10,20 @@ from infra import storage
 from infra.errors import UserError
 from infra.images import encode_png
 from infra.storage.manifest import Manifest
+from models.autoencoders.perceptual import PerceptualTokenizer
 from models.config import describe
 from models.interfaces import ImageTokenizer, count_parameters
-from models.loading import create_image_tokenizer, empty_vae, open_weights, read_description
-from models.perceptual import PerceptualTokenizer
-from models.weights import Locate
+from models.io.loading import create_image_tokenizer, empty_vae, open_weights, read_description
+from models.io.weights import Locate
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.published import is_published
 from tasks.data.shards import ShardSet
-from tasks.jobs.work import ASSESSED_SAMPLES, Work
+from tasks.jobs.host.work import ASSESSED_SAMPLES, Work
 from tasks.stages.train_vae.config import VaeSpec
 from tasks.stages.train_vae.network import WEIGHTS
 from tasks.stages.train_vae.objective import VaeObjective
 from tasks.training.checkpoints import store_tensors
-from tasks.training.cost import Cost
+from tasks.training.sizing.cost import Cost
 from tasks.training.state import load
 
 _RANGE_SAMPLES = 8
@@ -36,7 +36,7 @@ def make(work: Work, spec: VaeSpec) -> Manifest:
     if settings.reuse:
         files = Manifest.load(job.sources["reuse"]).files
     else:
-        description = {"model": describe(settings.model), "image": asdict(shards.policy)}
+        description = {"model": describe(settings.model), "image": shards.policy.as_json()}
         files = work.store("vae.json", storage.to_json(description))
     output, tokenizer = job.manifest(files=files), empty_vae(locator(files))
     model: ImageTokenizer | PerceptualTokenizer = tokenizer

@@ -5,7 +5,7 @@ import json
 from infra.errors import UserError
 from infra.runtime import telemetry
 from infra.storage.manifest import File, file_sha256
-from models.hub import HubError, find_snapshot, settle_commit
+from models.io.hub import HubError, find_snapshot, settle_commit
 from tasks.artifacts.pretrained import check_safetensors, config_path, folder_or_name
 
 WEIGHTS = "model.safetensors"

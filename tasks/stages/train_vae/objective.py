@@ -9,14 +9,14 @@ from torch import Tensor
 
 from infra.devices.backends import Backend
 from infra.sheets import contact_sheet
+from models.autoencoders.perceptual import PerceptualTokenizer
 from models.interfaces import ImageTokenizer
-from models.perceptual import PerceptualTokenizer
 from tasks.data.shards import ShardSet
-from tasks.metrics.reconstruction import ReconstructionMetrics
+from tasks.evaluation.metrics.reconstruction import ReconstructionMetrics
 from tasks.stages.train_vae.config import VaeSettings
-from tasks.training.datasets import ImageDataset
+from tasks.training.data.datasets import ImageDataset
+from tasks.training.data.shuffle import Shuffle
 from tasks.training.objective import held_out_batches, means, sample_losses
-from tasks.training.shuffle import Shuffle
 from tasks.training.step import Inputs
 
 Tokenizer = ImageTokenizer | PerceptualTokenizer

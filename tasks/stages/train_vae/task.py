@@ -1,7 +1,6 @@
 """The flow's side of the stage: its key, and the check of the codebook."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from infra.errors import UserError
@@ -15,7 +14,7 @@ from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
-from tasks.stages.base import StageResult, Stopwatch, stage_task
+from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.train_vae.config import VaeSettings, VaeSpec
 from tasks.stages.train_vae.network import WEIGHTS, fetch_network
 
@@ -64,7 +63,7 @@ def reused_vae(settings: VaeSettings, policy: ImagePolicy, any_size: bool = True
     files = select(stored.files, "vae")
     # A model prepares its inputs as its description says, so that must be how these data were.
     if is_published(settings.reuse) or ImagePolicy(**description["image"]) != policy:
-        files |= keep_description("vae", description | {"image": asdict(policy)})
+        files |= keep_description("vae", description | {"image": policy.as_json()})
     return StoredModel(stored.uri, files, {})
 
 

@@ -17,7 +17,7 @@ from infra.runtime import processes
 from infra.storage.manifest import Manifest
 from infra.tpu.control_files import ControlFiles, Order
 from infra.tpu.environment import timing
-from infra.tpu.silence import Silence
+from infra.tpu.timeouts import Silence
 
 _STATE = Path("state")  # The script sends it with each report.
 _LIBTPU_LOGS = Path("libtpu")

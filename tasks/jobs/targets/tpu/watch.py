@@ -11,7 +11,7 @@ from infra.tpu.control_files import Order, Report
 from infra.tpu.environment import timing
 from infra.tpu.refusals import NoCapacityError, UnavailableError, explain_failure
 from infra.tpu.rental import Rental
-from infra.tpu.silence import Silence
+from infra.tpu.timeouts import Silence
 from tasks.jobs import exit_status
 from tasks.jobs.exit_status import ExitStatus
 from tasks.jobs.job import Job

@@ -1,0 +1,1 @@
+"""The deployments and the notifications with which flows run unattended."""

@@ -1,0 +1,1 @@
+"""What surrounds a running flow: its name in Prefect, its MLflow run and its target."""

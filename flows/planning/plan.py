@@ -1,0 +1,220 @@
+"""What a run would train, where, and whether it fits. Nothing is started."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from flows.config import RunConfig
+from flows.planning.capacity import MOST_GPUS, check_capacity, check_meshes, expected_mesh
+from infra.devices import accelerators
+from infra.devices.accelerators import GIB, Accelerator
+from infra.devices.backends import Backend
+from infra.devices.compute import ComputeConfig, local_memory_bytes
+from infra.devices.mesh import Mesh
+from infra.errors import UserError
+from infra.tpu.request import build_request
+from infra.tracking.registry import CHAMPION
+from models.autoencoders.perceptual import PerceptualTokenizer
+from models.config import VaeConfig, describe
+from models.interfaces import Generator, Trainable
+from models.io.loading import create_image_tokenizer, trainable_generator
+from tasks.artifacts.published import describe_published, is_published
+from tasks.stages.train_dalle.config import provenance, vocabulary_for
+from tasks.training.config import TrainConfig
+from tasks.training.sizing.cost import USABLE, Cost
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One model's training on one device of a mesh."""
+
+    parameters: int
+    mesh: Mesh
+    microbatch_size: int
+    bytes: dict[str, int]
+    fits: bool
+    flops_per_sample: float
+
+    @property
+    def total(self) -> int:
+        return sum(self.bytes.values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: RunConfig
+    device: Accelerator
+    mesh: Mesh
+    stored_parent: dict[str, Any] | None = None
+    """The description of the generator that it starts from, if the caller has looked that up."""
+
+    @classmethod
+    def of(cls, run: RunConfig) -> "Plan":
+        compute, largest = run.compute, ComputeConfig(accelerator=accelerators.gpus()[-1].name)
+        check_capacity(largest, run.vae, run.dalle)  # What any mesh could hold gets a remedy.
+        device = compute.named_accelerator
+        if device is None and compute.target == "tpu":  # Of a kind whose memory is not known.
+            device = Accelerator(compute.tpu.type or "tpu", 0, 0.0)
+        if device is None and compute.uses_gpus(torch.cuda.device_count()):
+            device = Backend.on("cuda").accelerator
+        mesh = expected_mesh(compute)
+        return cls(run, device or accelerators.cpu(local_memory_bytes(), mesh.size), mesh)
+
+    @functools.cached_property
+    def _parent(self) -> dict[str, Any]:
+        """The description of the published generator that it starts from, if there is one."""
+        if self.stored_parent:
+            return self.stored_parent
+        dalle = self.run.dalle
+        model = dalle.retrain.start if dalle.init == CHAMPION else dalle.init
+        if not (model and is_published(model)):
+            return {}
+        if "transformer" not in (found := describe_published(model)):
+            raise UserError(f"{model} is an image tokenizer. It goes in vae.reuse.")
+        return found["transformer"]
+
+    def transformer(self) -> Generator:
+        """On the meta device."""
+        run, parent = self.run, self._parent
+        if not (own := {key: parent[key] for key in parent.keys() & {"model", "vocabulary"}}):
+            image, vae = {"size": run.data.image_size, "channels": run.data.channels}, run.vae.model
+            if run.vae.reuse and is_published(run.vae.reuse):
+                vae = VaeConfig(**describe_published(run.vae.reuse)["vae"]["model"])
+            shape = vocabulary_for(vae, image, run.dalle, run.dalle.text.vocab_size)
+            own = {"model": describe(run.dalle.model), "vocabulary": shape}
+        return trainable_generator(own | provenance(run.dalle, parent))
+
+    def _vae(self) -> Trainable:
+        vae, channels = self.run.vae, self.run.data.channels
+        model = create_image_tokenizer(vae.model, channels)
+        if vae.loss.perceptual_weight:  # Its network's weights are never asked for here.
+            return PerceptualTokenizer(model, channels, vae.loss, lambda _: torch.empty(0))
+        return model
+
+    @functools.cached_property
+    def models(self) -> dict[str, Fit]:
+        """The text's vocabulary and length are taken at their limits, since no data are read."""
+        run, data, fits = self.run, self.run.data, {}
+        check_meshes(self.mesh, run.vae, run.dalle, "train_dalle" in run.stages())
+        if (run.vae.is_trained and not self._parent) or "train_dalle" not in run.stages():
+            vae = Cost(self._vae(), data.image_size)
+            fits["vae"] = self._fit(vae, run.vae.train, self.mesh.without_model_axis())
+        if "train_dalle" in run.stages():
+            cost = Cost(self.transformer(), run.dalle.text.max_tokens)
+            fits["dalle"] = self._fit(cost, run.dalle.train, self.mesh)
+        return fits
+
+    @property
+    def fits(self) -> bool:
+        return all(each.fits for each in self.models.values())
+
+    def _fit(self, cost: Cost, config: TrainConfig, mesh: Mesh) -> Fit:
+        is_chosen = config.precision not in ("auto", "fast")
+        half = config.precision != "fp32" if is_chosen else self.device.name != "cpu"
+        layout = cost.layout(config, self.run.compute, mesh, half, self.device.memory_bytes)
+        memory, size = layout.memory, layout.microbatch_size
+        parts = dataclasses.asdict(memory)
+        parts["activations"] = size * parts.pop("per_sample")
+        fits = memory.total(size) <= USABLE * (self.device.memory_bytes or math.inf)
+        flops = cost.model.estimate(cost.size).flops
+        return Fit(cost.num_parameters, layout.mesh, size, parts, fits, flops)
+
+    def remedy(self) -> str | None:
+        """The mildest change that makes it fit, as what a user would type."""
+        if self.fits:
+            return None
+        for flags, plan in self._alternatives():
+            try:
+                if plan.fits:
+                    return " ".join(flags)
+            except UserError:  # That mesh does not divide this model.
+                continue
+        return None
+
+    def _alternatives(self) -> Iterator[tuple[list[str], "Plan"]]:
+        """Savings first, then more devices, and only then another optimizer."""
+        stages = [name for name, each in self.models.items() if not each.fits]
+        frugal = {"microbatch_size": None, "activation_checkpointing": True}
+        for savings in (frugal, frugal | {"optimizer": "adafactor"}):
+            flags, run = [], self.run
+            for stage in stages:
+                settings = getattr(run, stage)
+                changed = {k: v for k, v in savings.items() if getattr(settings.train, k) != v}
+                flags += [f"--set {stage}.train.{k}={_typed(v)}" for k, v in changed.items()]
+                update = {stage: replace(settings, train=replace(settings.train, **changed))}
+                run = run.model_copy(update=update)
+            yield flags, Plan(run, self.device, self.mesh)
+            for more, device, mesh in self._larger():
+                yield flags + more, Plan(run, device, mesh)
+
+    def _larger(self) -> Iterator[tuple[list[str], Accelerator, Mesh]]:
+        device, size, model = self.device, self.mesh.size, self.mesh.model
+        key = "compute.tpu.type" if self.run.compute.target == "tpu" else "compute.accelerator"
+        if device.is_tpu:
+            choices = [(each, each.num_chips or 1) for each in accelerators.slices_like(device)]
+        else:
+            choices = [(each, size) for each in (device, *accelerators.gpus())]
+            gpu = accelerators.named("h100") if device.name == "cpu" else device
+            choices += [(gpu, 2**n) for n in range(MOST_GPUS.bit_length())]
+        widths = [model] + [ways for ways in (2, 4, 8) if ways > model]
+        for (each, count), ways in itertools.product(choices, widths):
+            if count >= size and count % ways == 0:
+                mesh = Mesh(1, count // ways, ways)
+                flags = [f"--set {key}={each.name}"] * (each != device)
+                yield flags + [mesh.flags] * (mesh != self.mesh), each, mesh
+
+    def shortfall(self) -> str:
+        name, fit = max(self.models.items(), key=lambda item: item[1].total)
+        remedy = self.remedy()
+        return (
+            f"Training the {'VAE' if name == 'vae' else 'transformer'} needs about "
+            f"{fit.total / GIB:.1f} GiB on each device, and {self.device.name} has "
+            f"{USABLE * self.device.memory_bytes / GIB:.1f} to use. "
+            + (f"It would fit with: {remedy}" if remedy else "Make the model smaller.")
+        )
+
+    def places(self) -> dict[str, str]:
+        """Where each stage runs."""
+        compute, cluster = self.run.compute, os.environ.get("RAY_ADDRESS")
+        ray = f"the Ray cluster at {cluster}" if cluster else "Ray on this machine"
+        tpu = " ".join(filter(None, ["a", compute.tpu.type, "TPU slice"]))
+        job = {"local": "this machine", "ray": ray, "tpu": tpu}[compute.target]
+        workers = ray if cluster else "this machine"
+        places = {"shard": workers, "curate": workers, "register": "this machine"}
+        places["encode"] = job if compute.encodes_on_target else workers
+        return {stage: places.get(stage, job) for stage in self.run.stages()}
+
+    def tpu_request(self) -> dict[str, Any] | None:
+        """With stand-ins for what is not set, and for the ID that each request gets."""
+        run, tpu = self.run, self.run.compute.tpu
+        if run.compute.target != "tpu" or not tpu.rent:
+            return None
+        tpu = replace(tpu, project=tpu.project or "your-project", zone=tpu.zone or "your-zone1-a")
+        root = run.root if run.storage else "gs://your-bucket"
+        return build_request(tpu, root, run.name, uuid.UUID(int=0, version=4), 3600 * tpu.max_hours)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "config": self.run.model_dump(mode="json"),
+            "parameters": list(self.models.values())[-1].parameters,
+            "bytes_per_device": max(each.total for each in self.models.values()),
+            "fits": self.fits,
+            "remedy": self.remedy(),
+            "accelerator": {"name": self.device.name, "bytes": self.device.memory_bytes},
+            "mesh": dataclasses.asdict(list(self.models.values())[-1].mesh),
+            "stages": self.places(),
+            "tpu_request": self.tpu_request(),
+            "models": {name: dataclasses.asdict(each) for name, each in self.models.items()},
+        }
+
+
+def _typed(value: object) -> str:
+    return "null" if value is None else str(value).lower()

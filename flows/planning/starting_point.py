@@ -1,0 +1,112 @@
+"""The models that a run starts from, and all that can be checked of them before any work."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from flows.config import RunConfig
+from infra.errors import UserError, import_extra
+from infra.images import ImagePolicy
+from infra.tracking.registry import CHAMPION
+from models.config import TransformerConfig, VaeConfig
+from tasks.artifacts.lineage import shards_of
+from tasks.artifacts.published import is_published
+from tasks.artifacts.stored_models import StoredModel, find_model
+from tasks.data.shards import ShardSet
+from tasks.stages.encode_text import pin_encoder
+from tasks.stages.train_dalle.config import check_pairing
+from tasks.stages.train_dalle.earlier_models import choose_janus_codes
+from tasks.stages.train_dalle.parents import check_lora_has_parent, likely_parent
+from tasks.stages.train_vae.network import fetch_network
+from tasks.stages.train_vae.task import reused_vae
+
+_IMAGE_SETTINGS = {
+    "image_size": "size",
+    "channels": "channels",
+    "fit": "fit",
+    "background": "background",
+}
+"""The field of an `ImagePolicy` for each of the settings under `data`."""
+
+
+def with_parents_images(run: RunConfig) -> RunConfig:
+    """Fill in each image setting that the user left unset from the parent or the reused VAE."""
+    unset = [name for name in _IMAGE_SETTINGS if f"data.{name}" not in run.given]
+    if not unset:
+        return run
+    model = likely_parent(run.dalle, run.name)
+    if not model and not is_published(run.vae.reuse):  # A published tokenizer takes any size.
+        model = run.vae.reuse
+    if not model:
+        return run
+    policy = _training_policy(model)
+    inherited = {name: getattr(policy, _IMAGE_SETTINGS[name]) for name in unset}
+    return run.model_copy(update={"data": replace(run.data, **inherited)})
+
+
+def _training_policy(model: str) -> ImagePolicy:
+    """Its shards are asked first, which saves downloading it and is right for every release."""
+    if shards := shards_of(model):
+        return ShardSet(shards).policy
+    return ImagePolicy(**find_model(model).describe("vae")["image"])
+
+
+def with_right_codes(run: RunConfig, data: ShardSet) -> RunConfig:
+    """Choose the rule by which Janus's VQ-VAE encodes, for a run whose parent is in place."""
+    vae, dalle = choose_janus_codes(run.vae, run.dalle, data, run.seed, run.root)
+    return run.model_copy(update={"vae": vae, "dalle": dalle})
+
+
+def check_starting_point(run: RunConfig, trains: bool) -> None:
+    """`trains` is whether the run gets as far as the generator."""
+    dalle, bases = run.dalle, []
+    # A champion's own checks wait for the data, since it may have to be downloaded.
+    name = likely_parent(dalle, run.name) if dalle.init != CHAMPION or dalle.retrain.start else None
+    if name:
+        bases += _check_parent(run, find_model(name), trains)
+    elif trains and dalle.init != CHAMPION:
+        check_lora_has_parent(dalle)
+    if run.vae.reuse and (name or not is_published(run.vae.reuse)):
+        find_model(run.vae.reuse)
+    elif run.vae.reuse:
+        description = reused_vae(run.vae, run.data.policy).describe("vae")
+        bases.append(description["base"])
+        if trains:
+            check_pairing(VaeConfig(**description["model"]), run.data.image_size, dalle)
+    elif not dalle.init and run.vae.loss.perceptual_weight:
+        fetch_network(run.vae.loss.network)
+    if trains and dalle.lora.rank:
+        import_extra("peft", "finetune")
+    if trains and dalle.text.encoder:
+        bases.append(pin_encoder(dalle.text.encoder, dalle.text.max_tokens))
+    folders = [base["name"] for base in bases if Path(base["name"]).is_absolute()]
+    if folders and run.compute.target == "tpu" and run.compute.tpu.rent:
+        raise UserError(
+            f"A rented slice cannot read {folders[0]}. Name the model as it is on the Hugging "
+            "Face Hub."
+        )
+
+
+def _check_parent(run: RunConfig, parent: StoredModel, trains: bool) -> list[dict[str, str]]:
+    """Returns the published models that it builds on."""
+    generator, vae = parent.describe("transformer"), parent.describe("vae")
+    if "base" in generator:
+        reused_vae(replace(run.vae, reuse=parent.uri), run.data.policy, any_size=False)
+        dalle = replace(run.dalle, model=TransformerConfig(**generator["model"]))
+        check_pairing(VaeConfig(**vae["model"]), run.data.image_size, dalle)
+        if trains and is_published(parent.uri):
+            _check_memory(run)
+    found = [vae.get("base"), generator.get("base"), generator.get("text_encoder")]
+    return list(filter(None, found))
+
+
+def _check_memory(run: RunConfig) -> None:
+    from flows.planning.plan import Plan  # It imports torch.
+
+    compute = run.compute
+    if compute.target == "local":  # What is only planned for must not stand in for what is here.
+        run = run.model_copy(update={"compute": replace(compute, accelerator=None)})
+    elif compute.target == "ray" and os.getenv("RAY_ADDRESS") and not compute.accelerator:
+        return  # The cluster's devices are not known yet.
+    if not (plan := Plan.of(run)).fits:
+        raise UserError(plan.shortfall())

@@ -1,0 +1,1 @@
+"""What people read of a run or a comparison, on the terminal and on its page."""

@@ -1,0 +1,101 @@
+"""Low-rank adaptation (LoRA; Hu et al., 2021).
+
+Training goes through `peft`. Everything else reads the adapters merged into the base's weights, so
+it runs as fast as the base does and needs no `peft`.
+"""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..interfaces import Trainable
+from .published import import_library
+from .weights import Box, StoredTensors, Weights, named_tensors
+
+STORED_AS = "transformer-lora"
+"""The name of a bundle's files that hold the adapters."""
+_DOWN, _UP, _FROZEN = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer."
+
+
+def add_adapters(model: Trainable, rank: int, alpha: float, base: Weights | None = None) -> None:
+    """Freeze a model on the meta device, and adapt its blocks' linear layers and convolutions.
+
+    Tensors that `base` lacks, such as those of a new task, are trained whole.
+    """
+    peft = import_library("peft")
+    inside = {module for block in model.blocks() for module in block.modules()}
+    targets = [
+        re.escape(name)
+        for name, module in model.named_modules()
+        if module in inside
+        and isinstance(module, nn.Linear | nn.Conv2d)
+        and getattr(module, "groups", 1) == 1
+    ]
+    config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules="|".join(targets))
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(config, model)
+    borrowed = set()
+    for name, tensor in named_tensors(model).items():
+        if not is_adapter(name) and (base is None or _plain(name) in base):
+            borrowed.add(name)
+        elif isinstance(tensor, nn.Parameter):
+            tensor.requires_grad_()
+    model.borrowed = frozenset(borrowed)
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((_DOWN, _UP))
+
+
+def initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """As `peft` draws them. The product is zero, so training starts from exactly the base."""
+    if name.endswith(_UP):
+        return torch.zeros(shape)
+    return (2 * torch.rand(shape, generator=generator) - 1) * shape[1:].numel() ** -0.5
+
+
+def _plain(name: str) -> str:
+    return name.replace(_FROZEN, ".")
+
+
+def for_peft(adapters: StoredTensors) -> tuple[dict[str, Tensor], list[str]]:
+    """The content of an `adapter_model.safetensors`, and the layers that it adapts."""
+    tensors = {
+        "base_model.model." + name.replace(".default.", "."): adapters.read(name, shape)
+        for name, shape in adapters.shapes().items()
+    }
+    return tensors, [name.removesuffix(_UP) for name in adapters.shapes() if name.endswith(_UP)]
+
+
+class Unmerged(Weights):
+    """What a model with adapters starts from: a base, and any adapters that it already has."""
+
+    def __init__(self, base: Weights, adapters: Weights | None = None) -> None:
+        self._base, self._adapters = base, adapters
+
+    def __contains__(self, name: str) -> bool:
+        return name in (self._adapters or ()) or _plain(name) in self._base
+
+    def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
+        if self._adapters is not None and name in self._adapters:
+            return self._adapters.read(name, shape, box)
+        return self._base.read(_plain(name), shape, box)
+
+
+class Merged(Unmerged):
+    """The weights of a model without adapters that computes what the adapted one does."""
+
+    def __init__(self, base: Weights, adapters: Weights, rank: int, alpha: float) -> None:
+        super().__init__(base, adapters)
+        self._changes, self._rank, self._scale = adapters, rank, alpha / rank
+
+    def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
+        weight, layer = super().read(name, shape, box), name.removesuffix(".weight")
+        if layer + _UP not in self._changes:
+            return weight
+        down = self._changes.read(layer + _DOWN, [self._rank, *shape[1:]])
+        up = self._changes.read(layer + _UP, [shape[0], self._rank, *[1] * (len(shape) - 2)])
+        change = (up.flatten(1) @ down.flatten(1)).view(*shape)
+        return weight + self._scale * change[box or ...]

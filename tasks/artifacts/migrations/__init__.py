@@ -1,0 +1,1 @@
+"""What lets the outputs of released formats stay cached."""

@@ -1,0 +1,1 @@
+"""Reading a dataset once, to report on it or to convert it."""

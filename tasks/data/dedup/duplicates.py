@@ -1,0 +1,207 @@
+"""Finding the images that are copies of one another: resized, recompressed or slightly cropped.
+
+An index of small descriptors proposes a few neighbours for each image. A pair counts only if its
+thumbnails, once aligned, agree everywhere. Another photograph of the same scene does not.
+"""
+
+import hashlib
+import itertools
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import cv2
+import numpy as np
+from usearch.index import Index
+
+from infra.progress import Progress, no_progress
+from tasks.data.dedup import fingerprints
+from tasks.data.dedup.fingerprints import NUM_WINDOWS, SIDE, WIDTH, WINDOWS
+from tasks.data.scratch import insert
+
+VERSION = 2
+_BATCH, _PAIRS_PER_REPORT = 4096, 256
+_NEIGHBOURS = 4
+_MIN_COSINE, _EQUAL_COSINE = 0.9, 0.999
+_QUICK_PAIRS = 2000
+_MIN_CORRELATION = 0.9
+_MIN_OVERLAP = 0.6
+_MAX_SHEAR = 0.02
+# Levels of 255 by which aligned thumbnails may differ: as a root mean square, and at any one place.
+_MAX_RMS, _MAX_PEAK = 4.0, 38.0
+_MAX_RMS_OF_CONTRAST = 0.12
+_EDGE_ALLOWANCE = 0.12
+# Among planted copies of photographs and of emoji, the ratio was under 6 in 99 cases of 100.
+_MAX_PEAK_TO_NOISE = 8.0
+_PART_BLUR = 1.5
+
+Fingerprinted = tuple[bytes, int]
+"""An image's fingerprint, and its shorter side in pixels."""
+
+
+def find_copies(
+    db: sqlite3.Connection,
+    images: Iterable[tuple[int, bytes, int]],
+    progress: Progress = no_progress,
+    quick: bool = False,
+) -> Iterator[tuple[int, int]]:
+    """The number of each copy, with that of its original.
+
+    `images` are (number, fingerprint, shorter side). Of those that are alike, the first is the
+    original. They are held in a table of `db`, so that memory has only their descriptors.
+    A `quick` search compares few pairs beyond the nearly equal, so among many images that look
+    alike it misses cropped copies.
+    """
+    db.execute("CREATE TABLE compared (number INT, fingerprint BLOB, side INT)")
+    insert(db, "compared", images)
+
+    def read(place: int) -> Fingerprinted:
+        query = "SELECT fingerprint, side FROM compared WHERE rowid = ?"
+        return db.execute(query, [place + 1]).fetchone()
+
+    rows = db.execute("SELECT number, fingerprint FROM compared ORDER BY rowid")
+    table = np.fromiter(
+        ((number, _hash(each), not fingerprints.is_blank(each)) for number, each in rows),
+        [("number", np.int64), ("hash", np.uint64), ("has_content", bool)],
+    )
+    _, first, same = np.unique(table["hash"], return_index=True, return_inverse=True)
+    originals, places = first[same], np.arange(len(table))
+    searched = places[(originals == places) & table["has_content"]]
+    while len(searched) > 1:
+        searched = _search(_candidates(searched, read, progress, quick), originals, read, progress)
+    db.execute("DROP TABLE compared")
+    while not np.array_equal(originals, originals[originals]):
+        originals = originals[originals]
+    copies = np.flatnonzero(originals != places)
+    return ((int(table["number"][n]), int(table["number"][originals[n]])) for n in copies)
+
+
+def _hash(fingerprint: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(fingerprint, digest_size=8).digest())
+
+
+def _search(
+    pairs: np.ndarray,
+    originals: np.ndarray,
+    read: Callable[[int], Fingerprinted],
+    progress: Progress,
+) -> np.ndarray:
+    """Note the copies among `pairs` in `originals`, and return the places to search again.
+
+    Those are the originals whose few neighbours included copies, which may have hidden others.
+    """
+    for done, (later, group) in enumerate(itertools.groupby(pairs, lambda pair: pair[0])):
+        if done % _PAIRS_PER_REPORT == 0:
+            progress(int(later), len(originals), "comparing")
+        image = read(int(later))
+        for other in dict.fromkeys(int(originals[earlier]) for _, earlier in group):
+            if is_copy(image, read(other)):
+                originals[later] = other
+                break
+    crowded = pairs[(originals[pairs] != pairs).any(axis=1)]
+    return np.unique(originals[crowded])
+
+
+def _candidates(
+    places: np.ndarray, read: Callable[[int], Fingerprinted], progress: Progress, quick: bool
+) -> np.ndarray:
+    """Pairs of a later and an earlier place, in the order of the later and then nearest first."""
+
+    def batches(note: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, len(places), _BATCH):
+            progress(start, len(places), note)
+            some = places[start : start + _BATCH]
+            yield some, np.stack([fingerprints.descriptors(read(n)[0]) for n in some.tolist()])
+
+    index = Index(ndim=WIDTH, metric="ip", dtype="f16", expansion_add=48, expansion_search=16)
+    for some, vectors in batches("indexing"):
+        # More threads would build another graph each time.
+        index.add(some, vectors[:, 0].copy(), threads=1)
+    pairs, distances = [], []
+    for some, vectors in batches("searching"):
+        found: Any = index.search(vectors.reshape(-1, WIDTH), _NEIGHBOURS + 1)
+        others = found.keys.astype(np.int64).reshape(len(some), -1)
+        is_filled = np.arange(_NEIGHBOURS + 1) < found.counts[:, None]
+        apart = np.where(is_filled, found.distances, np.inf).reshape(len(some), -1)
+        apart[others == some[:, None]] = np.inf
+        # The windows of one image tend to find the same neighbours.
+        order = np.lexsort((apart, others))
+        others, apart = (np.take_along_axis(each, order, 1) for each in (others, apart))
+        apart[:, 1:][others[:, 1:] == others[:, :-1]] = np.inf
+        nearest = np.argsort(apart, axis=1, kind="stable")[:, :_NEIGHBOURS]
+        others, apart = (np.take_along_axis(each, nearest, 1) for each in (others, apart))
+        rows, columns = np.nonzero(apart <= 1 - _MIN_COSINE)
+        pairs.append(np.sort([some[rows], others[rows, columns]], axis=0)[::-1].T)
+        distances.append(apart[rows, columns])
+    every, apart = np.concatenate(pairs), np.concatenate(distances)
+    if quick and len(apart) > _QUICK_PAIRS:
+        near = apart <= max(np.partition(apart, _QUICK_PAIRS)[_QUICK_PAIRS], 1 - _EQUAL_COSINE)
+        every, apart = every[near], apart[near]
+    return every[np.lexsort((apart, every[:, 0]))]
+
+
+def is_copy(one: Fingerprinted, other: Fingerprinted) -> bool:
+    ours, theirs = (fingerprints.descriptors(each).astype(np.float32) for each, _ in (one, other))
+    best = int(np.argmax([*ours @ theirs[0], *theirs @ ours[0]]))
+    whole, part = (one, other) if best < NUM_WINDOWS else (other, one)
+    large, small = (_pixels(each) for each, _ in (whole, part))
+    warp = _align(large, small, WINDOWS[best % NUM_WINDOWS])
+    if warp is None:
+        return False
+    # They are compared at the detail that the smaller file has.
+    coarseness = max(1, SIDE / min(one[1], other[1]))
+    flags, size = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (SIDE, SIDE)
+    inside = cv2.warpAffine(np.ones(size, np.float32), warp, size, flags=flags) > 0.5
+    if min(inside.mean(), inside.mean() * np.linalg.det(warp[:, :2])) < _MIN_OVERLAP:
+        return False
+    moved = cv2.warpAffine(large, warp, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    difference = (moved - small) * inside[..., None]
+    errors = np.abs(cv2.GaussianBlur(difference, (0, 0), 0.8 * coarseness))
+    # Resampling and compression change a strong edge, and leave flat colour as it is.
+    edges = cv2.morphologyEx(small, cv2.MORPH_GRADIENT, np.ones((3, 3))).max(axis=2, keepdims=True)
+    errors = np.maximum(errors - _EDGE_ALLOWANCE * edges, 0)[inside]
+    contrast = np.sqrt(small[inside].var(axis=0).mean())
+    limit = min(_MAX_RMS, _MAX_RMS_OF_CONTRAST * contrast)
+    if np.sqrt(np.mean(errors**2)) > limit or errors.max() > _MAX_PEAK:
+        return False
+    # A part that differs pulls the alignment a little, which would pass for noise.
+    unaligned = (large - small) * inside[..., None]
+    if np.abs(unaligned).mean() < np.abs(difference).mean():
+        difference = unaligned
+    return not _differs_in_a_part(difference, edges[..., 0] * inside, coarseness)
+
+
+def _differs_in_a_part(difference: np.ndarray, edges: np.ndarray, coarseness: float) -> bool:
+    """Whether one place differs far more than the edges do, as a face in another skin tone does.
+
+    Compression and resampling disturb all the edges of an image, so those show what to allow for.
+    """
+    errors = np.abs(cv2.GaussianBlur(difference, (0, 0), _PART_BLUR * coarseness)).max(axis=2)
+    is_edge = edges >= max(np.percentile(edges, 75), edges.max() / 5)
+    noise = np.median(errors[is_edge]) + 1  # One level for rounding.
+    return bool(errors.max() > _MAX_PEAK_TO_NOISE * noise)
+
+
+def _pixels(fingerprint: bytes) -> np.ndarray:
+    jpeg = np.frombuffer(fingerprints.thumbnail(fingerprint), np.uint8)
+    return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR), np.float32)
+
+
+def _align(whole: np.ndarray, part: np.ndarray, window: tuple[float, ...]) -> np.ndarray | None:
+    """The map from the pixels of `part` to those of `whole`, if cropping and scaling give one."""
+    left, top, right, bottom = window
+    warp = np.array([[right - left, 0, left * SIDE], [0, bottom - top, top * SIDE]], np.float32)
+    greys = [cv2.cvtColor(each, cv2.COLOR_BGR2GRAY) for each in (part, whole)]
+    until = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 3e-4
+    for step in (2, 1):  # Most pairs fail at half the size, which costs a quarter.
+        template, source = (cv2.resize(each, None, None, 1 / step, 1 / step) for each in greys)
+        warp[:, 2] /= step
+        try:
+            score, found = cv2.findTransformECC(template, source, warp, cv2.MOTION_AFFINE, until)
+        except cv2.error:  # It diverged.
+            return None
+        if score < _MIN_CORRELATION:
+            return None
+        warp = np.asarray(found, np.float32)
+        warp[:, 2] *= step
+    return warp if max(abs(warp[0, 1]), abs(warp[1, 0])) <= _MAX_SHEAR else None

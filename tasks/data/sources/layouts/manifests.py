@@ -1,0 +1,126 @@
+"""Tables, workbooks and lists whose rows give an image's path or URL, and its caption."""
+
+import contextlib
+import itertools
+import posixpath
+from collections.abc import Generator, Iterator
+
+from infra.errors import UserError
+from tasks.data.config import DataConfig
+from tasks.data.sources.base import IMAGE_SUFFIXES, Record, Reject, SourceFile, TableRow
+from tasks.data.sources.csv_rows import csv_rows, workbook_rows
+from tasks.data.sources.fields import caption_field, image_field
+from tasks.data.sources.json_rows import json_rows
+from tasks.data.sources.layouts.class_folders import may_hold_captions
+from tasks.data.sources.listing import Listing
+from tasks.data.sources.paths import locate_images, path_of
+from tasks.data.sources.text import open_text
+
+_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_TABLES = (*_KINDS, *(f"{each}.gz" for each in _KINDS), "/captions.txt", "/metadata.txt")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_LISTS = (".txt", ".txt.gz", ".token", ".tab", ".lst", ".list")
+_SAMPLED_ROWS = 20
+_MANY_FILES, _SMALLEST_AMONG_MANY = 200, 2**12
+
+
+def matches(listing: Listing, config: DataConfig) -> bool:
+    """Whether there is a table, even one whose columns will have to be named by the user."""
+    return any(_unproven(listing, config)) or bool(_proven(listing, config))
+
+
+def describes_the_images(listing: Listing, config: DataConfig, with_captions: bool) -> bool:
+    """Whether images lie here and a table names them. Then nothing else in the folder counts."""
+    has_images = listing.count(*IMAGE_SUFFIXES) > 0
+    return has_images and bool(_proven(listing, config, with_captions, with_lists=False))
+
+
+def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
+    chosen = _proven(listing, config) or list(_unproven(listing, config))
+    for file in chosen:
+        listing.credit(file)
+        yield from locate_images(_rows(listing, file, config), listing, file, config)
+    for file in itertools.chain(_tables(listing), listing.files(*_WORKBOOKS)):
+        if file not in chosen:
+            listing.note(f"{file.name} was passed over: no captions were taken from it.")
+
+
+def _proven(
+    listing: Listing, config: DataConfig, with_captions: bool = False, with_lists: bool = True
+) -> list[SourceFile]:
+    """Workbooks and then lists count only if no table does, since they are often its draft."""
+
+    def fits(file: SourceFile) -> bool:
+        with contextlib.suppress(UserError):  # If nothing else fits, the file is named later.
+            return _names_images(listing, file, config, with_captions=True)
+        return False
+
+    few = listing.count(*_LISTS) <= _MANY_FILES
+    lists = (f for f in listing.files(*_LISTS) if few or (f.size or 0) >= _SMALLEST_AMONG_MANY)
+    with_captions |= bool(config.caption_column)
+    return (
+        [file for file in _tables(listing) if _names_images(listing, file, config, with_captions)]
+        or list(filter(fits, listing.files(*_WORKBOOKS)))
+        or list(filter(fits, lists if with_lists or config.image_column else ()))
+    )
+
+
+def _tables(listing: Listing) -> Iterator[SourceFile]:
+    alone = listing.count() == 1
+    for file in listing.files(*_TABLES, *(_LISTS if alone else ())):
+        is_sidecar = file.name.lower().endswith((".json", ".txt")) and listing.has_image(file)
+        if alone or not is_sidecar:
+            yield file
+
+
+def _unproven(listing: Listing, config: DataConfig) -> Iterator[SourceFile]:
+    """Class folders often have a JSON file of settings, or a table far down, among them."""
+    if not listing.count(*IMAGE_SUFFIXES) or config.format == "manifest":
+        yield from itertools.chain(_tables(listing), listing.files(*_WORKBOOKS))
+        return
+    for file in _tables(listing):
+        name = posixpath.basename(file.name).lower()
+        on_top = "/" not in file.name
+        if name.startswith(("caption", "metadata")) or (on_top and not name.endswith(".json")):
+            yield file
+        elif on_top:
+            # A manifest that is damaged, or has unusual columns, must not pass for settings.
+            with open_text(listing, file, config) as text:
+                start = text.read(2**16).lower()
+            if not start.strip() or any(f'{suffix}"' in start for suffix in IMAGE_SUFFIXES):
+                yield file
+
+
+def _names_images(
+    listing: Listing, file: SourceFile, config: DataConfig, with_captions: bool
+) -> bool:
+    kind = file.name.lower()
+    is_list = kind.endswith(_LISTS) and not f"/{kind}".endswith(_TABLES)
+    with contextlib.closing(_rows(listing, file, config)) as rows:
+        for row in itertools.islice(rows, _SAMPLED_ROWS):
+            if isinstance(row, Reject) or not (field := image_field(row[1], config)):
+                continue
+            if with_captions and not (caption_field(row[1], config) or config.caption_template):
+                continue
+            # Any JSON object or line can be read as a path with a caption, and a `target` is
+            # often a class, so those take more proof.
+            if not (is_list or kind.endswith(".json") or field == "target"):
+                return True
+            path = path_of(row[1], config)
+            is_image = "://" in path or path.lower().endswith(IMAGE_SUFFIXES)
+            if not is_list and (is_image or listing.has_image(file, path)):
+                return True
+            if listing.namesakes(path) or (is_image and not listing.count(*IMAGE_SUFFIXES)):
+                return may_hold_captions(listing, file, config)
+    return False
+
+
+def _rows(
+    listing: Listing, file: SourceFile, config: DataConfig
+) -> Generator[TableRow | Reject, None, None]:
+    if file.name.lower().endswith(_WORKBOOKS):
+        yield from workbook_rows(file, config)
+        return
+    with open_text(listing, file, config) as text:
+        is_json = "json" in file.name.lower().removesuffix(".gz").rpartition(".")[2]
+        yield from (json_rows if is_json else csv_rows)(text, file.name, config)

@@ -1,0 +1,140 @@
+"""Which images a model and its ancestors were trained on, without reading the whole chain.
+
+Nightly retraining adds an ancestor each night. A model's record is made from its parent's and from
+the indexes in which their data differ, and is stored, so the next night reads just that one.
+"""
+
+import json
+import tempfile
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from infra import storage
+from infra.images import ImagePolicy
+from infra.storage.manifest import File, Manifest, digest, store
+from tasks.artifacts.kinds import KINDS, path_in_root, root_of, source
+from tasks.artifacts.lineage import Generation, ancestry
+from tasks.artifacts.outputs import find_intact
+from tasks.artifacts.published import is_published
+from tasks.data.dedup.stored import StoredImages
+from tasks.data.scratch import write_table
+from tasks.data.shards import ShardSet, images_of, read_index
+
+_KIND = "exposure"
+_VERSION = 2  # Records of the first had ids alone, and are made again from the chain.
+_FILE = "retired.parquet"
+_TARS_FILE = "tars.json"
+
+
+@dataclass(frozen=True)
+class Exposure:
+    tokens: Manifest | None = None
+    """The newest training data that can be found."""
+    retired: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
+    """The ids of images that only older ones had."""
+    unknown: frozenset[str] = frozenset()
+    """The models in the chain whose training data cannot be found."""
+    retired_images: tuple[StoredImages, ...] = ()
+    """Where the retired images are stored, so that their copies can be recognised."""
+
+    def then(self, child: Generation) -> "Exposure":
+        if child.tokens is None:
+            return replace(self, unknown=self.unknown | {child.model})
+        old, new = training_indexes(self.tokens), training_indexes(child.tokens)
+        gone = pc.unique(pa.concat_arrays([self.retired, _images(old, old.keys() - new)]))
+        if len(gone):
+            gone = gone.filter(pc.invert(pc.is_in(gone, _images(new, new.keys() - old))))
+        stored = _locate(gone, self.tokens, old.keys() - new)
+        return Exposure(child.tokens, gone, self.unknown, _merged([*self.retired_images, *stored]))
+
+
+def exposure_of(model: str, root: str) -> Exposure:
+    found, line = Exposure(), []
+    for each in ancestry(model, root):
+        if (record := _record_for(each, root)) and (stored := find_intact(record.uri)[0]):
+            retired = read_index(stored.files[_FILE])["image"].combine_chunks()
+            unknown = frozenset(stored.details["unknown"])
+            found = Exposure(each.tokens, retired, unknown, _load(stored.files[_TARS_FILE], root))
+            break
+        line.append(each)
+    for each in reversed(line):
+        found = found.then(each)
+    # What cannot be found today may be back tomorrow, unless it is a published model's data.
+    if line and (record := _record_for(line[0], root)) and all(map(is_published, found.unknown)):
+        with tempfile.TemporaryDirectory() as temp:
+            path = write_table(Path(temp, _FILE), pa.table({"image": found.retired}))
+            record.files[_FILE] = store(record.uri, _FILE, path)
+        record.files[_TARS_FILE] = store(record.uri, _TARS_FILE, _dump(found.retired_images, root))
+        record.details["unknown"] = sorted(found.unknown)
+        record.commit()
+    return found
+
+
+def training_indexes(tokens: Manifest | None) -> dict[str, File]:
+    """By their hashes, since retraining keeps most of them."""
+    files = tokens.files.items() if tokens else ()
+    return {f.sha256: f for n, f in files if n.startswith("train/") and n.endswith(".parquet")}
+
+
+def _images(indexes: dict[str, File], which: Iterable[str]) -> pa.Array:
+    chunks = [chunk for each in which for chunk in images_of(read_index(indexes[each])).chunks]
+    return pa.chunked_array(chunks, pa.string()).combine_chunks()
+
+
+def _locate(
+    images: pa.Array, tokens: Manifest | None, indexes: Container[str]
+) -> Iterator[StoredImages]:
+    """Find the `images` in those of the tokens' training `indexes`, which are named by hash."""
+    shards = source(tokens, "shards") if tokens and len(images) else None
+    if shards is None:
+        return
+    dataset = ShardSet(shards)
+    for shard in dataset.shards("train"):
+        if shard.index.sha256 in indexes:
+            index = read_index(shard.index)
+            records = index.filter(pc.is_in(images_of(index), images))["record"].to_pylist()
+            if records:
+                yield StoredImages(shard.tar, dataset.policy, records)
+
+
+def _merged(sets: Iterable[StoredImages]) -> tuple[StoredImages, ...]:
+    """Leave one entry for each tar."""
+    by_tar: dict[str, StoredImages] = {}
+    for each in sets:
+        known = by_tar.get(each.tar.sha256, each)
+        records = tuple(sorted({*known.records, *each.records}))
+        by_tar[each.tar.sha256] = replace(each, records=records)
+    return tuple(by_tar.values())
+
+
+def _dump(sets: Iterable[StoredImages], root: str) -> bytes:
+    """A tar under `root` is named from there, so that the root can be moved."""
+    rows = []
+    for each in sets:
+        row = asdict(each)
+        row["is_in_root"] = root_of(each.tar.url) == root
+        if row["is_in_root"]:
+            row["tar"]["url"] = storage.relative(each.tar.url, root)
+        rows.append(row)
+    return json.dumps(rows).encode()
+
+
+def _load(file: File, root: str) -> tuple[StoredImages, ...]:
+    sets = []
+    for row in json.loads(file.read()):
+        tar = File(**row["tar"])
+        if row["is_in_root"]:
+            tar = replace(tar, url=storage.join(root, tar.url))
+        sets.append(StoredImages(tar, ImagePolicy(**row["policy"]), tuple(row["records"])))
+    return tuple(sets)
+
+
+def _record_for(each: Generation, root: str) -> Manifest | None:
+    if not (each.dalle and each.tokens and (path := path_in_root(each.dalle.uri))):
+        return None
+    uri = storage.join(root, KINDS[_KIND].folder, key := digest([path, _VERSION]))
+    return Manifest(uri, _KIND, key, details={"sources": {"dalle": path}})

@@ -1,0 +1,64 @@
+"""How faithfully a VAE gives images back, and how much of its codebook it uses."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tasks.evaluation.metrics.paired import standard_error
+
+_WINDOW, _SIGMA = 11, 1.5
+_C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
+_MAX_PSNR = 100.0  # For a perfect copy, since infinity is not JSON.
+
+
+def psnr(mean_squared_error: float) -> float:
+    if not mean_squared_error:
+        return _MAX_PSNR
+    return min(_MAX_PSNR, 10 * math.log10(255**2 / mean_squared_error))
+
+
+def ssim(first: Tensor, second: Tensor) -> Tensor:
+    """The structural similarity (Wang et al., 2004) of each pair of uint8 images."""
+    x, y = (each.movedim(-1, 1).flatten(0, 1)[:, None].float() for each in (first, second))
+    size = min(_WINDOW, *x.shape[2:])
+    bell = (-((torch.arange(size) - (size - 1) / 2) ** 2) / (2 * _SIGMA**2)).softmax(0)
+
+    def blur(z: Tensor) -> Tensor:
+        return F.conv2d(F.conv2d(z, bell.view(1, 1, -1, 1)), bell.view(1, 1, 1, -1))
+
+    mean_x, mean_y = blur(x), blur(y)
+    squares, product = mean_x**2 + mean_y**2, mean_x * mean_y
+    light = (2 * product + _C1) / (squares + _C1)
+    structure = (2 * (blur(x * y) - product) + _C2) / (blur(x * x + y * y) - squares + _C2)
+    return (light * structure).reshape(len(first), -1).mean(1)
+
+
+class ReconstructionMetrics:
+    def __init__(self, vocab_size: int) -> None:
+        self._counts = torch.zeros(vocab_size, dtype=torch.int64)
+        self._squared_errors: list[float] = []
+        self._similarities: list[float] = []
+
+    def add(self, images: Tensor, copies: Tensor, codes: Tensor) -> None:
+        self._squared_errors += (images.double() - copies).square().mean((1, 2, 3)).tolist()
+        self._similarities += ssim(images, copies).tolist()
+        self._counts.index_add_(0, codes.flatten(), torch.ones_like(codes).flatten())
+
+    def result(self) -> dict[str, float]:
+        """PSNR is of the pooled squared error. Usage is of the codes that could have appeared."""
+        errors = np.array(self._squared_errors)
+        # A small relative change in the squared error is 10 / ln 10 times as many decibels.
+        relative_error = standard_error(errors) / errors.mean() if errors.any() else 0.0
+        counts = self._counts[self._counts > 0]
+        num_tokens, num_used = int(counts.sum()), len(counts)
+        return {
+            "psnr": psnr(errors.mean()),
+            "psnr_error": float(10 / math.log(10) * relative_error),
+            "ssim": float(np.mean(self._similarities)),
+            "codes_used": num_used,
+            "code_usage": num_used / min(len(self._counts), num_tokens),
+            "code_perplexity": torch.special.entr(counts / num_tokens).sum().exp().item(),
+        }

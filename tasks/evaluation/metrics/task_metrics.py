@@ -1,0 +1,128 @@
+"""Metrics for captioning, upscaling and following edges, in forms that need no class labels."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+from infra.sheets import SheetRow
+from models.bundle import Bundle
+from models.conditions import canny, halve, resize
+from models.windows import spans
+from tasks.evaluation.metrics.reconstruction import psnr, ssim
+
+_CANDIDATES = 10
+_SHOWN = 12
+# An image of twice the size takes nine windows, so fewer are drawn.
+_DOUBLED = 16
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    images: np.ndarray
+    """uint8 [samples, size, size, channels]."""
+    captions: Sequence[Sequence[str]]
+    grid: int
+
+
+Findings = tuple[dict[str, float], list[SheetRow]]
+"""Metrics, and rows of a sheet that shows what they were measured on."""
+
+
+def captioning(bundle: Bundle, data: HeldOut) -> Findings:
+    """Ranking is of one image among up to ten whose captions differ from its own."""
+    written = bundle.caption(data.images)
+    overlaps = [
+        max(word_f1(ours, theirs) for theirs in truths)
+        for ours, truths in zip(written, data.captions, strict=True)
+    ]
+    wins, chances = [], []
+    for place, (text, *_) in enumerate(data.captions):
+        others = np.roll(np.arange(len(written)), -place).tolist()
+        rivals = [k for k in others if text not in data.captions[k]][: _CANDIDATES - 1]
+        own, *rest = np.array(bundle.rank(text, data.images[[place, *rivals]]))
+        wins.append(all(own > score for score in rest))
+        chances.append(1 / (1 + len(rivals)))
+    metrics = {
+        "caption_word_f1": statistics.fmean(overlaps),
+        "rank_accuracy": statistics.fmean(wins),
+        "rank_accuracy_by_chance": statistics.fmean(chances),
+    }
+    shown = zip(written[:_SHOWN], data.images, strict=False)
+    # Three cells wide, to make room for the caption.
+    return metrics, [(text, [image, None, None]) for text, image in shown]
+
+
+def upscaling(bundle: Bundle, data: HeldOut) -> Findings:
+    small = [halve(image) for image in data.images]
+    ours = pixels_of(bundle.upscale(small, mode="low-level"))
+    bicubic = np.stack([resize(each, bundle.size) for each in small])
+    doubled = pixels_of(bundle.upscale(data.images[:_DOUBLED]))
+    metrics, truth = {}, torch.from_numpy(data.images)
+    for name, copies in {"upscale": ours, "bicubic": bicubic}.items():
+        error = (truth.double() - torch.from_numpy(copies)).square().mean().item()
+        metrics[f"{name}_psnr"] = psnr(error)
+        metrics[f"{name}_ssim"] = ssim(truth, torch.from_numpy(copies)).mean().item()
+    # Subjects have outlines in typical places, so even interpolation does not give a ratio of 1.
+    smooth = np.stack([resize(each, 2 * bundle.size) for each in data.images[:_DOUBLED]])
+    for name, images in {"seam_ratio": doubled, "bicubic_seam_ratio": smooth}.items():
+        if (ratio := seam_ratio(images, data.grid)) is not None:
+            metrics[name] = ratio
+    label = "half size, bicubic, model, original, doubled"
+    columns = zip(small[:_SHOWN], bicubic, ours, data.images, doubled, strict=False)
+    return metrics, [(label, row) for row in columns]
+
+
+def tracing(bundle: Bundle, data: HeldOut) -> Findings:
+    edges = np.stack([canny(image) for image in data.images])
+    drawn: dict[bool, list[Image.Image]] = {True: [], False: []}
+    for seed, (image, (text, *_)) in enumerate(zip(data.images, data.captions, strict=True)):
+        for guided, images in drawn.items():
+            images += bundle.generate(text, seed=seed, edges=image if guided else None)
+    traced, free = pixels_of(drawn[True]), pixels_of(drawn[False])
+    metrics = {"edge_f1": edge_f1(edges, traced), "edge_f1_unconditioned": edge_f1(edges, free)}
+    maps = edges[:_SHOWN, ..., None] * np.uint8(255)
+    columns = zip(data.images, maps, traced, free, strict=False)
+    return metrics, [("original, its edges, with them, without", row) for row in columns]
+
+
+MEASURES: dict[str, Callable[[Bundle, HeldOut], Findings]] = {
+    "image_to_text": captioning,
+    "super_resolution": upscaling,
+    "edges_to_image": tracing,
+}
+
+
+def word_f1(first: str, second: str) -> float:
+    ours, theirs = Counter(first.lower().split()), Counter(second.lower().split())
+    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+
+
+def edge_f1(edges: np.ndarray, images: np.ndarray) -> float:
+    """Of the images' Canny edges against `edges`, pixel for pixel and pooled."""
+    found = np.stack([canny(image) for image in images])
+    return float(2 * (found & edges).sum() / max(1, found.sum() + edges.sum()))
+
+
+def seam_ratio(doubled: np.ndarray, grid: int) -> float | None:
+    """The mean step in value across window borders, over that across other token borders.
+
+    None if there is nothing to compare with.
+    """
+    cell = doubled.shape[1] // (2 * grid)
+    steps = sum(
+        np.abs(np.diff(np.moveaxis(doubled.astype(float), axis, 0), axis=0)).mean((1, 2, 3))
+        for axis in (1, 2)
+    )
+    borders = np.asarray(steps)[cell - 1 :: cell]
+    is_seam = np.isin(np.arange(1, 2 * grid), [end for _, end in spans(grid)])
+    others = borders[~is_seam]
+    return float(borders[is_seam].mean() / others.mean()) if others.any() else None
+
+
+def pixels_of(images: Sequence[Image.Image]) -> np.ndarray:
+    return np.stack([np.atleast_3d(np.asarray(image)) for image in images])

@@ -1,0 +1,1 @@
+"""What keeps the champion from getting worse."""

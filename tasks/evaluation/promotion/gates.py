@@ -1,0 +1,46 @@
+"""The limits that a version must clear before it is compared with the champion."""
+
+from collections.abc import Mapping
+
+from tasks.evaluation.metrics.junk import junk_warning
+from tasks.evaluation.promotion.config import PromoteConfig
+
+_GATES = (
+    "min_caption_gain",
+    "min_psnr",
+    "max_image_loss",
+    "max_frechet_distance",
+    "min_clip_score",
+)
+
+
+def gated_metrics(config: PromoteConfig) -> list[str]:
+    """The names of the metrics that have a limit."""
+    return [gate.partition("_")[2] for gate in _GATES if getattr(config, gate) is not None]
+
+
+def failed_gates(metrics: Mapping[str, float], config: PromoteConfig) -> list[str]:
+    """Say why each gate fails. A metric must clear its limit by `config.margin` standard errors."""
+    failures = []
+    if not config.allow_junk and (warning := junk_warning(metrics)):
+        failures.append(warning)
+    for gate in _GATES:
+        limit = getattr(config, gate)
+        if limit is None:
+            continue
+        bound, _, name = gate.partition("_")
+        value = metrics[name]
+        noise = config.margin * metrics.get(f"{name}_error", 0)
+        clearance = value - limit if bound == "min" else limit - value
+        if clearance > noise:
+            continue
+        side = "above" if bound == "min" else "below"
+        failure = f"Its {name} of {value:.4g} is not {side} promote.{gate}={limit:g}"
+        failure += f" by the {noise:.2g} allowed for noise." if noise else "."
+        if name == "caption_gain" and value == 0:
+            failure += (
+                " The held-out images all have the same caption. If that is intended, set "
+                "promote.min_caption_gain=null."
+            )
+        failures.append(failure)
+    return failures

@@ -1,0 +1,106 @@
+"""The stage of the batch flow: a file of queries becomes a folder of answers."""
+
+import dataclasses
+import io
+import json
+import logging
+import re
+from typing import Any
+
+from PIL import Image
+
+from infra import storage
+from infra.errors import UserError
+from infra.images import encode_png
+from infra.storage.manifest import Manifest
+from tasks.artifacts.stored_models import StoredModel
+from tasks.inference.batches import predict_in_parts
+from tasks.inference.gallery import LISTING
+from tasks.inference.predictions import Request
+from tasks.inference.queries import Query, Task, parse_query, read_queries
+from tasks.reporting import format_metric, log, publish_image, publish_markdown, say, stage_progress
+from tasks.reporting.markdown import code, join, section, table
+from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
+
+_ROWS_SHOWN = 20
+_LARGEST_SHEET = 1600  # Pixels. It is stored in Prefect's database.
+# One line that is a URL, starts as a path does, has a slash but no space, or ends in a suffix.
+_PATH = re.compile(r"(\w+://|[~.]*/).*|[^\s/]+/\S*|[^\t\n]*\w\.[A-Za-z]\w{1,4}")
+_IMAGE = re.compile(r".*\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic)", re.IGNORECASE)
+
+
+@stage_task
+def predict(
+    model: StoredModel, prompts: str, out: str, request: Request, with_id: bool, part_size: int
+) -> StageResult:
+    stopwatch = Stopwatch(request.task)
+    queries = queries_in(prompts, request.task, with_id)
+    _check_writable(out)
+    if not storage.is_local(out):  # Workers that share no disk with us can read the bucket.
+        model = dataclasses.replace(model, files=model.copy_to(out).files)
+    with stage_progress("Answering") as progress:
+        output = predict_in_parts(model, request, queries, out, part_size, progress)
+    if errors := output.metrics["errors"]:
+        say(f"{errors} images could not be read. See `errors` in the listing.", logging.WARNING)
+    if replaced := output.metrics["replaced"]:
+        say(
+            f"The model knows only a few captions, and {replaced:,} of the images show the nearest "
+            "of them in place of the prompt. See `drawn_caption` in the listing.",
+            logging.WARNING,
+        )
+    _show(output, model.uri)
+    return stopwatch.result(output, output.metrics["computed_parts"] > 0, "queries", "images")
+
+
+def queries_in(prompts: str, task: Task, with_id: bool) -> list[Query]:
+    """`prompts` names a file of lines, or is the lines. A mistyped path is never drawn."""
+    if not prompts.strip():
+        raise UserError("There are no prompts. Type one on each line, or name a file of them.")
+    if not (task == "caption" and _IMAGE.fullmatch(prompts)) and _names_a_file(prompts):
+        return read_queries(prompts, task, with_id)
+    typed = [parse_query(line, task, with_id) for line in prompts.split("\n") if line.strip()]
+    log(f"Taking what was typed as {len(typed):,} {'line' if len(typed) == 1 else 'lines'}.")
+    return [dataclasses.replace(q, images=tuple(map(storage.absolute, q.images))) for q in typed]
+
+
+def _names_a_file(prompts: str) -> bool:
+    if "\n" in prompts or "\t" in prompts:
+        return False
+    return bool(_PATH.fullmatch(prompts)) or storage.exists(storage.absolute(f"./{prompts}"))
+
+
+def _check_writable(out: str) -> None:
+    if not out:
+        raise UserError("Name a folder or a URL for the answers, in `out`.")
+    storage.check_writable(out, "Choose another folder.")
+
+
+def _show(output: Manifest, model: str) -> None:
+    """Put where the answers are, and the first of them, on the run's page."""
+    log(f"The answers are in {output.uri}")
+    part, counts = storage.join(output.uri, output.details["first_part"]), output.metrics
+    lines = storage.read_bytes(storage.join(part, LISTING)).splitlines()[:_ROWS_SHOWN]
+    rows = [_row(json.loads(line), output.details["first_part"]) for line in lines]
+    report = join(
+        f"The answers of {code(model)} are in {code(output.uri)}, and {code(LISTING)} there lists "
+        f"them all. Lines: {counts['queries']:,}. Images: {counts['images']:,}.",
+        section("The first answers", table(["Asked", "Answer"], rows)),
+    )
+    publish_markdown("answers", report)
+    if sheets := [name for name in storage.list_names(part) if name.endswith("-sheet.png")]:
+        # The last, since an image for the prompt "sheet" has such a name too.
+        sheet = Image.open(io.BytesIO(storage.read_bytes(storage.join(part, max(sheets)))))
+        sheet.thumbnail((_LARGEST_SHEET, _LARGEST_SHEET))
+        publish_image("images", encode_png(sheet), "The first images")
+
+
+def _row(answer: dict[str, Any], part: str) -> list[str]:
+    inputs = [url.rpartition("/")[2] for url in answer.get("inputs", ())]
+    scores = ["none" if s is None else format_metric(s) for s in answer.get("scores", ())]
+    file = f"{part}/{answer['file']}" if "file" in answer else None
+    asked = [answer["prompt"], *inputs]
+    drawn = answer.get("drawn_caption") and f"drawn as: {answer['drawn_caption']}"
+    given = [file, drawn, answer.get("caption"), *scores, *answer.get("errors", ())]
+    return [
+        ", ".join(code(each, in_table=True) for each in cell if each) for cell in (asked, given)
+    ]

@@ -1,0 +1,1 @@
+"""A model in the forms that leave Tessera: an MLflow model, an exported folder and a card."""

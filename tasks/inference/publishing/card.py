@@ -1,0 +1,216 @@
+"""A model's card: what it draws, how to use it, how it was trained and how good it is."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from infra.errors import UserError
+from infra.storage.manifest import Manifest
+from infra.tracking import RECIPE_TAG, registry
+from models.tasks import TASKS
+from tasks.artifacts.captions import training_captions
+from tasks.artifacts.kinds import source
+from tasks.artifacts.lineage import ancestry, evaluation_of, shards_of
+from tasks.artifacts.pretrained import licence_of
+from tasks.artifacts.published import is_published
+from tasks.artifacts.stored_models import StoredModel
+from tasks.data.check.report import counted
+from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
+from tasks.reporting.markdown import code, join, section, table
+from tasks.reporting.metrics import metrics_table
+
+SAMPLES = "samples.png"
+_MAX_PROMPT_LENGTH = 120
+_LIMITS = "It knows only what is in the data behind it, and shares their biases."
+_TERMS = "Their licences apply to this model too."
+_AS_PUBLISHED = """\
+`transformers` opens this folder as it does the base. With Tessera installed, in the folder:
+
+```sh
+tessera generate hf:. "a prompt"
+```"""
+_SERVE = """\
+With Python 3.11 or later, in this folder:
+
+```sh
+pip install -r requirements.txt
+mlflow models serve -m . --env-manager local --port 5001
+curl -s localhost:5001/invocations -H 'Content-Type: application/json' \\
+  -K - <<< "user = tessera:$(cat ~/.tessera/password)" \\
+  -d {request}
+```
+
+Each `image` in the answer is a PNG file in base64. The weights are safetensors and JSON, and \
+`code/` has the Python that runs them."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the run that made a model has recorded of it."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    method: str = ""
+    """How the metrics that need a pretrained model were measured."""
+    recipe: str = ""
+
+    @classmethod
+    def of(cls, stored: StoredModel) -> "Findings":
+        if registry.is_registry_uri(stored.uri):
+            version = registry.resolve(stored.uri)
+            return cls(
+                *registry.evaluation(version), registry.run_tags(version).get(RECIPE_TAG, "")
+            )
+        evaluation = evaluation_of(stored.uri, stored.sampling)
+        return cls(evaluation.metrics) if evaluation else cls()
+
+
+def model_card(
+    stored: StoredModel,
+    folder: str | None = None,
+    has_samples: bool = False,
+    is_bundle: bool = True,
+) -> str:
+    """For the registry, or else for strangers who get the model as a `folder` of that name."""
+    name, _ = registry.name_and_number(stored.uri) or (folder, None)
+    findings, is_public = Findings.of(stored), folder is not None
+    warning = junk_warning(findings.metrics)
+    examples = training_captions(stored).examples
+    prompts = [each for each in examples if len(each) <= _MAX_PROMPT_LENGTH] or [
+        each[:_MAX_PROMPT_LENGTH] for each in examples[:2]
+    ]
+    prompt, bases = prompts[0] if prompts else "a prompt", _bases(stored)
+    return join(
+        f"# {name}",
+        warning and f"**Warning.** {warning}",
+        *(f"**Warning.** {each}" for each in weak_tasks(findings.metrics).values()),
+        _introduction(stored),
+        f"![What it draws for some prompts]({SAMPLES})" * has_samples,
+        section("Example prompts", "\n".join(f"- {code(each)}" for each in prompts)),
+        section("Use", *(_uses(stored, prompt, is_public) if is_bundle else [_AS_PUBLISHED])),
+        section("Training", table(["", ""], _training(stored, findings.recipe, is_public))),
+        section("On held-out data", metrics_table(findings.metrics), findings.method),
+        section("Built on", table(["Part", "Model", "Licence"], bases), _TERMS * bool(bases)),
+        section("Limits", _LIMITS),
+    )
+
+
+def with_gutters(card: str) -> str:
+    """For MLflow's page, which leaves no space between a table's columns."""
+    return re.sub(r"(?m)^\| .+", lambda row: re.sub(r"(?<=[^|]) \| ", "&emsp; | ", row[0]), card)
+
+
+def _bases(stored: StoredModel) -> list[tuple[str, str, str]]:
+    generator = stored.describe("transformer")
+    parts = {"Generator": generator.get("base"), "Text encoder": generator.get("text_encoder")}
+    parts["Image tokenizer"] = stored.describe("vae").get("base")
+    rows = []
+    for part, base in parts.items():
+        if base:
+            is_folder = Path(base["name"]).is_absolute()
+            name = _place(base["name"], True) if is_folder else code(base["name"], in_table=True)
+            terms = licence_of(base)
+            licence = "Its card could not be fetched"
+            if terms is not None:
+                licence = ", ".join(code(each, True) for each in terms.values())
+            revision = code(base["revision"][:12])
+            rows.append((part, f"{name} at {revision}", licence or "Not stated in its card"))
+    return rows
+
+
+def _introduction(stored: StoredModel) -> str:
+    transformer, size = stored.describe("transformer"), stored.describe("vae")["image"]["size"]
+    grid, model = transformer["vocabulary"]["grid"], transformer["model"]
+    if model.get("type") == "flow":
+        return (
+            f"A flow-matching model, trained with Tessera. It draws images of {size} by {size} "
+            "pixels, and can also change a part of an image or the whole of it."
+        )
+    how = "fine-tuned" if transformer.keys() & {"base", "lora"} else "trained"
+    adapters = (
+        f" Its LoRA adapters have rank {lora['rank']}." if (lora := transformer.get("lora")) else ""
+    )
+    return (
+        f"A DALL-E style model, {how} with Tessera. It draws images of {size} by {size} pixels "
+        f"as {grid} by {grid} tokens, with a transformer of {model['num_layers']} layers and "
+        f"width {model['width']}.{adapters}"
+    )
+
+
+def _uses(stored: StoredModel, prompt: str, is_public: bool) -> Iterator[str]:
+    if is_public:
+        request = json.dumps({"dataframe_records": [{"prompt": prompt, "seed": 1}]})
+        yield _SERVE.format(request=shlex.quote(request))
+    literal = json.dumps(" ".join(prompt.split()), ensure_ascii=False)
+    lines = [
+        "from tasks import load_bundle\n",
+        f'bundle = load_bundle("{"." if is_public else stored.uri}")',
+        *(
+            "bundle." + TASKS[task].usage.replace('"a prompt"', literal)
+            for task in stored.describe("transformer")["tasks"]
+        ),
+    ]
+    yield "With Tessera installed:"
+    yield "\n".join(["```python", *lines, "```"])
+
+
+def _training(stored: StoredModel, recipe: str, is_public: bool) -> list[tuple[str, str]]:
+    """The rows that can still be found out."""
+    rows = [("Recipe", code(recipe, in_table=True))] if recipe else []
+    try:
+        own, *parents = ancestry(stored.uri)
+        shards, vae = shards_of(stored.uri), own.dalle and source(own.dalle, "vae")
+    except (OSError, UserError):  # A model is of use without its storage.
+        return rows
+    if shards:
+        sources, counts = shards.details["config"]["source"], shards.metrics
+        sources = [sources] if isinstance(sources, str) else sources
+        paths = [each if isinstance(each, str) else each["path"] for each in sources[:3]]
+        places = [_place(each, is_public) for each in paths]
+        rows += [
+            ("Data", ", ".join(places) + f" and {len(sources) - 3:,} more" * (len(sources) > 3)),
+            ("Images", f"{counts['num_train']:,} to train on, {counts['num_eval']:,} held out"),
+            *_curation(shards, is_public),
+        ]
+    if parents and not is_published(parents[0].model):
+        rows.append(("Fine-tuned from", _place(parents[0].model, is_public)))
+    if own.dalle and "steps" in own.dalle.metrics:
+        rows.append(("Generator", _schedule(own.dalle, shards and shards.metrics["num_train"])))
+    if vae and stored.describe("vae")["model"].get("type") != "pixels":
+        rows.append(("VAE", _schedule(vae, None) if "steps" in vae.metrics else "Reused"))
+    return rows
+
+
+def _curation(data: Manifest, is_public: bool) -> Iterator[tuple[str, str]]:
+    if data.metrics.get("dropped"):
+        yield "Dropped by curation", counted(data.details["reasons"].items())
+    if count := data.metrics.get("model_labelled"):
+        name = data.details["captioner"]
+        by = _place(name, is_public) if Path(name).is_absolute() else code(name, in_table=True)
+        yield "Captions", f"{count:,} are model-labelled, by {by}"
+
+
+def _schedule(output: Manifest, num_images: Any) -> str:
+    steps, batch_size = output.metrics["steps"], output.settings["train"]["batch_size"]
+    epochs = f" ({round(steps * batch_size / num_images, 1):,g} epochs)" if num_images else ""
+    own = output.metrics.get("trained_parameters", 0)
+    return (
+        f"{output.metrics['parameters']:,.0f} parameters, {f'of which {own:,.0f} ' * bool(own)}"
+        f"trained for {steps:,.0f} steps of {batch_size:,} images{epochs}"
+    )
+
+
+def _place(place: str, is_public: bool) -> str:
+    """Never a command, a password or a signature, and of a path only its last name.
+
+    Strangers get only that of a URL too.
+    """
+    if place.startswith("pipe:"):
+        return "a command's output"
+    if not registry.is_registry_uri(place):
+        place = re.sub(r"(?<=://)[^/]*@", "", place.partition("?")[0] if "://" in place else place)
+        place = place if "://" in place and not is_public else place.rstrip("/").rpartition("/")[2]
+    return code(place, in_table=True)

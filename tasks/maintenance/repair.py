@@ -1,0 +1,65 @@
+"""Going on after work has run into a damaged file."""
+
+import functools
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+import tenacity
+
+from infra.storage.manifest import DamagedError
+from infra.tracking import registry
+from tasks.artifacts.kinds import root_of
+from tasks.maintenance.registered import folder_of_version
+from tasks.maintenance.verification import verify
+from tasks.reporting import say
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def healing(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`work`, which is called again after each damaged file that it runs into has been mended.
+
+    Stages check their own outputs before they call them cached. This is for what such a check
+    cannot see, and for older outputs, such as the champion's. The work must be safe to repeat.
+    """
+
+    @functools.wraps(work)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        tried: set[str] = set()
+
+        def is_worth_repeating(error: BaseException) -> bool:
+            url = DamagedError.url_in(str(error))
+            if url is None or url in tried:
+                return False
+            tried.add(url)
+            return _mend(url)
+
+        retrying = tenacity.Retrying(retry=tenacity.retry_if_exception(is_worth_repeating))
+        return retrying(work, *arguments, **options)
+
+    return call
+
+
+def _mend(url: str) -> bool:
+    """Whether anything has changed. A file that is lost counts, since its stage now sees that."""
+    if (downloads := registry.downloads()) in Path(url).parents:
+        say(f"{url} is damaged. Downloading the model again.", logging.WARNING)
+        shutil.rmtree(downloads / Path(url).relative_to(downloads).parts[0])
+        return True
+    root = root_of(url) or _root_of_registered(url)
+    damaged = verify(root, repair=True, only=url)["damaged"] if root else []
+    for each in damaged:
+        say(f"{each['url']} {each['problem']}: {each['outcome']}.", logging.WARNING)
+    return bool(damaged)
+
+
+def _root_of_registered(url: str) -> str | None:
+    """The storage root from which the registered model with this file was copied."""
+    for version, bundle in registry.bundles().items():
+        if url.startswith(f"{folder_of_version(version)}/"):
+            return root_of(bundle)
+    return None

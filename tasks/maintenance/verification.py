@@ -1,0 +1,190 @@
+"""Checking a storage root and its registered models against their checksums, and mending them."""
+
+import contextlib
+import posixpath
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from infra import storage, tracking
+from infra.errors import UserError
+from infra.progress import console
+from infra.storage import fetch, integrity, leases
+from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest
+from infra.tracking import registry
+from infra.tracking.serving_guard import guard_old_versions
+from tasks.artifacts.bundles import select
+from tasks.artifacts.copies import restore
+from tasks.artifacts.keys import from_json
+from tasks.artifacts.kinds import KINDS, folder_of, kind_at, list_files, source
+from tasks.artifacts.lineage import follow_storage
+from tasks.artifacts.migrations.commit_keys import keying_for
+from tasks.artifacts.outputs import discard, discard_damaged, without_optional
+from tasks.data.config import DataConfig
+from tasks.data.ingest.sharding import shard_dataset
+from tasks.data.shards import ShardSet
+from tasks.maintenance import registered
+from tasks.stages.curate.config import CurateConfig
+from tasks.stages.curate.curation import Curation
+from tasks.stages.encode.encoding import Encoding
+from tasks.stages.encode.on_ray import encode_on_ray
+
+_LOST = "lost"
+
+
+@dataclass
+class _Findings:
+    problems: dict[str, str] = field(default_factory=dict)
+    """By URL."""
+    outcomes: dict[str, str] = field(default_factory=dict)
+    """What the repair did about each."""
+    checked: set[File] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+    def settle(self, files: Collection[File], outcome: str) -> None:
+        self.outcomes |= {file.url: outcome for file in files}
+
+
+def verify(root: str, repair: bool = False, only: str | None = None) -> dict[str, Any]:
+    """Read every file that a manifest or a registered version names, or `only` the one at a URL."""
+    if not storage.exists(root):
+        raise UserError(f"There is no storage at {root}.")
+    found = _Findings()
+    with leases.running(root, "verify", console.print) if repair else contextlib.nullcontext():
+        outputs = _read_manifests(root, found, repair, only)
+        files = {f for each in outputs for f in each.files.values() if only in (None, f.url)}
+        found.checked |= files
+        damaged = integrity.damaged(files, thorough=True)
+        # A run that is going deletes its older checkpoints, which is no damage.
+        harmed = [each for each in _naming(outputs, damaged) if Manifest.find(each.uri) == each]
+        damaged = {f: damaged[f] for each in harmed for f in each.files.values() if f in damaged}
+        found.problems |= {file.url: problem for file, problem in damaged.items()}
+        if repair:
+            _repair(root, harmed, set(damaged), found)
+        if only is None or only not in found.problems:
+            _verify_versions(outputs, found, repair, only)
+        if repair and only is None:
+            follow_storage(root)
+            _guard_versions(outputs, found)
+    rows = [
+        {"url": url, "problem": problem, "outcome": found.outcomes.get(url)}
+        for url, problem in sorted(found.problems.items())
+    ]
+    return {
+        "storage": root,
+        "files": len(found.checked),
+        "bytes": sum(file.size for file in found.checked),
+        "damaged": rows,
+        "intact": all(row["outcome"] not in (None, _LOST) for row in rows),
+        "notes": found.notes,
+    }
+
+
+def _guard_versions(outputs: list[Manifest], found: _Findings) -> None:
+    """Make the models that were registered from this root ask for the password when served."""
+    keys = {each.key for each in outputs if each.kind == "bundle"}
+    bundles = registry.bundles().items() if keys else ()
+    names = {version.name for version, uri in bundles if posixpath.basename(uri) in keys}
+    if names:
+        guard_old_versions(tracking.client(), found.notes.append, names)
+
+
+def _read_manifests(root: str, found: _Findings, repair: bool, only: str | None) -> list[Manifest]:
+    def read(path: str) -> Manifest | None:
+        uri = storage.join(root, posixpath.dirname(path))
+        try:
+            return Manifest.find(uri)
+        except DamagedError as error:
+            # In a folder of no known kind, it may be another program's file.
+            if kind_at(folder_of(path) or "") and only in (None, error.url):
+                found.problems[error.url] = error.problem
+                if repair:
+                    discard(uri)
+                    found.outcomes[error.url] = "set aside, for the next run to make again"
+            return None
+
+    paths = [path for path in list_files(root) if path.endswith(f"/{MANIFEST}") and folder_of(path)]
+    return list(filter(None, fetch.concurrently(read, paths)))
+
+
+def _naming(outputs: list[Manifest], files: Collection[File]) -> Iterator[Manifest]:
+    return (each for each in outputs if any(file in files for file in each.files.values()))
+
+
+def _repair(root: str, outputs: list[Manifest], damaged: set[File], found: _Findings) -> None:
+    """The cheapest remedy comes first. Nothing is trained: that is for a run to do."""
+    lost = restore(root, damaged)
+    found.settle(damaged - lost, "restored from a copy")
+    for kind, remake in _REMEDIES.items():
+        for output in outputs:
+            if output.kind == kind and not lost.isdisjoint(output.files.values()):
+                try:
+                    remake(root, output)
+                except UserError as error:
+                    found.notes.append(f"{output.uri} cannot be made again. {error}")
+                    continue
+                remaining = restore(root, integrity.damaged(lost))
+                found.settle(lost - remaining, "made again")
+                lost = remaining
+    found.settle(lost, "dropped, since no model depends on it")
+    current = filter(None, (Manifest.find(each.uri) for each in outputs))  # Some are new by now.
+    for output in _naming(list(current), lost):
+        missed = lost.intersection(output.files.values())
+        is_own = any(posixpath.dirname(file.url) == output.uri for file in missed)
+        if is_own and output.kind in KINDS and KINDS[output.kind].is_disposable:
+            discard(output.uri)
+        elif not without_optional(output, lost):  # Its manifest stays, since lineage reads it.
+            found.settle(missed, _LOST)
+
+
+def _shard_again(root: str, shards: Manifest) -> None:
+    """The same images give the same tars, which are then copies to restore from."""
+    config = from_json(DataConfig, shards.details["config"])
+    shard_dataset(config, root, views="views" in shards.settings)
+
+
+def _curate_again(root: str, curated: Manifest) -> None:
+    if (shards := source(curated, "shards")) is None:
+        raise UserError("Its shards are gone.")
+    data = from_json(DataConfig, curated.details["config"])
+    with keying_for(root):
+        curation = Curation.of(data, from_json(CurateConfig, curated.details["curate"]))
+        curation.run(root, None if "views" in shards.settings else ShardSet(shards))
+
+
+def _encode_again(root: str, tokens: Manifest) -> None:
+    shards, vae = source(tokens, "shards"), source(tokens, "vae")
+    if shards is None or vae is None:
+        raise UserError("Its shards or its VAE are gone.")
+    encoding = Encoding(ShardSet(shards), vae, root, "mirrored" in tokens.inputs)
+    discard_damaged([order.output.uri for order in encoding.orders.values()])
+    encode_on_ray(encoding)
+
+
+_REMEDIES = {"shards": _shard_again, "curated": _curate_again, "tokens": _encode_again}
+
+
+def _verify_versions(
+    outputs: list[Manifest], found: _Findings, repair: bool, only: str | None
+) -> None:
+    """Each version whose bundle is in this root has a copy of the bundle's files in MLflow."""
+    bundles = {each.key: each for each in outputs if each.kind == "bundle"}
+    for version, uri in registry.bundles().items() if bundles else ():
+        if (bundle := bundles.get(posixpath.basename(uri))) is None:
+            continue
+        if (folder := registered.folder_of_version(version)) is None:
+            found.notes.append(f"{version.uri} is not checked: only MLflow's server has its files.")
+            continue
+        if only and not only.startswith(f"{folder}/"):
+            continue
+        is_whole_model = registry.find(version.name, bundle.key) == version
+        files = bundle.files if is_whole_model else select(bundle.files, "vae")
+        found.checked.update(registered.registered_files(folder, files))
+        problems = registered.problems_of(folder, files, thorough=True)
+        found.problems |= problems
+        if problems and repair:
+            try:
+                registered.rewrite(folder, files, bundle.details["sampling"])
+                found.outcomes |= dict.fromkeys(problems, "restored from a copy")
+            except DamagedError:
+                found.outcomes |= dict.fromkeys(problems, _LOST)

@@ -1,0 +1,1 @@
+"""Reading stored samples in the order of training."""

@@ -1,0 +1,1 @@
+"""Choosing a model's precision, mesh and microbatch, so that it fits its devices."""
