@@ -18,7 +18,8 @@ def command_for_extra(extra: str) -> str:
         )
     except metadata.PackageNotFoundError:
         origin = {}
-    url, requirement = origin.get("url", ""), [f"{DISTRIBUTION}[{extra}]"]
+    url = origin.get("url", "")
+    requirement = [f"{DISTRIBUTION}[{extra}]"]
     if origin.get("dir_info", {}).get("editable"):
         folder = Path(unquote(urlsplit(url).path))
         if Path(sys.prefix).resolve() == (folder / ".venv").resolve():

@@ -17,7 +17,8 @@ _MIN_CELL = 96  # Pixels. Smaller images are enlarged by a whole factor, without
 _GAP = 4
 _MAX_BLOCKS_ACROSS = 4
 _LABEL_HEIGHT = 20
-_PAPER, _INK = (240, 240, 240), (20, 20, 20)
+_PAPER = (240, 240, 240)
+_INK = (20, 20, 20)
 _FONT_SIZE = 13
 _EAST_ASIAN_FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "wqy-zenhei.ttc")
 
@@ -38,7 +39,8 @@ def contact_sheet(rows: Sequence[SheetRow], columns: int = 1, side: int = 0) -> 
     sheet = Image.new("RGB", size, _PAPER)
     draw = ImageDraw.Draw(sheet)
     for number, ((label, _), row) in enumerate(zip(rows, images, strict=True)):
-        left, top = number % columns * row_width + 2 * _GAP, number // columns * row_height
+        left = number % columns * row_width + 2 * _GAP
+        top = number // columns * row_height
         font = _font(east_asian=any("\u2e80" <= each <= "\ud7af" for each in label))
         draw.text((left, top + _GAP), _fit(label, font, row_width - 3 * _GAP), _INK, font)
         for place, image in enumerate(row):
@@ -57,13 +59,16 @@ def side_by_side(blocks: Mapping[str, Sequence[SheetRow]]) -> Image.Image:
     """A contact sheet under each title, all of one size, so that their rows line up."""
     side = max(map(_largest_side, blocks.values()))
     sheets = [contact_sheet(rows, side=side) for rows in blocks.values()]
-    width, height = sheets[0].width + 2 * _GAP, sheets[0].height + _LABEL_HEIGHT + 2 * _GAP
+    width = sheets[0].width + 2 * _GAP
+    height = sheets[0].height + _LABEL_HEIGHT + 2 * _GAP
     num_rows = math.ceil(len(sheets) / _MAX_BLOCKS_ACROSS)
     across = math.ceil(len(sheets) / num_rows)
     whole = Image.new("RGB", (across * width - 2 * _GAP, num_rows * height), _INK)
-    draw, font = ImageDraw.Draw(whole), _font(east_asian=False)
+    draw = ImageDraw.Draw(whole)
+    font = _font(east_asian=False)
     for number, (title, sheet) in enumerate(zip(blocks, sheets, strict=True)):
-        left, top = number % across * width, number // across * height
+        left = number % across * width
+        top = number // across * height
         # Paths differ at their ends, so a long title loses its beginning.
         title = _fit(title[::-1], font, sheet.width - 4 * _GAP)[::-1]
         draw.text((left + 2 * _GAP, top + 2 * _GAP), title, _PAPER, font)

@@ -140,7 +140,8 @@ def _update(client: SyncPrefectClient, existing: DeploymentResponse, new: Runner
 
     All else may have been set by a person. `RunnerDeployment.apply` would reset it.
     """
-    env, record = existing.job_variables.get("env") or {}, new.job_variables["env"][_DECLARED]
+    env = existing.job_variables.get("env") or {}
+    record = new.job_variables["env"][_DECLARED]
     asked = json.loads(record)
     folder = env.get(storage.START_VARIABLE)
     # The first release kept no record, so any difference may be a person's.

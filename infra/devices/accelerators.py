@@ -77,7 +77,8 @@ def find(name: str) -> Accelerator | None:
     family = _ALIASES.get(match[1], match[1]) if match else ""
     if not match or family not in _TPUS or int(match[2]) % _TPUS[family].units_per_chip:
         return None
-    tpu, units = _TPUS[family], int(match[2])
+    tpu = _TPUS[family]
+    units = int(match[2])
     num_chips = units // tpu.units_per_chip
     return Accelerator(f"{family}-{units}", tpu.gib * GIB, tpu.teraflops * 1e12, num_chips)
 

@@ -56,7 +56,8 @@ class ComputeConfig:
         """How many a job in plain torch takes: one for each GPU, or on CPUs as the mesh says."""
         if self.device == "cuda" and not num_gpus:
             raise UserError("compute.device is cuda, but there is no GPU. Set it to auto.")
-        on_gpus, mesh = self.uses_gpus(num_gpus), self.mesh
+        on_gpus = self.uses_gpus(num_gpus)
+        mesh = self.mesh
         if mesh.min_devices > (most := num_gpus if on_gpus else num_cores):
             mesh.on(most if on_gpus else num_machines)  # Raises, and names a mesh that fits.
         if on_gpus and mesh.is_open:

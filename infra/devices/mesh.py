@@ -79,7 +79,8 @@ class Mesh:
 
     def box(self, shape: Sequence[int], spec: Spec, device: int) -> Box:
         """A device's part of a tensor. Where a split is uneven, the last parts are short."""
-        place, sides = self._coordinates(device), []
+        place = self._coordinates(device)
+        sides = []
         for size, axis in zip(shape, spec, strict=True):
             step = math.ceil(size / getattr(self, axis)) if axis else size
             start = place[axis] * step if axis else 0

@@ -19,7 +19,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Mapper = Callable[[Callable[[], Callable[[Any], Any]], Iterable[Any]], Iterator[Any]]
 
-_SECONDS_WORTH_PROCESSES, _SECONDS_WORTH_RAY = 2, 15
+_SECONDS_WORTH_PROCESSES = 2
+_SECONDS_WORTH_RAY = 15
 
 
 def has_cluster() -> bool:
@@ -88,7 +89,9 @@ def map_once_it_pays(
     `stay_local` is for work on files that a cluster's machines do not have.
     """
     is_local = stay_local or not has_cluster()
-    items, worker, seconds = iter(items), make_worker(), 0.0
+    items = iter(items)
+    worker = make_worker()
+    seconds = 0.0
     for item in items:
         started = time.monotonic()
         result = worker(item)

@@ -9,7 +9,9 @@ import gc
 import platform
 import sys
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4
+_TRIM_THRESHOLD = -1
+_TOP_PAD = -2
+_MMAP_MAX = -4
 _POPULATE_FOR_WRITING = 23
 
 

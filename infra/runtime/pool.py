@@ -56,8 +56,10 @@ class _Worker:
     """One process, which is replaced if it dies."""
 
     def __init__(self, make_worker: Callable[[], Any], environment: dict[str, str]) -> None:
-        self._make_worker, self._environment = make_worker, environment
-        self._running, self._lock = contextlib.ExitStack(), threading.Lock()
+        self._make_worker = make_worker
+        self._environment = environment
+        self._running = contextlib.ExitStack()
+        self._lock = threading.Lock()
         self._connection: Connection | None = None
         self._is_retired = False
 

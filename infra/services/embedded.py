@@ -24,7 +24,8 @@ from infra.progress import console
 from infra.runtime import processes, telemetry
 from infra.services import login_links, secret
 
-PREFECT_PORT, MLFLOW_PORT = 4200, 5000
+PREFECT_PORT = 4200
+MLFLOW_PORT = 5000
 """Where `tessera up` serves the pages by default."""
 _START_SECONDS = 300
 _STOP_SECONDS = 10
@@ -231,7 +232,8 @@ def prefect_server(
     login = _login()
     folder = storage.home() / "prefect"
     folder.mkdir(parents=True, exist_ok=True)
-    database, created = folder / "prefect.db", folder / "created"
+    database = folder / "prefect.db"
+    created = folder / "created"
     theirs = os.environ.get("PREFECT_SERVER_DATABASE_CONNECTION_URL")
     log = folder / ("up.log" if port else "server.log")
     with contextlib.ExitStack() as stack:

@@ -125,7 +125,8 @@ def _make_room(num_bytes: int) -> None:
     """Delete the least recently used files until that many more bytes fit."""
     expiry, room = _room.get(_folder(), (0.0, 0.0))
     if time.monotonic() > expiry or room < num_bytes:
-        expiry, entries = time.monotonic() + _SECONDS_BETWEEN_LISTINGS, _entries()
+        expiry = time.monotonic() + _SECONDS_BETWEEN_LISTINGS
+        entries = _entries()
         room = _capacity(entries) - sum(size for _, size, _ in entries)
         for used, size, path in sorted(entries):
             if room >= num_bytes or used > time.time() - _GRACE_SECONDS:

@@ -126,7 +126,8 @@ def open_stream(url: str) -> Iterator[IO[bytes]]:
 def open_response(url: str) -> Iterator[IO[bytes]]:
     """A file on the web as it arrives. It cannot seek, and its reader does the retrying."""
     with _request(url) as response:
-        response.raw.decode_content, response.raw.auto_close = True, False
+        response.raw.decode_content = True
+        response.raw.auto_close = False
         yield io.BufferedReader(response.raw, 2**18)
 
 

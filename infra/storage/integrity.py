@@ -34,7 +34,9 @@ def damaged(files: Iterable[File], *, thorough: bool = False) -> dict[File, str]
     """The files that are missing or changed, each with its problem. `thorough` reads them all."""
     files = list(dict.fromkeys(files))
     stats = _stats({file.url for file in files})
-    problems, hashes, unread = {}, {}, {}
+    problems = {}
+    hashes = {}
+    unread = {}
     with _records() as database:
         for file in files:
             if (stat := stats.get(file.url)) is None:

@@ -33,7 +33,8 @@ class Lease:
 
 @contextlib.contextmanager
 def holding(root: str, role: Role, name: str = "") -> Iterator[None]:
-    url, started = storage.join(root, "leases", f"{uuid.uuid4().hex}.json"), time.time()
+    url = storage.join(root, "leases", f"{uuid.uuid4().hex}.json")
+    started = time.time()
     done = threading.Event()
 
     def write() -> None:

@@ -67,7 +67,8 @@ class DamagedError(UserError):
 
     def __init__(self, url: str, problem: str) -> None:
         super().__init__(url, problem)
-        self.url, self.problem = url, problem
+        self.url = url
+        self.problem = problem
 
     def __str__(self) -> str:
         return (
@@ -85,9 +86,11 @@ class DamagedError(UserError):
 def store(folder: str, name: str, content: bytes | Path) -> File:
     """Write bytes or a local file into an output folder, as `name` with its hash added."""
     if isinstance(content, Path):
-        size, sha256 = content.stat().st_size, file_sha256(content)
+        size = content.stat().st_size
+        sha256 = file_sha256(content)
     else:
-        size, sha256 = len(content), hashlib.sha256(content).hexdigest()
+        size = len(content)
+        sha256 = hashlib.sha256(content).hexdigest()
     stem, suffix = posixpath.splitext(name.replace("/", "-"))
     url = storage.join(folder, f"{stem}-{sha256[:16]}{suffix}")
     if isinstance(content, Path):
@@ -139,7 +142,8 @@ class Manifest:
 
     @classmethod
     def _parse(cls, uri: str, data: bytes) -> "Manifest":
-        url, content = storage.join(uri, MANIFEST), json.loads(data)
+        url = storage.join(uri, MANIFEST)
+        content = json.loads(data)
         if content["format"] > FORMAT:
             raise UserError(
                 f"{url} has format {content['format']}, and this Tessera reads up to {FORMAT}. "

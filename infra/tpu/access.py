@@ -83,7 +83,8 @@ class _Project:
         config = self._config
         if config.external_ips:
             return
-        region, network = config.region, _last(config.network)
+        region = config.region
+        network = _last(config.network)
         parts = config.network.split("/")
         host = parts[parts.index("projects") + 1] if "projects" in parts[:-1] else config.project
         routers = self._ask("compute", f"compute/v1/projects/{host}/regions/{region}/routers")
@@ -118,7 +119,8 @@ class _Project:
                 )
 
     def check_bucket(self, bucket: str) -> None:
-        account, resource = self._account(), f"//storage.googleapis.com/projects/_/buckets/{bucket}"
+        account = self._account()
+        resource = f"//storage.googleapis.com/projects/_/buckets/{bucket}"
         for verb in ("get", "list", "create", "delete"):
             if not self._may(account, f"storage.objects.{verb}", resource):
                 raise UserError(
@@ -128,7 +130,8 @@ class _Project:
                 )
 
     def check_bucket_costs(self, bucket: str) -> None:
-        found, region = self._ask("storage", f"storage/v1/b/{bucket}"), self._config.region
+        found = self._ask("storage", f"storage/v1/b/{bucket}")
+        region = self._config.region
         location = found["location"].lower()
         parts = found.get("customPlacementConfig", {}).get("dataLocations", [])
         if region not in [location, *map(str.lower, parts), *_DUAL_REGIONS.get(location, [])]:

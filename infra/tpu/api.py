@@ -219,7 +219,8 @@ def _ours(resource: Any) -> Slice | None:
         return None
     if in_id := labels.NODE_ID.fullmatch(spec.node_id):
         marks[labels.RENTAL_LABEL], marks[labels.MAX_SECONDS_LABEL] = in_id.groups()
-    max_seconds, state = marks.get(labels.MAX_SECONDS_LABEL, ""), _name(resource.state.state)
+    max_seconds = marks.get(labels.MAX_SECONDS_LABEL, "")
+    state = _name(resource.state.state)
     return Slice(
         resource=resource.name,
         state=state,

@@ -27,7 +27,8 @@ def explain_failure(code: str, message: str, project: str) -> Exception:
 
 def explain(code: str, message: str, project: str) -> Exception:
     """The error to raise for a status code, such as PERMISSION_DENIED, and Google's message."""
-    said, text = f"Google Cloud says: {message}\n", message.lower()
+    said = f"Google Cloud says: {message}\n"
+    text = message.lower()
     if "in_use_addresses" in text:
         return UserError(
             f"{said}Each host takes an external address. Raise that quota, or set up Cloud NAT "

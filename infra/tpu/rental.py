@@ -24,7 +24,9 @@ class Rental:
     """Nothing is rented until `request`. From then on, `release` must be called."""
 
     def __init__(self, config: TpuConfig, root: str, name: str) -> None:
-        self._config, self._root, self._name = config, root, name
+        self._config = config
+        self._root = root
+        self._name = name
         self._api = TpuApi(str(config.project))
         self.slice_id = slice_id_for(root, name)
         self._resource = f"{config.parent}/queuedResources/{self.slice_id}"
@@ -116,7 +118,8 @@ class Rental:
             )
         is_usable = found.state not in DEAD and not theirs.stop_reason()
         if is_usable and theirs.fingerprint() == self._fingerprint:
-            self.id, self._was_seen = uuid.UUID(rental), True
+            self.id = uuid.UUID(rental)
+            self._was_seen = True
             self.was_active = found.state == "ACTIVE"
             self._hold()
             return True

@@ -15,7 +15,8 @@ from infra.storage.manifest import digest
 from infra.tpu.config import TpuConfig
 from infra.tpu.environment import emulator, endpoint, metadata_endpoint, timing
 
-OWNER_LABEL, OWNER = "managed-by", "tessera"
+OWNER_LABEL = "managed-by"
+OWNER = "tessera"
 NAME_LABEL = "tessera-name"
 RENTAL_LABEL = "tessera-rental"
 MAX_SECONDS_LABEL = "tessera-max-seconds"
@@ -64,8 +65,10 @@ def build_request(
 
     `rental` tells this slice from earlier ones with the same ID.
     """
-    folder, seconds = rental_folder(root, rental.hex), max(1, math.ceil(max_seconds))
-    slice_id, node_id = slice_id_for(root, name), f"tessera-{rental.hex}-{seconds}"
+    folder = rental_folder(root, rental.hex)
+    seconds = max(1, math.ceil(max_seconds))
+    slice_id = slice_id_for(root, name)
+    node_id = f"tessera-{rental.hex}-{seconds}"
     script = startup_script(f"{config.parent}/queuedResources/{slice_id}", folder, seconds)
     network = {"network": config.network, "enableExternalIps": config.external_ips}
     node: dict[str, Any] = {
@@ -91,7 +94,8 @@ def build_request(
     if config.capacity == "spot":
         resource["spot"] = {}
     if config.capacity == "reserved":
-        resource["guaranteed"], node["schedulingConfig"] = {}, {"reserved": True}
+        resource["guaranteed"] = {}
+        node["schedulingConfig"] = {"reserved": True}
         reservation = config.reservation or "-"  # Any of the project's, as gcloud asks for it.
         within = "" if "/" in reservation else f"{config.parent}/reservations/"
         resource["reservationName"] = within + reservation
@@ -105,7 +109,8 @@ def build_request(
 
 def startup_script(resource: str, folder: str, max_seconds: int) -> str:
     bucket, path = split_bucket(folder)
-    objects, prefix = f"storage/v1/b/{bucket}/o", quote(f"{path}/", safe="")
+    objects = f"storage/v1/b/{bucket}/o"
+    prefix = quote(f"{path}/", safe="")
     settings = {
         "METADATA": metadata_endpoint(),
         "SLICE": f"{endpoint('tpu')}/v2/{resource}",

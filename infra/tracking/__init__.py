@@ -30,9 +30,11 @@ from infra.tracking.serving_guard import guard_old_versions
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-KEY_TAG, SCORING_TAG = "tessera.key", "tessera.scoring"
+KEY_TAG = "tessera.key"
+SCORING_TAG = "tessera.scoring"
 RECIPE_TAG = "tessera.recipe"
-_NAME_TAG, _DESCRIPTION_TAG = "tessera.name", "mlflow.note.content"
+_NAME_TAG = "tessera.name"
+_DESCRIPTION_TAG = "mlflow.note.content"
 _MAX_DESCRIPTION_LENGTH = 5000
 _MAX_PARAMETER_LENGTH = 6000
 _PATH_COLUMNS = (

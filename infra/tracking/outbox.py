@@ -13,7 +13,8 @@ _SECONDS_BETWEEN_TRIES = 60  # Each holds the flow up for as long as the client 
 
 class Outbox:
     def __init__(self, open_run: Callable[[], Run], warn: Callable[[str], None]) -> None:
-        self._open, self._warn = open_run, warn
+        self._open = open_run
+        self._warn = warn
         self._run: Run | None = None
         self._waiting: dict[Hashable, Callable[[Run], object]] = {}
         self._failed_at: float | None = None

@@ -17,8 +17,11 @@ from infra.errors import UserError
 from infra.storage.manifest import digest
 from infra.tracking import or_none
 
-CHAMPION, CHALLENGER = "champion", "challenger"
-BUNDLE_TAG, DECISION_TAG, REASON_TAG = "tessera.bundle", "tessera.decision", "tessera.reason"
+CHAMPION = "champion"
+CHALLENGER = "challenger"
+BUNDLE_TAG = "tessera.bundle"
+DECISION_TAG = "tessera.decision"
+REASON_TAG = "tessera.reason"
 _REPLACED_TAG = "tessera.replaced"
 _MAX_DESCRIPTION_LENGTH = 5000
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<number>\d+))")
@@ -49,7 +52,8 @@ def resolve(uri: str) -> Version:
     match = _URI.fullmatch(uri)
     if match is None:
         raise UserError(f"{uri} should look like models:/NAME@{CHAMPION} or models:/NAME/3.")
-    name, client = match["name"], tracking.client()
+    name = match["name"]
+    client = tracking.client()
     if match["alias"]:
         found = or_none(lambda: client.get_model_version_by_alias(name, match["alias"]))
     else:
@@ -210,7 +214,8 @@ def download(version: Version) -> Path:
     """A local folder with the version's MLflow model. A remote one is downloaded once."""
     from mlflow.artifacts import download_artifacts
 
-    source, uri = location(version), tracking.tracking_uri()
+    source = location(version)
+    uri = tracking.tracking_uri()
     if source.startswith("/"):
         return Path(source)
     folder = downloads() / digest([uri, source])

@@ -15,7 +15,8 @@ class Board:
 
     def __init__(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
-        self._writer, self._step = SummaryWriter(str(folder)), -1
+        self._writer = SummaryWriter(str(folder))
+        self._step = -1
 
     def curves(self, points: Sequence[Mapping[str, float]]) -> None:
         for point in points:

@@ -18,7 +18,8 @@ class WandbRun:
     """Names are those in MLflow. Trouble is told once, and stops nothing."""
 
     def __init__(self, run: Any, warn: Callable[[str], None]) -> None:
-        self._run, self._warn = run, warn
+        self._run = run
+        self._warn = warn
         self._has_warned = False
         self._last_steps: dict[str, int] = {}
 
@@ -28,7 +29,8 @@ class WandbRun:
             summary = self._run.summary
             if summary.get("tessera/final") and not is_final:
                 return
-            self._run.name, before = name, summary.get("tessera/tags", [])
+            self._run.name = name
+            before = summary.get("tessera/tags", [])
             tags = [tag[:_MAX_TAG_LENGTH] for tag in tags]
             theirs = [tag for tag in self._run.tags or () if tag not in [*before, *tags]]
             self._run.tags = [*tags, *theirs]
@@ -123,7 +125,8 @@ def open_wandb_run(
         yield None
         return
     announce(opened.settings.sync_dir if opened.offline or opened.disabled else opened.url)
-    run, exit_code = WandbRun(opened, warn), 1
+    run = WandbRun(opened, warn)
+    exit_code = 1
     try:
         yield run
         exit_code = 0

@@ -42,7 +42,8 @@ class ParquetRows:
     """Writes a Parquet file row by row."""
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self._path, self._schema = path, schema
+        self._path = path
+        self._schema = schema
         self._writer = pq.ParquetWriter(path, schema, compression="zstd")
         self._rows: list[Sequence[Any]] = []
         self.count = 0

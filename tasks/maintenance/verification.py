@@ -153,7 +153,8 @@ def _curate_again(root: str, curated: Manifest) -> None:
 
 
 def _encode_again(root: str, tokens: Manifest) -> None:
-    shards, vae = source(tokens, "shards"), source(tokens, "vae")
+    shards = source(tokens, "shards")
+    vae = source(tokens, "vae")
     if shards is None or vae is None:
         raise UserError("Its shards or its VAE are gone.")
     encoding = Encoding(ShardSet(shards), vae, root, "mirrored" in tokens.inputs)

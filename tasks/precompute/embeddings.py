@@ -95,7 +95,8 @@ class EmbedWorker:
 
         if threads:
             torch.set_num_threads(threads)
-        self._plan, self._tokenizer = plan, plan.model.load_tokenizer()
+        self._plan = plan
+        self._tokenizer = plan.model.load_tokenizer()
         class_name = JOINT_CLASSES[plan.model.config.model_type]
         self._model = plan.model.load_model(class_name, plan.config.precision)
 

@@ -67,7 +67,8 @@ class Inputs:
     """An opened source: its listings, each with the name of its format."""
 
     def __init__(self, source: Source, config: DataConfig) -> None:
-        self.config, self.missing = config, source.missing
+        self.config = config
+        self.missing = source.missing
         self.tally = Tally(num_rows=len(source.missing))
         self.listings = [
             (listing, registry.detect(listing, config))
@@ -158,7 +159,8 @@ def open_inputs(
             raise UserError(f"The source {entry} lies in the destination. Write somewhere else.")
     with contextlib.closing(scratch_database()) as database:
         try:
-            catalog, ours = Catalog(database), [dest, str(storage.home())]
+            catalog = Catalog(database)
+            ours = [dest, str(storage.home())]
             listed = list_source(catalog, entries, itertools.count(), allow_pipe=False, skip=ours)
             if subdirs and listed.missing:
                 where = listed.missing[0].where

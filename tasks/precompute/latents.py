@@ -177,7 +177,8 @@ class LatentsWorker:
 
         from models.text import encoders
 
-        plan, cut = self._plan, {}
+        plan = self._plan
+        cut = {}
         arrays: dict[str, np.ndarray] = {}
         for kind, (tokenizer, model) in self._encoders.items():
             length = plan.lengths[kind]

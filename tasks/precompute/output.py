@@ -77,7 +77,9 @@ class Output:
     """`indexes` are the files by which other programs would take a folder to be complete."""
 
     def __init__(self, dest: str, kind: str, indexes: Sequence[str] = ()) -> None:
-        self.dest, self._kind, self._indexes = storage.absolute(dest), kind, indexes
+        self.dest = storage.absolute(dest)
+        self._kind = kind
+        self._indexes = indexes
         self.parts: list[Manifest] = []
         self._num_computed = 0
         self._notes: list[str] = []
@@ -131,10 +133,8 @@ class Output:
                         reject(Reject(**each))
                     if not self._counts["kept"] and self._counts["rejected"] >= _GIVE_UP:
                         self._check_rejects(max_reject_rate)
-                    count, total = (
-                        self._counts["kept"] + self._counts["rejected"],
-                        inputs.tally.total,
-                    )
+                    count = self._counts["kept"] + self._counts["rejected"]
+                    total = inputs.tally.total
                     progress(count, total and max(total, count))
 
                 def missing() -> Iterator[Part]:
@@ -220,7 +220,8 @@ class Output:
                 storage.remove(storage.join(self.dest, each, name))
 
     def _check_rejects(self, max_rate: float) -> None:
-        kept, rejected = self._counts["kept"], self._counts["rejected"]
+        kept = self._counts["kept"]
+        rejected = self._counts["rejected"]
         if kept and rejected <= max_rate * (kept + rejected):
             return
         if not rejected:
@@ -245,12 +246,14 @@ def _batches(
             continue
         if batch and (row.folder, row.columns) != (batch[0].folder, batch[0].columns):
             yield batch
-            batch, num_bytes = [], 0
+            batch = []
+            num_bytes = 0
         batch.append(row)
         num_bytes += sum(map(len, row.values.values()))
         if len(batch) == size or num_bytes >= _MAX_PART_BYTES:
             yield batch
-            batch, num_bytes = [], 0
+            batch = []
+            num_bytes = 0
     if batch:
         yield batch
 

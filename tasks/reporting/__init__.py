@@ -21,7 +21,8 @@ from tasks.reporting.states import in_form_terms
 
 __all__ = ["format_metric", "format_metrics"]
 
-PROMOTED, HELD_BACK = "tessera.model.promoted", "tessera.model.held-back"
+PROMOTED = "tessera.model.promoted"
+HELD_BACK = "tessera.model.held-back"
 """The names of Prefect events."""
 _SECONDS_BETWEEN_UPDATES = 5
 _SECONDS_BETWEEN_LOG_LINES = 60
@@ -65,13 +66,15 @@ class _ProgressOnPage:
     """Nothing appears until there is progress to show."""
 
     def __init__(self, label: str) -> None:
-        self._label, self._time_left = label, TimeLeft()
+        self._label = label
+        self._time_left = TimeLeft()
         self._last: tuple[int, int] | None = None
         self._update_at = self._log_at = 0.0
         self._log_interval = _SECONDS_BETWEEN_UPDATES
 
     def update(self, done: int, total: int, note: str) -> None:
-        self._last, now = (done, total), time.monotonic()
+        self._last = (done, total)
+        now = time.monotonic()
         words = [share_done(done, total), self._time_left(done, total)]
         if now < self._update_at:
             return
@@ -91,7 +94,8 @@ class _ProgressOnPage:
             self._show(1, 1, "done")
 
     def _show(self, done: int, total: int, words: str) -> None:
-        percent, description = min(100.0, 100 * done / total), f"{self._label}: {words}"
+        percent = min(100.0, 100 * done / total)
+        description = f"{self._label}: {words}"
         _publish(artifacts.ProgressArtifact(progress=percent, description=description), self._label)
 
 

@@ -102,7 +102,8 @@ class Stopwatch:
     """Times a stage, and announces its start and its result."""
 
     def __init__(self, stage: str) -> None:
-        self._stage, self._started = stage, time.monotonic()
+        self._stage = stage
+        self._started = time.monotonic()
         log(f"Starting {stage}.")
 
     def result(self, output: Manifest, ran: bool, *headline: str) -> StageResult:

@@ -43,7 +43,9 @@ class Backend:
         mesh: Mesh | None = None,
         hosts: Hosts | None = None,
     ) -> None:
-        self.device, self.mesh, self.hosts = device, mesh or Mesh(), hosts or Hosts()
+        self.device = device
+        self.mesh = mesh or Mesh()
+        self.hosts = hosts or Hosts()
         if precision == "fast":
             precision = "bf16" if device.type == "cpu" and cpu_has_bfloat16() else "auto"
         self.dtype = DTYPES[self._best_precision() if precision == "auto" else precision]
@@ -140,7 +142,8 @@ class Backend:
     @torch.no_grad()
     def swap(self, first: Tensor, second: Tensor) -> None:
         """Exchange the values of two tensors that are split alike."""
-        ours, theirs = self.local(first)[0], self.local(second)[0]
+        ours = self.local(first)[0]
+        theirs = self.local(second)[0]
         kept = ours.clone()
         ours.copy_(theirs)
         theirs.copy_(kept)

@@ -46,7 +46,8 @@ class FsdpBackend(Backend):
         return init_device_mesh(self.device.type, self.mesh.shape, mesh_dim_names=AXES)
 
     def prepare(self, model: Any, recompute: bool) -> None:
-        blocks, splits = model.blocks(), model.splits()
+        blocks = model.blocks()
+        splits = model.splits()
         if splits and self.mesh.model > 1:
             plan = {name: _STYLES[split]() for name, split in splits.items()}
             parallelize_module(model, self._devices["model"], plan)

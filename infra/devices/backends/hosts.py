@@ -89,7 +89,8 @@ class Group(Hosts):
                     "torchrun, or set them all."
                 )
             dist.init_process_group(backend, init_method, timeout)
-        self.index, self.count = dist.get_rank(), dist.get_world_size()
+        self.index = dist.get_rank()
+        self.count = dist.get_world_size()
         self._steps = dist.new_group(backend="gloo", timeout=timeout)
         self._files = dist.new_group(backend="gloo", timeout=timeout)
 

@@ -17,7 +17,8 @@ _SPREADS = {
 
 def data_report(manifest: Manifest) -> str:
     """Markdown about the shard stage's output, in which names and captions stay text."""
-    counts, details = manifest.metrics, manifest.details
+    counts = manifest.metrics
+    details = manifest.details
     lines = ["## Data", "", "| | |", "|---|---|"]
     lines += [f"| {name} | {escape(value)} |" for name, value in _facts(counts, details)]
     if details["notes"]:

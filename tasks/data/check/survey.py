@@ -11,7 +11,8 @@ from tasks.data.dedup.duplicates import find_copies
 from tasks.data.ingest.ledger import Ledger
 from tasks.data.scratch import insert, read_rows
 
-_TINY, _EXTREME = 16, 5
+_TINY = 16
+_EXTREME = 5
 _JUNK = {
     "Blank images": ("is_blank(fingerprint)", "blank=true"),
     f"Images under {_TINY} pixels on a side": (
@@ -24,7 +25,8 @@ _JUNK = {
     ),
 }
 _SAMPLES = "FROM samples JOIN prints USING (picture)"
-_MANY_FOLDERS, _LARGE_SHARE = 10, 0.1
+_MANY_FOLDERS = 10
+_LARGE_SHARE = 0.1
 
 
 class Survey:

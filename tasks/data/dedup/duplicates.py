@@ -20,15 +20,18 @@ from tasks.data.dedup.fingerprints import NUM_WINDOWS, SIDE, WIDTH, WINDOWS
 from tasks.data.scratch import insert
 
 VERSION = 2
-_BATCH, _PAIRS_PER_REPORT = 4096, 256
+_BATCH = 4096
+_PAIRS_PER_REPORT = 256
 _NEIGHBOURS = 4
-_MIN_COSINE, _EQUAL_COSINE = 0.9, 0.999
+_MIN_COSINE = 0.9
+_EQUAL_COSINE = 0.999
 _QUICK_PAIRS = 2000
 _MIN_CORRELATION = 0.9
 _MIN_OVERLAP = 0.6
 _MAX_SHEAR = 0.02
 # Levels of 255 by which aligned thumbnails may differ: as a root mean square, and at any one place.
-_MAX_RMS, _MAX_PEAK = 4.0, 38.0
+_MAX_RMS = 4.0
+_MAX_PEAK = 38.0
 _MAX_RMS_OF_CONTRAST = 0.12
 _EDGE_ALLOWANCE = 0.12
 # Among planted copies of photographs and of emoji, the ratio was under 6 in 99 cases of 100.
@@ -65,7 +68,8 @@ def find_copies(
         [("number", np.int64), ("hash", np.uint64), ("has_content", bool)],
     )
     _, first, same = np.unique(table["hash"], return_index=True, return_inverse=True)
-    originals, places = first[same], np.arange(len(table))
+    originals = first[same]
+    places = np.arange(len(table))
     searched = places[(originals == places) & table["has_content"]]
     while len(searched) > 1:
         searched = _search(_candidates(searched, read, progress, quick), originals, read, progress)
@@ -117,7 +121,8 @@ def _candidates(
     for some, vectors in batches("indexing"):
         # More threads would build another graph each time.
         index.add(some, vectors[:, 0].copy(), threads=1)
-    pairs, distances = [], []
+    pairs = []
+    distances = []
     for some, vectors in batches("searching"):
         found: Any = index.search(vectors.reshape(-1, WIDTH), _NEIGHBOURS + 1)
         others = found.keys.astype(np.int64).reshape(len(some), -1)
@@ -133,10 +138,12 @@ def _candidates(
         rows, columns = np.nonzero(apart <= 1 - _MIN_COSINE)
         pairs.append(np.sort([some[rows], others[rows, columns]], axis=0)[::-1].T)
         distances.append(apart[rows, columns])
-    every, apart = np.concatenate(pairs), np.concatenate(distances)
+    every = np.concatenate(pairs)
+    apart = np.concatenate(distances)
     if quick and len(apart) > _QUICK_PAIRS:
         near = apart <= max(np.partition(apart, _QUICK_PAIRS)[_QUICK_PAIRS], 1 - _EQUAL_COSINE)
-        every, apart = every[near], apart[near]
+        every = every[near]
+        apart = apart[near]
     return every[np.lexsort((apart, every[:, 0]))]
 
 
@@ -150,7 +157,8 @@ def is_copy(one: Fingerprinted, other: Fingerprinted) -> bool:
         return False
     # They are compared at the detail that the smaller file has.
     coarseness = max(1, SIDE / min(one[1], other[1]))
-    flags, size = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (SIDE, SIDE)
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    size = (SIDE, SIDE)
     inside = cv2.warpAffine(np.ones(size, np.float32), warp, size, flags=flags) > 0.5
     if min(inside.mean(), inside.mean() * np.linalg.det(warp[:, :2])) < _MIN_OVERLAP:
         return False

@@ -12,7 +12,8 @@ _BLANK_CONTRAST = 12
 """Levels of 255. An image in which nothing stands out by this much is blank."""
 
 SIDE = 64
-_LUMA_FREQUENCIES, _CHROMA_FREQUENCIES = 6, 2
+_LUMA_FREQUENCIES = 6
+_CHROMA_FREQUENCIES = 2
 WIDTH = 40
 """Of a descriptor: the lowest DCT coefficients of brightness, and a few of colour."""
 # As (left, top, right, bottom). A cropped copy is nearer to one of these than to the whole.

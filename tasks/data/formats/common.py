@@ -15,7 +15,8 @@ MAX_RECORD_BYTES = 64 * 2**20
 # The folder in which `tessera latents` and `tessera embed` record each finished shard.
 PARTS = ".tessera"
 # The file beside an MDS index that gives the dtypes and shapes of its latents.
-LATENTS_FILE, LATENTS_FORMAT = "latents.json", 1
+LATENTS_FILE = "latents.json"
+LATENTS_FORMAT = 1
 _SHARD_BYTES = 2**30
 _CHUNK_BYTES = 2**20
 

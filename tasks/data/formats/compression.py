@@ -39,7 +39,9 @@ class Watched:
     """A stream, with any first bytes put back, which remembers whether the transport failed."""
 
     def __init__(self, rest: IO[bytes], head: bytes = b"") -> None:
-        self._head, self._rest, self.failed = io.BytesIO(head), rest, False
+        self._head = io.BytesIO(head)
+        self._rest = rest
+        self.failed = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._rest, name)
@@ -54,7 +56,8 @@ class Watched:
 
 class _Decompressing:
     def __init__(self, file: io.BufferedIOBase, source: Watched) -> None:
-        self._file, self._source = file, source
+        self._file = file
+        self._source = source
 
     def read(self, size: int) -> bytes:
         try:

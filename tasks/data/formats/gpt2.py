@@ -10,7 +10,8 @@ from infra.errors import UserError
 
 _REPOSITORY = "openai-community/gpt2"
 _VARIABLE = "TESSERA_GPT2_TOKENIZER"
-_END_OF_TEXT, _PADDING = 50256, 50257
+_END_OF_TEXT = 50256
+_PADDING = 50257
 
 
 def encode(text: str) -> list[int]:

@@ -70,7 +70,8 @@ def write(
     """Write shards with `key`, `image`, the first `caption` and all `captions`, then the index."""
     entries = []
     for number, shard in enumerate(in_shards(examples, shard_size)):
-        rows, extensions = [], set()
+        rows = []
+        extensions = set()
         for example in shard:
             extensions.add(example.extension)
             captions = json.dumps(example.captions, ensure_ascii=False)
@@ -200,7 +201,8 @@ def _describe(name: str, data: bytes) -> dict[str, Any]:
 
 def _shard(entry: dict[str, Any]) -> Shard:
     described = entry["column_names"], entry["column_encodings"], entry["column_sizes"]
-    raw, packed = entry["raw_data"], entry.get("zip_data") or {}
+    raw = entry["raw_data"]
+    packed = entry.get("zip_data") or {}
     if packed:
         parse_compression(entry["compression"])
     shard = Shard(
@@ -238,7 +240,8 @@ def _content(stream: IO[bytes], name: str, shard: Shard) -> IO[bytes]:
 
 def _decompress(packed: bytes, compression: str, size: int) -> memoryview:
     """Into a buffer of the size that the index states, which no bomb can outgrow."""
-    codec, buffer = parse_compression(compression)[0], np.empty(size, np.uint8)
+    codec = parse_compression(compression)[0]
+    buffer = np.empty(size, np.uint8)
     into: Callable[[Any, Any], int] = (
         cramjam.snappy.decompress_raw_into if codec == "snappy" else _CODECS[codec].decompress_into
     )
@@ -271,7 +274,8 @@ def _rows(
     if not skip(stream, offsets[0] - size):
         raise cut
     for number, (start, end) in enumerate(itertools.pairwise(offsets), start=1):
-        where, size = f"{name}:{number}", end - start
+        where = f"{name}:{number}"
+        size = end - start
         if size > max_bytes:
             if not skip(stream, size):
                 raise cut

@@ -101,11 +101,13 @@ def _items(data: bytes) -> list[bytes]:
 def _array(data: bytes, dtype: str | None = None, dimensions: str | None = None) -> np.ndarray:
     start = 0
     if dtype is None:
-        dtype, start = ("uint", "int", "float")[data[0] % 8] + str(data[0] // 8 * 8), 1
+        dtype = ("uint", "int", "float")[data[0] % 8] + str(data[0] // 8 * 8)
+        start = 1
     if dimensions is None:
         rank, log_width = divmod(data[start], 4)
         sizes = np.frombuffer(data, f"<u{2**log_width}", rank, offset=start + 1)
-        shape, start = sizes.tolist(), start + 1 + sizes.nbytes
+        shape = sizes.tolist()
+        start = start + 1 + sizes.nbytes
     else:
         shape = [int(each) for each in dimensions.split(",")]
     return np.frombuffer(data, _SCALARS[dtype], offset=start).reshape(shape)

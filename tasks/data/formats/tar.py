@@ -12,14 +12,17 @@ from tasks.data.formats.common import read_fully
 from tasks.data.formats.compression import DamagedStreamError, Watched, decompressed
 from tasks.data.sources.base import BAD_CHECKSUM, MALFORMED, TRUNCATED
 
-_EXTENSIONS, _MAX_EXTENSION_BYTES = b"LKxXg", 2**20  # Headers that `tarfile` loads whole.
+# Headers that `tarfile` loads whole.
+_EXTENSIONS = b"LKxXg"
+_MAX_EXTENSION_BYTES = 2**20
 
 
 class TarError(Exception):
     """Nothing more can be read from the archive."""
 
     def __init__(self, reason: str, detail: str) -> None:
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
 
 class Member(NamedTuple):
@@ -33,7 +36,9 @@ class Member(NamedTuple):
 
 def members(stream: IO[bytes], max_bytes: int) -> Iterator[Member]:
     """The files and links of a plain or compressed tar, or of several joined end to end."""
-    place, name, ended = "at its start", "a header", False
+    place = "at its start"
+    name = "a header"
+    ended = False
 
     class Header(tarfile.TarInfo):
         @classmethod
@@ -69,7 +74,8 @@ def members(stream: IO[bytes], max_bytes: int) -> Iterator[Member]:
         archive: Any = tarfile.open("tar", "r|", whole, tarinfo=Header, **options)  # noqa: SIM115
         while member := archive.next():
             archive.members.clear()
-            name, place = member.name, f"after {member.name}"
+            name = member.name
+            place = f"after {member.name}"
             if member.isreg():
                 data = archive.extractfile(member).read() if member.size <= max_bytes else None
                 yield Member(name, member.size, data)

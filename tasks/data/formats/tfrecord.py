@@ -16,7 +16,8 @@ from tasks.data.formats.common import MAX_RECORD_BYTES, Example, read_fully, ski
 from tasks.data.formats.compression import DamagedStreamError, decompressed
 from tasks.data.sources.base import BAD_CHECKSUM, MALFORMED, TOO_LARGE, TRUNCATED, Reject
 
-_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
 _HEADER_BYTES = _LENGTH_BYTES + _CHECKSUM_BYTES
 
 
@@ -79,7 +80,8 @@ def _rows(stream: IO[bytes], name: str, max_bytes: int) -> Iterator[Features | R
             large = Reject(where, TOO_LARGE, f"{size:,} bytes is over {max_bytes:,}")
             yield large if skip(stream, size + _CHECKSUM_BYTES) else cut
             continue
-        payload, checksum = read_fully(stream, size), read_fully(stream, _CHECKSUM_BYTES)
+        payload = read_fully(stream, size)
+        checksum = read_fully(stream, _CHECKSUM_BYTES)
         if len(checksum) < _CHECKSUM_BYTES:
             yield cut
         elif checksum != _checksum(payload):

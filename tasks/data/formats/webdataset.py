@@ -60,7 +60,8 @@ def read(
     """
     with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as spool:
         waiting = _Waiting(name, spool, max_bytes, eager)
-        current, damage = None, None
+        current = None
+        damage = None
         try:
             for member in tar.members(stream, max_bytes):
                 path = grouping.clean(member.name)
@@ -113,7 +114,9 @@ class _Waiting:
 
     def __init__(self, shard: str, spool: IO[bytes], max_bytes: int, eager: bool) -> None:
         self.families: dict[str, list[_File]] = {}
-        self._shard, self._spool, self._max_bytes = shard, spool, max_bytes
+        self._shard = shard
+        self._spool = spool
+        self._max_bytes = max_bytes
         # The usual sample is released at once, and then its bytes need never be copied.
         self._room = _MEMORY_BYTES if eager else 0
         self._spooled: dict[str, _File] = {}

@@ -70,14 +70,17 @@ class Tally:
 
     def _by_source(self, ledger: Ledger) -> list[dict[str, Any]]:
         query = "SELECT source, count(*) FROM rejects WHERE reason NOT NULL GROUP BY 1"
-        rejected, found = Counter(dict(ledger.db.execute(query))), []
+        rejected = Counter(dict(ledger.db.execute(query)))
+        found = []
         for number, source in enumerate(ledger.sources):
-            read, lost = self.counts[f"source {number}"], rejected[number]
+            read = self.counts[f"source {number}"]
+            lost = rejected[number]
             found.append({"name": source.name, "read": read, "kept": read - lost, "rejected": lost})
         return found
 
     def _notes(self, ledger: Ledger, resized: bool) -> list[str]:
-        config, notes = ledger.config, []
+        config = ledger.config
+        notes = []
 
         def counted(name: str, words: str) -> str:
             examples = (f", such as {words}{each}" for each in self.examples[name][:1])
@@ -105,6 +108,7 @@ class Tally:
 
 def _spread(group: dict[str, int]) -> list[int]:
     """The least value, the median and the greatest."""
-    values, half = sorted(map(int, group)), sum(group.values()) / 2
+    values = sorted(map(int, group))
+    half = sum(group.values()) / 2
     below = itertools.accumulate(group[str(value)] for value in values)
     return [values[0], next(v for v, n in zip(values, below, strict=True) if n >= half), values[-1]]

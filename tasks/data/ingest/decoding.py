@@ -111,7 +111,8 @@ class Decoder:
             part.tables["seen"].add(url, stamp, content)
 
     def _read_container(self, unit: Unit, container: Container, part: "_PartWriter") -> None:
-        config, here = unit.config or self._job.config, self._job.working_folder
+        config = unit.config or self._job.config
+        here = self._job.working_folder
         is_pipe = container.file.url.startswith(fetch.PIPE) and Path(here).is_dir()
         with contextlib.chdir(here) if is_pipe else contextlib.nullcontext():
             items = container.read(container.file, config)
@@ -165,11 +166,14 @@ def _drawn(items: Iterator[Record | Reject], draw: Draw) -> Iterator[Record | Re
         for number, item in enumerate(items, 1):
             fields: list[object]
             if isinstance(item, Record):
-                image, name = item.image, item.name
+                image = item.image
+                name = item.name
                 assert isinstance(image, bytes)
                 fields = [item.where, item.captions, item.group, item.name, {}, item.split]
             else:
-                image, name, fields = None, None, [item.where, item.reason, item.detail]
+                image = None
+                name = None
+                fields = [item.where, item.reason, item.detail]
             own = rank(printable(name or item.where))
             if len(lowest) < draw.keep or own < -lowest[0]:
                 (heapq.heappush if len(lowest) < draw.keep else heapq.heapreplace)(lowest, -own)
@@ -201,8 +205,13 @@ class _PartWriter:
     def __init__(
         self, job: Job, unit: Unit, known: np.ndarray, temp: Path, stack: contextlib.ExitStack
     ) -> None:
-        self._job, self._unit, self._known, self._temp, self._stack = job, unit, known, temp, stack
-        self._config, self._policy = job.config, job.config.policy
+        self._job = job
+        self._unit = unit
+        self._known = known
+        self._temp = temp
+        self._stack = stack
+        self._config = job.config
+        self._policy = job.config.policy
         self._folder = storage.join(job.folder, unit.key)
         self.tables = {
             name: ParquetRows(temp / f"{name}.parquet", schema) for name, schema in TABLES.items()
@@ -261,7 +270,8 @@ class _PartWriter:
 
     def _member(self, picture: Picture, data: bytes, content: str) -> tuple[str, bytes]:
         """The name and the bytes that go into the tar."""
-        name, payload = picture.srgb or picture.id, self._job.payload
+        name = picture.srgb or picture.id
+        payload = self._job.payload
         if payload == "png":
             return f"{name}.png", images.encode_png(picture.pixels)
         if payload == "original":

@@ -101,7 +101,8 @@ class History:
 
     def edit(self, table: str, without: Wanted, added: Rows) -> list[File]:
         """The pieces of a table once some rows have gone and others have come."""
-        uri, pieces = self.manifest.uri, self.pieces(table)
+        uri = self.manifest.uri
+        pieces = self.pieces(table)
         if any(without.values()):
             make = functools.partial(_Removal, table, without, uri)
             pieces = list(filter(None, map_once_it_pays(make, pieces)))
@@ -111,7 +112,8 @@ class History:
 
 
 def store_pieces(uri: str, table: str, rows: Rows) -> list[File]:
-    rows, files = iter(rows), []
+    rows = iter(rows)
+    files = []
     with tempfile.TemporaryDirectory() as temp:
         path = Path(temp, f"{table}.parquet")
         for first in rows:
@@ -148,7 +150,8 @@ class _Search(_Filter):
 class _Removal(_Filter):
     def __init__(self, table: str, wanted: Wanted, uri: str) -> None:
         super().__init__(table, wanted)
-        self._name, self._uri = f"{table}.parquet", uri
+        self._name = f"{table}.parquet"
+        self._uri = uri
 
     def __call__(self, piece: File) -> File | None:
         if (found := self._read(piece)) is None:

@@ -48,7 +48,8 @@ def write_indexes(
     }
 
     def write(place: Place, rows: list[tuple[Any, ...]]) -> None:
-        path, count = temp / "{}-{}.parquet".format(*place), len(rows)
+        path = temp / "{}-{}.parquet".format(*place)
+        count = len(rows)
         if place in older:
             old = read_index(older[place].index).cast(schema)
             gone = pc.is_in(images_of(old), pa.array(stale.get(place, []), pa.string()))

@@ -72,7 +72,8 @@ def container_key(unit: str, source: int) -> int:
 
 class Ledger:
     def __init__(self, db: sqlite3.Connection, config: DataConfig) -> None:
-        self.db, self.config = db, config
+        self.db = db
+        self.config = config
         db.executescript(_SCHEMA)
         self.sources: list[LedgerSource] = []
         self.containers: list[tuple[int, Container]] = []
@@ -99,7 +100,8 @@ class Ledger:
         return pools
 
     def add_scan(self, items: Iterable[Record | Reject | Container], source: int) -> None:
-        held_out, prefix = self.sources[source].held_out, self.sources[source].prefix
+        held_out = self.sources[source].held_out
+        prefix = self.sources[source].prefix
 
         def rows() -> Iterator[tuple[object, ...]]:
             for item in items:
@@ -183,7 +185,8 @@ class Ledger:
             self.load(name, part.files[name])
 
     def load(self, table: str, file: File) -> None:
-        rows, width = read_rows(local_path(file, verify=True)), len(TABLES[table])
+        rows = read_rows(local_path(file, verify=True))
+        width = len(TABLES[table])
         insert(self.db, table, ((*row, None)[:width] for row in rows))  # Format 1 lacks a column.
 
     def values(self, query: str) -> list[Any]:
@@ -200,7 +203,8 @@ class Ledger:
                 "WHERE tar = ?",
                 [merged.name, record, offset, self.tars.pop(piece.name).name],
             )
-            record, offset = record + piece.num_records, offset + piece.file.size - END_BYTES
+            record = record + piece.num_records
+            offset = offset + piece.file.size - END_BYTES
         self.tars[merged.name] = merged
 
     def forget(self, lost: set[File]) -> None:

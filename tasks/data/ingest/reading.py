@@ -87,7 +87,8 @@ def open_reading(config: DataConfig, folder: str, *, allow_pipe: bool) -> Iterat
     """List the sources. Parts will be written under `folder`."""
     with contextlib.closing(scratch_database()) as db, tempfile.TemporaryDirectory() as temp:
         try:
-            catalog, numbers = Catalog(db), itertools.count()
+            catalog = Catalog(db)
+            numbers = itertools.count()
             ours = {folder, storage.join(folder, ".."), str(storage.home())}
             version = "" if config.version is None else str(config.version)
 
@@ -96,7 +97,8 @@ def open_reading(config: DataConfig, folder: str, *, allow_pipe: bool) -> Iterat
                     catalog, entries, numbers, allow_pipe=allow_pipe, version=version, skip=ours
                 )
 
-            ledger, sources = Ledger(db, config), list(_sources(config, listed))
+            ledger = Ledger(db, config)
+            sources = list(_sources(config, listed))
             ledger.sources = [each for each, _ in sources]
             yield Reading(ledger, catalog, [each for _, each in sources], folder, Path(temp))
         finally:
@@ -110,7 +112,8 @@ def _sources(
     for held_out, entries in enumerate(entries_of(config)):
         if config.named_sources and not held_out:
             for each in config.named_sources:
-                name, own = printable(each.name), config.for_source(each)
+                name = printable(each.name)
+                own = config.for_source(each)
                 source = LedgerSource(name, own, False, f"{name}/", each.max_samples)
                 yield source, listed(expand(each.path))
             continue
@@ -143,7 +146,8 @@ class Reading:
             for listing in source.listings:
                 if not listing.count() and source.missing:  # A glob that is among the missing.
                     continue
-                name, num_before = registry.detect(listing, config), len(ledger.containers)
+                name = registry.detect(listing, config)
+                num_before = len(ledger.containers)
                 ledger.add_scan(registry.FORMATS[name].scan(listing, config), number)
                 ledger.formats = list(dict.fromkeys([*ledger.formats, name]))
                 listing.credit(*(each.file for _, each in ledger.containers[num_before:]))
@@ -173,7 +177,8 @@ class Reading:
 
     def decode(self, payload: Payload, mapper: Mapper, progress: Progress = no_progress) -> None:
         """Give every row its content, decoding only what the ledger does not know yet."""
-        ledger, config = self.ledger, self.ledger.config
+        ledger = self.ledger
+        config = self.ledger.config
         job = Job(config, storage.join(self.folder, "parts"), payload, None, storage.absolute("."))
         run = functools.partial(self._run, job, mapper, progress)
         ledger.match_files()
@@ -209,7 +214,8 @@ class Reading:
 
     def _file_units(self, salt: str = "") -> tuple[int, Iterator[Unit]]:
         """Files go by the hash of their name, which mixes classes and ignores the rows' order."""
-        db, size = self.ledger.db, self.ledger.config.images_per_shard
+        db = self.ledger.db
+        size = self.ledger.config.images_per_shard
         db.execute("DROP TABLE IF EXISTS todo")
         db.execute(
             "CREATE TABLE todo AS SELECT min(held_out) AS held_out, url, stamp, size, "
@@ -235,13 +241,15 @@ class Reading:
         """Have each unit's part made and load them in order. Say if an earlier run left any."""
         if not total:
             return False
-        config, known = job.config, self._store_known()
+        config = job.config
+        known = self._store_known()
         context = [
             *(VERSION, readers(), job.payload, image_settings(config), config.images_per_shard),
             *(config.eval_source is None and config.eval_fraction, known and known.sha256),
         ]
         uris: list[str] = []
-        done, reused = 0, False
+        done = 0
+        reused = False
 
         def unfinished() -> Iterator[Unit]:
             nonlocal done, reused
@@ -252,7 +260,8 @@ class Reading:
                 if part is None or lost_files(part.files.values()):
                     yield unit
                 else:
-                    done, reused = done + 1, True
+                    done = done + 1
+                    reused = True
 
         progress(0, total, "decoding")
         make_worker = functools.partial(Decoder, dataclasses.replace(job, known=known))

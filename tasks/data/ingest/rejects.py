@@ -32,8 +32,10 @@ def too_many_rejects(ledger: Ledger, read: int | None = None) -> str | None:
 
     `read` is the number of rows, where the ledger holds only some.
     """
-    config, reasons = ledger.config, count_reasons(ledger)
-    read, rejected = read or ledger.one("SELECT count(*) FROM rows"), sum(reasons.values())
+    config = ledger.config
+    reasons = count_reasons(ledger)
+    read = read or ledger.one("SELECT count(*) FROM rows")
+    rejected = sum(reasons.values())
     if not read:
         return f"The data source has no rows, read as {' and '.join(ledger.formats)}. Add some."
     if rejected < read and rejected <= config.max_reject_rate * read:

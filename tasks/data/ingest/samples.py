@@ -59,7 +59,8 @@ def make_samples(ledger: Ledger, cutoff: int) -> tuple[Tally, dict[str, str]]:
     Scores below `cutoff` are held out. The digests are those of format 1, over all in their order.
     """
     tally = Tally()
-    counts, duplicates = tally.counts, tally.examples.setdefault("duplicates", [])
+    counts = tally.counts
+    duplicates = tally.examples.setdefault("duplicates", [])
     in_order = {name: hashlib.sha256() for name in DIGESTS}
 
     def digest(name: str, text: str) -> None:
@@ -121,7 +122,8 @@ def _count_rows(ledger: Ledger, tally: Tally) -> None:
 
 
 def require_both_splits(ledger: Ledger, tally: Tally) -> None:
-    config, counts = ledger.config, tally.counts
+    config = ledger.config
+    counts = tally.counts
     for column, sources in _users_of(ledger, "group_column").items():
         if not ledger.one(f"SELECT count(grp) FROM rows WHERE source IN ({sources})"):
             raise UserError(f"No row has a value for data.group_column={column}. Check its name.")

@@ -97,10 +97,13 @@ class WholePass(Pass):
         self, ledger: Ledger, history: History | None, lost: set[File], *, views: bool
     ) -> None:
         super().__init__(ledger)
-        self._history, self._lost, self._views = history, lost, views
+        self._history = history
+        self._lost = lost
+        self._views = views
 
     def prepare(self) -> None:
-        ledger, history = self._ledger, self._history
+        ledger = self._ledger
+        history = self._history
         if history and self._lost.isdisjoint(history.tables()):
             ledger.tars |= history.tars()
             for table in TABLES:
@@ -117,7 +120,8 @@ class WholePass(Pass):
         _check_rejects(self._ledger)
 
     def make_samples(self) -> Tally:
-        ledger, cutoff = self._ledger, samples.cutoff_for(self._ledger)
+        ledger = self._ledger
+        cutoff = samples.cutoff_for(self._ledger)
         tally, self.digests = samples.make_samples(ledger, cutoff)
         if not self._views:
             samples.require_both_splits(ledger, tally)
@@ -142,7 +146,8 @@ class PartialPass(Pass):
 
     def __init__(self, ledger: Ledger, history: History) -> None:
         super().__init__(ledger)
-        self._history, self.basis = history, _basis(ledger)
+        self._history = history
+        self.basis = _basis(ledger)
         before = np.load(local_path(history.manifest.files[LISTING], verify=True))
         keys, which = np.unique(np.concatenate([before, self._keys]), return_inverse=True)
         # Rows can repeat, so a key has changed if its count has.
@@ -151,7 +156,8 @@ class PartialPass(Pass):
         self.is_small = len(self._differing) <= _MOST_CHANGED * len(before)
 
     def prepare(self) -> None:
-        ledger, history = self._ledger, self._history
+        ledger = self._ledger
+        history = self._history
         self._changed = changed = set(self._differing.tolist())
         ledger.db.execute("CREATE TABLE changed (key INTEGER PRIMARY KEY)")
         insert(ledger.db, "changed", zip(changed))
@@ -177,7 +183,8 @@ class PartialPass(Pass):
         ledger.forget_failures()
 
     def complete(self, merged: Collection[str]) -> None:
-        ledger, history = self._ledger, self._history
+        ledger = self._ledger
+        history = self._history
         # A copy of an image that is stored already was decoded again, and the older one holds.
         stored = history.select(
             "contents", content=ledger.values("SELECT content FROM contents"), tar=merged
@@ -193,7 +200,8 @@ class PartialPass(Pass):
         insert(ledger.db, "contents", self._contents)
 
     def make_samples(self) -> Tally:
-        ledger, cutoff = self._ledger, samples.plain_cutoff(self._ledger.config)
+        ledger = self._ledger
+        cutoff = samples.plain_cutoff(self._ledger.config)
         self.stale = stale = defaultdict[Place, list[str]](list)
         with self._as_it_was() as old:
             before, _ = samples.make_samples(old, cutoff)
@@ -210,7 +218,8 @@ class PartialPass(Pass):
         return tally
 
     def store_tables(self, uri: str, live: Collection[str]) -> dict[str, File]:
-        ledger, history = self._ledger, self._history
+        ledger = self._ledger
+        history = self._history
         replaced: dict[str, dict[str, Collection[Any]]] = {
             "rows": {"picture": self._pictures},
             "seen": {"url": [*_column(self._rows, _URL), *ledger.values("SELECT url FROM rows")]},

@@ -84,7 +84,8 @@ def shard_dataset(
 def _shard(
     reading: Reading, mapper: Mapper, progress: Progress, views: bool, may_be_partial: bool
 ) -> tuple[Manifest, bool]:
-    ledger, config = reading.ledger, reading.ledger.config
+    ledger = reading.ledger
+    config = reading.ledger.config
     history_uri = storage.join(reading.folder, "sources", _source_key(config, views))
     lost: set[File] = set()
     if history := History.find(history_uri):

@@ -11,7 +11,8 @@ from infra.storage.manifest import File, Manifest
 
 PART_KIND = "shard-part"
 
-_TEXT, _NUMBER = pa.string(), pa.int64()
+_TEXT = pa.string()
+_NUMBER = pa.int64()
 TABLES = {
     # What a file held when it had this stamp. `content` is a hash of its bytes.
     "seen": pa.schema({"url": _TEXT, "stamp": _TEXT, "content": _TEXT}),

@@ -17,7 +17,8 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        rank = int(os.environ.get("RANK", 0))
+        world_size = int(os.environ.get("WORLD_SIZE", 1))
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise UserError(
             f"rank is {rank} and world_size is {world_size}. Give both, with rank from 0 to "
@@ -80,7 +81,8 @@ class Tokenize:
                 "The tokenizer has no padding token. Give it one: "
                 "tokenizer.pad_token = tokenizer.eos_token"
             )
-        self._tokenizer, self._max_length = tokenizer, max_length
+        self._tokenizer = tokenizer
+        self._max_length = max_length
 
     def __call__(self, captions: list[str]) -> torch.Tensor:
         if isinstance(self._tokenizer, Tokenizer):

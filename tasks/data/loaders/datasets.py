@@ -71,10 +71,14 @@ class TrainDataset(Batches):
         world_size: int,
         num_workers: int,
     ) -> None:
-        self._urls, self._batcher = tuple(urls), batcher
-        self._batch_size, self._num_batches = batch_size, num_batches
-        self._buffer_size, self._seed = max(1, shuffle_buffer_size), seed
-        self._rank, self._world_size = rank, world_size
+        self._urls = tuple(urls)
+        self._batcher = batcher
+        self._batch_size = batch_size
+        self._num_batches = num_batches
+        self._buffer_size = max(1, shuffle_buffer_size)
+        self._seed = seed
+        self._rank = rank
+        self._world_size = world_size
         # Shared, because persistent workers have their copy of the dataset from long before.
         self._steps = torch.tensor([0, num_batches]).share_memory_()
         self._cursors = torch.zeros(max(1, num_workers), 2, dtype=torch.int64).share_memory_()
@@ -99,7 +103,8 @@ class TrainDataset(Batches):
         done, turn = divmod(steps.start, num_workers)
         known = num_workers == len(self._cursors)
         cursor = Cursor(*self._cursors[turn].tolist()) if known else Cursor()
-        number, num_lanes = turn * self._world_size + self._rank, num_workers * self._world_size
+        number = turn * self._world_size + self._rank
+        num_lanes = num_workers * self._world_size
         lane = Lane(self._urls, self._seed, number, num_lanes, self._buffer_size)
         return self._batches(lane, steps, done * self._batch_size, cursor)
 
@@ -135,7 +140,8 @@ class EvalDataset(Batches):
         self, urls: Sequence[str], batcher: Batcher, *, batch_size: int, rank: int, world_size: int
     ) -> None:
         self._pieces = streams.share([Piece(url) for url in urls], rank, world_size)
-        self._batcher, self._batch_size = batcher, batch_size
+        self._batcher = batcher
+        self._batch_size = batch_size
 
     def reports(self) -> Iterator[Report]:
         rejects: list[Reject] = []
@@ -149,7 +155,8 @@ class EvalDataset(Batches):
                 images.append(image)
                 if len(images) == self._batch_size:
                     yield Report(self._batcher.batch(images), rejects)
-                    images, rejects = [], []
+                    images = []
+                    rejects = []
         yield Report(self._batcher.batch(images) if images else None, rejects)
 
 

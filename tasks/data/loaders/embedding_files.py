@@ -187,7 +187,8 @@ def _describe_table(column: str, url: str, size: int) -> _Table:
         file = _parquet(url, size)
     except pa.ArrowInvalid as error:
         raise UserError(f"{url} is cut short or is not Parquet ({error}). Restore it.") from None
-    schema, metadata = file.schema_arrow, file.metadata
+    schema = file.schema_arrow
+    metadata = file.metadata
     if metadata.num_rows and (
         column not in schema.names or not _is_text(schema.field(column).type)
     ):
@@ -212,7 +213,9 @@ class _RangedFile(io.RawIOBase):
     """Fetches what is asked for and no more, and leaves nothing open across a fork."""
 
     def __init__(self, url: str, size: int) -> None:
-        self._url, self._size, self._position = url, size, 0
+        self._url = url
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True

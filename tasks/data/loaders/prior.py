@@ -51,8 +51,11 @@ class PriorDataset(IterableDataset[PriorBatch]):
         seed: int | None,
     ) -> None:
         self.rows = rows
-        self._images, self._texts, self._tokenize = images, texts, tokenize
-        self._share, self._seed = share, seed
+        self._images = images
+        self._texts = texts
+        self._tokenize = tokenize
+        self._share = share
+        self._seed = seed
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # For persistent workers.
 
     def __len__(self) -> int:
@@ -64,7 +67,8 @@ class PriorDataset(IterableDataset[PriorBatch]):
     def __iter__(self) -> Iterator[PriorBatch]:
         for batches in self._windows(*find_worker()):
             wanted, places = np.unique(np.concatenate(batches), return_inverse=True)
-            images, texts = self._images.take(wanted), self._texts.take(wanted)
+            images = self._images.take(wanted)
+            texts = self._texts.take(wanted)
             for chosen in _cut_like(places, batches):
                 text: torch.Tensor | list[str]
                 if isinstance(texts, np.ndarray):
@@ -76,7 +80,8 @@ class PriorDataset(IterableDataset[PriorBatch]):
 
     def _windows(self, worker: int, num_workers: int) -> Iterator[list[np.ndarray]]:
         """This worker's batches as row numbers, in the groups that are fetched together."""
-        size, numbers = max(1, _WINDOW_ROWS // self._share.batch_size), range(len(self))
+        size = max(1, _WINDOW_ROWS // self._share.batch_size)
+        numbers = range(len(self))
         if self._seed is None:
             own = numbers[worker::num_workers]  # A DataLoader asks in turn, so order is kept.
             for first in range(0, len(own), size):

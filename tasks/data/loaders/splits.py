@@ -60,7 +60,8 @@ class Share:
         return -(-size // self.batch_size)
 
     def batch(self, number: int) -> np.ndarray:
-        own, num_batches = self._own, len(self)
+        own = self._own
+        num_batches = len(self)
         size = max(len(own), num_batches)
         low, high = (
             min(each * self.batch_size, size - (num_batches - each))

@@ -127,7 +127,8 @@ class Lane:
                 len(filling)
             )
             emptying = [filling[each][0] for each in order[spent:][::-1]]
-            filling, spent = [], 0
+            filling = []
+            spent = 0
             while emptying:
                 yield emptying.pop(), cursor
                 filling.append(next(records))
@@ -135,7 +136,8 @@ class Lane:
     def _in_order(
         self, start: int, cursor: Cursor, on_reject: Callable[[Reject], None]
     ) -> Iterator[tuple[Record, Cursor]]:
-        position, last_reject = cursor.position, None
+        position = cursor.position
+        last_reject = None
         pieces = at_least([Piece(url) for url in self.urls], self.num_lanes)
         barren: set[Piece] = set()
         num_distinct = len(set(pieces))

@@ -52,8 +52,11 @@ class TrainLoader(_Loader):
         super().__init__(dataset, options)
         self.num_batches = len(dataset)
         self.num_samples = len(dataset) * settings["batch_size"] * settings["world_size"]
-        self._settings, self._rank = settings, rank
-        self._step, self._stop, self._resumed = 0, 0, False
+        self._settings = settings
+        self._rank = rank
+        self._step = 0
+        self._stop = 0
+        self._resumed = False
         self._cursors = [Cursor()] * max(1, self.num_workers)
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -91,7 +94,9 @@ class TrainLoader(_Loader):
                     f"The state was saved with {name} {state['settings'][name]}, and this loader "
                     f"has {value}. Use the same, or start afresh with another seed."
                 )
-        self._step, self._stop, self._resumed = state["step"], state["stop"], True
+        self._step = state["step"]
+        self._stop = state["stop"]
+        self._resumed = True
         own = state["rank"] == self._rank
         self._cursors = [Cursor(*cursor) if own else Cursor() for cursor in state["cursors"]]
 
@@ -104,7 +109,8 @@ class EvalLoader(_Loader):
         self._only_url = only_url
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        any_batch, last_reject = False, None
+        any_batch = False
+        last_reject = None
         for batch, rejects, _ in self._reports:
             self.rejects.note(rejects)
             last_reject = rejects[-1] if rejects else last_reject

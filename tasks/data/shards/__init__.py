@@ -26,7 +26,8 @@ from tasks.data.shards.identity import HASH_DIGITS
 KIND = "shards"
 CURATED_KIND = "curated"
 """Other indexes into the same tars, which are read in the same way."""
-REPORT, DROPPED = "report.html", "dropped"
+REPORT = "report.html"
+DROPPED = "dropped"
 """The further files of curated shards."""
 Split = Literal["train", "eval"]
 SPLITS: tuple[Split, ...] = ("train", "eval")
@@ -94,7 +95,8 @@ class ShardList:
     """Lays out the `files` and `details["shards"]` of a manifest, as `ShardSet` reads them."""
 
     def __init__(self, uri: str, files: dict[str, File]) -> None:
-        self._uri, self.files = uri, files
+        self._uri = uri
+        self.files = files
         self.shards: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
 
     def add(self, split: str, tar: File, index: File | Path, samples: int, records: int) -> None:

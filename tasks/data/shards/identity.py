@@ -39,7 +39,8 @@ def ids_under(root: str, config: DataConfig, *, claim: bool) -> Literal["origina
 
 def id_of_jpeg(data: bytes, opened: Image.Image) -> str:
     """A hash of the compressed picture and its rotation, which editing its tags leaves alone."""
-    start, orientation = 2, 1
+    start = 2
+    orientation = 1
     while data[start : start + 2] in _JPEG_METADATA:
         start += 2 + int.from_bytes(data[start + 2 : start + 4])
     with contextlib.suppress(Exception):  # As in decoding, broken EXIF means no rotation.

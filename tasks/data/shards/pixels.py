@@ -33,14 +33,18 @@ class Picture:
 
 def read_picture(data: bytes, config: DataConfig, payload: Payload) -> Picture:
     image = images.open_image(data, config.max_pixels)
-    kind, size, converts = image.format or "", image.size, images.needs_srgb_conversion(image)
+    kind = image.format or ""
+    size = image.size
+    converts = images.needs_srgb_conversion(image)
     if config.image_ids != "original":
         whole, pixels = _exactly(image, config, payload, to_srgb=True)
         plain = _exactly(image, config, payload, to_srgb=False)[1] if converts else pixels
-        image_id, srgb = _hash(plain), _hash(pixels) if converts else None
+        image_id = _hash(plain)
+        srgb = _hash(pixels) if converts else None
         return Picture(image_id, srgb if srgb != image_id else None, kind, size, whole, pixels)
 
-    policy, profile = config.policy, image.info.get("icc_profile", b"")
+    policy = config.policy
+    profile = image.info.get("icc_profile", b"")
     known = id_of_jpeg(data, image) if kind in ("JPEG", "MPO") else None
     whole = images.decode_image(image, policy, oversampling=1 if payload == "pixels" else 2)
     image_id = known or id_of_pixels(

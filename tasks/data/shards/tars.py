@@ -17,14 +17,18 @@ from tasks.data.shards import TAR_BLOCK
 
 END_BYTES = 2 * TAR_BLOCK
 _MERGED = "merged"
-_SMALL_SHARE, _FEWEST_TO_MERGE = 1 / 4, 4
+_SMALL_SHARE = 1 / 4
+_FEWEST_TO_MERGE = 4
 
 
 class TarWriter:
     """Members have no time and no owner, so the same images always make the same bytes."""
 
     def __init__(self, name: str, path: Path, held_out: bool) -> None:
-        self.name, self.path, self.held_out, self.num_records = name, path, held_out, 0
+        self.name = name
+        self.path = path
+        self.held_out = held_out
+        self.num_records = 0
         self.stream = path.open("wb")
         self.places: dict[str, tuple[str, int, int, int]] = {}
         self._thumbnails: dict[int, tuple[bytes, Original]] = {}

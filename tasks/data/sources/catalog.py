@@ -34,7 +34,8 @@ class Catalog:
         self.db = db
         db.executescript(_SCHEMA)
         self._archives: list[str] = []
-        self._sum, self._has_stems = 0, False
+        self._sum = 0
+        self._has_stems = False
 
     def add(self, entries: Iterable[tuple[int | None, Entry]]) -> None:
         """Record (part, entry) pairs whose paths are absolute."""

@@ -66,7 +66,8 @@ def _layout(
 ) -> tuple[tuple[int, ...], int, list[str]]:
     """How well the first records make a table, the line of its header, and its columns' names."""
     best: tuple[int, int, int, list[str]] = 0, 0, 0, [""]
-    rows, num_clean = [], 0
+    rows = []
+    num_clean = 0
     for number, record in itertools.islice(records, _ROWS_ABOVE_HEADER):
         cells = [] if isinstance(record, Reject) else _trimmed([each.strip() for each in record])
         if len(cells) > 1 and (paths := list(filter(_IMAGE.fullmatch, cells))):
@@ -80,7 +81,8 @@ def _layout(
     known, width, number, header = best
     pair = next((row for _, row in rows if sum(map(bool, row)) == 2), None)
     if pair and best[:2] < (0, 2):  # There is no header, only a path and a caption.
-        path, caption = config.image_column or "file", config.caption_column or "caption"
+        path = config.image_column or "file"
+        caption = config.caption_column or "caption"
         header = [cell and (path if _IMAGE.fullmatch(cell) else caption) for cell in pair]
         number = rows[0][0] - 1
     return (known == 2, num_clean, known, width), number, header

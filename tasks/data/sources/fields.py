@@ -120,7 +120,8 @@ def _captions_if_any(fields: Mapping[str, Any], config: DataConfig) -> tuple[str
 
 
 def _captions(fields: Mapping[str, Any], config: DataConfig) -> tuple[str, ...]:
-    template, field = config.caption_template, caption_field(fields, config)
+    template = config.caption_template
+    field = caption_field(fields, config)
     if template and not (field and _is_for_other_data(template, fields, config)):
         return _fill(template, fields, config)
     if field is not None:
@@ -148,7 +149,8 @@ def _is_for_other_data(template: str, fields: Mapping[str, Any], config: DataCon
 
 
 def _fill(template: str, fields: Mapping[str, Any], config: DataConfig) -> tuple[str, ...]:
-    pieces, any_filled = [], not _names(template)
+    pieces = []
+    any_filled = not _names(template)
     for literal, name in _parse(template):
         pieces.append(literal)
         if name is not None:

@@ -49,7 +49,12 @@ def members(text: IO[str], name: str, config: DataConfig, depth: int) -> Iterato
     """
     text.seek(0)
     above: list[str] = []
-    key, builder, nesting, start, line, held = None, None, 0, 0, 1, 0
+    key = None
+    builder = None
+    nesting = 0
+    start = 0
+    line = 1
+    held = 0
     try:
         for line, size, events in _events(text):
             if (held := held + size) > config.max_record_bytes + 2**16:
@@ -65,12 +70,14 @@ def members(text: IO[str], name: str, config: DataConfig, depth: int) -> Iterato
                     if (*above, event) in _OPENED[: depth + 1]:
                         above.append(event)
                         continue
-                    builder, start = ijson.ObjectBuilder(), line
+                    builder = ijson.ObjectBuilder()
+                    start = line
                 builder.event(event, float(value) if type(value) is Decimal else value)
                 if not (nesting := nesting + (event[:3] == "sta") - (event[:3] == "end")):
                     own = key if above[:1] == ["start_map"] else None
                     yield Member(start, own, builder.value, above[-1:] == ["start_array"])
-                    builder, held = None, 0
+                    builder = None
+                    held = 0
     except ijson.JSONError as error:
         problem = str(error).partition("\n")[0].rstrip(".")
         detail = f"not valid JSON ({problem}), so the rest of the file was not read"
@@ -87,7 +94,8 @@ def survey(text: IO[str], config: DataConfig) -> Iterator[Member]:
 
 def _events(text: IO[str]) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
     """The parser gets a line at a time, so that each event has its line."""
-    events, line = ijson.sendable_list(), 1
+    events = ijson.sendable_list()
+    line = 1
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     for piece, following in itertools.pairwise(_pieces(text)):
         if piece.endswith(",\n") and following.lstrip().startswith(("]", "}")):

@@ -21,7 +21,8 @@ from tasks.data.sources.base import IMAGE_SUFFIXES, MISSING, Reject, SourceFile
 from tasks.data.sources.catalog import Catalog
 
 DATASETS = ("cifar10", "cifar10:test", "fashion-mnist", "fashion-mnist:test")
-DATASET_PREFIX, DATASET_SUFFIX = "dataset:", ".dataset"
+DATASET_PREFIX = "dataset:"
+DATASET_SUFFIX = ".dataset"
 
 _MAX_EXPANSION = 1_000_000
 _MAGIC = re.compile(r"[*?\[]")
@@ -199,7 +200,8 @@ class Listing:
         return storage.join(folder or "/", path)
 
     def _select(self, columns: str, suffixes: tuple[str, ...], order: str = "") -> Iterator[tuple]:
-        query, values = f"SELECT {columns} FROM files WHERE part = ?", []
+        query = f"SELECT {columns} FROM files WHERE part = ?"
+        values = []
         if suffixes:
             query += " AND (" + " OR ".join(["substr(lower(path), -?) = ?"] * len(suffixes)) + ")"
             values = [value for each in suffixes for value in (len(each), each)]

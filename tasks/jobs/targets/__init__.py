@@ -22,7 +22,8 @@ class Target:
     """Runs the jobs of one flow run, one after another."""
 
     def __init__(self, compute: ComputeConfig, client: Client) -> None:
-        self.compute, self.client = compute, client
+        self.compute = compute
+        self.client = client
 
     def run(self, job: Job, poll: Callable[[], None]) -> str:
         """Run a job to its end, calling `poll` every few seconds.

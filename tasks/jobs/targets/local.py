@@ -26,7 +26,8 @@ class LocalTarget(Target):
         self._server: forking.ForkServer | None = None
 
     def run(self, job: Job, poll: Callable[[], None]) -> str:
-        compute, num_gpus = self.compute, num_local_gpus()
+        compute = self.compute
+        num_gpus = num_local_gpus()
         if not compute.uses_xla and compute.num_processes(num_gpus, num_local_cores()) > 1:
             return supervise("tasks.jobs.ray_group", job, poll, {"RAY_ADDRESS": ""})
         # A fork cannot use CUDA once any import has asked the driver a question.

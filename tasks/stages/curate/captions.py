@@ -32,7 +32,8 @@ def write_captions(
     progress: Progress,
 ) -> int:
     """Returns how many images the model had to look at."""
-    db, own = table.db, {each.name: each for each in data.named_sources}
+    db = table.db
+    own = {each.name: each for each in data.named_sources}
 
     @functools.cache
     def setting(source: str, name: str) -> str:
@@ -88,9 +89,12 @@ def score_captions(table: Table) -> None:
         for number, text, *values in table.db.execute(_PAIRS):
             yield number, text, np.frombuffer(b"".join(values), "<f2").astype(float).reshape(2, -1)
 
-    total, count = np.zeros(()), 1  # One more, or a caption that all images share would vanish.
+    # One more, or a caption that all images share would vanish.
+    total = np.zeros(())
+    count = 1
     for *_, vectors in pairs():
-        total, count = total + vectors, count + 1
+        total = total + vectors
+        count = count + 1
 
     def scores() -> Iterator[tuple[float, int, str]]:
         for number, text, vectors in pairs():

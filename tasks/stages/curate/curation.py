@@ -125,7 +125,8 @@ class Curation:
 
     def _decide(self, output: Manifest, table: Table, root: str, progress: Progress) -> Manifest:
         """Every tool runs before any threshold applies, so that changing one computes nothing."""
-        config, results = self.config, Results(table, root)
+        config = self.config
+        results = Results(table, root)
         notes = decisions.apply_lists(table, config, self.lists)
         every = "SELECT view_tar, view_offset, view_size, '' FROM samples WHERE reason IS NULL"
         computed: dict[str, float] = {"captioned": 0, "embedded": 0}

@@ -112,14 +112,16 @@ class _Embedder:
 
         with quiet(transformers):
             self._model = pinned.load_model(JOINT_CLASSES[pinned.config.model_type], "float32")
-        self._tokenizer, self._scaling = pinned.load_tokenizer(), pinned.pixel_scaling()
+        self._tokenizer = pinned.load_tokenizer()
+        self._scaling = pinned.pixel_scaling()
 
     def __call__(self, requests: Sequence[Request]) -> list[bytes]:
         import torch
 
         from models.text.encoders import image_embeddings, text_embeddings
 
-        config, vectors = self._model.config, dict[int, torch.Tensor]()
+        config = self._model.config
+        vectors = dict[int, torch.Tensor]()
         policy = ImagePolicy(config.vision_config.image_size, fit="pad")
         images = [(n, jpeg) for n, (jpeg, _) in enumerate(requests) if jpeg]
         for start in range(0, len(images), _EMBEDDINGS_AT_ONCE):

@@ -46,7 +46,8 @@ def _read_list(entries: Sequence[str]) -> list[str]:
 
 def apply_lists(table: Table, config: CurateConfig, lists: dict[str, list[str]]) -> list[str]:
     """Decide by path, before any model looks. Returns notes of entries that name no image."""
-    db, notes = table.db, []
+    db = table.db
+    notes = []
     db.execute("CREATE TABLE listed (list TEXT, path TEXT, PRIMARY KEY (list, path))")
     insert(db, "listed", ((name, path) for name, paths in lists.items() for path in paths))
     on = "origin IN (SELECT path FROM listed WHERE list = ?)"

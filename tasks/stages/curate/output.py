@@ -69,7 +69,9 @@ class Output:
 
     def digests(self, shards: ShardSet) -> dict[str, str]:
         """Those of the shards for what is as it was, so that finished stages stay cached."""
-        one, pixels, captions = self._table.one, hashlib.sha256(), hashlib.sha256()
+        one = self._table.one
+        pixels = hashlib.sha256()
+        captions = hashlib.sha256()
         same_pixels = not (
             one("SELECT 1 FROM kept WHERE repeats > 1")
             or one("SELECT id, held_out FROM stored EXCEPT SELECT id, held_out FROM kept")

@@ -18,7 +18,10 @@ from tasks.data.shards import REPORT
 from tasks.stages.curate.table import Table
 
 _THUMBNAIL = 128
-_PER_SECTION, _PER_GROUP, _NUM_GROUPS, _NUM_COPIED = 36, 6, 8, 24
+_PER_SECTION = 36
+_PER_GROUP = 6
+_NUM_GROUPS = 8
+_NUM_COPIED = 24
 _MAX_CAPTIONS = 3
 _KEPT = "reason IS NULL"
 _USABLE = "FROM captions WHERE NOT removed"
@@ -36,7 +39,8 @@ class _Card:
 
 
 def facts(curated: Manifest) -> Iterator[tuple[str, str]]:
-    counts, details = curated.metrics, curated.details
+    counts = curated.metrics
+    details = curated.details
     yield "Read", f"{counts['read']:,}"
     yield "Kept", f"{counts['kept']:,}"
     for name, reasons in [("rejected", details["rejected"]), ("dropped", details["reasons"])]:
@@ -74,7 +78,8 @@ def html_report(curated: Manifest, table: Table) -> str:
 
 class _Gallery:
     def __init__(self, table: Table) -> None:
-        self._table, self._db = table, table.db
+        self._table = table
+        self._db = table.db
 
     def some(self, condition: str, count: int, *values: object) -> list[_Card]:
         """Ids are hashes, so the first few are a fair sample."""

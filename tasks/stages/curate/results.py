@@ -27,10 +27,12 @@ from tasks.stages.curate.table import Table
 
 NO_IMAGE = -1
 """The offset of a request that is a text alone."""
-_KIND, _FILE = "curation-part", "results.parquet"
+_KIND = "curation-part"
+_FILE = "results.parquet"
 _SCHEMA = pa.schema({"offset": pa.int64(), "text": pa.string(), "value": pa.binary()})
 _PREFIX = 12
-_MOST_PER_PART, _PARTS_AT_LEAST = 512, 64
+_MOST_PER_PART = 512
+_PARTS_AT_LEAST = 64
 _WORTH_WORKERS = 1024  # Without a model, fewer images are done before workers have started.
 
 Request = tuple[bytes | None, str]
@@ -61,7 +63,8 @@ class _Order:
 
 class Results:
     def __init__(self, table: Table, root: str) -> None:
-        self._table, self._folder = table, storage.join(root, KINDS[_KIND].folder)
+        self._table = table
+        self._folder = storage.join(root, KINDS[_KIND].folder)
         self.parts: list[str] = []
         """The URIs of those that have been used."""
         self._stored = defaultdict(list)
@@ -87,7 +90,8 @@ class Results:
             if part.inputs["shard"] in tars:
                 self._absorb(tool, part, tars[part.inputs["shard"]])
         missing = f"SELECT count(*) FROM {tool.name} WHERE value IS NULL"
-        total, done = self._table.one(missing), 0
+        total = self._table.one(missing)
+        done = 0
         num_images = self._table.one(f"{missing} AND view_offset != {NO_IMAGE}")
         if total:
             progress(0, total, tool.name)

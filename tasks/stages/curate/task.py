@@ -25,7 +25,8 @@ _warn = functools.partial(say, level=logging.WARNING)
 def curate(
     shards_uri: str, data: DataConfig, config: CurateConfig, root: str, allow_pipe: bool
 ) -> StageResult:
-    stopwatch, shards = Stopwatch("curate"), ShardSet.open(shards_uri)
+    stopwatch = Stopwatch("curate")
+    shards = ShardSet.open(shards_uri)
     if data.source in shapes.SOURCES:
         data = dataclasses.replace(data, source=shards.manifest.details["config"]["source"])
     with stage_progress("Curating") as progress:

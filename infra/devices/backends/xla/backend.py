@@ -44,7 +44,8 @@ class XlaBackend(Backend):
     ) -> None:
         if precision == "fp16":
             raise UserError("XLA does not train in fp16. Set the precision to bf16 or auto.")
-        self._on_tpu, self._named = runtime.device_type() == "TPU", named
+        self._on_tpu = runtime.device_type() == "TPU"
+        self._named = named
         super().__init__(torch_xla.device(), precision, mesh, hosts)
         # Host by host, whatever the chips' own numbers, so that a host's rows are consecutive.
         self._device_names = _native._xla_get_runtime_devices()
@@ -74,7 +75,8 @@ class XlaBackend(Backend):
         return known or Accelerator("tpu", 0, 0.0, self.mesh.size)
 
     def prepare(self, model: Any, recompute: bool) -> None:
-        blocks, splits = model.blocks(), model.splits()
+        blocks = model.blocks()
+        splits = model.splits()
         for prefix, module in model.named_modules():
             split = splits.get(prefix)
             own = list(module.named_parameters(recurse=False))
@@ -236,7 +238,8 @@ class _Constrain(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, sharding: Any) -> Tensor:
-        context.sharding, x = sharding, x.clone()
+        context.sharding = sharding
+        x = x.clone()
         _native._xla_annotate_custom_sharding(x, sharding)
         return x
 

@@ -20,8 +20,10 @@ class CompilationCache:
     """
 
     def __init__(self, url: str) -> None:
-        self._url, self._scratch = url, tempfile.TemporaryDirectory(prefix="tessera-xla-")
-        self._folder, self._stored = Path(self._scratch.name), set(storage.list_names(url))
+        self._url = url
+        self._scratch = tempfile.TemporaryDirectory(prefix="tessera-xla-")
+        self._folder = Path(self._scratch.name)
+        self._stored = set(storage.list_names(url))
         self._uploader = ThreadPoolExecutor(1, "compilation-cache")
         for name in self._stored:
             storage.download(storage.join(url, name), self._folder / name)

@@ -14,11 +14,13 @@ from infra.devices.backends.base import AttentionKernel
 
 _log = logging.getLogger(__name__)
 
-_BLOCK, _LANES = 512, 128
+_BLOCK = 512
+_LANES = 128
 
 
 def is_available() -> bool:
-    on_tpu, has_jax = runtime.device_type() == "TPU", bool(importlib.util.find_spec("jax"))
+    on_tpu = runtime.device_type() == "TPU"
+    has_jax = bool(importlib.util.find_spec("jax"))
     if on_tpu and not has_jax:
         _log.warning("Attention is slow and large without jax. Install torch-xla[pallas].")
     return on_tpu and has_jax

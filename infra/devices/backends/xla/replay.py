@@ -18,7 +18,8 @@ class Replay:
     """A function of tensors that returns tensors, and may change those of `state` in place."""
 
     def __init__(self, step: Callable[..., Any], state: Callable[[], Sequence[Tensor]]) -> None:
-        self._step, self._state = step, state
+        self._step = step
+        self._state = state
         self._programs: dict[Any, _Program] = {}
 
     def __call__(self, *inputs: Any) -> Any:

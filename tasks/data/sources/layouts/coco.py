@@ -56,7 +56,8 @@ def _rows(listing: Listing, file: SourceFile, config: DataConfig) -> Iterator[Ta
             if isinstance(each, Reject):
                 yield each
             elif each.key in _ID_FIELDS:
-                fields, name = each.value if type(each.value) is dict else {}, _ID_FIELDS[each.key]
+                fields = each.value if type(each.value) is dict else {}
+                name = _ID_FIELDS[each.key]
                 row = ascii(str(fields[name])) if name in fields else None, each.line
                 db.execute(f"INSERT INTO {each.key} VALUES (?, ?, ?)", [*row, json.dumps(fields)])
         db.execute("CREATE INDEX by_id ON images (id)")

@@ -21,7 +21,8 @@ _TABLES = (*_KINDS, *(f"{each}.gz" for each in _KINDS), "/captions.txt", "/metad
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _LISTS = (".txt", ".txt.gz", ".token", ".tab", ".lst", ".list")
 _SAMPLED_ROWS = 20
-_MANY_FILES, _SMALLEST_AMONG_MANY = 200, 2**12
+_MANY_FILES = 200
+_SMALLEST_AMONG_MANY = 2**12
 
 
 def matches(listing: Listing, config: DataConfig) -> bool:

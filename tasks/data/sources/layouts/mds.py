@@ -110,7 +110,8 @@ class Values(Mapping[str, Any]):
 
     def __init__(self, row: mds.EncodedSample, shard: mds.Shard, config: DataConfig) -> None:
         self.encodings = {column.name: column.encoding for column in shard.columns}
-        self._row, self._config = row, config
+        self._row = row
+        self._config = config
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.encodings)
@@ -124,7 +125,8 @@ class Values(Mapping[str, Any]):
         return self.decode(name)
 
     def decode(self, name: str) -> Any:
-        encoding, data = self.encodings[name], self._row.values[name]
+        encoding = self.encodings[name]
+        data = self._row.values[name]
         try:
             return mds_encodings.decode(encoding, data, self._config.max_pixels)
         except ImageError:

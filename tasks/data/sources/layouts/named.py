@@ -69,7 +69,8 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Container]:
                 yield Container(unit, functools.partial(_read_cifar, archive, f"{batch}.bin"))
         else:
             split = "t10k" if test else "train"
-            images, labels = _download_of(f"{split}-images"), _download_of(f"{split}-labels")
+            images = _download_of(f"{split}-images")
+            labels = _download_of(f"{split}-labels")
             for number in range(1 if test else 6):
                 unit = SourceFile(f"{name}/{split}-{number}", file.url, None, images.sha256)
                 yield Container(unit, functools.partial(_read_fashion, images, labels, number))

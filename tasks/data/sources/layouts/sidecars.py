@@ -15,7 +15,8 @@ from tasks.data.sources.base import IMAGE_SUFFIXES, Record, Reject, SourceFile
 from tasks.data.sources.listing import Listing
 from tasks.data.sources.text import caption_text
 
-_TEXTS, _JSON = (".txt", ".caption"), (".json",)
+_TEXTS = (".txt", ".caption")
+_JSON = (".json",)
 _SAMPLED_FILES = 200
 _LETTER = re.compile(r"[^\W\d_]")
 
@@ -128,7 +129,8 @@ def _image_of(listing: Listing, file: SourceFile) -> SourceFile | None:
         return None
     if not (images := _is_for_its_folder(file) and listing.neighbours(file, IMAGE_SUFFIXES)):
         # `text/cat/1.txt` goes with `images/cat/1.jpg`, and never with `images/dog/1.jpg`.
-        wanted, stem = file.folders & listing.folder_names, posixpath.splitext(file.name)[0]
+        wanted = file.folders & listing.folder_names
+        stem = posixpath.splitext(file.name)[0]
         images = [image for image in listing.namesakes(stem) if wanted <= image.folders]
     return images[0] if len(images) == 1 else None
 

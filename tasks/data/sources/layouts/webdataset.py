@@ -71,7 +71,8 @@ def to_record(sample: webdataset.Sample | Reject, config: DataConfig) -> Record 
         image = webdataset.image_field(sample.files)
     if image is None:
         return Reject(sample.where, base.NO_IMAGE, fields.describe(sample.files))
-    metadata, splits = webdataset.metadata(sample), {}
+    metadata = webdataset.metadata(sample)
+    splits = {}
     row: dict[str, Any] = {**sample.files, **metadata}
     for name, data in sample.files.items():
         if name.rpartition(".")[2] in _TEXT_EXTENSIONS or name == config.caption_column:
@@ -98,7 +99,8 @@ def _as_a_folder(
     from tasks.data.sources import registry
 
     with contextlib.closing(scratch_database()) as db:
-        catalog, items = Catalog(db), []
+        catalog = Catalog(db)
+        items = []
         with contextlib.suppress(UserError):
             listing, *_ = list_source(catalog, [folder], iter([0]), allow_pipe=False).listings
             catalog.index()

@@ -49,7 +49,8 @@ class RentedSlice(Target):
         self._release()
 
     def _run_with_restarts(self, job: Job, poll: Callable[[], None]) -> str:
-        most, lost = self.compute.max_restarts, None
+        most = self.compute.max_restarts
+        lost = None
         for restart in range(most + 1):
             try:
                 self._attempt_when_there_is_capacity(job, poll)
@@ -82,7 +83,8 @@ class RentedSlice(Target):
 
         def give_back(state: tenacity.RetryCallState) -> None:
             assert state.outcome is not None
-            why, pause = state.outcome.exception(), state.upcoming_sleep
+            why = state.outcome.exception()
+            pause = state.upcoming_sleep
             say(f"No slice came up: {why} Asking again in {pause:g} seconds.", logging.WARNING)
             self._release()
 
@@ -105,7 +107,8 @@ class RentedSlice(Target):
             ) from None
 
     def _attempt(self, job: Job, poll: Callable[[], None], wait_until: float) -> None:
-        is_new, order = False, None
+        is_new = False
+        order = None
         if self._held is None:
             rental = Rental(self.compute.tpu, self.client.root, self.client.name)
             is_new = not rental.adopt()

@@ -26,7 +26,8 @@ _NUM_LIBTPU_LINES = 60
 
 class Agent:
     def __init__(self, control: ControlFiles, host: int, peers: list[str]) -> None:
-        self._control, self._silence = control, Silence()
+        self._control = control
+        self._silence = Silence()
         ranks = {"RANK": str(host), "WORLD_SIZE": str(len(peers)), "MASTER_ADDR": peers[0]}
         self._env = {"MASTER_PORT": "29500"} | dict(os.environ) | ranks
         self._order: str | None = None
@@ -60,7 +61,8 @@ class Agent:
     def _start(self, order: Order) -> None:
         self._running.close()
         is_done = Manifest.find(order.output) is not None  # Before a reboot, perhaps.
-        self._order, self._process = order.id, None
+        self._order = order.id
+        self._process = None
         if is_done:
             self._say("idle", 0)
             return

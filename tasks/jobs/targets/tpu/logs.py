@@ -16,7 +16,8 @@ _BEATS_BETWEEN_UPLOADS = 6
 
 class HostLogs:
     def __init__(self, tracking: Outbox, rental: str) -> None:
-        self._tracking, self._rental = tracking, rental
+        self._tracking = tracking
+        self._rental = rental
         self._logs: dict[int, bytes] = {}
         self._read: dict[int, int] = {}
         self._unsent: set[int] = set()
@@ -24,7 +25,8 @@ class HostLogs:
 
     def add(self, reports: Sequence[Report]) -> None:
         for report in reports:
-            host, skip = report.host, self._read.get(report.host, 0) - report.offset
+            host = report.host
+            skip = self._read.get(report.host, 0) - report.offset
             whole_lines = report.log[: report.log.rfind(b"\n") + 1]
             if new := whole_lines[max(0, skip) :]:
                 self._read[host] = report.offset + len(whole_lines)

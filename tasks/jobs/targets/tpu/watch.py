@@ -43,7 +43,10 @@ class Watch:
         self, rental: Rental, logs: HostLogs, job: Job, order: Order, wait_until: float
     ) -> None:
         """`wait_until` is when to give up on a slice that is not active, by `time.monotonic`."""
-        self._rental, self._logs, self._job, self._order = rental, logs, job, order
+        self._rental = rental
+        self._logs = logs
+        self._job = job
+        self._order = order
         self._wait_until = wait_until
         self._silence = Silence()
         self._state = "ACTIVE" if rental.was_active else ""
@@ -58,7 +61,8 @@ class Watch:
             time.sleep(timing().beat)
 
     def _is_done(self) -> bool:
-        job, control = self._job, self._rental.control
+        job = self._job
+        control = self._rental.control
         try:
             found, reports = self._rental.look()
             # After the reports, so that it is there if they say that the job has ended well.
