@@ -58,7 +58,10 @@ class ImagePolicy:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "background", tuple(self.background))  # JSON gives a list.
-        if self.size < 1 or self.channels not in (1, 3) or self.fit not in ("crop", "pad"):
+        if self.width == self.size:  # A square has one form, so that it has one key.
+            object.__setattr__(self, "width", None)
+        is_empty = self.size < 1 or (self.width is not None and self.width < 1)
+        if is_empty or self.channels not in (1, 3) or self.fit not in ("crop", "pad"):
             raise ValueError(f"{self} needs a positive size, 1 or 3 channels, and crop or pad.")
         if len(self.background) != 3 or not all(0 <= each <= 255 for each in self.background):
             raise ValueError(f"The background is three numbers up to 255, not {self.background}.")

@@ -161,7 +161,9 @@ def export(
     settings = _settings(overrides, [source], image_size=image_size)
     curates = settings.curate.is_asked_for(settings.data)
     keys = {override.partition("=")[0].strip() for override in overrides or []}
-    shaped = keys & {f"data.{name}" for name in ("image_size", "channels", "fit", "background")}
+    shaped = keys & {
+        f"data.{name}" for name in ("image_size", "image_width", "channels", "fit", "background")
+    }
     resize = format == "folder" or bool(image_size or shaped)
     with progress_bar("Exporting") as progress:
         summary = export_dataset(

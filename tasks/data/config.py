@@ -75,7 +75,7 @@ class DataConfig:
     """3 for colour, 1 for grey."""
 
     fit: Literal["crop", "pad"] = "crop"
-    """Make an image square by cropping its middle, or by padding it."""
+    """Give an image that shape by cropping its middle, or by padding it."""
 
     background: tuple[int, int, int] = (255, 255, 255)
     """The red, green and blue, up to 255, behind transparency and in padding."""
@@ -179,14 +179,14 @@ class DataConfig:
 
     @property
     def policy(self) -> ImagePolicy:
-        width = None if self.image_width == self.image_size else self.image_width
-        return ImagePolicy(self.image_size, self.channels, self.fit, self.background, width)
+        return ImagePolicy(
+            self.image_size, self.channels, self.fit, self.background, self.image_width
+        )
 
     @property
     def images_per_shard(self) -> int:
-        fitting = (
-            _COMPRESSION[self.codec] * _MAX_SHARD_BYTES // (self.image_size**2 * self.channels)
-        )
+        raw_bytes = self.image_size * (self.image_width or self.image_size) * self.channels
+        fitting = _COMPRESSION[self.codec] * _MAX_SHARD_BYTES // raw_bytes
         return self.shard_size or max(1, min(_MAX_SHARD_SAMPLES, fitting))
 
     @property

@@ -1,5 +1,6 @@
 """An image's id, the quick resize, and the codecs of shards."""
 
+import dataclasses
 import io
 
 import numpy as np
@@ -128,8 +129,8 @@ def test_each_codec_gives_the_images_back(tmp_path, channels, ids):
     first = jpeg.shards("train")[0]
     in_order = np.concatenate(list(iter_records(first.tar, jpeg.policy, 3)))
     assert np.array_equal(in_order, read_images(first, range(first.num_samples), jpeg.policy))
-    with pytest.raises(DamagedError, match="has no 64 px image"):
-        read_images(first, [0], ImagePolicy(64))
+    with pytest.raises(DamagedError, match="has no 64x64 image"):
+        read_images(dataclasses.replace(first, policy=ImagePolicy(64)), [0])
 
 
 def test_a_jpeg_of_the_models_size_is_not_compressed_again(tmp_path):

@@ -66,7 +66,7 @@ def _make_thumbnails(images: StoredImages) -> Thumbnails:
     if thumbnails is None:
         batches = iter_records(images.tar, images.policy, _IMAGES_AT_ONCE)
         pixels = [shrink(image) for batch in batches for image in batch]
-        known = originals_in(images.tar, images.policy.size)
+        known = originals_in(images.tar, max(images.policy.shape[:2]))
         thumbnails = from_bytes(pixels, [known.get(n, UNKNOWN) for n in range(len(pixels))])
     with contextlib.suppress(OSError, UserError):  # An ancestor may lie in read-only storage.
         store_thumbnails(images.tar, thumbnails)

@@ -61,10 +61,11 @@ class Thumbnails:
 
 
 def shrink(image: np.ndarray) -> bytes:
-    """Reduce uint8 [size, size, channels] pixels to those of an RGB thumbnail."""
+    """Reduce uint8 [height, width, channels] pixels to those of an RGB thumbnail."""
     whole = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    if whole.width % SIDE == 0:
-        small = whole.reduce(whole.width // SIDE)  # The same averages, several times as fast.
+    if whole.width % SIDE == whole.height % SIDE == 0:
+        # These are the same averages, several times as fast.
+        small = whole.reduce((whole.width // SIDE, whole.height // SIDE))
     else:
         small = whole.resize((SIDE, SIDE), Image.Resampling.BOX)
     return (small if small.mode == "RGB" else small.convert("RGB")).tobytes()

@@ -196,7 +196,7 @@ def _has_colour_profile(data: bytes, max_pixels: int) -> bool:
 
 def _is_ready(data: bytes, picture: Picture) -> bool:
     """Whether a file is a JPEG of just these pixels, which compressing again could only harm."""
-    if picture.format != "JPEG" or picture.size != picture.pixels.shape[:2]:
+    if picture.format != "JPEG" or picture.size[::-1] != picture.pixels.shape[:2]:
         return False
     return np.array_equal(codecs.decode(data, picture.pixels.shape), picture.pixels)
 

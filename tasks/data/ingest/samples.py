@@ -60,6 +60,7 @@ def make_samples(ledger: Ledger, cutoff: int) -> tuple[Tally, dict[str, str]]:
     """
     tally = Tally()
     counts = tally.counts
+    height, width, _ = ledger.config.policy.shape
     duplicates = tally.examples.setdefault("duplicates", [])
     in_order = {name: hashlib.sha256() for name in DIGESTS}
 
@@ -96,7 +97,8 @@ def make_samples(ledger: Ledger, cutoff: int) -> tuple[Tally, dict[str, str]]:
                     )
             for row in rows:
                 counts[f"tar {row.tar}"] += 1
-                counts["long"] += max(row.width, row.height) >= 2 * min(row.width, row.height)
+                sides = row.width * height, row.height * width  # In units of the model's shape.
+                counts["long"] += max(sides) >= 2 * min(sides)
 
     ledger.db.execute(_SCHEMA)
     insert(ledger.db, "samples", samples())

@@ -127,6 +127,7 @@ def _for_views(config: DataConfig) -> DataConfig:
     return dataclasses.replace(
         config,
         image_size=VIEW_SIZE,
+        image_width=None,
         channels=3,
         fit="pad",
         codec="raw",

@@ -33,7 +33,7 @@ Split = Literal["train", "eval"]
 SPLITS: tuple[Split, ...] = ("train", "eval")
 TAR_BLOCK = 512
 _SIZE_FIELD = slice(124, 135)
-_WORTH_THREADS = 128  # Pixels along the side. A smaller image is decoded sooner than handed over.
+_WORTH_THREADS = 128**2  # Pixels. A smaller image is decoded sooner than handed over.
 
 INDEX_SCHEMA = pa.schema(
     [
@@ -59,6 +59,13 @@ class Shard:
     """Rows in the index."""
     num_records: int
     """Images in the tar, including those that have left the dataset."""
+    policy: ImagePolicy
+    """How the tar's images were fitted. They all have one shape."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The height, the width and the channels of every image in the shard."""
+        return self.policy.shape
 
 
 @dataclass(frozen=True)
@@ -85,8 +92,11 @@ class ShardSet:
 
     def shards(self, split: str) -> list[Shard]:
         files = self.manifest.files
+        policy = self.policy
         return [
-            Shard(files[each["tar"]], files[each["index"]], each["samples"], each["records"])
+            Shard(
+                files[each["tar"]], files[each["index"]], each["samples"], each["records"], policy
+            )
             for each in self.manifest.details["shards"][split]
         ]
 
@@ -125,15 +135,16 @@ def images_of(index: pa.Table) -> pa.ChunkedArray:
     return pc.utf8_slice_codeunits(index["id"], 0, HASH_DIGITS)
 
 
-def read_images(shard: Shard, rows: Sequence[int], policy: ImagePolicy) -> np.ndarray:
-    """The images of some rows of the index: uint8 [len(rows), size, size, channels]."""
-    return _read(shard.tar, _places_in(shard.index)[np.asarray(rows, np.int64)].tolist(), policy)
+def read_images(shard: Shard, rows: Sequence[int], policy: ImagePolicy | None = None) -> np.ndarray:
+    """Read the images of some rows of the index, as uint8 [len(rows), *shard.shape]."""
+    places = _places_in(shard.index)[np.asarray(rows, np.int64)]
+    return _read(shard.tar, places.tolist(), policy or shard.policy)
 
 
 def iter_records(
     tar: File, policy: ImagePolicy, batch_size: int, without: Container[int] = ()
 ) -> Iterator[np.ndarray]:
-    """The images of a tar, in order, as uint8 [up to batch_size, size, size, channels]."""
+    """The images of a tar, in order, as uint8 [up to batch_size, height, width, channels]."""
     places = []
     with local_path(tar, verify=True).open("rb") as stream:
         while any(header := stream.read(TAR_BLOCK)):
@@ -162,6 +173,7 @@ def _decoders() -> ThreadPoolExecutor:
 
 def _read(tar: File, places: Sequence[Sequence[int]], policy: ImagePolicy) -> np.ndarray:
     """Each place is an offset and a size."""
+    height, width, _ = policy.shape
     images = np.empty((len(places), *policy.shape), np.uint8)
 
     def fill(number: int) -> None:
@@ -169,9 +181,10 @@ def _read(tar: File, places: Sequence[Sequence[int]], policy: ImagePolicy) -> np
         try:
             images[number] = codecs.decode(os.pread(stream.fileno(), size, offset), policy.shape)
         except (ValueError, OSError):
-            raise DamagedError(tar.url, f"has no {policy.size} px image at byte {offset}") from None
+            problem = f"has no {width}x{height} image at byte {offset}"
+            raise DamagedError(tar.url, problem) from None
 
-    is_large = len(places) > 1 and policy.size >= _WORTH_THREADS
+    is_large = len(places) > 1 and height * width >= _WORTH_THREADS
     with local_path(tar).open("rb", buffering=0) as stream:
         list((_decoders().map if is_large else map)(fill, range(len(places))))
     return images

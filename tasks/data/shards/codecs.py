@@ -36,5 +36,7 @@ def decode(data: bytes, shape: Sequence[int]) -> np.ndarray:
     if data.startswith(header := netpbm_header(shape)):
         return np.frombuffer(data, np.uint8, offset=len(header)).reshape(shape)
     image = Image.open(io.BytesIO(data), formats=["JPEG", "WEBP"])
+    if image.size != (shape[1], shape[0]):
+        raise ValueError(f"The image's width and height are {image.size}.")
     mode = "L" if shape[-1] == 1 else "RGB"
     return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(shape)
