@@ -1,13 +1,17 @@
-"""The errors that are reported by their message alone."""
+"""The errors that are reported by their message alone, without a traceback.
+
+This file is copied into registered models, so it imports only the standard library at the top.
+"""
 
 import contextlib
 import importlib
+import re
 from collections.abc import Iterator
 from types import ModuleType
 
 
 class UserError(ValueError):
-    """Bad input or a bad setting. The message names the cause and the remedy.
+    """The input or a setting is bad. The message names the cause and the remedy.
 
     The command line prints it without a traceback and exits 2, and nothing retries it.
     """
@@ -21,24 +25,35 @@ class StorageError(InterruptedRunError, OSError):
     """A disk or a bucket failed, after whatever retries its client makes."""
 
 
-_FULL = ("No space left on device", "Disk quota exceeded", "database or disk is full")
+class FullDiskError(StorageError):
+    """A disk or a quota has no room for what is being written."""
 
 
-def is_full_disk(error: BaseException) -> bool:
-    return any(each in str(error) for each in _FULL)
+_FULL_DISK = re.compile(
+    "^.*(No space left on device|Disk quota exceeded|database or disk is full).*", re.MULTILINE
+)
 
 
 @contextlib.contextmanager
 def naming_a_full_disk() -> Iterator[None]:
-    """By its words, since safetensors, SQLite and Ray each wrap it in an error of their own."""
+    """Raise `FullDiskError` in place of any error that a full disk has caused.
+
+    The system's words are the only sign, since safetensors, SQLite and Ray each wrap them in an
+    error of their own. Our own messages may quote anything, so only their causes are searched.
+    """
     try:
         yield
+    except StorageError:
+        raise
     except Exception as error:
-        lines = [line for line in str(error).splitlines() if any(each in line for each in _FULL)]
-        if not lines or isinstance(error, StorageError):
+        cause: BaseException | None = error
+        while isinstance(cause, (UserError, InterruptedRunError)):
+            cause = cause.__cause__ or cause.__context__
+        lines = [match[0].strip() for match in _FULL_DISK.finditer(str(cause))]
+        if not lines:
             raise
-        raise StorageError(
-            f"A disk is full: {lines[-1].strip()}. Nothing that was stored is harmed. Make room in "
+        raise FullDiskError(
+            f"A disk is full: {lines[-1]}. Nothing that was stored is harmed. Make room in "
             "the storage (see `tessera gc`), in TESSERA_HOME and in TMPDIR."
         ) from error
 
@@ -52,6 +67,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def missing_extra(package: str, extra: str) -> UserError:
+    """Return the error for a package that is missing, with the command that installs it."""
     from infra.installation import command_for_extra  # Slow, for what every process imports.
 
     return UserError(

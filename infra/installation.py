@@ -11,13 +11,16 @@ DISTRIBUTION = "tessera-dalle"
 
 
 def command_for_extra(extra: str) -> str:
-    """It names where this copy came from, since a package index may have another of its name."""
+    """Return the shell command that adds an extra to this installation.
+
+    The command names where this copy came from, since a package index may have another project of
+    the same name.
+    """
     try:
-        origin = json.loads(
-            metadata.distribution(DISTRIBUTION).read_text("direct_url.json") or "{}"
-        )
+        record = metadata.distribution(DISTRIBUTION).read_text("direct_url.json")
     except metadata.PackageNotFoundError:
-        origin = {}
+        record = None
+    origin = json.loads(record or "{}")
     url = origin.get("url", "")
     requirement = [f"{DISTRIBUTION}[{extra}]"]
     if origin.get("dir_info", {}).get("editable"):

@@ -1,6 +1,7 @@
 """Progress on stderr: a bar with the time remaining on a terminal, occasional lines elsewhere."""
 
 import contextlib
+import math
 import re
 import time
 from collections.abc import Iterator
@@ -29,42 +30,55 @@ console = _PlainConsole(stderr=True, highlight=False, markup=False, emoji=False,
 
 
 class Progress(Protocol):
-    """Told how much is done. `total` is None while it is not known."""
+    """A callback that is told how much is done. `total` is None while it is not known."""
 
     def __call__(self, done: int, total: int | None, note: str = "") -> None: ...
 
 
 def no_progress(done: int, total: int | None, note: str = "") -> None:
-    """For callers that nobody watches."""
+    """Ignore the report. This is the default for work that nobody watches."""
 
 
 def clock(seconds: float) -> str:
+    """Format a duration as H:MM:SS."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def share_done(done: int, total: int | None) -> str:
+    """Format progress as "30 of 120 (25%)", or as "30" if the total is not known."""
     return f"{done:,} of {total:,} ({min(100, 100 * done // total)}%)" if total else f"{done:,}"
 
 
 class TimeLeft:
-    """From the rate since the first report: a resumed job does not start at zero."""
+    """Estimates the time left, as text such as "0:01:30 left".
+
+    The rate is taken since the first report, because a resumed job does not start at zero.
+    """
 
     def __init__(self) -> None:
-        self._first: tuple[float, int] | None = None
+        self._started = 0.0
+        self._done_at_start = math.inf
 
     def __call__(self, done: int, total: int | None) -> str:
         now = time.monotonic()
-        if self._first is None or done < self._first[1]:
-            self._first = now, done
-        since, base = self._first
-        if total is None or not base < done < total:
+        if done < self._done_at_start:  # This is the first report, or the work began again.
+            self._started = now
+            self._done_at_start = done
+        if total is None or not self._done_at_start < done < total:
             return ""
-        return f"{clock((total - done) * (now - since) / (done - base))} left"
+        seconds_each = (now - self._started) / (done - self._done_at_start)
+        return f"{clock((total - done) * seconds_each)} left"
+
+
+def listed(*phrases: str) -> str:
+    """Join the phrases that are not empty with commas."""
+    return ", ".join(filter(None, phrases))
 
 
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Progress]:
+    """Yield a callback that shows progress under `label` until the block ends."""
     time_left = TimeLeft()
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -85,12 +99,10 @@ def progress_bar(label: str) -> Iterator[Progress]:
 
         def report(done: int, total: int | None, note: str = "") -> None:
             nonlocal last_line
-            note = ", ".join(filter(None, [time_left(done, total), without_control_codes(note)]))
+            note = listed(time_left(done, total), without_control_codes(note))
             bar.update(row, completed=done, total=total, note=note)
             if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
-                console.print(
-                    f"{label}: {', '.join(filter(None, [share_done(done, total), note]))}"
-                )
+                console.print(f"{label}: {listed(share_done(done, total), note)}")
 
         yield report

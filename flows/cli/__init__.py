@@ -26,7 +26,7 @@ app.add_typer(tpu.app, name="tpu")
 
 @app.callback()
 def _before_any_command() -> None:
-    """Prefect reads its settings when it is imported, which most commands come to do."""
+    """Configure Prefect, which reads its settings when a command first imports it."""
     from infra.services.embedded import configure
 
     configure()

@@ -28,8 +28,10 @@ def print_json(result: dict[str, Any]) -> None:
 
 
 def program(name: str) -> str:
-    """How to call one of this environment's programs, whether or not it is activated."""
+    """Return how to call one of this environment's programs, whether or not it is activated."""
     path = Path(sys.executable).with_name(name)
     if not path.exists() or shutil.which(name) == str(path):
         return name
-    return shlex.quote(str(path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path))
+    if Path.cwd() in path.parents:
+        path = path.relative_to(Path.cwd())
+    return shlex.quote(str(path))

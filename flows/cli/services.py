@@ -1,4 +1,4 @@
-"""Commands for running unattended."""
+"""The commands for running unattended, and for looking after the storage."""
 
 import contextlib
 import os
@@ -28,6 +28,7 @@ Notify = Annotated[
     ),
 ]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="On this machine alone.")]
+Storage = Annotated[str, typer.Argument(help="By default, the one in TESSERA_HOME.")]
 _NIGHTLY = "0 2 * * *"
 
 
@@ -44,19 +45,19 @@ def up(
     """Run Prefect's server, a worker and MLflow's server, with the deployments, until Ctrl-C."""
     from flows.deploy.deployments import POOL, declare, register
     from infra.services import secret
-    from infra.services.long_running_servers import standing_services
+    from infra.services.long_running_servers import running_services
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     declared = declare(nightly or [], cron, timezone, tpu_project)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        standing_services(prefect_port, mlflow_port) as services,
+        running_services(prefect_port, mlflow_port) as services,
     ):
         names = register(declared, notify=notify or [])
         services.start_worker(POOL)
         print(
-            f"Prefect:     {services.link('prefect')}\n"
-            f"MLflow:      {services.link('mlflow')}\n"
+            f"Prefect:     {services.prefect_link}\n"
+            f"MLflow:      {services.mlflow_link}\n"
             f"Deployments: {', '.join(names)}\n"
             f"Password:    in {secret.whereabouts()}, for the user {secret.USER}. "
             "The links log you in.\n"
@@ -68,7 +69,7 @@ def up(
 
 @app.command()
 def gc(
-    storage: Annotated[str, typer.Argument(help="By default, the one in TESSERA_HOME.")] = "",
+    storage: Storage = "",
     keep_days: Annotated[float, typer.Option(min=0, help="Also keep what is newer than this.")] = 7,
     remove: Annotated[bool, typer.Option("--remove", help="Remove it, too.")] = False,
     as_json: JsonFlag = False,
@@ -89,7 +90,7 @@ def gc(
 
 @app.command()
 def verify(
-    storage: Annotated[str, typer.Argument(help="By default, the one in TESSERA_HOME.")] = "",
+    storage: Storage = "",
     repair: Annotated[bool, typer.Option("--repair", help="Mend what is damaged, too.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -119,7 +120,8 @@ def deploy(
 ) -> None:
     """Register the deployments on the server at PREFECT_API_URL, or that of `tessera up`."""
     from infra.errors import UserError
-    from infra.services.embedded import prefect_api, running
+    from infra.services.addresses import running
+    from infra.services.embedded import prefect_api
 
     is_theirs = bool(os.environ.get("PREFECT_API_URL"))
     if not is_theirs and not running():

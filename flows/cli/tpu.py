@@ -19,7 +19,7 @@ def list_slices(project: Project, zone: Zone = None, as_json: JsonFlag = False) 
     """Show the slices that Tessera rented."""
     from infra.tpu.reaping import survey
 
-    slices = [entry.as_json() for entry in survey(project, zone)]
+    slices = survey(project, zone)
     if as_json:
         print_json({"slices": slices})
     elif slices:

@@ -20,7 +20,7 @@ from prefect.workers.process import ProcessWorker
 
 from flows.batch import batch
 from flows.comparison import comparison
-from flows.config import load_config, recipes
+from flows.config import RunConfig, load_config, recipes
 from flows.deploy.notifications import subscribe, upgrade_automations
 from flows.evaluation import evaluation
 from flows.housekeeping import housekeeping
@@ -55,7 +55,10 @@ _SKIP_WHILE_RUNNING = ConcurrencyLimitConfig(
 def declare(
     nightly: Sequence[str], cron: str, timezone: str, tpu_project: str | None, pool: str = POOL
 ) -> list[RunnerDeployment]:
-    """This talks to no server, so that a mistake shows before one is started."""
+    """Return the deployments that these options ask for.
+
+    This talks to no server, so that a mistake shows before one is started.
+    """
 
     def deployment(flow: Flow[..., Any], name: str = "default", **options: Any) -> RunnerDeployment:
         options.setdefault("description", (flow.description or "").partition("\n")[0])
@@ -80,14 +83,17 @@ def declare(
         )
 
     declared = [deployment(flow) for flow in _ON_DEMAND]
-    for name, parameters in _retrainings(nightly):
+    runs = [(config, load_config(config)) for config in nightly]
+    for name, parameters in _retrainings(runs):
         description = f"Retrain {name} from its champion, if its data have changed."
         options = {"parameters": parameters, "description": description, **_every(cron, timezone)}
         declared.append(deployment(pipeline, f"nightly-{name}", **options))
     check_form("project", tpu_project)
     reapers = {"default": tpu_project} if tpu_project else {}
-    for project in sorted(_renting_projects(nightly) - {tpu_project}):
-        reapers[f"project-{project}"] = project
+    for _, run in runs:  # Any that rents TPUs may leave a slice behind.
+        tpu = run.compute.tpu
+        if run.compute.target == "tpu" and tpu.rent and tpu.project and tpu.project != tpu_project:
+            reapers[f"project-{tpu.project}"] = tpu.project
     for name, project in reapers.items():
         hourly = _every("0 * * * *", timezone)
         declared.append(deployment(reaper, name, parameters={"project": project}, **hourly))
@@ -97,7 +103,7 @@ def declare(
 def register(
     declared: Sequence[RunnerDeployment], pool: str = POOL, notify: Sequence[str] = ()
 ) -> list[str]:
-    """Create or update them on the current server, and return their names."""
+    """Create or update the deployments on the current server, and return their names."""
     with get_client(sync_client=True) as client:
         for block in notify:
             subscribe(client, block, [flow.name for flow in (*_ON_DEMAND, reaper)])
@@ -114,6 +120,7 @@ def register(
 
 
 def _create_pool(client: SyncPrefectClient, pool: str) -> None:
+    """Create a work pool for processes, unless there is a pool of that name."""
     with contextlib.suppress(ObjectNotFound):
         client.read_work_pool(pool)
         return
@@ -144,11 +151,17 @@ def _update(client: SyncPrefectClient, existing: DeploymentResponse, new: Runner
     record = new.job_variables["env"][_DECLARED]
     asked = json.loads(record)
     folder = env.get(storage.START_VARIABLE)
-    # The first release kept no record, so any difference may be a person's.
-    before = json.loads(env.get(_DECLARED) or "null") or asked | {"pool": POOL, "folder": folder}
+    if env.get(_DECLARED):
+        before = json.loads(env[_DECLARED])
+    else:  # The oldest deployments have no record, so any difference may be a person's.
+        before = asked | {"pool": POOL, "folder": folder}
     if folder in (None, before["folder"]):
         env[storage.START_VARIABLE] = asked["folder"]
-    changed = {k: v for k, v in asked["parameters"].items() if before["parameters"].get(k) != v}
+    changed = {
+        name: value
+        for name, value in asked["parameters"].items()
+        if before["parameters"].get(name) != value
+    }
     parameters = existing.parameters | changed
     update = DeploymentUpdate(
         version=new.version,
@@ -160,34 +173,44 @@ def _update(client: SyncPrefectClient, existing: DeploymentResponse, new: Runner
         update.parameters = parameters
     if asked["pool"] not in (before["pool"], existing.work_pool_name):
         update.work_pool_name = asked["pool"]
-    schedules = [_cron(each.schedule) for each in existing.schedules]
-    if asked["schedules"] != before["schedules"] and asked["schedules"][0] not in schedules:
-        schedules.append(wanted := asked["schedules"][0])
-        ours = [each for each in existing.schedules if _cron(each.schedule) in before["schedules"]]
-        if ours:  # In place, so that one which was switched off stays so.
-            client.update_deployment_schedule(
-                existing.id, ours[0].id, schedule=CronSchedule(**wanted)
-            )
-        else:
-            added: list[Any] = [(CronSchedule(**wanted), True)]
-            client.create_deployment_schedules(existing.id, added)
+    keeps_schedule = not _update_schedule(client, existing, before["schedules"], asked["schedules"])
     client.update_deployment(existing.id, update)
-    if any(each not in schedules for each in asked["schedules"]):
+    if keeps_schedule:
         console.print(f"{new.full_name} keeps its schedule, which differs from the command's.")
     if parameters != parameters | asked["parameters"]:
         console.print(f"{new.full_name} keeps its parameters, which differ from the command's.")
 
 
+def _update_schedule(
+    client: SyncPrefectClient, existing: DeploymentResponse, before: list[Any], asked: list[Any]
+) -> bool:
+    """Apply a schedule that the command newly asks for, and return whether it is now in place.
+
+    `before` and `asked` each hold one cron schedule, or none for a deployment that has none.
+    """
+    if not asked or asked[0] in [_cron(each.schedule) for each in existing.schedules]:
+        return True
+    if asked == before:  # A person has edited or deleted it since.
+        return False
+    schedule: Any = CronSchedule(**asked[0])
+    ours = [each for each in existing.schedules if _cron(each.schedule) in before]
+    if ours:  # In place, so that one which was switched off stays so.
+        client.update_deployment_schedule(existing.id, ours[0].id, schedule=schedule)
+    else:
+        client.create_deployment_schedules(existing.id, [(schedule, True)])
+    return True
+
+
 def _cron(schedule: Any) -> Mapping[str, str]:
-    """Empty for a schedule of another kind."""
+    """Return a schedule's cron line and time zone, or nothing if it is of another kind."""
     is_cron = isinstance(schedule, CronSchedule)
     return schedule.model_dump(include={"cron", "timezone"}) if is_cron else {}
 
 
-def _retrainings(configs: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _retrainings(runs: Sequence[tuple[str, RunConfig]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the name and the flow's parameters for each nightly config, after checking it."""
     names = set()
-    for config in configs:
-        run = load_config(config)
+    for config, run in runs:
         if run.name in names:
             raise UserError(f"Two nightly configs have the name {run.name}. Give each its own.")
         names.add(run.name)
@@ -198,14 +221,8 @@ def _retrainings(configs: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]
         yield run.name, {"config": place, "overrides": overrides}
 
 
-def _renting_projects(configs: Sequence[str]) -> set[str]:
-    """Return the projects in which these runs rent TPUs, and so may leave a slice behind."""
-    computes = [load_config(config).compute for config in configs]
-    renting = [each.tpu for each in computes if each.target == "tpu" and each.tpu.rent]
-    return {each.project for each in renting if each.project}
-
-
 def _every(cron: str, timezone: str) -> dict[str, Any]:
+    """Return the options of a deployment that runs on this schedule, one run at a time."""
     try:
         zoneinfo.ZoneInfo(timezone)
     except (KeyError, ValueError):

@@ -79,7 +79,10 @@ def _upgraded(template: str) -> str:
 
 
 def subscribe(client: SyncPrefectClient, block: str, flows: Sequence[str]) -> None:
-    """`block` is a saved block's TYPE/NAME, as the UI shows it."""
+    """Create the automations that notify a block of these flows' failures and of new versions.
+
+    `block` is a saved block's TYPE/NAME, as the UI shows it.
+    """
     kind, _, name = block.partition("/")
     try:
         document = client.read_block_document_by_name(name, kind, include_secrets=False)

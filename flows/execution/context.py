@@ -31,16 +31,18 @@ _warn = functools.partial(say, level=logging.WARNING)
 def open_context(
     run: RunConfig, shards: ShardSet, experiment: str, subject: object = None
 ) -> Iterator[Context]:
-    """There is one MLflow run for one request, however often it is interrupted or repeated.
+    """Open the trackers' runs and the target for jobs, and yield them as the stages' context.
 
-    `subject` is any JSON that tells requests with the same settings apart.
+    There is one MLflow run for one request, however often it is interrupted or repeated. `subject`
+    is any JSON that tells requests with the same settings apart.
     """
     settings: list[object] = [
         keyed(each) for each in (run.vae, run.dalle, run.sampling, run.evaluate)
     ]
     if run.vae.source:
         settings.append({"vae": [run.vae.source, run.vae.eval_source]})
-    settings += [subject] if subject else []
+    if subject:
+        settings.append(subject)
     key = digest([shards.pixels_digest, shards.captions_digest, run.seed, settings, run.dalle.init])
     values = run.model_dump(mode="json")
 
@@ -50,7 +52,7 @@ def open_context(
         if run.recipe:
             opened.tag(tracking.RECIPE_TAG, run.recipe, replace=False)
 
-    names = (run.name, f"{run.name}-vae")
+    model_names = (run.name, f"{run.name}-vae")
     open_run = functools.partial(tracking.open_run, experiment, key, values, run.artifacts)
     tensorboard = run.tensorboard and storage.join(storage.absolute(run.tensorboard), run.name)
     with (
@@ -60,7 +62,7 @@ def open_context(
     ):
         outbox.send("introduction", introduce)
         outbox.send("storage", lambda _: follow_storage(run.root))
-        outbox.send("guard", lambda _: guard_old_versions(tracking.client(), _warn, names))
+        outbox.send("guard", lambda _: guard_old_versions(tracking.client(), _warn, model_names))
         target = create_target(run.compute, Client(run.name, run.root, outbox))
         with contextlib.closing(target):
             yield Context(run.name, run.root, run.seed, target, outbox, tensorboard, wandb)

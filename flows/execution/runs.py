@@ -19,8 +19,8 @@ from prefect.utilities.urls import url_for
 
 from infra.services.embedded import prefect_api_for_python
 from infra.tracking import registry, without_password
-from tasks.reporting import clear_artifacts, log
-from tasks.reporting.states import EXPLAINED, STOPS, state_for
+from tasks.reporting import clear_artifacts, flow_run_id, log
+from tasks.reporting.states import EXPLAINED, state_for
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -46,12 +46,12 @@ class Title:
 
     @property
     def tags(self) -> list[str]:
-        parts = self.model, f"v{self.version}" if self.version else "", self.activity, self.outcome
-        return list(filter(None, parts))
+        version = f"v{self.version}" if self.version else ""
+        return list(filter(None, [self.model, version, self.activity, self.outcome]))
 
     @property
     def is_final(self) -> bool:
-        """Whether it says what became of a version. A rerun that changes nothing does not."""
+        """Whether it says what became of a version, which a rerun without changes does not."""
         return bool(self.version) and self.outcome not in ("", "unchanged")
 
     def __str__(self) -> str:
@@ -82,7 +82,7 @@ class GuardedFlow(prefect.Flow[Parameters, Result]):
 def flow(
     name: str, activity: str = ""
 ) -> Callable[[Callable[Parameters, Result]], prefect.Flow[Parameters, Result]]:
-    """Prefect's decorator, for a flow whose runs have a `Title` and whose mistakes are short."""
+    """Decorate a flow, so that its runs have a `Title` and a user's mistake has no traceback."""
 
     def decorate(function: Callable[Parameters, Result]) -> prefect.Flow[Parameters, Result]:
         @functools.wraps(function)
@@ -99,9 +99,10 @@ def flow(
                 with contextlib.suppress(Exception):  # Trouble with Prefect must not hide it.
                     _show(title().ended_by(error))
                 # A cancel from the UI arrives as a signal, and its state is the worker's to set.
-                if not (FlowRunContext.get() and isinstance(error, (*EXPLAINED, STOPS[0]))):
+                if not flow_run_id() or not isinstance(error, (*EXPLAINED, KeyboardInterrupt)):
                     raise
-                if (state := state_for(error)).is_failed():
+                state = state_for(error)
+                if state.is_failed():
                     log(str(state.message), logging.ERROR)
                 return state
             finally:
@@ -114,6 +115,7 @@ def flow(
 
 
 def title() -> Title:
+    """Return the running flow's title."""
     return _title.get()
 
 
@@ -124,21 +126,23 @@ def name_run(**parts: Any) -> None:
 
 
 def name_run_after(model: str, **parts: Any) -> None:
-    """`model` is a registry URI, with an alias or a number, or a path or URL."""
-    name, number = registry.name_and_number(model) or (model.rstrip("/").rpartition("/")[2], None)
+    """Name the run after `model`, which is a registry URI, a path or a URL."""
+    last_part = model.rstrip("/").rpartition("/")[2]
+    name, number = registry.name_and_number(model) or (last_part, None)
     name_run(model=name, version=number, **parts)
 
 
 def page() -> str | None:
-    """The address of the running flow's page."""
+    """Return the address of the running flow's page."""
     context = FlowRunContext.get()
     url = context and context.flow_run and url_for(context.flow_run)
     return without_password(url) if url else None
 
 
 def _show(title: Title) -> None:
-    """A name or a tag that a person gave the run stays."""
-    if not (context := FlowRunContext.get()) or not context.flow_run:
+    """Give the run in Prefect this title. A name or a tag that a person gave it stays."""
+    context = FlowRunContext.get()
+    if not context or not context.flow_run:
         return
     run: Any = context.client.read_flow_run(context.flow_run.id)
     given = json.loads(str(run.labels.get(_GIVEN, "[]")))
@@ -151,21 +155,23 @@ def _show(title: Title) -> None:
 
 
 def is_random(name: str) -> bool:
-    """Whether Prefect made the name up. It keeps no record of that."""
+    """Guess whether Prefect made a run's name up, of which it keeps no record."""
     first, _, rest = name.partition("-")
     is_from_server = first in _words("adj_any") and rest in _words("subj")
     return is_from_server or bool(_NAME_FROM_FORM.fullmatch(name))
 
 
 def _words(kind: str) -> set[str]:
+    """Return the words in one of coolname's lists, and in the lists that it includes."""
     entry: Any = _word_lists[kind]
     return set(entry.get("words", ())).union(*map(_words, entry.get("lists", ())))
 
 
 def _trimmed(parameters: Any) -> Any:
-    """Without the line ends, and from a form the spaces, that come with typing and pasting."""
+    """Strip the line ends that come with pasting, and also the spaces in a form's fields."""
     context = FlowRunContext.get()
-    blank = " \r\n" if context and context.flow_run and context.flow_run.deployment_id else "\r\n"
+    is_from_form = context and context.flow_run and context.flow_run.deployment_id
+    blank = " \r\n" if is_from_form else "\r\n"
 
     def trim(value: Any) -> Any:
         return value.strip(blank) if isinstance(value, str) else value
@@ -174,8 +180,11 @@ def _trimmed(parameters: Any) -> Any:
 
 
 def _without_the_message(record: logging.LogRecord) -> bool:
-    """Prefect's last line would repeat the error, quoted and escaped. In a worker, its engine
-    would then log it once more, with a traceback."""
+    """Keep Prefect from logging again an error that the flow has explained.
+
+    Its last line would repeat the message, quoted and escaped. In a worker, its engine would then
+    log it once more, with a traceback.
+    """
     if record.exc_info and isinstance(record.exc_info[1], EXPLAINED):
         return not str(record.msg).startswith("Engine execution exited")
     if getattr(record, "flow_name", None) in _flow_names:

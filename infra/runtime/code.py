@@ -1,8 +1,7 @@
-"""The code that is running."""
+"""The source files of the running Tessera, for sending them to other machines and for keys."""
 
 import functools
 import hashlib
-import importlib.util
 from pathlib import Path
 
 from infra.storage.manifest import digest
@@ -11,14 +10,12 @@ _JOB_PACKAGES = ("tasks", "models", "infra")
 
 
 def files() -> dict[str, bytes]:
-    """All that a job needs of it, by path."""
+    """Return the content of every file that a job needs, by its path."""
     found = {}
+    root = Path(__file__).parents[2]
     for package in _JOB_PACKAGES:
-        spec = importlib.util.find_spec(package)
-        assert spec is not None and spec.origin is not None
-        folder = Path(spec.origin).parent
-        for file in folder.rglob("*"):
-            path = file.relative_to(folder.parent)
+        for file in (root / package).rglob("*"):
+            path = file.relative_to(root)
             if file.is_file() and not any(p.startswith((".", "__pycache__")) for p in path.parts):
                 found[path.as_posix()] = file.read_bytes()
     return found
@@ -26,5 +23,5 @@ def files() -> dict[str, bytes]:
 
 @functools.cache
 def fingerprint() -> str:
-    """The same for the same source, however it was installed."""
+    """Return a hash that is the same for the same source, however it was installed."""
     return digest({path: hashlib.sha256(content).hexdigest() for path, content in files().items()})

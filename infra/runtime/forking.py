@@ -1,7 +1,8 @@
 """Running one module many times, each in a new process, with its slow imports made only once.
 
-Run as a module, this file is the server. It imports them, and forks for each request. A fork is in
-the server's process group, so it ends when the server's parent does.
+A run has several jobs, and each would otherwise spend seconds importing torch. Run as a module,
+this file is the server: it makes the imports, and forks for each request. A fork is in the server's
+process group, so it ends when the server's parent does.
 """
 
 import contextlib
@@ -21,15 +22,20 @@ IS_SAFE = sys.platform == "linux"
 
 
 class ForkServer:
+    """The parent's side of the server, which runs one process at a time."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def start(self, argument: str) -> None:
+        """Have the server fork, and run its module with this one argument."""
         with contextlib.suppress(ConnectionError):  # `status` then says that it was killed.
             self._connection.send(argument)
 
     def status(self, seconds: float) -> int | None:
-        """That of the process last started, if it ends within the time."""
+        """Return the exit status of the last process, or None if it is still running after
+        `seconds`.
+        """
         try:
             return self._connection.recv() if self._connection.poll(seconds) else None
         except (EOFError, ConnectionError):
@@ -40,7 +46,10 @@ class ForkServer:
 def fork_server(
     module: str, imports: Sequence[str], grace_seconds: float, env: Mapping[str, str]
 ) -> Iterator[ForkServer]:
-    """On leaving, a process that still runs gets SIGTERM and then, after the grace, SIGKILL."""
+    """Start a server for `python -m module`, which first imports `imports`.
+
+    On leaving, a process that still runs gets SIGTERM and then, after the grace, SIGKILL.
+    """
     with processes.connected_child(
         __name__, module, *imports, grace_seconds=grace_seconds, env=env
     ) as connection:
@@ -48,7 +57,7 @@ def fork_server(
 
 
 def _serve(connection: Connection) -> str:
-    """Returns only in a fork, with its argument."""
+    """Fork for each request. This returns only in a fork, with that request's argument."""
     while True:
         argument = connection.recv()
         # From here on, SIGTERM is the fork's to answer, and this process ends after it.
@@ -64,6 +73,8 @@ def _serve(connection: Connection) -> str:
 
 
 def _wait_for(pid: int) -> int:
+    """Wait for a fork and return its exit status. SIGTERM is passed on to it, and then ends us."""
+
     def pass_on(*_: object) -> None:
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGTERM)

@@ -11,32 +11,31 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from infra.devices.compute import num_local_cores, num_local_gpus
+from infra.runtime import Item, MakeWorker, Result
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Mapper = Callable[[Callable[[], Callable[[Any], Any]], Iterable[Any]], Iterator[Any]]
+Mapper = Callable[[MakeWorker[Any, Any], Iterable[Any]], Iterator[Any]]
 
 _SECONDS_WORTH_PROCESSES = 2
 _SECONDS_WORTH_RAY = 15
 
 
 def has_cluster() -> bool:
-    """Whether `RAY_ADDRESS` names one, or the calling program has connected to Ray itself."""
+    """Tell whether `RAY_ADDRESS` names a cluster, or the calling program has connected to Ray."""
     ray = sys.modules.get("ray")
     return bool(os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized()))
 
 
 def map_shards(
-    make_worker: Callable[[], Callable[[Item], Result]],
+    make_worker: MakeWorker[Item, Result],
     items: Iterable[Item],
     *,
     use_gpu: bool = False,
     max_workers: int | None = None,
 ) -> Iterator[Result]:
-    """There is a worker for each core, or with `use_gpu` for each GPU if there are any."""
+    """Spread the work over one worker for each core, or with `use_gpu` for each GPU if any."""
     from infra.runtime.ray_runtime import map_on_ray
 
     spread = map_on_ray if has_cluster() else map_on_this_machine
@@ -44,33 +43,34 @@ def map_shards(
 
 
 def map_on_this_machine(
-    make_worker: Callable[[], Callable[[Item], Result]],
+    make_worker: MakeWorker[Item, Result],
     items: Iterable[Item],
     *,
     use_gpu: bool = False,
     max_workers: int | None = None,
 ) -> Iterator[Result]:
-    from infra.runtime.pool import map_on_processes
+    """Spread the work over processes of this machine, even if there is a cluster."""
+    from infra.runtime.pool import map_on_processes  # It needs cloudpickle, which TPU hosts lack.
 
     one_thread = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
     environments = [one_thread] * num_local_cores()
-    if num_gpus := use_gpu and num_local_gpus():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(num_gpus)))
-        gpus = visible.split(",")[:num_gpus]
-        environments = [one_thread | {"CUDA_VISIBLE_DEVICES": each} for each in gpus]
+    num_gpus = num_local_gpus() if use_gpu else 0
+    if num_gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:num_gpus] if visible else range(num_gpus)
+        environments = [one_thread | {"CUDA_VISIBLE_DEVICES": str(each)} for each in gpus]
     return map_on_processes(make_worker, items, environments[:max_workers])
 
 
-def map_here(
-    make_worker: Callable[[], Callable[[Item], Result]], items: Iterable[Item]
-) -> Iterator[Result]:
+def map_here(make_worker: MakeWorker[Item, Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Do the work in this process."""
     return map(make_worker(), items)
 
 
 def map_if_several(
-    make_worker: Callable[[], Callable[[Item], Result]], items: Iterable[Item]
+    make_worker: MakeWorker[Item, Result], items: Iterable[Item]
 ) -> Iterator[Result]:
-    """A single item is done in this process, since it could use only one core elsewhere too."""
+    """Spread the work, unless it is one item, which could use only one core elsewhere too."""
     items = iter(items)
     first = list(itertools.islice(items, 2))
     if len(first) == 1 and not has_cluster():
@@ -79,12 +79,12 @@ def map_if_several(
 
 
 def map_once_it_pays(
-    make_worker: Callable[[], Callable[[Item], Result]],
+    make_worker: MakeWorker[Item, Result],
     items: Iterable[Item],
     *,
     stay_local: bool = False,
 ) -> Iterator[Result]:
-    """Work starts in this process, and is spread once it has proved long enough to repay that.
+    """Start the work in this process, and spread it once it has proved long enough to repay that.
 
     `stay_local` is for work on files that a cluster's machines do not have.
     """
@@ -98,4 +98,5 @@ def map_once_it_pays(
         seconds += time.monotonic() - started
         yield result
         if seconds > (_SECONDS_WORTH_PROCESSES if is_local else _SECONDS_WORTH_RAY):
-            yield from (map_on_this_machine if is_local else map_shards)(make_worker, items)
+            spread = map_on_this_machine if is_local else map_shards
+            yield from spread(make_worker, items)

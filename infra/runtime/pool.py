@@ -12,27 +12,27 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
 from infra.errors import InterruptedRunError
-from infra.runtime import processes
+from infra.runtime import Item, MakeWorker, Result, processes
 from infra.runtime.memory import keep_freed_memory
 from infra.storage.fetch import concurrently
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _ATTEMPTS = 4
 
 
 def map_on_processes(
-    make_worker: Callable[[], Callable[[Item], Result]],
+    make_worker: MakeWorker[Item, Result],
     items: Iterable[Item],
     environments: list[dict[str, str]],
 ) -> Iterator[Result]:
-    """There is a process for each of `environments`, which starts only if it gets work."""
+    """Yield the result for each item, in order, from one process for each of `environments`.
+
+    A process starts only if it gets work, with those variables added to ours.
+    """
     workers = [_Worker(make_worker, each) for each in environments]
     idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
     for worker in reversed(workers):
@@ -64,14 +64,18 @@ class _Worker:
         self._is_retired = False
 
     def call(self, item: Any) -> Any:
+        """Return the result for one item, or raise the error that the process met."""
         for _ in range(_ATTEMPTS):
             with self._lock:
                 if self._is_retired:
                     return None
-                is_new = self._connection is None
-                connection = self._connection = self._connection or self._start()
+                make_worker = None  # A process is sent it only once, with its first item.
+                if self._connection is None:
+                    self._connection = self._start()
+                    make_worker = self._make_worker
+                connection = self._connection
             try:
-                connection.send_bytes(cloudpickle.dumps((self._make_worker if is_new else 0, item)))
+                connection.send_bytes(cloudpickle.dumps((make_worker, item)))
                 result, trace = pickle.loads(connection.recv_bytes())
             except (EOFError, OSError):  # It has died, or another thread has retired it.
                 last_words = self._stop()
@@ -85,6 +89,7 @@ class _Worker:
         )
 
     def retire(self) -> None:
+        """End the process for good, even if another thread is waiting for it."""
         self._is_retired = True
         self._stop()
 
@@ -95,7 +100,7 @@ class _Worker:
         return self._running.enter_context(child)
 
     def _stop(self) -> str:
-        """Returns the last line that the process wrote."""
+        """End the process, and return the last line that it wrote."""
         with self._lock, self._running:
             if self._connection is None:
                 return ""
@@ -105,6 +110,7 @@ class _Worker:
 
 
 def _serve(connection: Connection) -> None:
+    """Answer each (make_worker, item) with (result, "") or with (error, traceback)."""
     keep_freed_memory()
     make_worker: Any = None
     worker = None
@@ -121,7 +127,7 @@ def _serve(connection: Connection) -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """Not every library's exceptions survive being pickled."""
+    """Return the error, or a stand-in with its text if it would not survive being pickled."""
     try:
         return pickle.loads(cloudpickle.dumps(error))
     except Exception:

@@ -46,7 +46,7 @@ def child(
 
 @contextlib.contextmanager
 def connected_child(module: str, *arguments: str, **options: Any) -> Iterator[Connection]:
-    """As `child`, with a pipe to it. It gets its own end from `connection_to_parent`."""
+    """Start a `child`, and yield a pipe to it. It gets its own end from `connection_to_parent`."""
     ours, theirs = multiprocessing.Pipe()
     number = theirs.fileno()
     with ours, theirs, child(module, str(number), *arguments, pass_fds=[number], **options):
@@ -55,7 +55,7 @@ def connected_child(module: str, *arguments: str, **options: Any) -> Iterator[Co
 
 
 def connection_to_parent() -> Connection:
-    """It takes the pipe's number out of the arguments, so call it once."""
+    """Return the child's end of the pipe. Call it once: it takes an argument from `sys.argv`."""
     return Connection(int(sys.argv.pop(1)))
 
 
@@ -75,6 +75,7 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def _exit_with_parent() -> None:
+    """Wait until standard input closes, and then kill this process and all that it has started."""
     os.read(0, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 

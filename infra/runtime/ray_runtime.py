@@ -10,20 +10,17 @@ import site
 import sys
 import tempfile
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 from infra.errors import InterruptedRunError, UserError
 from infra.progress import console
-from infra.runtime import processes, telemetry
+from infra.runtime import Item, MakeWorker, Result, processes, telemetry
 from infra.runtime.memory import collect_garbage_seldom, keep_freed_memory
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from infra.storage.fetch import reading_ahead
 
 _PACKAGES = ("flows", "tasks", "models", "infra")
 _CALLS_IN_FLIGHT_PER_ACTOR = 2
@@ -37,13 +34,16 @@ _TOKEN = secrets.token_hex(32)
 
 
 def map_on_ray(
-    make_worker: Callable[[], Callable[[Item], Result]],
+    make_worker: MakeWorker[Item, Result],
     items: Iterable[Item],
     *,
     use_gpu: bool = False,
     max_workers: int | None = None,
 ) -> Iterator[Result]:
-    """As `mapping.map_shards`, on Ray actors. If there are no items, Ray is not started."""
+    """Yield the result for each item, in order, from Ray actors.
+
+    The arguments are those of `mapping.map_shards`. If there are no items, Ray is not started.
+    """
     items = iter(items)
     first = list(itertools.islice(items, 1))
     if not first:
@@ -60,16 +60,16 @@ def map_on_ray(
             max_task_retries=_ACTOR_RESTARTS,
         )
         actors: list[Any] = []
-        calls: deque[Any] = deque()
+
+        def submit(number: int, item: Item) -> Any:
+            if len(actors) < num_actors:  # An actor starts only if it gets work.
+                actors.append(actor_class.remote(make_worker))
+            return actors[number % num_actors].run.remote(item)
+
         try:
-            for number, item in enumerate(itertools.chain(first, items)):
-                if len(actors) < num_actors:
-                    actors.append(actor_class.remote(make_worker))
-                calls.append(actors[number % num_actors].run.remote(item))
-                if len(calls) >= num_actors * _CALLS_IN_FLIGHT_PER_ACTOR:
-                    yield ray.get(calls.popleft())
-            while calls:
-                yield ray.get(calls.popleft())
+            calls = map(submit, itertools.count(), itertools.chain(first, items))
+            for call in reading_ahead(calls, num_actors * _CALLS_IN_FLIGHT_PER_ACTOR):
+                yield ray.get(call)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error  # Ray's own has a traceback for its message.
         finally:
@@ -124,6 +124,7 @@ def ray_session(num_cpus: int | None = None) -> Iterator[Any]:
 
 
 def _connect(ray: Any, address: str) -> None:
+    """Join the user's cluster, and send our packages to its workers."""
     root = Path(__file__).parents[2]
     code = {"py_modules": [str(root / name) for name in _PACKAGES], "excludes": ["__pycache__"]}
     try:
@@ -136,6 +137,7 @@ def _connect(ray: Any, address: str) -> None:
 
 
 def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
+    """Start an embedded Ray on loopback, with its files in `temp`."""
     console.print("Starting Ray", style="dim")
     # A Ray head asks the cloud metadata service where it is unless this file is in its home.
     # Workers get the real home back, for the user's cloud credentials, and Python is told where
@@ -171,7 +173,10 @@ def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
 
 
 def _end_what_was_started(temp: Path) -> None:
-    """Ray keeps no hold of a node that failed to start. Its processes are known by its folder."""
+    """Kill the processes of a node that failed to start.
+
+    Ray keeps no hold of them. They are those of our own children that use its folder.
+    """
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if process.environ().get("HOME") == str(temp) or str(temp) in str(process.cmdline()):
@@ -180,8 +185,9 @@ def _end_what_was_started(temp: Path) -> None:
 
 @contextlib.contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
-    """Ray replaces Prefect's handler when it starts, and resets it to the default when it stops.
+    """Put the handler of SIGTERM back after the block.
 
+    Ray replaces Prefect's handler when it starts, and resets it to the default when it stops.
     Either would turn a cancelled run into a crashed one, which gives nothing back.
     """
     handler = signal.getsignal(signal.SIGTERM)

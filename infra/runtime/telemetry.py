@@ -17,6 +17,6 @@ _SWITCHES = {
 
 
 def switch_off() -> None:
-    """Call before importing Prefect, Ray or MLflow. The user's own settings win."""
+    """Set the switches that the user has not set. Call this before importing those libraries."""
     for name, value in _SWITCHES.items():
         os.environ.setdefault(name, value)

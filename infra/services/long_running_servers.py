@@ -15,56 +15,54 @@ from infra import storage, tracking
 from infra.errors import InterruptedRunError, UserError
 from infra.progress import console
 from infra.runtime import processes
-from infra.services import embedded, login_links, secret
+from infra.services import addresses, embedded, login_links, secret
 
 _STOP_SECONDS = 15
 
 
 class Services:
-    def __init__(self, stack: contextlib.ExitStack) -> None:
+    """Starts the two servers. They, and the worker, run until `stack` is closed."""
+
+    def __init__(self, stack: contextlib.ExitStack, prefect_port: int, mlflow_port: int) -> None:
         self._stack = stack
-        self._processes: dict[Path, subprocess.Popen[bytes]] = {}
-        self._token = login_links.new_token()
-        self.addresses: dict[str, str] = {}
+        self._processes: dict[Path, subprocess.Popen[bytes]] = {}  # By the paths of their logs.
+        token = login_links.new_token()
 
-    def link(self, service: str) -> str:
-        """Return the link that logs a browser in to the "prefect" or the "mlflow" server."""
-        return login_links.link(self.addresses[service], self._token)
-
-    def start_servers(self, prefect_port: int, mlflow_port: int) -> None:
-        """Commands keep writing to MLflow's database directly. Its server shows the same one."""
+        # Commands keep writing to MLflow's database directly, and its server shows the same one.
         tracking.client()  # This creates it.
         console.print("Starting MLflow", style="dim")
-        token = {login_links.TOKEN_VARIABLE: self._token}
-        module = "infra.services.mlflow_server"
-        log = self._start("mlflow-server", module, str(mlflow_port), **token)
+        command = ["infra.services.mlflow_server", str(mlflow_port)]
+        log = self._start("mlflow-server", command, {secret.TOKEN_VARIABLE: token})
+        mlflow = f"http://127.0.0.1:{mlflow_port}"
+
         # If it ended unnoticed, the worker would send the password to whoever took its port.
-        server = embedded.prefect_server(prefect_port, self._token, self._processes.__setitem__)
-        prefect = self._stack.enter_context(server)
-        self._stack.enter_context(embedded.using_prefect(prefect))
-        self.addresses = {"prefect": prefect, "mlflow": f"http://127.0.0.1:{mlflow_port}"}
-        embedded.wait_until_healthy(f"{self.addresses['mlflow']}/health", self._processes[log], log)
-        storage.write_json(str(embedded.addresses_file()), self.addresses)
-        self._stack.callback(embedded.addresses_file().unlink, missing_ok=True)
+        prefect = stack.enter_context(embedded.prefect_server(prefect_port, token, self._processes))
+        stack.enter_context(embedded.using_prefect(prefect))
+        embedded.wait_until_healthy(f"{mlflow}/health", self._processes[log], log)
+
+        storage.write_json(str(addresses.file()), {"prefect": prefect, "mlflow": mlflow})
+        stack.callback(addresses.file().unlink, missing_ok=True)
+        self.prefect_link = login_links.link(prefect, token)
+        self.mlflow_link = login_links.link(mlflow, token)
 
     def start_worker(self, pool: str) -> None:
-        options = ["--pool", pool, "--type", "process", "--install-policy", "never"]
-        logging = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO"}
-        self._start("prefect-worker", "prefect", "worker", "start", *options, **logging)
+        command = ["prefect", "worker", "start", "--pool", pool]
+        command += ["--type", "process", "--install-policy", "never"]
+        self._start("prefect-worker", command, {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO"})
 
     def watch(self) -> NoReturn:
-        """Wait until one of them ends, so that whatever keeps them up can start them again."""
+        """Raise when one of the processes ends, so that a supervisor can start them all again."""
         while True:
             for log, process in self._processes.items():
                 if process.poll() is not None:
                     raise InterruptedRunError(f"A service has ended. See {log}.")
             time.sleep(1)
 
-    def _start(self, name: str, module: str, *arguments: str, **variables: str) -> Path:
+    def _start(self, name: str, command: list[str], variables: dict[str, str]) -> Path:
+        """Run `python -m COMMAND`, and return the path of its log."""
         log = storage.home() / f"{name}.log"
         child = processes.child(
-            module,
-            *arguments,
+            *command,
             grace_seconds=_STOP_SECONDS,
             env=os.environ | variables,
             cwd=storage.home(),
@@ -76,7 +74,8 @@ class Services:
 
 
 @contextlib.contextmanager
-def standing_services(prefect_port: int, mlflow_port: int) -> Iterator[Services]:
+def running_services(prefect_port: int, mlflow_port: int) -> Iterator[Services]:
+    """Check that the servers can be started, and keep them running for this block."""
     for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
         if (value := os.environ.get(name)) and not tracking.is_database(value):
             raise UserError(
@@ -88,20 +87,20 @@ def standing_services(prefect_port: int, mlflow_port: int) -> Iterator[Services]
     os.environ["TESSERA_HOME"] = str(storage.home())  # Runs start in other folders.
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(embedded.up_lock())
+            stack.enter_context(addresses.up_lock())
         except Timeout:
             raise UserError(f"`tessera up` is already running over {storage.home()}.") from None
-        embedded.addresses_file().unlink(missing_ok=True)
+        addresses.file().unlink(missing_ok=True)
         _check_free({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
-        started = Services(stack)
-        started.start_servers(prefect_port, mlflow_port)
+        services = Services(stack, prefect_port, mlflow_port)
         try:
-            yield started
+            yield services
         finally:
             console.print("Stopping", style="dim")
 
 
 def _check_free(ports: dict[str, int]) -> None:
+    """Bind all the ports at once, which also refuses one port given for both servers."""
     with contextlib.ExitStack() as held:
         for flag, port in ports.items():
             try:

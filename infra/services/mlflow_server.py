@@ -27,7 +27,6 @@ if __name__ == "__main__":
     from mlflow.server.handlers import initialize_backend_stores
 
     initialize_backend_stores()
-    protected = login_links.protected(
-        app, secret.credentials(), login_links.given_token(), open_paths=["/health"]
-    )
+    token = os.environ.pop(secret.TOKEN_VARIABLE, "")  # Its children have no use for it.
+    protected = login_links.protected(app, secret.credentials(), token, open_paths=["/health"])
     uvicorn.run(protected, port=int(sys.argv[1]), access_log=False)

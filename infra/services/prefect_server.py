@@ -4,6 +4,7 @@ With `whole`, it also has the UI, the scheduler and Prefect's other services.
 """
 
 import json
+import os
 import socket
 import sys
 
@@ -27,7 +28,7 @@ def _log_in_script(login: str) -> str:
 def main() -> None:
     # Prefect checks the password itself, since its UI and its websockets log in their own way.
     app = repeating(create_app(ephemeral="whole" not in sys.argv[2:], final=True))
-    if token := login_links.given_token():
+    if token := os.environ.pop(secret.TOKEN_VARIABLE, ""):
         login = secret.credentials()
         app = login_links.with_login_link(app, login, token, _log_in_script(login))
     config = uvicorn.Config(guard.refusing_foreign_pages(app), log_level="error")

@@ -3,17 +3,22 @@
 This file is copied into registered models, so it needs only the standard library.
 """
 
+import contextlib
 import errno
+import functools
 import os
 import secrets
 import tempfile
 from pathlib import Path
+from typing import IO
 
 from ..errors import UserError, naming_a_full_disk
 from ..home import close_to_others, private_home
 
 USER = "tessera"
 VARIABLE = "TESSERA_PASSWORD"
+TOKEN_VARIABLE = "TESSERA_LOGIN_TOKEN"
+"""Hands a server the token of its login link. Other users could read it in its arguments."""
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
@@ -55,24 +60,22 @@ def _file() -> Path:
 def _create(file: Path) -> None:
     """Store a new password. If several processes try at once, the first one's is kept."""
     content = f"{secrets.token_hex(24)}\n".encode()
-    descriptor, name = tempfile.mkstemp(dir=file.parent, prefix=".password-")  # Its mode is 600.
-    try:
-        _write(descriptor, content)
-        # A link appears with its whole content, and unlike a rename it replaces nothing.
+    with (
+        contextlib.suppress(FileExistsError),
+        tempfile.NamedTemporaryFile(dir=file.parent, prefix=".password-") as draft,  # Mode 600.
+    ):
+        _write(draft, content)
         try:
-            os.link(name, file)
+            # A link appears with its whole content, and unlike a rename it replaces nothing.
+            os.link(draft.name, file)
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS:
                 raise
-            _write(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), content)
-    except FileExistsError:
-        pass
-    finally:
-        Path(name).unlink()
+            with open(file, "xb", opener=functools.partial(os.open, mode=0o600)) as stream:
+                _write(stream, content)
 
 
-def _write(descriptor: int, content: bytes) -> None:
-    with os.fdopen(descriptor, "wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(descriptor)
+def _write(stream: IO[bytes], content: bytes) -> None:
+    stream.write(content)
+    stream.flush()
+    os.fsync(stream.fileno())

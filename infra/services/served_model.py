@@ -6,8 +6,6 @@ This runs inside a registered model, where nothing else of Tessera's is installe
 import itertools
 import sys
 
-from . import guard, secret
-
 _SERVER_MODULE = "mlflow.pyfunc.scoring_server.app"
 _OPEN_PATHS = ("/ping", "/health")
 
@@ -20,7 +18,9 @@ def guard_the_server() -> None:
     """
     if _SERVER_MODULE not in sys.modules:
         return
-    from fastapi import FastAPI
+    from fastapi import FastAPI  # Whoever only loads the model need not have it.
+
+    from . import guard, secret
 
     login = secret.credentials()
     # We cannot know the names of a server that is published with `--host` or from a container.
@@ -28,7 +28,7 @@ def guard_the_server() -> None:
     is_published = host not in guard.LOOPBACK
     build = FastAPI.build_middleware_stack
 
-    def build_guarded(self: FastAPI) -> guard.App:
+    def build_guarded(self: FastAPI) -> guard.ASGIApp:
         app = guard.requiring_login(build(self), login, _OPEN_PATHS)
         return guard.refusing_foreign_pages(app, is_published)
 

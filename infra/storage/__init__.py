@@ -32,7 +32,7 @@ def is_local(url: str) -> bool:
 
 
 def absolute(url: str) -> str:
-    """The form of `url` that means the same in any process: local paths become absolute."""
+    """Return the form of `url` that means the same in any process: local paths become absolute."""
     if is_local(url):
         path = Path(os.environ.get(START_VARIABLE, ""), Path(split_protocol(url)[1]).expanduser())
         return os.path.normpath(path.absolute())
@@ -46,21 +46,21 @@ def join(url: str, *parts: str) -> str:
 
 
 def relative(url: str, start: str) -> str:
-    """The path from the folder `start` to `url`, on the same file system."""
-    return posixpath.relpath(*("/" + each.rpartition("://")[2] for each in (url, start)))
+    """Return the path from the folder `start` to `url`, which is on the same file system."""
+    path = url.rpartition("://")[2]
+    start_path = start.rpartition("://")[2]
+    return posixpath.relpath(f"/{path}", f"/{start_path}")
 
 
 def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system of `url` and the path in it. Listings are never cached: they change."""
+    """Return the file system of `url` and the path in it. Listings change, so none is cached."""
     protocol = split_protocol(url)[0]
     options = {} if is_local(url) or protocol in _WEB else {"use_listings_cache": False}
     try:
         return fsspec.core.url_to_fs(url, **options)
-    except ImportError as error:
-        if protocol in _EXTRAS:
+    except (ImportError, ValueError) as error:
+        if isinstance(error, ImportError) and protocol in _EXTRAS:
             raise missing_extra(f"the {protocol}:// file system", _EXTRAS[protocol]) from error
-        raise UserError(f"Cannot open {url}: {error}") from error
-    except ValueError as error:
         raise UserError(f"Cannot open {url}: {error}") from error
 
 
@@ -71,7 +71,11 @@ def exists(url: str) -> bool:
 
 @contextlib.contextmanager
 def attempting(verb: str, url: str) -> Iterator[None]:
-    """Each cloud's client has errors of its own, which seldom name the place."""
+    """Turn a failure into a `StorageError` that says "Cannot VERB URL".
+
+    Each cloud's client has errors of its own, which seldom name the place. A missing file is still
+    a `FileNotFoundError`.
+    """
     try:
         with naming_a_full_disk():
             yield
@@ -82,7 +86,7 @@ def attempting(verb: str, url: str) -> Iterator[None]:
 
 
 def list_names(url: str) -> list[str]:
-    """The sorted names directly inside a folder; none if there is no such folder."""
+    """Return the sorted names directly inside a folder, or none if there is no such folder."""
     fs, path = filesystem(url)
     with contextlib.suppress(FileNotFoundError), attempting("list", url):
         return sorted(posixpath.basename(each.rstrip("/")) for each in fs.ls(path, detail=False))
@@ -90,6 +94,7 @@ def list_names(url: str) -> list[str]:
 
 
 def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    """Read a whole file, or its bytes from `start` up to `end`."""
     fs, path = filesystem(url)
     # s3fs would first ask for the size, to decide whether to fetch the file in pieces.
     options = {"max_concurrency": 1} if "s3" in fs.protocol else {}
@@ -97,6 +102,7 @@ def read_bytes(url: str, start: int | None = None, end: int | None = None) -> by
 
 
 def read_if_there(url: str) -> bytes | None:
+    """Read a whole file, or return None if it does not exist."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), attempting("read", url):
         return read_bytes(url)
     return None
@@ -146,7 +152,8 @@ def copy(source: str, url: str) -> None:
         upload(Path(absolute(source)), url)
         return
     with tempfile.TemporaryDirectory() as temporary:
-        download(source, file := Path(temporary, "copy"))
+        file = Path(temporary, "copy")
+        download(source, file)
         upload(file, url)
 
 
@@ -158,6 +165,7 @@ def remove(url: str) -> None:
 
 
 def check_writable(folder: str, advice: str) -> None:
+    """Raise a `UserError` that ends with `advice`, unless a file can be written in `folder`."""
     probe = join(absolute(folder), f".probe-{uuid.uuid4().hex}")
     try:
         write_bytes(probe, b"")
@@ -169,7 +177,7 @@ def check_writable(folder: str, advice: str) -> None:
 
 @contextlib.contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """A temporary path that becomes `file` if the block finishes."""
+    """Yield a temporary path that takes the place of `file` if the block finishes."""
     file.parent.mkdir(parents=True, exist_ok=True)
     temporary = file.with_name(f".{uuid.uuid4().hex}.part")
     try:
@@ -180,5 +188,5 @@ def replacing(file: Path) -> Iterator[Path]:
 
 
 def root_or_default(root: str | None) -> str:
-    """The storage root that a setting names, or else the one in the home folder."""
+    """Return the storage root that a setting names, or else the one in the home folder."""
     return absolute(root or str(home() / "storage"))

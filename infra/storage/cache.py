@@ -24,14 +24,14 @@ _SHARE_OF_DISK = 0.5
 _PREFETCH_THREADS = 16
 _SECONDS_BETWEEN_LISTINGS = 5
 _room: dict[Path, tuple[float, float]] = {}
-"""Until when a folder's last listing is trusted, and the bytes that it has left by that."""
+"""For each cache folder, when its last listing expires and how many bytes still fit by it."""
 
 
 def local_path(file: File, *, verify: bool = False) -> Path:
-    """A local path with the file's content.
+    """Return a local path that has the file's content.
 
-    A remote file is downloaded once and checked against its hash. A local one is used in place
-    and checked against its size. With `verify`, either is hashed again.
+    A remote file is downloaded once and checked against its hash. A local one is used in place and
+    checked against its size. With `verify`, either is hashed again.
     """
     try:
         if path := _on_disk(file.url):
@@ -50,14 +50,18 @@ def prefetch(files: Iterable[File]) -> None:
     remote = [file for file in dict.fromkeys(files) if not _on_disk(file.url)]
     room = _capacity(_entries()) if remote else 0
     for file in remote:
-        if (room := room - file.size) < 0:
+        room -= file.size
+        if room < 0:
             return
         _prefetch_queue().put(file)
 
 
 @functools.cache
 def _prefetch_queue() -> "queue.SimpleQueue[File]":
-    """Its threads are daemons, so that a job which ends does not wait for what it will not read."""
+    """Start the threads that download in the background, and return the queue that they read.
+
+    They are daemons, so that a job which ends does not wait for what it will not read.
+    """
     files: queue.SimpleQueue[File] = queue.SimpleQueue()
 
     def work() -> None:
@@ -72,6 +76,7 @@ def _prefetch_queue() -> "queue.SimpleQueue[File]":
 
 @functools.lru_cache(maxsize=1024)  # A training step asks for dozens, and parsing them shows.
 def _on_disk(url: str) -> Path | None:
+    """Return the path of a local URL, and None for a remote one."""
     return Path(storage.absolute(url)) if storage.is_local(url) else None
 
 
@@ -87,14 +92,14 @@ def _folder() -> Path:
 
 
 def _fetch(file: File) -> Path:
+    """Return the cached copy of a remote file, after downloading it if there is none."""
     path = _folder() / file.sha256
     with contextlib.suppress(FileNotFoundError):
-        os.utime(path)
+        os.utime(path)  # Marks it as just used.
         return path
     # Files share 4,096 locks, since a lock's own file cannot safely be deleted.
-    with FileLock(storage.home() / "locks" / f"cache-{file.sha256[:3]}").acquire(
-        poll_interval=0.01
-    ):
+    lock = FileLock(storage.home() / "locks" / f"cache-{file.sha256[:3]}")
+    with lock.acquire(poll_interval=0.01):
         if not path.exists():
             _make_room(file.size)
             with storage.replacing(path) as temporary:
@@ -104,7 +109,7 @@ def _fetch(file: File) -> Path:
 
 
 def _entries() -> list[tuple[float, int, str]]:
-    """When each file was last used, and its size."""
+    """List the cached files as (time of last use, size, path)."""
     _folder().mkdir(parents=True, exist_ok=True)
     entries = []
     for entry in os.scandir(_folder()):
@@ -115,6 +120,7 @@ def _entries() -> list[tuple[float, int, str]]:
 
 
 def _capacity(entries: list[tuple[float, int, str]]) -> float:
+    """Return how many bytes the cache may hold, given the files that it has now."""
     if gigabytes := os.environ.get("TESSERA_CACHE_GB"):
         return float(gigabytes) * 2**30
     held = sum(size for _, size, _ in entries)

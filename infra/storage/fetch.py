@@ -15,7 +15,7 @@ import threading
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -47,7 +47,9 @@ class UnreachableError(UserError):
 class RefusedError(UnreachableError):
     """A server will not give the file now, as when a link has expired. Asking again is no use."""
 
-    status = 0
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class TooLargeError(Exception):
@@ -55,6 +57,8 @@ class TooLargeError(Exception):
 
 
 class _BusyError(Exception):
+    """A web server has asked us to try again. `seconds` is how long it wants us to wait."""
+
     def __init__(self, status: int, retry_after: str) -> None:
         super().__init__(f"HTTP {status}")
         self.seconds = min(int(retry_after), _LONGEST_WAIT) if retry_after.isdecimal() else 0
@@ -65,12 +69,12 @@ def is_web(url: str) -> bool:
 
 
 def member_url(archive: str, member: str) -> str:
-    """The URL of a file inside a zip, as fsspec writes it."""
+    """Return the URL of a file inside a zip, as fsspec writes it."""
     return f"{_ZIP}{member}::{archive}"
 
 
 def split_member(url: str) -> tuple[str, str] | None:
-    """The archive and the member in what `member_url` made; None for any other URL."""
+    """Return the archive and the member of a URL that `member_url` made, or else None."""
     if not url.startswith(_ZIP):
         return None
     member, _, archive = url.removeprefix(_ZIP).rpartition("::")
@@ -78,7 +82,11 @@ def split_member(url: str) -> tuple[str, str] | None:
 
 
 def open_archive(url: str) -> zipfile.ZipFile:
-    """A zip, shared and left open: reading its directory costs far more than a member does."""
+    """Return a zip that is shared and stays open.
+
+    Reading its directory costs far more than reading a member. A local zip that has changed is
+    opened again.
+    """
     version = Path(url).stat().st_ctime_ns if "://" not in url else 0
     with _archive_lock:
         return _open_archive(url, version)
@@ -94,11 +102,15 @@ def _open_archive(url: str, version: int) -> zipfile.ZipFile:
 
 
 def read_bytes(url: str, max_bytes: int) -> bytes:
-    """A whole file. This never runs a command, so `url` may come from a dataset's rows."""
+    """Read a whole file, or raise `TooLargeError`.
+
+    This never runs a command, so `url` may come from a dataset's rows.
+    """
 
     def read() -> bytes:
         if is_web(url):
-            _get(url, file := io.BytesIO(), max_bytes)
+            file = io.BytesIO()
+            _get(url, file, max_bytes)
             return file.getvalue()
         if "://" in url and not split_member(url):
             data = storage.read_bytes(url)  # One request. Its size was checked in the listing.
@@ -124,7 +136,7 @@ def open_stream(url: str) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_response(url: str) -> Iterator[IO[bytes]]:
-    """A file on the web as it arrives. It cannot seek, and its reader does the retrying."""
+    """Stream a file from the web. It cannot seek, and the caller does the retrying."""
     with _request(url) as response:
         response.raw.decode_content = True
         response.raw.auto_close = False
@@ -132,7 +144,7 @@ def open_response(url: str) -> Iterator[IO[bytes]]:
 
 
 def web_headers(url: str) -> Mapping[str, str]:
-    """The headers that come with a file on the web. Not by HEAD, which signed URLs refuse."""
+    """Return the headers of a file on the web, from a GET, since signed URLs refuse HEAD."""
     with retrying(url, lambda: _request(url)) as response:
         return response.headers
 
@@ -141,7 +153,8 @@ def retrying(
     url: str, attempt: Callable[[], Result], waits: Sequence[float] = (), verb: str = "fetched"
 ) -> Result:
     """Call `attempt` until it works, if `url` is remote and the error is of a passing kind."""
-    if url.startswith(PIPE) or "://" not in (split_member(url) or (url,))[0]:
+    container, _ = split_member(url) or (url, "")
+    if url.startswith(PIPE) or "://" not in container:
         return attempt()
     import tenacity
 
@@ -169,18 +182,27 @@ def retrying(
 def concurrently(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int = _THREADS
 ) -> Iterator[Result]:
-    """`map` on threads, for work that mostly waits. It reads only a little ahead."""
+    """Yield `function(item)` for each item, in order, from threads.
+
+    This is for work that mostly waits. `items` is read only a little ahead.
+    """
     pool = ThreadPoolExecutor(threads)
-    calls: deque[Future[Result]] = deque()
     try:
-        for item in items:
-            calls.append(pool.submit(function, item))
-            if len(calls) >= 2 * threads:
-                yield calls.popleft().result()
-        while calls:
-            yield calls.popleft().result()
+        calls = (pool.submit(function, item) for item in items)
+        for call in reading_ahead(calls, 2 * threads):
+            yield call.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def reading_ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
+    """Yield each item only once `count` are in hand, so that calls which they start overlap."""
+    waiting = deque(itertools.islice(items, count - 1))
+    for item in items:
+        waiting.append(item)
+        yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
 
 
 def _open_file(url: str) -> IO[bytes]:
@@ -202,6 +224,7 @@ def _open_file(url: str) -> IO[bytes]:
 
 
 def _get(url: str, file: IO[bytes], max_bytes: float = float("inf")) -> None:
+    """Download a file from the web into `file`, in place of what an earlier try wrote there."""
     file.seek(0)
     file.truncate()
     with _request(url) as response:
@@ -214,6 +237,7 @@ def _get(url: str, file: IO[bytes], max_bytes: float = float("inf")) -> None:
 
 
 def _request(url: str) -> Any:
+    """Send a GET on this thread's session, and raise the error that fits a bad status."""
     import requests
 
     if not hasattr(_local, "session"):
@@ -229,14 +253,13 @@ def _request(url: str) -> Any:
             raise _BusyError(status, response.headers.get("Retry-After", ""))
         if status in _GONE_STATUSES:
             raise FileNotFoundError(f"HTTP {status}")
-        refusal = RefusedError(f"{url} answers {status}. Check that you may read it.")
-        refusal.status = status
-        raise refusal
+        raise RefusedError(f"{url} answers {status}. Check that you may read it.", status)
     return response
 
 
 @contextlib.contextmanager
 def _open_pipe(command: str) -> Iterator[IO[bytes]]:
+    """Yield a shell command's output, and raise afterwards if the command has failed."""
     with tempfile.TemporaryFile() as errors:
         with subprocess.Popen(
             command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors

@@ -18,6 +18,7 @@ _LITTER = re.compile(
     r"|Zone\.Identifier$",
     re.IGNORECASE,
 )
+# Hashes and version numbers come first, since they are surer than times.
 _VERSION_KEYS = (
     *("md5Hash", "ETag", "etag", "crc32c", "generation", "blob_id"),
     *("mtime", "updated", "LastModified", "Last-Modified", "last_modified", "created"),
@@ -34,11 +35,12 @@ class Entry(NamedTuple):
 
 
 def is_litter(path: str) -> bool:
+    """Tell whether a path is hidden, or is something that a system or an archiver left behind."""
     return _LITTER.search(path.removeprefix("./")) is not None
 
 
 def describe(url: str) -> Entry | None:
-    """The file or folder at an absolute URL, or None if there is none."""
+    """Return the entry of the file or folder at an absolute URL, or None if there is none."""
     try:
         if "://" not in url:
             return _local_entry("", Path(url).stat(), Path(url).is_dir())
@@ -55,7 +57,7 @@ def describe(url: str) -> Entry | None:
 
 
 def children(url: str) -> Iterator[Entry]:
-    """What lies directly in a folder, in no order. A web server's folders cannot be listed."""
+    """Yield what lies directly in a folder, in no order. The web has no folders to list."""
     if "://" not in url:
         yield from _local_children(url)
     elif not fetch.is_web(url):
@@ -71,7 +73,7 @@ def children(url: str) -> Iterator[Entry]:
 
 
 def walk(url: str, depth: float = float("inf"), skip: Collection[str] = ()) -> Iterator[Entry]:
-    """The files up to `depth` levels below a folder, without litter and the folders in `skip`."""
+    """Yield the files up to `depth` levels below a folder, but no litter or folder in `skip`."""
 
     def visit(prefix: str, above: tuple[str, ...]) -> Iterator[Entry]:
         folder = posixpath.join(url, prefix).rstrip("/") or "/"
@@ -117,4 +119,5 @@ def _remote_entry(path: str, info: Mapping[str, Any]) -> Entry:
 
 
 def _version(info: Mapping[str, Any]) -> str:
+    """Return the best sign of a remote file's version that its file system gives."""
     return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")

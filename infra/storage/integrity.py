@@ -31,15 +31,20 @@ class _Stat(NamedTuple):
 
 
 def damaged(files: Iterable[File], *, thorough: bool = False) -> dict[File, str]:
-    """The files that are missing or changed, each with its problem. `thorough` reads them all."""
+    """Return the files that are missing or changed, each with its problem.
+
+    With `thorough`, every file is read, whatever its stamp.
+    """
     files = list(dict.fromkeys(files))
     stats = _stats({file.url for file in files})
     problems = {}
-    hashes = {}
-    unread = {}
+    hashes = {}  # By URL, the hash of what is there now.
+    to_read = {}
+    unseen = []
     with _records() as database:
         for file in files:
-            if (stat := stats.get(file.url)) is None:
+            stat = stats.get(file.url)
+            if stat is None:
                 problems[file] = "is missing"
                 continue
             if stat.size != file.size:
@@ -47,18 +52,18 @@ def damaged(files: Iterable[File], *, thorough: bool = False) -> dict[File, str]
                 continue
             seen = database.execute("SELECT stamp, sha256 FROM files WHERE url = ?", [file.url])
             stamp, sha256 = seen.fetchone() or (None, None)
-            if thorough or (stamp != stat.stamp and (stamp or storage.is_local(file.url))):
-                unread[file.url] = stat
-            else:
+            if stamp == stat.stamp and not thorough:
                 hashes[file.url] = sha256
-    read = dict(zip(unread, fetch.concurrently(_sha256, unread), strict=True))
-    _record("REPLACE", [(url, unread[url].stamp, sha256) for url, sha256 in read.items()])
-    unseen = [file for file in files if hashes.get(file.url, "") is None]
-    _record("IGNORE", [(file.url, stats[file.url].stamp, file.sha256) for file in unseen])
-    hashes |= read
+            elif thorough or stamp or storage.is_local(file.url):
+                to_read[file.url] = stat.stamp
+            else:
+                unseen.append((file.url, stat.stamp, file.sha256))
+    hashes.update(zip(to_read, fetch.concurrently(_sha256, to_read), strict=True))
+    _record("REPLACE", [(url, stamp, hashes[url]) for url, stamp in to_read.items()])
+    _record("IGNORE", unseen)
     for file in files:
-        if file not in problems and hashes[file.url] not in (None, file.sha256):
-            problems[file] = "does not match its checksum"
+        if hashes.get(file.url, file.sha256) != file.sha256:
+            problems.setdefault(file, "does not match its checksum")
     return problems
 
 
@@ -70,7 +75,7 @@ def trust(files: Collection[File]) -> None:
 
 @contextlib.contextmanager
 def _records() -> Iterator[sqlite3.Connection]:
-    """Each file's stamp when it was last seen, and the hash that it had then."""
+    """Open the table of each file's stamp when it was last seen, and the hash that it had then."""
     file = storage.home() / "cache" / "checked.db"
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -93,28 +98,28 @@ def _record(on_conflict: str, rows: list[tuple[str, str, str]]) -> None:
 
 
 def _sha256(url: str) -> str:
-    """Empty for a file that has just been deleted."""
+    """Hash a stored file. The result is empty for one that has just been deleted."""
     fs, path = storage.filesystem(url)
     with (
         contextlib.suppress(FileNotFoundError),
         storage.attempting("read", url),
         fs.open(path, "rb") as stream,
     ):
-        sha256 = hashlib.sha256()
-        while chunk := stream.read(2**22):
-            sha256.update(chunk)
-        return sha256.hexdigest()
+        return hashlib.file_digest(stream, "sha256").hexdigest()
     return ""
 
 
 def _stats(urls: Collection[str]) -> dict[str, _Stat]:
-    """Of those that exist. In a bucket, one listing answers for up to a thousand files."""
+    """Return the size and the stamp of those files that exist.
+
+    In a bucket, one listing answers for up to a thousand files.
+    """
     found = {url: _stat(url) for url in urls if storage.is_local(url)}
-    by_kind = collections.defaultdict(list)
-    for url in set(urls) - found.keys():
-        by_kind[posixpath.dirname(posixpath.dirname(url))].append(url)
+    by_folder = collections.defaultdict(list)
+    for url in set(urls) - found.keys():  # Those of one kind of output lie in ROOT/KIND/KEY/.
+        by_folder[posixpath.dirname(posixpath.dirname(url))].append(url)
     single = []
-    for folder, group in by_kind.items():
+    for folder, group in by_folder.items():
         if len(group) < _FILES_WORTH_A_LISTING:
             single += group
             continue

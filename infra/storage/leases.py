@@ -25,6 +25,8 @@ Role = Literal["run", "collector"]
 
 @dataclass(frozen=True)
 class Lease:
+    """One holder's claim on a storage root. Its times are seconds since the epoch."""
+
     role: Role
     name: str
     started: float
@@ -33,6 +35,7 @@ class Lease:
 
 @contextlib.contextmanager
 def holding(root: str, role: Role, name: str = "") -> Iterator[None]:
+    """Write a lease, renew it in the background, and remove it when the block ends."""
     url = storage.join(root, "leases", f"{uuid.uuid4().hex}.json")
     started = time.time()
     done = threading.Event()
@@ -69,6 +72,7 @@ def running(root: str, name: str, say: Callable[[str], None]) -> Iterator[None]:
 
 
 def live(root: str, role: Role) -> list[Lease]:
+    """Return the leases of that role whose holders are still renewing them."""
     return [each for each in _read(root).values() if each.role == role and not _has_lapsed(each)]
 
 
@@ -84,5 +88,6 @@ def _has_lapsed(lease: Lease) -> bool:
 
 def _read(root: str) -> dict[str, Lease]:
     folder = storage.join(root, "leases")
-    urls = [storage.join(folder, n) for n in storage.list_names(folder) if n.endswith(".json")]
+    names = storage.list_names(folder)
+    urls = [storage.join(folder, name) for name in names if name.endswith(".json")]
     return {url: Lease(**json.loads(data)) for url in urls if (data := storage.read_if_there(url))}

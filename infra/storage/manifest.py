@@ -9,7 +9,6 @@ import dataclasses
 import hashlib
 import json
 import posixpath
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,12 +19,16 @@ from infra.errors import UserError
 
 FORMAT = 2
 MANIFEST = "manifest.json"
-_CHECKSUM = "manifest_checksum"  # Among the details, where a reader that lacks it passes over it.
+_CHECKSUM = "manifest_checksum"
+"""The entry of `details` that holds the hash of all the rest. The oldest manifests lack it.
+
+It is checked before the format is, so a format that hashes in another way must rename it.
+"""
 _TABLES = ("inputs", "settings", "files", "metrics", "details")
 
 
 def digest(value: Any) -> str:
-    """A stable 24-digit hash of any JSON value."""
+    """Return a stable 24-digit hash of any JSON value."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
@@ -33,10 +36,10 @@ def digest(value: Any) -> str:
 def stage_key(
     kind: str, version: int, inputs: Mapping[str, str], settings: Mapping[str, Any]
 ) -> str:
-    """The name of a stage's output.
+    """Return the name under which a stage's output is stored.
 
-    `version` is the algorithm's: raise it when the same inputs would give another result.
-    `inputs` are content digests. `settings` are those that change the result, and no others.
+    `version` is the algorithm's: raise it when the same inputs would give another result. `inputs`
+    are content digests. `settings` are those that change the result, and no others.
     """
     return digest([kind, version, dict(inputs), dict(settings)])
 
@@ -55,6 +58,7 @@ class File:
     sha256: str
 
     def read(self) -> bytes:
+        """Return the file's content, or raise `DamagedError` if it is not what was stored."""
         if (data := storage.read_if_there(self.url)) is None:
             raise DamagedError(self.url, "is missing")
         if hashlib.sha256(data).hexdigest() != self.sha256:
@@ -63,7 +67,11 @@ class File:
 
 
 class DamagedError(UserError):
-    """A stored file is not what its manifest says."""
+    """A stored file is not what its manifest says.
+
+    Repair learns from `url` which file to mend. The error keeps its type and its fields when it is
+    pickled by a worker process or by Ray, and when a job passes it on in its exit status.
+    """
 
     def __init__(self, url: str, problem: str) -> None:
         super().__init__(url, problem)
@@ -76,28 +84,20 @@ class DamagedError(UserError):
             "and the registered models. Anything else must be copied or made again."
         )
 
-    @staticmethod
-    def url_in(message: str) -> str | None:
-        """The file that such a message names. Of a job's error, only the message reaches a flow."""
-        match = re.match(r"(.*/\S+) (?:is|has|does) [^/]*`tessera verify", message)
-        return match and match[1]
-
 
 def store(folder: str, name: str, content: bytes | Path) -> File:
     """Write bytes or a local file into an output folder, as `name` with its hash added."""
     if isinstance(content, Path):
-        size = content.stat().st_size
         sha256 = file_sha256(content)
     else:
-        size = len(content)
         sha256 = hashlib.sha256(content).hexdigest()
     stem, suffix = posixpath.splitext(name.replace("/", "-"))
     url = storage.join(folder, f"{stem}-{sha256[:16]}{suffix}")
     if isinstance(content, Path):
         storage.upload(content, url)
-    else:
-        storage.write_bytes(url, content)
-    return File(url, size, sha256)
+        return File(url, content.stat().st_size, sha256)
+    storage.write_bytes(url, content)
+    return File(url, len(content), sha256)
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,8 @@ class Manifest:
     files: dict[str, File] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
-    format: int = 1
-    """The oldest whose readers understand the output, so that they open all that they can."""
+    format: int = FORMAT
+    """The format in which it is stored."""
 
     def commit(self) -> "Manifest":
         """Publish the output. Every file must be stored already."""
@@ -128,7 +128,7 @@ class Manifest:
 
     @classmethod
     def find(cls, uri: str) -> "Manifest | None":
-        """The output at `uri`, or None if it was never finished."""
+        """Return the output at `uri`, or None if it was never finished."""
         uri = storage.absolute(uri)
         url = storage.join(uri, MANIFEST)
         if (data := storage.read_if_there(url)) is None:
@@ -144,13 +144,15 @@ class Manifest:
     def _parse(cls, uri: str, data: bytes) -> "Manifest":
         url = storage.join(uri, MANIFEST)
         content = json.loads(data)
+        # This comes first, since damage to the format's own digit would pass for a newer format.
+        checksum = content.get("details", {}).pop(_CHECKSUM, None)
+        if checksum not in (None, digest(content)):
+            raise DamagedError(url, "does not match its checksum")
         if content["format"] > FORMAT:
             raise UserError(
                 f"{url} has format {content['format']}, and this Tessera reads up to {FORMAT}. "
                 "Upgrade Tessera to open it."
             )
-        if content["details"].pop(_CHECKSUM, None) not in (None, digest(content)):
-            raise DamagedError(url, "does not match its checksum")
         tables = {name: dict(content[name].items()) for name in _TABLES}
         tables["files"] = {
             name: File(storage.join(uri, entry["path"]), entry["size"], entry["sha256"])
@@ -160,7 +162,7 @@ class Manifest:
 
     @classmethod
     def load(cls, uri: str, *kinds: str) -> "Manifest":
-        """The output at `uri`, which must exist and, if `kinds` are given, be one of them."""
+        """Return the output at `uri`, which must exist and be one of `kinds`, if any are given."""
         manifest = cls.find(uri)
         if manifest is None:
             raise UserError(f"There is no finished output at {uri}: it has no {MANIFEST}.")

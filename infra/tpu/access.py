@@ -32,11 +32,11 @@ class _UnknownError(Exception):
 
 
 def check_settings(config: TpuConfig, root: str) -> None:
-    """What can be checked without a network."""
+    """Raise for the mistakes that can be found without a network."""
     if unset := [name for name in ("project", "zone", "type") if not getattr(config, name)]:
         flags = " ".join(f"--set compute.tpu.{name}={name.upper()}" for name in unset)
         raise UserError(f"To rent a TPU slice, add {flags}. See docs/tpu.md.")
-    _ = config.runtime_version
+    _ = config.runtime_version  # Each of these raises if it cannot be worked out.
     split_bucket(root)
     payload.requirements()
 
@@ -72,6 +72,8 @@ def check_project(config: TpuConfig, *roots: str) -> list[str]:
 
 
 class _Project:
+    """Asks Google's APIs about the project in which the slice is to be rented."""
+
     def __init__(self, config: TpuConfig) -> None:
         self._config = config
         self._resource = f"//cloudresourcemanager.googleapis.com/projects/{config.project}"
@@ -80,21 +82,23 @@ class _Project:
         self._session = requests.AuthorizedSession(credentials())
 
     def check_route(self) -> None:
+        """Check that the VMs can reach the internet, directly or through Cloud NAT."""
         config = self._config
         if config.external_ips:
             return
         region = config.region
-        network = _last(config.network)
+        network = _last_part(config.network)
         parts = config.network.split("/")
+        # A shared network's routers are in the project that hosts it.
         host = parts[parts.index("projects") + 1] if "projects" in parts[:-1] else config.project
         routers = self._ask("compute", f"compute/v1/projects/{host}/regions/{region}/routers")
         gateways = [
             gateway
             for router in routers.get("items", [])
-            if _last(router["network"]) == network
+            if _last_part(router["network"]) == network
             for gateway in router.get("nats", [])
         ]
-        if not any(_serves(each, _last(config.subnetwork or "default")) for each in gateways):
+        if not any(_serves(each, _last_part(config.subnetwork or "default")) for each in gateways):
             raise UserError(
                 f"The VMs could not install anything: they have no external addresses, and no "
                 f"Cloud NAT serves their subnetwork of {network} in {region}. Add one with `gcloud "
@@ -103,7 +107,7 @@ class _Project:
 
     def check_deletion(self) -> None:
         account = self._account()
-        if not self._may(account, "tpu.nodes.delete", self._resource):
+        if not self._is_allowed(account, "tpu.nodes.delete", self._resource):
             raise UserError(
                 f"{account} may not delete TPUs, so a slice could outlive a killed flow. "
                 + self._how_to_grant(account, "roles/tpu.admin")
@@ -112,7 +116,7 @@ class _Project:
     def check_monitoring(self) -> None:
         account = self._account()
         for permission, role in _MONITORING_ROLES.items():
-            if not self._may(account, permission, self._resource):
+            if not self._is_allowed(account, permission, self._resource):
                 self.warnings.append(
                     f"{account} lacks {permission}, so Google's console will not show all of the "
                     f"VMs' logs and metrics. {self._how_to_grant(account, role)}"
@@ -122,7 +126,7 @@ class _Project:
         account = self._account()
         resource = f"//storage.googleapis.com/projects/_/buckets/{bucket}"
         for verb in ("get", "list", "create", "delete"):
-            if not self._may(account, f"storage.objects.{verb}", resource):
+            if not self._is_allowed(account, f"storage.objects.{verb}", resource):
                 raise UserError(
                     f"{account} may not {verb} objects in gs://{bucket}. Run: gcloud storage "
                     f"buckets add-iam-policy-binding gs://{bucket} "
@@ -130,6 +134,7 @@ class _Project:
                 )
 
     def check_bucket_costs(self, bucket: str) -> None:
+        """Warn of a bucket that is far from the slice, or that keeps deleted objects."""
         found = self._ask("storage", f"storage/v1/b/{bucket}")
         region = self._config.region
         location = found["location"].lower()
@@ -159,6 +164,7 @@ class _Project:
         )
 
     def _account(self) -> str:
+        """Return the email of the service account that the VMs will run as."""
         if self._config.service_account:
             return self._config.service_account
         project = self._ask("compute", f"compute/v1/projects/{self._config.project}")
@@ -166,7 +172,7 @@ class _Project:
             raise UserError("The project has no default account. Set compute.tpu.service_account.")
         return project["defaultServiceAccount"]
 
-    def _may(self, account: str, permission: str, resource: str) -> bool:
+    def _is_allowed(self, account: str, permission: str, resource: str) -> bool:
         access = {"principal": account, "fullResourceName": resource, "permission": permission}
         answer = self._ask("policytroubleshooter", "v3/iam:troubleshoot", {"accessTuple": access})
         state = answer.get("overallAccessState")
@@ -175,6 +181,7 @@ class _Project:
         return state == "CAN_ACCESS"
 
     def _ask(self, service: str, path: str, body: Any = None) -> Any:
+        """GET a path of a Google service, or POST `body` to it, and return the JSON answer."""
         try:
             response = self._session.request(
                 "GET" if body is None else "POST",
@@ -192,12 +199,15 @@ class _Project:
         return answer
 
 
-def _last(path: str) -> str:
+def _last_part(path: str) -> str:
     return path.rpartition("/")[2]
 
 
 def _serves(gateway: dict[str, Any], subnetwork: str) -> bool:
+    """Tell whether a Cloud NAT gateway connects this subnetwork to the internet."""
     if gateway.get("type") == "PRIVATE":
         return False
     everywhere = gateway["sourceSubnetworkIpRangesToNat"].startswith("ALL_SUBNETWORKS")
-    return everywhere or any(_last(s["name"]) == subnetwork for s in gateway.get("subnetworks", []))
+    return everywhere or any(
+        _last_part(s["name"]) == subnetwork for s in gateway.get("subnetworks", [])
+    )

@@ -1,4 +1,4 @@
-"""Queued resources through the official client. Only those that Tessera named are seen."""
+"""The Cloud TPU API, through the official client. Only slices that Tessera named are seen."""
 
 import contextlib
 import json
@@ -31,6 +31,8 @@ _CODES = {
 
 @dataclass(frozen=True)
 class Slice:
+    """A queued resource, which is the API's name for a request for a slice and then the slice."""
+
     resource: str
     """projects/PROJECT/locations/ZONE/queuedResources/ID"""
     state: str
@@ -40,9 +42,11 @@ class Slice:
     node: str
     """The ID of its VMs, which the API calls a node."""
     rental: str | None
+    """Tells it from other slices that have had its ID. Like the next two, it may not be shown."""
     folder: str | None
+    """The URL of its control files."""
     max_seconds: int | None
-    """These three are None where the API does not show them."""
+    """How long it may be active."""
     created: float
     suspended_by: str | None
     """SERVICE if Google took its VMs away, and USER if somebody deleted them."""
@@ -64,6 +68,8 @@ class Slice:
 
 @dataclass(frozen=True)
 class Node:
+    """The VMs of an active slice."""
+
     created: float
     """When the slice's VMs were made, which can be long after it was asked for."""
     state: str
@@ -83,12 +89,15 @@ def credentials() -> Any:
 
 
 def patiently(call: Callable[[], Result]) -> Result:
-    """Repeat a call for as long as an outage may reasonably last."""
+    """Repeat a call for as long as the API is unavailable, within reason."""
     return retrying(tenacity.retry_if_exception_type(UnavailableError))(call)
 
 
 def retrying(condition: tenacity.retry_base) -> tenacity.Retrying:
-    """The first tries follow each other quickly, since a cancelled flow has only seconds."""
+    """Return a retrier that keeps going for as long as an outage may reasonably last.
+
+    The first tries follow each other quickly, since a cancelled flow has only seconds.
+    """
     return tenacity.Retrying(
         retry=condition,
         wait=tenacity.wait_exponential(timing().beat / 10, max=timing().beat),
@@ -112,6 +121,7 @@ class TpuApi:
         )
 
     def offers(self, parent: str, accelerator_type: str) -> bool:
+        """Tell whether the zone at `parent` has this type of slice."""
         name = f"{parent}/acceleratorTypes/{accelerator_type}"
         with self._calling() as timeout, contextlib.suppress(self._errors.NotFound):
             self._client.get_accelerator_type(name=name, timeout=timeout)
@@ -119,7 +129,10 @@ class TpuApi:
         return False
 
     def create(self, request: dict[str, Any]) -> None:
-        """Afterwards a slice has that ID, though it may be one that somebody else asked for."""
+        """Ask for a slice.
+
+        Afterwards one has that ID, though somebody else may have asked for it.
+        """
         from google.protobuf.json_format import ParseError
 
         message = self._tpu.CreateQueuedResourceRequest.from_json(json.dumps(request))
@@ -138,7 +151,10 @@ class TpuApi:
     def get(
         self, resource: str, rental: str | None = None, seconds: float | None = None
     ) -> Slice | None:
-        """With `rental`, None once that one is gone, even if another slice has taken its name."""
+        """Return a slice, or None if there is none. `seconds` is how long to wait for the answer.
+
+        With `rental`, the result is None once that one is gone, even if another has taken its name.
+        """
         with self._calling() as timeout, contextlib.suppress(self._errors.NotFound):
             answer = self._client.get_queued_resource(name=resource, timeout=seconds or timeout)
             found = _ours(answer)
@@ -195,6 +211,7 @@ class TpuApi:
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[float]:
+        """Yield the timeout for a call, and turn the client's errors into ours."""
         from google.auth.exceptions import RefreshError, TransportError
 
         try:
@@ -209,7 +226,7 @@ class TpuApi:
 
 
 def _ours(resource: Any) -> Slice | None:
-    """A slice is Tessera's by its ID, unless a label names another owner."""
+    """Read a queued resource, if its ID is of our form and no label names another owner."""
     named = labels.SLICE_ID.fullmatch(resource.name.rpartition("/")[2])
     if named is None or len(resource.tpu.node_spec) > 1:
         return None
@@ -218,7 +235,8 @@ def _ours(resource: Any) -> Slice | None:
     if marks.get(labels.OWNER_LABEL, labels.OWNER) != labels.OWNER:
         return None
     if in_id := labels.NODE_ID.fullmatch(spec.node_id):
-        marks[labels.RENTAL_LABEL], marks[labels.MAX_SECONDS_LABEL] = in_id.groups()
+        marks[labels.RENTAL_LABEL] = in_id["rental"]
+        marks[labels.MAX_SECONDS_LABEL] = in_id["max_seconds"]
     max_seconds = marks.get(labels.MAX_SECONDS_LABEL, "")
     state = _name(resource.state.state)
     return Slice(
@@ -241,6 +259,7 @@ def _name(member: Any) -> str:
 
 
 def _status(status: Any) -> tuple[str, str]:
+    """Return the name of a status's code, and its message."""
     from google.rpc.code_pb2 import Code
 
     return Code.Name(status.code), status.message

@@ -22,6 +22,7 @@ _FORMS = {
 
 
 def check_form(setting: str, value: str | None) -> None:
+    """Raise if a setting's value cannot be one of Google's names, and show an example."""
     pattern, example = _FORMS[setting]
     if value is not None and not re.fullmatch(pattern, value):
         raise UserError(f"The {setting} cannot be {value!r}. It should look like {example}.")
@@ -79,7 +80,7 @@ class TpuConfig:
 
     @property
     def num_chips(self) -> int:
-        """For a type that is not known, the number in its name."""
+        """The number of chips. For a type that is not known, it is the number in its name."""
         known = accelerators.find(self.accelerator_type)
         return (known and known.num_chips) or int(self.accelerator_type.rpartition("-")[2])
 

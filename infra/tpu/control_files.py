@@ -15,17 +15,19 @@ Nobody compares their clock with another's: to be alive is to keep changing an o
 import dataclasses
 import json
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
 from infra import storage
+from infra.storage.fetch import concurrently
 
 StopReason = Literal["released", "reaped"]
 
 
 @dataclass(frozen=True)
 class Order:
+    """The flow's instruction to run the job that is described at `job`, and makes `output`."""
+
     id: str
     """A host starts the job anew when this changes."""
     job: str
@@ -52,8 +54,11 @@ class Report:
 
     @property
     def seconds(self) -> float:
-        """Since the host first booted."""
+        """How long ago the host first booted."""
         return self.time - self.started
+
+    def has_ended(self, order: Order) -> bool:
+        return self.order == order.id and self.status is not None
 
     def tail(self, num_lines: int = 40) -> str:
         return "\n".join(self.log.decode(errors="replace").splitlines()[-num_lines:])
@@ -67,45 +72,46 @@ class ControlFiles:
         storage.write_bytes(self._at("code.tar.gz"), archive)
         storage.write_bytes(self._at("fingerprint"), fingerprint.encode())
 
-    def fingerprint(self) -> str:
-        return (self._read("fingerprint") or b"").decode()
+    def fingerprint(self) -> str | None:
+        return self._read("fingerprint")
 
     def give(self, order: Order) -> None:
         storage.write_json(self._at("order.json"), dataclasses.asdict(order))
 
     def order(self) -> Order | None:
         content = self._read("order.json")
-        return None if content is None else Order(**json.loads(content))
+        return Order(**json.loads(content)) if content else None
 
     def renew_lease(self) -> None:
         storage.write_bytes(self._at("lease"), uuid.uuid4().hex.encode())
 
-    def lease(self) -> bytes | None:
+    def lease(self) -> str | None:
         return self._read("lease")
 
     def stop(self, reason: StopReason) -> None:
         storage.write_bytes(self._at("stop"), reason.encode())
 
     def stop_reason(self) -> str | None:
-        content = self._read("stop")
-        return None if content is None else content.decode()
+        return self._read("stop")
 
     def close(self, chip_hours: float) -> None:
-        """Once the slice is gone, only the logs and the usage are worth keeping."""
+        """Record the usage and drop the code, once the slice is gone. The logs are kept."""
         storage.write_json(self._at("usage.json"), {"chip_hours": chip_hours})
         storage.remove(self._at("code.tar.gz"))
 
     def reports(self) -> list[Report]:
-        hosts = sorted(int(n) for n in storage.list_names(self._at("hosts")) if n.isdigit())
-        with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(self._report, hosts))
+        """Return the latest report of each host that has sent one, in the hosts' order."""
+        names = storage.list_names(self._at("hosts"))
+        hosts = sorted(int(name) for name in names if name.isdigit())
+        return list(concurrently(self._report, hosts, 16))
 
     def _report(self, host: int) -> Report:
         header, _, log = storage.read_bytes(self._at(f"hosts/{host}")).partition(b"\n")
         return Report(host=host, log=log, **json.loads(header))
 
-    def _read(self, name: str) -> bytes | None:
-        return storage.read_if_there(self._at(name))
+    def _read(self, name: str) -> str | None:
+        content = storage.read_if_there(self._at(name))
+        return None if content is None else content.decode()
 
     def _at(self, name: str) -> str:
         return storage.join(self.url, name)

@@ -12,32 +12,32 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Timing:
-    """All in seconds."""
+    """The intervals and the time limits of a rental, all in seconds."""
 
     beat: float = 10
-    """Between reports, looks and retries. A bucket limits how often an object is rewritten."""
+    """The time between reports, looks and retries. A bucket limits how often it is rewritten."""
     request: float = 60
-    """For one answer from an API."""
+    """How long to wait for one answer from an API."""
     patience: float = 600
-    """For an API that keeps failing or refusing."""
+    """How long to keep trying an API that fails or refuses."""
     grace: float = 120
-    """For a job that was told to stop to save a checkpoint."""
+    """How long a job that was told to stop has to save a checkpoint."""
     hurry: float = 15
-    """The same after SIGTERM. Prefect kills a cancelled flow 30 seconds after that signal."""
+    """The grace after SIGTERM. Prefect kills a cancelled flow 30 seconds after that signal."""
     glance: float = 5
-    """For the look at a slice that comes before deleting it, which must fit in that time too."""
+    """The limit on the look at a slice before deleting it, which must fit in that time too."""
     settle: float = 90
-    """After a job has crashed, for the API to show a preemption that may have caused it."""
+    """How long after a crash the API may yet show a preemption that caused it."""
     setup: float = 1800
-    """For every host of an active slice to install its packages."""
+    """How long the hosts of an active slice have to install their packages."""
     idle: float = 300
-    """For which a slice without work outlives its flow."""
+    """How long a slice without work outlives its flow."""
     silence: float = 600
-    """Without a report, after which a host counts as lost."""
+    """How long a host may send no report before it counts as lost."""
     stall: float = 3600
-    """Without a heartbeat from the job, whose thread a long compilation can hold up."""
+    """How long a job may send no heartbeat. A long compilation can hold up that thread."""
     overdue: float = 1800
-    """Past its deadline, after which a slice has evidently failed to remove itself."""
+    """How far past its deadline a slice must be to have evidently failed to remove itself."""
 
 
 def timing() -> Timing:
@@ -49,6 +49,7 @@ def emulator() -> str | None:
 
 
 def endpoint(service: str) -> str:
+    """Return the address of a Google service, such as "tpu" or "storage"."""
     if service == "storage" and (buckets := os.environ.get("STORAGE_EMULATOR_HOST")):
         return buckets
     return emulator() or f"https://{service}.googleapis.com"

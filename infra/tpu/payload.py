@@ -20,7 +20,10 @@ _XLA_EXTRAS = ("tpu", "pallas")  # libtpu, and JAX for the flash attention kerne
 
 
 def archive() -> bytes:
-    """A tar.gz of the packages and `requirements.txt`. The same code gives the same bytes."""
+    """Return a tar.gz of our packages and `requirements.txt`.
+
+    The same code gives the same bytes.
+    """
     files = {"requirements.txt": "".join(f"{pin}\n" for pin in requirements()).encode()}
     files |= code.files()
     buffer = io.BytesIO()
@@ -33,7 +36,7 @@ def archive() -> bytes:
 
 
 def requirements() -> list[str]:
-    """`name==version` for everything that a job may import, and for what that needs in turn."""
+    """Return `name==version` for all that a job may import, and for what that needs in turn."""
     if missing := [name for name in _ALSO_NEEDED if _version(name) is None]:
         raise missing_extra(missing[0], "tpu")
     own = [each for each in _needs(DISTRIBUTION) if each.name not in _ONLY_FOR_FLOWS]
@@ -50,6 +53,7 @@ def requirements() -> list[str]:
                     seen.add((name, extra))
                     waiting += _needs(name, extra)
     _check_pair(pins["torch"], pins["torch-xla"])
+    # These need not be installed here, but torch-xla names the exact versions that it works with.
     for extra in _XLA_EXTRAS:
         for requirement in _needs("torch-xla", extra):
             exact = [each.version for each in requirement.specifier if each.operator == "=="]
@@ -59,7 +63,7 @@ def requirements() -> list[str]:
 
 
 def _version(name: str) -> str | None:
-    """Without a local part such as +cpu, which the default index does not carry."""
+    """Return the installed version, without a part such as +cpu that the default index lacks."""
     try:
         return metadata.version(name).partition("+")[0]
     except metadata.PackageNotFoundError:
@@ -67,6 +71,7 @@ def _version(name: str) -> str | None:
 
 
 def _needs(name: str, extra: str = "") -> list[Requirement]:
+    """Return what an installed package requires on this platform, with one of its extras."""
     declared = map(Requirement, metadata.requires(name) or [])
     return [r for r in declared if r.marker is None or r.marker.evaluate({"extra": extra})]
 

@@ -1,11 +1,9 @@
 """Finding and deleting Tessera's slices that nothing else will delete."""
 
 import contextlib
-import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 from infra.errors import UserError
@@ -16,57 +14,56 @@ from infra.tpu.environment import timing
 from infra.tpu.refusals import UnavailableError
 
 
-@dataclass(frozen=True)
-class Entry:
-    slice: Slice
-    stale: str | None
-    """Why it should be deleted, if it should."""
-
-    def as_json(self) -> dict[str, Any]:
-        found = self.slice
-        hours = round((time.time() - found.created) / 3600, 2)
-        names = ("id", "name", "zone", "type", "state")
-        return {name: getattr(found, name) for name in names} | {
-            "hours": hours,
-            "stale": self.stale,
-        }
-
-
-def survey(project: str, zone: str | None = None) -> list[Entry]:
-    """Tessera's slices in one zone, or in all."""
-    with _connect(project, zone) as api:
-        return [Entry(found, _why_stale(api, found)) for found in api.slices(zone)]
+def survey(project: str, zone: str | None = None) -> list[dict[str, Any]]:
+    """Describe Tessera's slices in one zone, or in all."""
+    return list(_survey(project, zone).values())
 
 
 def reap(
     project: str, zone: str | None = None, ids: Sequence[str] = ()
 ) -> dict[str, list[dict[str, Any]]]:
     """Delete the stale slices, or else those named. Returns the "deleted" and the "remaining"."""
-    entries = survey(project, zone)
-    if unknown := sorted(set(ids) - {entry.slice.id for entry in entries}):
+    rows = _survey(project, zone)
+    if unknown := sorted(set(ids) - {found.id for found in rows}):
         raise UserError(
             f"Tessera has no slice {', '.join(unknown)} in {project}, and deletes only those that "
             f"it rented. See `tessera tpu list --project {project}`."
         )
-    chosen = [entry for entry in entries if (entry.slice.id in ids if ids else entry.stale)]
+    chosen = [found for found, row in rows.items() if (found.id in ids if ids else row["stale"])]
+
+    def delete(found: Slice) -> bool:
+        if ids and found.folder:
+            # It keeps a living flow from renting another. Deleting matters more than saying why.
+            with contextlib.suppress(Exception):
+                ControlFiles(found.folder).stop("reaped")
+        return TpuApi(project).delete(found.resource, found.rental)
+
     result: dict[str, list[dict[str, Any]]] = {"deleted": [], "remaining": []}
     with ThreadPoolExecutor(16) as pool:  # One that refuses must not hold up the others.
-        outcomes = pool.map(functools.partial(_delete, project, bool(ids)), chosen)
-        for entry, gone in zip(chosen, outcomes, strict=True):
-            result["deleted" if gone else "remaining"].append(entry.as_json())
+        for found, is_gone in zip(chosen, pool.map(delete, chosen), strict=True):
+            result["deleted" if is_gone else "remaining"].append(rows[found])
     return result
 
 
-def _delete(project: str, named: bool, entry: Entry) -> bool:
-    found = entry.slice
-    if named and found.folder:
-        # It keeps a living flow from renting another. Deleting matters more than saying why.
-        with contextlib.suppress(Exception):
-            ControlFiles(found.folder).stop("reaped")
-    return TpuApi(project).delete(found.resource, found.rental)
+def _survey(project: str, zone: str | None) -> dict[Slice, dict[str, Any]]:
+    """Return each slice with the row that describes it to the user."""
+    check_form("project", project)
+    check_form("zone", zone)
+    try:
+        api = TpuApi(project)
+        return {found: _describe(api, found) for found in api.slices(zone)}
+    except UnavailableError as error:
+        raise UserError(f"The Cloud TPU API does not answer: {error}. Try again.") from None
+
+
+def _describe(api: TpuApi, found: Slice) -> dict[str, Any]:
+    row = {name: getattr(found, name) for name in ("id", "name", "zone", "type", "state")}
+    hours = (time.time() - found.created) / 3600
+    return row | {"hours": round(hours, 2), "stale": _why_stale(api, found)}
 
 
 def _why_stale(api: TpuApi, found: Slice) -> str | None:
+    """Return why a slice should be deleted, or None if it should not."""
     if found.state in DEAD:
         return "preempted" if found.preempted else found.state.lower()
     if found.state == "ACTIVE" and found.max_seconds is not None:
@@ -77,13 +74,3 @@ def _why_stale(api: TpuApi, found: Slice) -> str | None:
         if found.folder and ControlFiles(found.folder).stop_reason():
             return "given back"
     return None
-
-
-@contextlib.contextmanager
-def _connect(project: str, zone: str | None) -> Iterator[TpuApi]:
-    check_form("project", project)
-    check_form("zone", zone)
-    try:
-        yield TpuApi(project)
-    except UnavailableError as error:
-        raise UserError(f"The Cloud TPU API does not answer: {error}. Try again.") from None

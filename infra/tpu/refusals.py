@@ -17,16 +17,16 @@ class NoCapacityError(Exception):
 
 
 def explain_failure(code: str, message: str, project: str) -> Exception:
-    """The same for a request that was accepted and then failed, so that Google did answer.
+    """Return the error to raise for a request that was accepted and then failed.
 
-    A shortage is often reported as no more than an internal error.
+    Google did answer, so this is no outage. It often reports a shortage as a mere internal error.
     """
     error = explain(code, message, project)
     return error if isinstance(error, UserError) else NoCapacityError(message)
 
 
 def explain(code: str, message: str, project: str) -> Exception:
-    """The error to raise for a status code, such as PERMISSION_DENIED, and Google's message."""
+    """Return the error to raise for a status code, such as PERMISSION_DENIED, and its message."""
     said = f"Google Cloud says: {message}\n"
     text = message.lower()
     if "in_use_addresses" in text:

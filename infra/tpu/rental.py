@@ -21,7 +21,7 @@ _BEATS_TO_NOTICE_A_FLOW = 3
 
 
 class Rental:
-    """Nothing is rented until `request`. From then on, `release` must be called."""
+    """A slice for one run. Nothing is rented until `request`, after which `release` is needed."""
 
     def __init__(self, config: TpuConfig, root: str, name: str) -> None:
         self._config = config
@@ -46,11 +46,14 @@ class Rental:
 
     @property
     def seconds(self) -> float:
-        """For which the slice has been running, and so paid for."""
+        """How long the slice has been running, and so paid for."""
         return 0.0 if self._active_since is None else time.monotonic() - self._active_since
 
     def adopt(self) -> bool:
-        """Take over the slice that a killed flow left, or delete it if it is of no use."""
+        """Take over the slice that a killed flow left, and return whether there was one to use.
+
+        One that is of no use is deleted.
+        """
         found = patiently(lambda: self._api.get(self._resource))
         if found is None:
             return False
@@ -61,24 +64,26 @@ class Rental:
         return False
 
     def request(self, max_seconds: float) -> None:
+        """Upload the code and ask for a slice, which removes itself after `max_seconds`."""
         self.control.put_code(self._code, self._fingerprint)
         self._hold()  # First, since a request that times out may have been granted.
         request = build_request(self._config, self._root, self._name, self.id, max_seconds)
         patiently(lambda: self._api.create(request))
 
     def look(self) -> tuple[Slice | None, list[Report]]:
-        """The slice unless it is gone, and then what its hosts last said."""
+        """Return the slice, unless it is gone, and what its hosts last said."""
         found = self._api.get(self._resource, self.id.hex)
         self._was_seen = found is not None
-        self.was_active |= found is not None and found.state == "ACTIVE"
+        is_active = found is not None and found.state == "ACTIVE"
+        self.was_active |= is_active
         reports = self.control.reports()
-        if reports or (found and found.state == "ACTIVE"):
+        if reports or is_active:
             booted = time.monotonic() - max((each.seconds for each in reports), default=0)
             self._active_since = min(booted, self._active_since or booted)
         return found, reports
 
     def node_state(self, found: Slice) -> str:
-        """That of the VMs, which can show a preemption before the slice's own state does."""
+        """Return the state of the VMs, which can show a preemption before the slice's own does."""
         node = patiently(lambda: self._api.node(found))
         return node.state if node else "GONE"
 
@@ -102,12 +107,14 @@ class Rental:
         return gone
 
     def undeleted(self) -> str:
+        """Return the message for a slice that could not be deleted."""
         return (
             f"The slice {self.slice_id} could not be deleted yet. It has been told to remove "
             f"itself. To make sure, run: tessera tpu reap --project {self._config.project}"
         )
 
     def _take_over(self, found: Slice, rental: str) -> bool:
+        """Become the holder of another rental, if its flow is dead and its hosts have our code."""
         theirs = ControlFiles(rental_folder(self._root, rental))
         lease = theirs.lease()
         time.sleep(_BEATS_TO_NOTICE_A_FLOW * timing().beat)
@@ -127,6 +134,7 @@ class Rental:
         return False
 
     def _hold(self) -> None:
+        """Answer for the slice from now on, and keep renewing its lease."""
         self._is_ours = True
         _in_background(self._renew)
 
@@ -153,4 +161,5 @@ def _in_background(work: Callable[[], None]) -> threading.Thread:
 
 
 def _is_working(found: Slice | None, reports: Sequence[Report]) -> bool:
-    return bool(found and found.state == "ACTIVE" and any(r.phase == "running" for r in reports))
+    is_active = found is not None and found.state == "ACTIVE"
+    return is_active and any(report.phase == "running" for report in reports)

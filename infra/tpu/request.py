@@ -34,12 +34,12 @@ _HUGEPAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 
 def label(text: str) -> str:
-    """What is left of `text` when it must do as a label's value and within a resource's name."""
+    """Reduce `text` to what a label's value and a resource's name may hold."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:24].strip("-") or "run"
 
 
 def split_bucket(url: str) -> tuple[str, str]:
-    """The bucket of a Cloud Storage URL, and the path in it."""
+    """Return the bucket of a Cloud Storage URL, and the path in it."""
     match = re.fullmatch(r"(?:gs|gcs)://([a-z0-9][a-z0-9._-]*)(?:/(.*))?", url, re.DOTALL)
     if match is None:
         raise UserError(
@@ -50,7 +50,7 @@ def split_bucket(url: str) -> tuple[str, str]:
 
 
 def slice_id_for(root: str, name: str) -> str:
-    """The same for every run of one model, so that there can never be two."""
+    """Return the slice's ID, which all runs of one model share, so that it can never have two."""
     return f"tessera-{label(name)}-{digest([root, name])[:8]}"
 
 
@@ -61,7 +61,7 @@ def rental_folder(root: str, rental: str) -> str:
 def build_request(
     config: TpuConfig, root: str, name: str, rental: uuid.UUID, max_seconds: float
 ) -> dict[str, Any]:
-    """A `CreateQueuedResourceRequest` as JSON. Sending it twice makes one slice.
+    """Return a `CreateQueuedResourceRequest` as JSON. Sending it twice makes one slice.
 
     `rental` tells this slice from earlier ones with the same ID.
     """
@@ -108,6 +108,7 @@ def build_request(
 
 
 def startup_script(resource: str, folder: str, max_seconds: int) -> str:
+    """Return the script that each host runs when it boots, with this slice's settings in it."""
     bucket, path = split_bucket(folder)
     objects = f"storage/v1/b/{bucket}/o"
     prefix = quote(f"{path}/", safe="")

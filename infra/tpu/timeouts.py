@@ -3,12 +3,16 @@
 import time
 
 
-class Silence:
-    def __init__(self) -> None:
-        self._last: dict[object, tuple[object, float]] = {}
+class ChangeTimer:
+    """Remembers, for each name, the last value that it was shown and when that first appeared."""
 
-    def seconds(self, name: object, value: object) -> float:
-        """Since `value` was first seen under that name."""
-        if name not in self._last or self._last[name][0] != value:
-            self._last[name] = value, time.monotonic()
-        return time.monotonic() - self._last[name][1]
+    def __init__(self) -> None:
+        self._values: dict[object, object] = {}
+        self._changed_at: dict[object, float] = {}
+
+    def seconds_unchanged(self, name: object, value: object = None) -> float:
+        """Return how long `name` has had this value. Without one, time it from the first call."""
+        if name not in self._values or self._values[name] != value:
+            self._values[name] = value
+            self._changed_at[name] = time.monotonic()
+        return time.monotonic() - self._changed_at[name]

@@ -8,7 +8,6 @@ import io
 import logging
 import math
 import os
-import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from filelock import FileLock
 
@@ -24,7 +22,8 @@ from infra import storage
 from infra.errors import InterruptedRunError, UserError, import_extra
 from infra.progress import console
 from infra.runtime import telemetry
-from infra.services import embedded
+from infra.services import addresses
+from infra.tracking.moved_home import follow_home
 from infra.tracking.serving_guard import guard_old_versions
 
 if TYPE_CHECKING:
@@ -37,14 +36,6 @@ _NAME_TAG = "tessera.name"
 _DESCRIPTION_TAG = "mlflow.note.content"
 _MAX_DESCRIPTION_LENGTH = 5000
 _MAX_PARAMETER_LENGTH = 6000
-_PATH_COLUMNS = (
-    ("experiments", "artifact_location"),
-    ("runs", "artifact_uri"),
-    ("logged_models", "artifact_location"),
-    ("model_versions", "source"),
-    ("model_versions", "storage_location"),
-    ("model_version_tags", "value"),
-)
 _is_only_reading = contextvars.ContextVar("is_only_reading", default=False)
 
 
@@ -53,7 +44,7 @@ def tracking_uri() -> str:
 
 
 def is_database(uri: str) -> bool:
-    """Rather than a server."""
+    """Tell whether MLflow's client would open this URI itself, and not ask a server."""
     return uri.startswith(("sqlite:", "postgresql"))
 
 
@@ -64,8 +55,10 @@ def without_password(url: str) -> str:
 
 def check_registry() -> None:
     """Refuse a registry that would fail only after training has been paid for."""
-    variable = f"MLFLOW_{'REGISTRY' if os.environ.get('MLFLOW_REGISTRY_URI') else 'TRACKING'}_URI"
-    if (uri := os.environ.get(variable, "")).startswith("databricks"):
+    has_own_uri = os.environ.get("MLFLOW_REGISTRY_URI")
+    variable = "MLFLOW_REGISTRY_URI" if has_own_uri else "MLFLOW_TRACKING_URI"
+    uri = os.environ.get(variable, "")
+    if uri.startswith("databricks"):
         raise UserError(
             f"{variable}={uri} puts the model registry on Databricks, whose registries lack the "
             "aliases or the search by tag that promotion needs. Name an open-source MLflow server "
@@ -73,18 +66,23 @@ def check_registry() -> None:
         )
 
 
+def _embedded_database() -> Path:
+    return storage.home() / "mlflow.db"
+
+
 def _embedded_uri() -> str:
-    return f"sqlite:///{storage.home() / 'mlflow.db'}"
+    return f"sqlite:///{_embedded_database()}"
 
 
 def client() -> "MlflowClient":
+    """Return this process's client for the configured MLflow."""
     check_registry()
     return _connect(tracking_uri()) if _is_only_reading.get() else _client(tracking_uri())
 
 
 def exists() -> bool:
     """Tell whether there is a registry yet. Asking for a client would create the embedded one."""
-    return tracking_uri() != _embedded_uri() or (storage.home() / "mlflow.db").exists()
+    return tracking_uri() != _embedded_uri() or _embedded_database().exists()
 
 
 @contextlib.contextmanager
@@ -101,25 +99,25 @@ def only_reading() -> Iterator[None]:
 
 
 def lock() -> FileLock:
-    """Held by whoever on this machine looks for something in MLflow in order to create it."""
+    """Return the lock to hold while looking for something in MLflow in order to create it."""
     return FileLock(storage.home() / "mlflow.lock", is_singleton=True)
 
 
 @functools.cache
 def _client(uri: str) -> "MlflowClient":
-    """Open the registry, after creating it or bringing what an older release left up to date."""
+    """Open the registry, after creating it or bringing an older one up to date."""
     _configure_mlflow()
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     with lock():
-        database = storage.home() / "mlflow.db"
-        if uri == _embedded_uri() and not database.exists():
-            # Made aside, since a database whose creation was cut short can never be opened.
-            with storage.replacing(database) as temporary:
-                artifacts = (storage.home() / "artifacts").as_uri()
-                SqlAlchemyStore(f"sqlite:///{temporary}", artifacts).engine.dispose()
         if uri == _embedded_uri():
-            _follow_home(database)
+            database = _embedded_database()
+            if not database.exists():
+                # Made aside, since a database whose creation was cut short can never be opened.
+                with storage.replacing(database) as temporary:
+                    artifacts = (storage.home() / "artifacts").as_uri()
+                    SqlAlchemyStore(f"sqlite:///{temporary}", artifacts).engine.dispose()
+            follow_home(database)
         opened = _connect(uri)
         # Opening a client must not wait for a server or a bucket. A run sees to those.
         if is_database(uri) and is_database(os.environ.get("MLFLOW_REGISTRY_URI") or uri):
@@ -150,33 +148,9 @@ def _configure_mlflow() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
 
 
-def _follow_home(file: Path) -> None:
-    """MLflow stores absolute paths. Those into a home that was moved or copied now lead here.
-
-    The default experiment, which is made with the database, tells where the home used to be.
-    """
-    home = storage.home()
-    with contextlib.closing(sqlite3.connect(file, timeout=60)) as database, database:
-        query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
-        (location,) = database.execute(query).fetchone() or ("",)
-        old_uri = location.removesuffix("/artifacts/0")
-        if old_uri == location or not old_uri.startswith("file:"):  # Tessera did not make it.
-            return
-        old = Path(url2pathname(urlsplit(old_uri).path))
-        if os.path.realpath(old) == os.path.realpath(home):
-            return
-        for table, column in _PATH_COLUMNS:
-            for before, after in ((old_uri, home.as_uri()), (old, home)):
-                database.execute(
-                    f"UPDATE {table} SET {column} = :after || substr({column}, length(:before) + 1)"
-                    f" WHERE substr({column}, 1, length(:before)) = :before",
-                    {"before": f"{before}/", "after": f"{after}/"},
-                )
-
-
 @contextlib.contextmanager
 def answering() -> Iterator[None]:
-    """Tells a server that is away from a mistake of ours."""
+    """Raise `InterruptedRunError` if the MLflow server does not answer in this block."""
     try:
         yield
     except Exception as error:
@@ -186,6 +160,7 @@ def answering() -> Iterator[None]:
 
 
 def or_none(get: Callable[[], Any]) -> Any:
+    """Return what `get` fetches from MLflow, or None if there is no such thing."""
     from mlflow.exceptions import MlflowException
 
     try:
@@ -208,18 +183,26 @@ class Run:
 
     id: str
 
+    def _stored(self) -> Any:
+        """Fetch the run as MLflow has it now."""
+        return client().get_run(self.id)
+
     def metrics(self, prefix: str, values: Mapping[str, float]) -> None:
-        logged = client().get_run(self.id).data.metrics
+        """Log the values that have changed, each as PREFIX/NAME."""
+        logged = self._stored().data.metrics
         new = {name: v for name, v in values.items() if logged.get(f"{prefix}/{name}") != v}
         self._log(prefix, [new | {"step": 0}])
 
     def tag(self, name: str, value: str, replace: bool = True) -> None:
-        if replace or name not in client().get_run(self.id).data.tags:
+        if replace or name not in self._stored().data.tags:
             client().set_tag(self.id, name, value)
 
     def entitle(self, name: str, parts: Mapping[str, Any], is_final: bool) -> None:
-        """Name and tag it. A version's title gives way only to a final one, a person's to none."""
-        run = client().get_run(self.id)
+        """Name the run, and tag it with the parts of that name.
+
+        A title that has a version gives way only to a final one. A name that a person gave stays.
+        """
+        run = self._stored()
         tags = run.data.tags
         if "tessera.version" in tags and not is_final:
             return
@@ -233,37 +216,39 @@ class Run:
                 client().delete_tag(self.id, f"tessera.{part}")
 
     def link_to_prefect(self, url: str) -> None:
-        """Its description lists each flow run that has worked on it, while there is room."""
+        """Add a flow run's page to the description, which lists them all while there is room."""
         self.tag("tessera.prefect", url)
-        before = client().get_run(self.id).data.tags.get(_DESCRIPTION_TAG, "")
+        before = self._stored().data.tags.get(_DESCRIPTION_TAG, "")
         started = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
         text = f"{before}\n\n[Logs in Prefect, from {started}]({url})".lstrip()
         if url not in before and len(text) <= _MAX_DESCRIPTION_LENGTH:
             self.tag(_DESCRIPTION_TAG, text)
 
     def page(self, file: str = "") -> str:
-        """Its address in MLflow's UI, or that of one of its files."""
+        """Return the address of the run in MLflow's UI, or that of one of its files."""
         uri = tracking_uri()
-        server = without_password(uri) if uri.startswith("http") else embedded.pages("mlflow")
-        experiment = client().get_run(self.id).info.experiment_id
+        server = without_password(uri) if uri.startswith("http") else addresses.pages("mlflow")
         view = "workflowType=machine_learning"  # The default has no registry in its menu.
-        path = f"experiments/{experiment}/runs/{self.id}" + f"/artifacts/{file}" * bool(file)
+        path = f"experiments/{self._stored().info.experiment_id}/runs/{self.id}"
+        if file:
+            path += f"/artifacts/{file}"
         return f"{server.rstrip('/')}/#/{path}?{view}"
 
     def add(self, prefix: str, name: str, amount: float) -> None:
-        """Raise a total that runs on over the attempts."""
-        total = client().get_run(self.id).data.metrics.get(f"{prefix}/{name}", 0.0) + amount
+        """Add `amount` to a metric that is a total over all attempts."""
+        total = self._stored().data.metrics.get(f"{prefix}/{name}", 0.0) + amount
         self._log(prefix, [{name: total, "step": 0}])
 
     def curves(self, prefix: str, points: Sequence[Mapping[str, float]]) -> None:
         """Log those points, each with a `step`, that come after the last one logged."""
         tag = f"tessera.logged.{prefix}"
-        last = int(client().get_run(self.id).data.tags.get(tag, -1))
+        last = int(self._stored().data.tags.get(tag, -1))
         if new := [point for point in points if point["step"] > last]:
             self._log(prefix, new)
             client().set_tag(self.id, tag, new[-1]["step"])
 
     def file(self, folder: str, name: str, content: bytes) -> None:
+        """Store `content` among the run's artifacts, as FOLDER/NAME."""
         with tempfile.TemporaryDirectory() as temporary:
             Path(temporary, name).write_bytes(content)
             client().log_artifact(self.id, str(Path(temporary, name)), folder or None)
@@ -288,9 +273,10 @@ class Run:
 def open_run(
     experiment: str, key: str, parameters: Mapping[str, Any], artifacts: str | None = None
 ) -> Iterator[Run]:
-    """The run for `key`, new or continued. Nested parameters are logged under dotted names.
+    """Yield the run for `key`, new or continued, and record how the block ends.
 
-    A new experiment keeps its files in a folder of its own under `artifacts`.
+    Nested parameters are logged under dotted names. A new experiment keeps its files in a folder of
+    its own under `artifacts`.
     """
     from mlflow.entities import Param
     from mlflow.exceptions import MlflowException
@@ -322,9 +308,11 @@ def _experiment_id(name: str, artifacts: str | None) -> str:
     if experiment is None:
         if not artifacts and is_database(tracking_uri()):  # MLflow would use the working folder.
             artifacts = str(storage.home() / "artifacts")
-        place = artifacts and storage.join(storage.absolute(artifacts), name)
-        place = Path(place).as_uri() if place and storage.is_local(place) else place
-        return client().create_experiment(name, place)
+        if not artifacts:
+            return client().create_experiment(name)
+        folder = storage.join(storage.absolute(artifacts), name)
+        location = Path(folder).as_uri() if storage.is_local(folder) else folder
+        return client().create_experiment(name, location)
     if experiment.lifecycle_stage == "deleted":  # Its name cannot be used by a new one.
         client().restore_experiment(experiment.experiment_id)
     return experiment.experiment_id

@@ -12,6 +12,8 @@ _SECONDS_BETWEEN_TRIES = 60  # Each holds the flow up for as long as the client 
 
 
 class Outbox:
+    """A queue of writes to one MLflow run, which is opened when the first is delivered."""
+
     def __init__(self, open_run: Callable[[], Run], warn: Callable[[str], None]) -> None:
         self._open = open_run
         self._warn = warn
@@ -20,13 +22,13 @@ class Outbox:
         self._failed_at: float | None = None
 
     def send(self, name: Hashable, write: Callable[[Run], object]) -> None:
-        """Write now or later. It takes the place of any write of that name that still waits."""
+        """Write now or later. This replaces any write of the same name that is still waiting."""
         self._waiting[name] = write
         if self._failed_at is None or time.monotonic() > self._failed_at + _SECONDS_BETWEEN_TRIES:
             self.flush()
 
     def flush(self) -> Exception | None:
-        """Try now. Returns what went wrong, if anything did."""
+        """Try to deliver all that is waiting, and return the error if that fails."""
         try:
             self._run = self._run or self._open()
             for name in list(self._waiting):
@@ -43,7 +45,7 @@ class Outbox:
         return None
 
     def require(self) -> Run:
-        """The run, with everything delivered, for what cannot be done without MLflow."""
+        """Deliver everything and return the run, for work that cannot be done without MLflow."""
         if error := self.flush():
             raise InterruptedRunError(
                 f"MLflow is needed now, and cannot be written to: {error}\nAll that was trained is "
@@ -57,6 +59,7 @@ class Outbox:
 def open_outbox(
     open_run: Callable[[], AbstractContextManager[Run]], warn: Callable[[str], None]
 ) -> Iterator[Outbox]:
+    """Yield an outbox for the run that `open_run` opens, and flush it at the end."""
     with contextlib.ExitStack() as stack:
         outbox = Outbox(lambda: stack.enter_context(open_run()), warn)
         try:

@@ -4,7 +4,6 @@ MLflow's variables for a user and a password would be sent to every server, such
 elsewhere. This plugin sees each request's address, and gives the password to our own server alone.
 """
 
-import functools
 import os
 from collections.abc import Callable
 
@@ -12,7 +11,7 @@ from mlflow.tracking.request_auth.abstract_request_auth_provider import RequestA
 from mlflow.tracking.request_auth.registry import _request_auth_provider_registry
 from requests import PreparedRequest
 
-from infra.services import embedded, guard, secret
+from infra.services import addresses, guard, secret
 
 _NAME = "tessera"
 
@@ -27,7 +26,7 @@ class _Provider(RequestAuthProvider):
 
 def _authorize(request: PreparedRequest) -> PreparedRequest:
     url = request.url or ""
-    own = embedded.own_address("mlflow", url)
+    own = addresses.own_address("mlflow", url)
     if own and "Authorization" not in request.headers:
         # Another user could be listening on the same port of localhost's IPv6 address.
         request.url = own + request.path_url
@@ -35,13 +34,11 @@ def _authorize(request: PreparedRequest) -> PreparedRequest:
     return request
 
 
-@functools.cache
-def _register() -> None:
-    _request_auth_provider_registry.register(_Provider)
+_request_auth_provider_registry.register(_Provider)
 
 
 def log_in_if_ours(uri: str) -> None:
-    if embedded.own_address("mlflow", uri):
-        _register()
-        embedded.bypass_proxies()
+    """Have MLflow's client use the plugin, if `uri` is the server of `tessera up`."""
+    if addresses.own_address("mlflow", uri):
+        addresses.bypass_proxies()
         os.environ.setdefault("MLFLOW_TRACKING_AUTH", _NAME)

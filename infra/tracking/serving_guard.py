@@ -1,8 +1,8 @@
 """Adds the code that makes a served model ask for the password to MLflow models, new and old.
 
-A registered version carries its own copy of the serving code. Earlier releases left the
-`__init__.py` of that package empty, so the guard can be added there without changing the code
-that draws, or the weights.
+A registered version carries its own copy of the serving code. In an old version the `__init__.py`
+of that package is empty, so the guard can be added there without changing the code that draws, or
+the weights.
 """
 
 import contextlib
@@ -12,8 +12,6 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from infra import storage
 from infra.storage.manifest import digest
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 PACKAGE_PREFIX = "tessera_"
-_CODE = "code"
 _INIT = "__init__.py"
 _COPIED = (
     _INIT,
@@ -56,13 +53,17 @@ def guard_old_versions(
     are changed, since a shared registry also holds other people's.
     """
     for version in _our_versions(client):
-        source = version.source
-        path = url2pathname(urlsplit(source).path) if source.startswith("file:") else source
         try:
-            if path.startswith("/"):
-                _guard_folder(Path(path))
+            if version.source.startswith(("/", "file:")):
+                _add_guard(version.source, client.tracking_uri)
             elif version.name in remote_names:
-                _guard_remote(source, client.tracking_uri)
+                # Looking takes two requests, so this home looks at each version only once.
+                name = digest([client.tracking_uri, version.source])
+                marker = storage.home() / "cache" / "guarded" / name
+                if not marker.exists():
+                    _add_guard(version.source, client.tracking_uri)
+                    with contextlib.suppress(OSError):
+                        storage.write_bytes(str(marker), b"")
         except Exception as error:  # Each kind of artifact store has errors of its own.
             warn(
                 f"models:/{version.name}/{version.version} may be served without a password, "
@@ -80,23 +81,13 @@ def _our_versions(client: "MlflowClient") -> Iterator[Any]:
             return
 
 
-def _guard_folder(model: Path) -> None:
-    for init in model.glob(f"{_CODE}/{PACKAGE_PREFIX}*/{_INIT}"):
-        if init.stat().st_size == 0:
-            for name, text in guard_files().items():
-                storage.write_bytes(str(init.parent / name), text.encode())
-
-
-def _guard_remote(source: str, tracking_uri: str) -> None:
+def _add_guard(source: str, tracking_uri: str) -> None:
+    """Write the guard into the model at `source`, if its `__init__.py` is still empty."""
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-    # Looking takes two requests, so each version is looked at only once from this home.
-    seen = storage.home() / "cache" / "guarded" / digest([tracking_uri, source])
-    if seen.exists():
-        return
     store = get_artifact_repository(source, tracking_uri=tracking_uri)
-    for package in store.list_artifacts(_CODE):
-        if not posixpath.basename(package.path).startswith(PACKAGE_PREFIX):
+    for package in store.list_artifacts("code"):
+        if not package.path.startswith(f"code/{PACKAGE_PREFIX}"):
             continue
         sizes = {each.path: each.file_size for each in store.list_artifacts(package.path)}
         if sizes.get(f"{package.path}/{_INIT}"):
@@ -107,5 +98,3 @@ def _guard_remote(source: str, tracking_uri: str) -> None:
                 file = Path(scratch, base)
                 file.write_text(text, "utf-8")
                 store.log_artifact(str(file), folder)
-    with contextlib.suppress(OSError):
-        storage.write_bytes(str(seen), b"")

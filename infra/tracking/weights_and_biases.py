@@ -15,7 +15,7 @@ _MAX_TAG_LENGTH = 64
 
 
 class WandbRun:
-    """Names are those in MLflow. Trouble is told once, and stops nothing."""
+    """A W&B run, with the names that MLflow has. A failure is reported once, and stops nothing."""
 
     def __init__(self, run: Any, warn: Callable[[str], None]) -> None:
         self._run = run
@@ -24,7 +24,7 @@ class WandbRun:
         self._last_steps: dict[str, int] = {}
 
     def entitle(self, name: str, tags: Sequence[str], is_final: bool) -> None:
-        """A final title gives way only to another."""
+        """Name and tag the run, keeping a person's tags. A final title yields only to another."""
         with self._trying():
             summary = self._run.summary
             if summary.get("tessera/final") and not is_final:
@@ -48,20 +48,24 @@ class WandbRun:
     def results(
         self, prefix: str, metrics: Mapping[str, float], sheets: Mapping[str, bytes]
     ) -> None:
+        """Record a stage's metrics, and those of its sheets of images that the run lacks."""
         with self._trying():
-            self._run.summary.update({f"{prefix}/{k}": value for k, value in metrics.items()})
-            new = {
-                k: png for k, png in sheets.items() if not self._run.summary.get(f"{prefix}/{k}")
+            summary = self._run.summary
+            summary.update({f"{prefix}/{name}": value for name, value in metrics.items()})
+            new_images = {
+                f"{prefix}/{name}": _image(png)
+                for name, png in sheets.items()
+                if not summary.get(f"{prefix}/{name}")
             }
-            if new:
-                self._run.log({f"{prefix}/{name}": _image(png) for name, png in new.items()})
+            if new_images:
+                self._run.log(new_images)
 
     def finish(self, exit_code: int) -> None:
         with self._trying():
             self._run.finish(exit_code)
 
     def _log(self, prefix: str, point: Mapping[str, Any]) -> None:
-        """Each model counts its own steps. What a resumed run has sent before is left out."""
+        """Log a point on the step axis of its `prefix`, unless a resumed run has sent it before."""
         axis = f"{prefix}/step"
         if prefix not in self._last_steps:
             self._run.define_metric(f"{prefix}/*", step_metric=axis)
@@ -94,7 +98,10 @@ def open_wandb_run(
     announce: Callable[[str], None],
     warn: Callable[[str], None],
 ) -> Iterator[WandbRun | None]:
-    """The run for `key` in `place`, which is PROJECT or ENTITY/PROJECT, if it can be opened."""
+    """Yield the run for `key` in `place`, or None if it cannot be opened.
+
+    `place` is PROJECT or ENTITY/PROJECT. `announce` is given the run's address or its folder.
+    """
     telemetry.switch_off()
     wandb = import_extra("wandb", "wandb")
     entity, _, project = place.rpartition("/")

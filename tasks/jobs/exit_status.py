@@ -1,4 +1,4 @@
-"""How an attempt at a job ended: each host leaves its own account in the job's folder."""
+"""How an attempt at a job ended. Each host leaves its exit status in the job's folder."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -6,20 +6,27 @@ from typing import Literal
 
 from infra import storage
 from infra.errors import UserError
+from infra.storage.manifest import DamagedError
 from tasks.jobs.job import Job
 from tasks.jobs.status import HEARTBEAT, STOP
 
-LOST_TOUCH = "lost touch with another"
 _FOLDER = "endings"
 
 
 @dataclass(frozen=True)
 class ExitStatus:
+    """One host's account of how its attempt ended."""
+
     outcome: Literal["finished", "stopped", "refused", "failed", "lost", "stalled"]
-    """A user's mistake is "refused", one of ours "failed", and a peer, device or storage "lost"."""
+    """A user's mistake is "refused" and one of ours is "failed". A host is "lost" if a peer, its
+    device or the storage went away."""
     message: str = ""
     host: int = 0
     num_hosts: int = 1
+    lost_peer: bool = False
+    """Whether this host failed only because another one did."""
+    damage: list[str] | None = None
+    """The URL and the problem of the `DamagedError` that ended the attempt, if one did."""
 
     @property
     def is_final(self) -> bool:
@@ -31,28 +38,29 @@ class ExitStatus:
 
 
 def clear(job: Job) -> None:
-    """Make way for a new attempt."""
+    """Remove what the last attempt left, to make way for a new one."""
     for name in (_FOLDER, HEARTBEAT, STOP):
         storage.remove(job.url(name))
 
 
 def read(job: Job) -> list[ExitStatus]:
+    """Return the exit status of each host that has left one."""
     names = [name for name in storage.list_names(job.url(_FOLDER)) if name.endswith(".json")]
     return [ExitStatus(**storage.read_json(job.url(_FOLDER, name))) for name in names]
 
 
 def raise_if_final(statuses: list[ExitStatus]) -> None:
-    """Raise what another attempt would only run into again."""
+    """Raise the error that ended the attempt, if another attempt would meet it again."""
     for status in statuses:
         if status.outcome == "refused":
-            raise UserError(status.message)
+            raise DamagedError(*status.damage) if status.damage else UserError(status.message)
     for status in statuses:
         if status.outcome == "failed":
             raise RuntimeError(f"The job failed on host {status.host}:\n{status.message}")
 
 
 def diagnosis(statuses: list[ExitStatus]) -> str:
-    """Why an attempt that another could finish did not, if its hosts know."""
+    """Explain why an attempt was lost or stalled. The text is empty if no host knows."""
     if stalled := [each for each in statuses if each.outcome == "stalled"]:
         lines = [f"Host {each.host} {each.message}" for each in stalled]
         if silent := sorted(set(range(stalled[0].num_hosts)) - {each.host for each in statuses}):
@@ -60,5 +68,5 @@ def diagnosis(statuses: list[ExitStatus]) -> str:
             lines.append(f"No word came from host {hosts}, which may be frozen or cut off.")
         return "\n".join(lines)
     # A host that only lost touch knows less than the one that it lost.
-    messages = [each.message for each in statuses if each.message]
-    return min(messages, key=lambda message: LOST_TOUCH in message, default="")
+    culprits_first = sorted(statuses, key=lambda each: each.lost_peer)
+    return next((each.message for each in culprits_first if each.message), "")

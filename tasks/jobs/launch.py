@@ -43,7 +43,9 @@ class Context:
     def job(
         self, spec: Spec, inputs: dict[str, str], settings: dict[str, Any], sources: dict[str, str]
     ) -> Job:
-        settings, config = settings | {"seed": self.seed}, asdict(spec) | {"seed": self.seed}
+        """Describe a job of this run. Its key is made from `inputs`, `settings` and the seed."""
+        settings = settings | {"seed": self.seed}
+        config = asdict(spec) | {"seed": self.seed}
         key = stage_key(spec.KIND, spec.VERSION, inputs, settings)
         return Job(
             self.root, spec.KIND, key, inputs, settings, sources, config, self.target.compute
@@ -51,6 +53,7 @@ class Context:
 
     @contextlib.contextmanager
     def on_one_device_here(self) -> Iterator["Context"]:
+        """Yield a context whose jobs run on a single device of this machine."""
         here = ComputeConfig(device="cpu" if self.target.compute.device == "cpu" else "auto")
         if self.target.compute == here and num_local_gpus() <= 1:
             yield self
@@ -61,7 +64,7 @@ class Context:
 
 
 def run_job(job: Job, label: str, context: Context) -> tuple[Manifest, bool]:
-    """The job's output, and whether it had to be made. Either way MLflow gets its metrics."""
+    """Return the job's output, and whether it had to be made. MLflow gets its metrics anyway."""
     with (
         _alone(job, label),
         contextlib.closing(
@@ -90,12 +93,14 @@ def _naming_the_checkpoint(job: Job, label: str) -> Iterator[None]:
                 kept = f"The checkpoint at step {step:,} is kept, and the same run resumes from it."
             else:
                 kept = "The stages before it are kept, and the same run goes on after them."
-            stop.add_note(sentence := f"{label} was stopped. {kept}")
+            sentence = f"{label} was stopped. {kept}"
+            stop.add_note(sentence)  # It becomes the message of the run's state.
             say(sentence, logging.WARNING)
         raise
 
 
 def _last_checkpoint(job: Job) -> int | None:
+    """Return the step of the job's newest whole checkpoint."""
     names = storage.list_names(job.url("checkpoints")) if job.kind in TRAINED else []
     whole = (name for name in names if storage.exists(job.url("checkpoints", name, MANIFEST)))
     return max((int(name.removeprefix("step-")) for name in whole), default=None)
@@ -103,7 +108,7 @@ def _last_checkpoint(job: Job) -> int | None:
 
 @contextlib.contextmanager
 def _alone(job: Job, label: str) -> Iterator[None]:
-    """Runs on this machine that need the same job take turns, and the second finds it done."""
+    """Make runs on this machine that need the same job take turns. The second finds it done."""
     lock = FileLock(storage.home() / "locks" / digest(job.output))
     try:
         lock.acquire(blocking=False)
@@ -117,6 +122,7 @@ def _alone(job: Job, label: str) -> Iterator[None]:
 
 
 def _fail(job: Job, label: str, how: str) -> NoReturn:
+    """Raise for a job that left no output. `how` is the target's account, if no host gave one."""
     found = exit_status.read(job)
     exit_status.raise_if_final(found)
     why = exit_status.diagnosis(found) or how

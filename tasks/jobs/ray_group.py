@@ -25,7 +25,8 @@ from tasks.jobs.status import STOP
 
 
 def main(url: str) -> None:
-    job, stopping = Job.read(url), threading.Event()
+    job = Job.read(url)
+    stopping = threading.Event()
 
     def stop(*_: Any) -> None:
         stopping.set()
@@ -40,24 +41,28 @@ def main(url: str) -> None:
 
 
 def _run(job: Job, url: str, scaling: dict[str, Any], stopping: threading.Event) -> None:
-    """Ray Train's own retries would also repeat a user's mistake, so they are made here."""
-    most = job.compute.max_restarts
-    for restart in range(most + 1):
-        if stopping.is_set() or (error := _fit(job, url, scaling)) is None:
+    """Run the job, and restart it after a loss. Ray Train's own retries would repeat a mistake."""
+    max_restarts = job.compute.max_restarts
+    for restart in range(max_restarts + 1):
+        error = None if stopping.is_set() else _fit(job, url, scaling)
+        if error is None:
             return
         found = exit_status.read(job)
         if any(each.is_final for each in found):
             return
         why = exit_status.diagnosis(found) or f"Ray says: {error}"
-        if restart == most or stopping.is_set():
+        if restart == max_restarts or stopping.is_set():
             if not found:
                 ExitStatus("lost", why).write(job)
             return
-        console.print(f"{why}\nRestarting from the last checkpoint ({restart + 1} of {most}).")
+        console.print(
+            f"{why}\nRestarting from the last checkpoint ({restart + 1} of {max_restarts})."
+        )
         exit_status.clear(job)
 
 
 def _scaling(compute: ComputeConfig, nodes: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the arguments of Ray Train's `ScalingConfig` for a cluster with these nodes."""
     resources = [node["Resources"] for node in nodes if node["Alive"]]
     cores = [int(each["CPU"]) for each in resources if each.get("CPU")]
     num_gpus = int(sum(each.get("GPU", 0) for each in resources))
@@ -66,12 +71,13 @@ def _scaling(compute: ComputeConfig, nodes: list[dict[str, Any]]) -> dict[str, A
     count = compute.num_processes(num_gpus, sum(cores), len(cores))
     if compute.uses_gpus(num_gpus):
         return {"num_workers": count, "use_gpu": True}
+    # The most cores for each worker with which the nodes still have room for all the workers.
     share = max(n for n in range(1, max(cores) + 1) if sum(c // n for c in cores) >= count)
     return {"num_workers": count, "resources_per_worker": {"CPU": share}}
 
 
 def _fit(job: Job, url: str, scaling: dict[str, Any]) -> str | None:
-    """One attempt. Returns what Ray has to say if it did not end well."""
+    """Make one attempt, and return what Ray has to say if it did not end well."""
     from ray.train.torch import TorchConfig, TorchTrainer
 
     from infra.devices.backends.hosts import patience
@@ -102,6 +108,7 @@ def _fit(job: Job, url: str, scaling: dict[str, Any]) -> str | None:
 
 
 def _work(config: dict[str, str]) -> None:
+    """Run the job on one of the group's workers."""
     from tasks.jobs.host.runner import attempt
 
     ended = attempt(config["url"], threading.Event())

@@ -19,7 +19,10 @@ from infra.tpu.environment import timing
 from tasks.jobs.job import Job
 from tasks.training.journal import Journal
 
-HEARTBEAT, CURVES, IMAGES, STOP = "heartbeat.json", "curves.json", "pictures", "stop"
+HEARTBEAT = "heartbeat.json"
+CURVES = "curves.json"
+IMAGES = "pictures"
+STOP = "stop"
 _MESSAGES_KEPT = 20
 
 _log = logging.getLogger(__name__)
@@ -38,10 +41,13 @@ class _Messages(logging.Handler):
 
 
 class StoredJournal(Journal):
+    """A journal that is written to the job's folder, without making training wait for that."""
+
     def __init__(self, job: Job, stop: threading.Event) -> None:
-        self._job, self._stop = job, stop
+        self._job = job
+        self._stop = stop
         self._status: dict[str, Any] = {"done": 0, "total": None}
-        self._unwritten: dict[str, Any] = {}
+        self._unwritten: dict[str, Any] = {}  # Curves and images, by their paths in the folder.
         self._messages = _Messages()
         logging.getLogger("tasks").addHandler(self._messages)
         self._closing = threading.Event()
@@ -86,5 +92,5 @@ class StoredJournal(Journal):
         try:
             storage.write_bytes(self._job.url(name), data)
         except Exception:
-            self._unwritten.setdefault(name, value)
+            self._unwritten.setdefault(name, value)  # Unless a newer one has come meanwhile.
             raise

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infra import storage, tracking
-from infra.errors import UserError, is_full_disk
+from infra.errors import FullDiskError, UserError
 from infra.storage import leases
 from infra.storage.manifest import MANIFEST
 from infra.tracking import registry
@@ -108,9 +108,7 @@ def _take_lease(root: str, stack: contextlib.ExitStack) -> bool:
     """Hold the collector's lease until `stack` closes. Return False if there is no room for it."""
     try:
         stack.enter_context(leases.holding(root, "collector"))
-    except OSError as error:
-        if not is_full_disk(error):
-            raise
+    except FullDiskError:
         return False
     return True
 
@@ -146,7 +144,7 @@ def _make_plan(root: str, keep_days: float) -> _Plan:
         garbage = [each for each in garbage if _is_finished(each, folders)]
     else:
         sizes = _old_tables(root, folders, needed)
-    order: list[object] = list(KINDS.values())
+    order: list[object] = list(KINDS.values())  # They are listed, and removed, kind by kind.
     garbage.sort(key=lambda each: (order.index(each.kind), each.path))
     sizes |= {each.path: sum(each.sizes.values()) for each in garbage}
     manifests = {
@@ -158,14 +156,16 @@ def _make_plan(root: str, keep_days: float) -> _Plan:
 
 
 def _registered_bundles() -> Iterator[str]:
-    """By key, so that a root that has been moved is recognised."""
+    """Yield the registered bundles' paths from the root, which hold even if it was moved."""
     bundles = registry.bundles() if tracking.exists() else {}
     return filter(None, map(path_in_root, bundles.values()))
 
 
 def _foreign_bundles(folders: dict[str, Folder]) -> Iterator[str]:
-    """Those not known to have been registered here alone. A team may share a bucket."""
-    for folder in (each for each in folders.values() if each.holds("bundle")):
+    """Yield the bundles that another registry may have, since a team may share a bucket."""
+    for folder in folders.values():
+        if not folder.holds("bundle"):
+            continue
         names = map(posixpath.basename, folder.sizes)
         runs = [name.removeprefix(CLAIM) for name in names if name.startswith(CLAIM)]
         if not runs or not tracking.exists() or not all(map(tracking.has_run, runs)):
@@ -173,7 +173,10 @@ def _foreign_bundles(folders: dict[str, Folder]) -> Iterator[str]:
 
 
 def _recent(folders: dict[str, Folder], cutoff: float) -> Iterator[str]:
-    """A job on a TPU slice outlives a killed flow, and so its lease."""
+    """Yield the folders that were written to since `cutoff`, or whose job may be running.
+
+    A job on a TPU slice outlives a killed flow, and so its lease. Its heartbeat shows it.
+    """
     beating = min(cutoff, time.time() - leases.LAPSE_SECONDS)
     for folder in folders.values():
         may_run = folder.job and not _is_finished(folder, folders)
@@ -182,22 +185,24 @@ def _recent(folders: dict[str, Folder], cutoff: float) -> Iterator[str]:
 
 
 def _is_finished(folder: Folder, folders: dict[str, Folder]) -> bool:
+    """Tell whether this is the folder of a job whose output is complete."""
     output = folder.job and folders.get(f"{folder.job.kind}/{folder.job.key}")
     return bool(output and output.manifest)
 
 
 def _needed(root: str, folders: dict[str, Folder], roots: Iterable[str]) -> set[str]:
+    """Return the folders in `roots`, and all that they need in turn."""
     needed: set[str] = set()
     waiting = set(roots)
-    while waiting := (waiting & folders.keys()) - needed:
-        needed |= waiting
-        waiting = {other for path in waiting for other in folders[path].needs(root)}
-        waiting |= set(_shortcuts(root, folders, needed))
+    while new := (waiting & folders.keys()) - needed:
+        needed |= new
+        waiting = {other for path in new for other in folders[path].needs(root)}
+        waiting.update(_shortcuts(root, folders, needed))
     return needed
 
 
 def _shortcuts(root: str, folders: dict[str, Folder], needed: set[str]) -> Iterator[str]:
-    """What lets a later run see that there is nothing to do, or little."""
+    """Yield the folders that let a later run see that there is nothing to do, or little."""
     captions = {
         manifest.inputs["captions"]
         for path in needed
@@ -219,10 +224,14 @@ def _shortcuts(root: str, folders: dict[str, Folder], needed: set[str]) -> Itera
 
 
 def _old_tables(root: str, folders: dict[str, Folder], needed: set[str]) -> dict[str, int]:
-    """A source's history is written again in the same folder whenever the source changes."""
+    """Return the sizes of the files that needed histories no longer name.
+
+    A source's history is written again in the same folder whenever the source changes.
+    """
     sizes: dict[str, int] = {}
-    for folder in (folders[path] for path in sorted(needed)):
+    for path in sorted(needed):
+        folder = folders[path]
         if folder.holds("shard-source"):
             current = {*folder.files_named(root), f"{folder.path}/{MANIFEST}"}
-            sizes |= {path: size for path, size in folder.sizes.items() if path not in current}
+            sizes |= {file: size for file, size in folder.sizes.items() if file not in current}
     return sizes

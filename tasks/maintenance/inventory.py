@@ -15,10 +15,12 @@ from tasks.jobs.job import Job
 
 @dataclass
 class Folder:
+    """An output, a job's folder, or what is left of either."""
+
     path: str
-    """From the root."""
+    """Its path from the storage root."""
     sizes: dict[str, int] = field(default_factory=dict)
-    """Of its files, by their paths from the root."""
+    """The size of each of its files, by the file's path from the root."""
     modified: float = 0.0
     manifest: Manifest | None = None
     job: Job | None = None
@@ -27,19 +29,20 @@ class Folder:
 
     @property
     def kind(self) -> Kind | None:
-        """None for an output that another version of Tessera made."""
+        """The kind of folder. It is None for an output that another version of Tessera made."""
         return kind_at(self.path)
 
     def holds(self, kind: str) -> bool:
-        """Whether it is a finished output of this kind."""
+        """Tell whether it is a finished output of this kind."""
         return self.manifest is not None and self.manifest.kind == kind
 
     def files_named(self, root: str) -> list[str]:
+        """Return the paths of the files that its manifest names, which may lie in other folders."""
         files = self.manifest.files.values() if self.manifest else ()
         return [storage.relative(file.url, root) for file in files]
 
     def needs(self, root: str) -> Iterator[str]:
-        """The folders that hold its files, and those that it was made from."""
+        """Yield the folders that hold its files, and those that it was made from."""
         paths = self.files_named(root)
         if self.job:  # Its checkpoints name files in its output, finished or not.
             uris = [self.job.output, *self.job.sources.values()]
@@ -47,12 +50,14 @@ class Folder:
         if self.manifest:
             details = self.manifest.details
             paths += details.get("sources", {}).values()
-            paths += [f"shards/{details['output']}"] if "output" in details else []
+            if "output" in details:  # A source's history names the shards that it last made.
+                paths.append(f"shards/{details['output']}")
             paths += filter(None, [path_in_root(details.get("origin", ""))])
         return filter(None, (folder_of(f"{path}/") for path in paths))
 
 
 def take_inventory(root: str) -> dict[str, Folder]:
+    """List the root's folders by their paths, each with its manifest or its job's description."""
     found: dict[str, Folder] = {}
     for path, info in list_files(root).items():
         if own := folder_of(path):
@@ -77,6 +82,6 @@ def take_inventory(root: str) -> dict[str, Folder]:
 
 
 def _modified(info: Mapping[str, Any]) -> float:
-    """A file system that does not say has only new files."""
+    """Return when a file was written. If its file system does not say, it counts as new."""
     when = info.get("mtime") or info.get("LastModified") or datetime.datetime.now()
     return when.timestamp() if isinstance(when, datetime.datetime) else float(when)

@@ -20,13 +20,13 @@ _BUCKETS = ("gs://", "s3://")
 
 
 def folder_of_version(version: Version) -> str | None:
-    """Where its files can be read and written. None if only MLflow's server reaches them."""
+    """Return where a version's files are, or None if only MLflow's server reaches them."""
     folder = registry.location(version)
     return folder if folder.startswith(("/", *_BUCKETS)) else None
 
 
 def registered_files(folder: str, files: Mapping[str, File]) -> list[File]:
-    """A bundle's files, as they should lie in a registered model's folder."""
+    """Return a bundle's files as they should lie in a registered model's folder."""
     return [
         dataclasses.replace(file, url=storage.join(folder, BUNDLE_IN_MODEL, name))
         for name, file in files.items()
@@ -34,14 +34,16 @@ def registered_files(folder: str, files: Mapping[str, File]) -> list[File]:
 
 
 def problems_of(folder: str, files: Mapping[str, File], thorough: bool = False) -> dict[str, str]:
-    """By URL, what is wrong with a registered model that should hold these files."""
-    damaged = integrity.damaged(registered_files(folder, files), thorough=thorough)
+    """Return what is wrong with a registered model that should hold these files, by URL."""
+    expected = registered_files(folder, files)
+    damaged = integrity.damaged(expected, thorough=thorough)
     problems = {file.url: problem for file, problem in damaged.items()}
-    if not storage.exists(description := storage.join(folder, _DESCRIPTION)):
+    description = storage.join(folder, _DESCRIPTION)
+    if not storage.exists(description):
         problems[description] = "is missing"
     bundle = storage.join(folder, BUNDLE_IN_MODEL)
     try:
-        is_listed = set(find_model(bundle).files.values()) == set(registered_files(folder, files))
+        is_listed = set(find_model(bundle).files.values()) == set(expected)
     except UserError:
         is_listed = False
     if not is_listed:
@@ -54,11 +56,13 @@ def rewrite(folder: str, files: Mapping[str, File], sampling: Mapping[str, Any])
     from tasks.inference.publishing.packaging import save_model
 
     with tempfile.TemporaryDirectory() as temporary:
+        model = Path(temporary)
         if storage.exists(storage.join(folder, _DESCRIPTION)):
-            write_bundle(files, sampling, (model := Path(temporary)) / BUNDLE_IN_MODEL)
+            write_bundle(files, sampling, model / BUNDLE_IN_MODEL)
         else:
-            model = save_model(files, sampling, Path(temporary))
+            model = save_model(files, sampling, model)
         paths = [path for path in model.rglob("*") if path.is_file()]
+        # The description goes last, since it is what marks the model as whole.
         for path in sorted(paths, key=lambda path: path.name == _DESCRIPTION):
             storage.upload(path, storage.join(folder, path.relative_to(model).as_posix()))
 

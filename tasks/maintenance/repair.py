@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 def healing(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`work`, which is called again after each damaged file that it runs into has been mended.
+    """Wrap `work` so that a damaged file that it runs into is mended, and it is called again.
 
     Stages check their own outputs before they call them cached. This is for what such a check
     cannot see, and for older outputs, such as the champion's. The work must be safe to repeat.
@@ -32,11 +32,10 @@ def healing(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         tried: set[str] = set()
 
         def is_worth_repeating(error: BaseException) -> bool:
-            url = DamagedError.url_in(str(error))
-            if url is None or url in tried:
+            if not isinstance(error, DamagedError) or error.url in tried:
                 return False
-            tried.add(url)
-            return _mend(url)
+            tried.add(error.url)
+            return _mend(error.url)
 
         retrying = tenacity.Retrying(retry=tenacity.retry_if_exception(is_worth_repeating))
         return retrying(work, *arguments, **options)
@@ -45,7 +44,10 @@ def healing(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 def _mend(url: str) -> bool:
-    """Whether anything has changed. A file that is lost counts, since its stage now sees that."""
+    """Repair a file, and return whether anything has changed.
+
+    A file that proves to be lost counts as a change, since its stage will now make it again.
+    """
     if (downloads := registry.downloads()) in Path(url).parents:
         say(f"{url} is damaged. Downloading the model again.", logging.WARNING)
         shutil.rmtree(downloads / Path(url).relative_to(downloads).parts[0])
@@ -58,7 +60,7 @@ def _mend(url: str) -> bool:
 
 
 def _root_of_registered(url: str) -> str | None:
-    """The storage root from which the registered model with this file was copied."""
+    """Return the storage root from which the registered model with this file was copied."""
     for version, bundle in registry.bundles().items():
         if url.startswith(f"{folder_of_version(version)}/"):
             return root_of(bundle)

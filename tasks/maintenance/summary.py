@@ -1,4 +1,4 @@
-"""What a collection or a verification found, for a person."""
+"""The lines that tell a person what `gc` or `verify` has found."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -33,63 +33,73 @@ _LOST = "lost"
 
 
 @dataclass
-class _Findings:
+class _Report:
+    """What a verification has found so far."""
+
     problems: dict[str, str] = field(default_factory=dict)
-    """By URL."""
+    """What is wrong with each damaged file, by its URL."""
     outcomes: dict[str, str] = field(default_factory=dict)
     """What the repair did about each."""
     checked: set[File] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
 
-    def settle(self, files: Collection[File], outcome: str) -> None:
+    def record(self, files: Collection[File], outcome: str) -> None:
         self.outcomes |= {file.url: outcome for file in files}
 
 
 def verify(root: str, repair: bool = False, only: str | None = None) -> dict[str, Any]:
-    """Read every file that a manifest or a registered version names, or `only` the one at a URL."""
+    """Check every file that a manifest or a registered version names, or `only` one URL."""
     if not storage.exists(root):
         raise UserError(f"There is no storage at {root}.")
-    found = _Findings()
+    report = _Report()
     with leases.running(root, "verify", console.print) if repair else contextlib.nullcontext():
-        outputs = _read_manifests(root, found, repair, only)
-        files = {f for each in outputs for f in each.files.values() if only in (None, f.url)}
-        found.checked |= files
-        damaged = integrity.damaged(files, thorough=True)
-        # A run that is going deletes its older checkpoints, which is no damage.
-        harmed = [each for each in _naming(outputs, damaged) if Manifest.find(each.uri) == each]
-        damaged = {f: damaged[f] for each in harmed for f in each.files.values() if f in damaged}
-        found.problems |= {file.url: problem for file, problem in damaged.items()}
-        if repair:
-            _repair(root, harmed, set(damaged), found)
-        if only is None or only not in found.problems:
-            _verify_versions(outputs, found, repair, only)
+        outputs = _read_manifests(root, report, repair, only)
+        _verify_outputs(root, outputs, report, repair, only)
+        if only is None or only not in report.problems:
+            _verify_versions(outputs, report, repair, only)
         if repair and only is None:
             follow_storage(root)
-            _guard_versions(outputs, found)
+            _guard_versions(outputs, report)
     rows = [
-        {"url": url, "problem": problem, "outcome": found.outcomes.get(url)}
-        for url, problem in sorted(found.problems.items())
+        {"url": url, "problem": problem, "outcome": report.outcomes.get(url)}
+        for url, problem in sorted(report.problems.items())
     ]
     return {
         "storage": root,
-        "files": len(found.checked),
-        "bytes": sum(file.size for file in found.checked),
+        "files": len(report.checked),
+        "bytes": sum(file.size for file in report.checked),
         "damaged": rows,
         "intact": all(row["outcome"] not in (None, _LOST) for row in rows),
-        "notes": found.notes,
+        "notes": report.notes,
     }
 
 
-def _guard_versions(outputs: list[Manifest], found: _Findings) -> None:
+def _verify_outputs(
+    root: str, outputs: list[Manifest], report: _Report, repair: bool, only: str | None
+) -> None:
+    files = {file for each in outputs for file in each.files.values() if only in (None, file.url)}
+    report.checked |= files
+    problems = integrity.damaged(files, thorough=True)
+    # A run that is going deletes its older checkpoints, which is no damage.
+    harmed = [each for each in _outputs_with(outputs, problems) if Manifest.find(each.uri) == each]
+    damaged = {file for each in harmed for file in each.files.values() if file in problems}
+    report.problems |= {file.url: problems[file] for file in damaged}
+    if repair:
+        _repair(root, harmed, damaged, report)
+
+
+def _guard_versions(outputs: list[Manifest], report: _Report) -> None:
     """Make the models that were registered from this root ask for the password when served."""
     keys = {each.key for each in outputs if each.kind == "bundle"}
     bundles = registry.bundles().items() if keys else ()
     names = {version.name for version, uri in bundles if posixpath.basename(uri) in keys}
     if names:
-        guard_old_versions(tracking.client(), found.notes.append, names)
+        guard_old_versions(tracking.client(), report.notes.append, names)
 
 
-def _read_manifests(root: str, found: _Findings, repair: bool, only: str | None) -> list[Manifest]:
+def _read_manifests(root: str, report: _Report, repair: bool, only: str | None) -> list[Manifest]:
+    """Return the root's finished outputs, and report the manifests that cannot be read."""
+
     def read(path: str) -> Manifest | None:
         uri = storage.join(root, posixpath.dirname(path))
         try:
@@ -97,48 +107,48 @@ def _read_manifests(root: str, found: _Findings, repair: bool, only: str | None)
         except DamagedError as error:
             # In a folder of no known kind, it may be another program's file.
             if kind_at(folder_of(path) or "") and only in (None, error.url):
-                found.problems[error.url] = error.problem
+                report.problems[error.url] = error.problem
                 if repair:
                     discard(uri)
-                    found.outcomes[error.url] = "set aside, for the next run to make again"
+                    report.outcomes[error.url] = "set aside, for the next run to make again"
             return None
 
     paths = [path for path in list_files(root) if path.endswith(f"/{MANIFEST}") and folder_of(path)]
     return list(filter(None, fetch.concurrently(read, paths)))
 
 
-def _naming(outputs: list[Manifest], files: Collection[File]) -> Iterator[Manifest]:
+def _outputs_with(outputs: list[Manifest], files: Collection[File]) -> Iterator[Manifest]:
     return (each for each in outputs if any(file in files for file in each.files.values()))
 
 
-def _repair(root: str, outputs: list[Manifest], damaged: set[File], found: _Findings) -> None:
-    """The cheapest remedy comes first. Nothing is trained: that is for a run to do."""
+def _repair(root: str, outputs: list[Manifest], damaged: set[File], report: _Report) -> None:
+    """Mend the damaged files, by the cheapest remedy first. Training is left for a run to do."""
     lost = restore(root, damaged)
-    found.settle(damaged - lost, "restored from a copy")
+    report.record(damaged - lost, "restored from a copy")
     for kind, remake in _REMEDIES.items():
         for output in outputs:
             if output.kind == kind and not lost.isdisjoint(output.files.values()):
                 try:
                     remake(root, output)
                 except UserError as error:
-                    found.notes.append(f"{output.uri} cannot be made again. {error}")
+                    report.notes.append(f"{output.uri} cannot be made again. {error}")
                     continue
                 remaining = restore(root, integrity.damaged(lost))
-                found.settle(lost - remaining, "made again")
+                report.record(lost - remaining, "made again")
                 lost = remaining
-    found.settle(lost, "dropped, since no model depends on it")
+    report.record(lost, "dropped, since no model depends on it")
     current = filter(None, (Manifest.find(each.uri) for each in outputs))  # Some are new by now.
-    for output in _naming(list(current), lost):
+    for output in _outputs_with(list(current), lost):
         missed = lost.intersection(output.files.values())
         is_own = any(posixpath.dirname(file.url) == output.uri for file in missed)
         if is_own and output.kind in KINDS and KINDS[output.kind].is_disposable:
             discard(output.uri)
         elif not without_optional(output, lost):  # Its manifest stays, since lineage reads it.
-            found.settle(missed, _LOST)
+            report.record(missed, _LOST)
 
 
 def _shard_again(root: str, shards: Manifest) -> None:
-    """The same images give the same tars, which are then copies to restore from."""
+    """Shard the source again. The same images give the same tars, to restore from."""
     config = from_json(DataConfig, shards.details["config"])
     shard_dataset(config, root, views="views" in shards.settings)
 
@@ -166,26 +176,30 @@ _REMEDIES = {"shards": _shard_again, "curated": _curate_again, "tokens": _encode
 
 
 def _verify_versions(
-    outputs: list[Manifest], found: _Findings, repair: bool, only: str | None
+    outputs: list[Manifest], report: _Report, repair: bool, only: str | None
 ) -> None:
-    """Each version whose bundle is in this root has a copy of the bundle's files in MLflow."""
+    """Check the copy that MLflow keeps of each version whose bundle is in this root."""
     bundles = {each.key: each for each in outputs if each.kind == "bundle"}
     for version, uri in registry.bundles().items() if bundles else ():
-        if (bundle := bundles.get(posixpath.basename(uri))) is None:
+        bundle = bundles.get(posixpath.basename(uri))
+        if bundle is None:
             continue
-        if (folder := registered.folder_of_version(version)) is None:
-            found.notes.append(f"{version.uri} is not checked: only MLflow's server has its files.")
+        folder = registered.folder_of_version(version)
+        if folder is None:
+            report.notes.append(
+                f"{version.uri} is not checked: only MLflow's server has its files."
+            )
             continue
         if only and not only.startswith(f"{folder}/"):
             continue
         is_whole_model = registry.find(version.name, bundle.key) == version
         files = bundle.files if is_whole_model else select(bundle.files, "vae")
-        found.checked.update(registered.registered_files(folder, files))
+        report.checked.update(registered.registered_files(folder, files))
         problems = registered.problems_of(folder, files, thorough=True)
-        found.problems |= problems
+        report.problems |= problems
         if problems and repair:
             try:
                 registered.rewrite(folder, files, bundle.details["sampling"])
-                found.outcomes |= dict.fromkeys(problems, "restored from a copy")
+                report.outcomes |= dict.fromkeys(problems, "restored from a copy")
             except DamagedError:
-                found.outcomes |= dict.fromkeys(problems, _LOST)
+                report.outcomes |= dict.fromkeys(problems, _LOST)

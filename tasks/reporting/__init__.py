@@ -4,8 +4,9 @@ import base64
 import contextlib
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
 from prefect import artifacts
@@ -15,7 +16,7 @@ from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.logging import get_run_logger
 
-from infra.progress import Progress, TimeLeft, console, progress_bar, share_done
+from infra.progress import Progress, TimeLeft, console, listed, progress_bar, share_done
 from tasks.reporting.metrics import format_metric, format_metrics
 from tasks.reporting.states import in_form_terms
 
@@ -27,24 +28,37 @@ HELD_BACK = "tessera.model.held-back"
 _SECONDS_BETWEEN_UPDATES = 5
 _SECONDS_BETWEEN_LOG_LINES = 60
 
-_published: dict[tuple[UUID, str], UUID] = {}
+_published: defaultdict[UUID, dict[str, UUID]] = defaultdict(dict)
 """Artifacts by their flow run and name, so that a newer one takes the older one's place."""
 
 
+def flow_run_id() -> UUID | None:
+    """Return the ID of the Prefect flow run that this code is part of, if there is one."""
+    context = FlowRunContext.get()
+    return context.flow_run.id if context and context.flow_run else None
+
+
+def flow_client() -> Any:
+    """Return the running flow's client. It is synchronous, though Prefect types it as either."""
+    context: Any = FlowRunContext.get()
+    return context.client
+
+
 def say(message: str, level: int = logging.INFO) -> None:
+    """Print a message on the terminal, and log it on the Prefect run's page."""
     console.print(message, style="yellow" if level > logging.INFO else None)
     log(in_form_terms(message) if level > logging.INFO else message, level)
 
 
 def log(message: str, level: int = logging.INFO) -> None:
-    """On the Prefect run's page alone."""
+    """Log a message on the Prefect run's page alone."""
     if FlowRunContext.get():
         get_run_logger().log(level, message)
 
 
 @contextlib.contextmanager
 def stage_progress(label: str) -> Iterator[Progress]:
-    """A bar on the terminal, and a bar and lines of log on the Prefect run's page."""
+    """Yield a callback that shows progress on the terminal and on the Prefect run's page."""
     page = _ProgressOnPage(label)
 
     def report(done: int, total: int | None, note: str = "") -> None:
@@ -63,25 +77,26 @@ def stage_progress(label: str) -> Iterator[Progress]:
 
 
 class _ProgressOnPage:
-    """Nothing appears until there is progress to show."""
+    """A bar and lines of log on the run's page, which appear once there is progress to show."""
 
     def __init__(self, label: str) -> None:
         self._label = label
         self._time_left = TimeLeft()
         self._last: tuple[int, int] | None = None
-        self._update_at = self._log_at = 0.0
+        self._update_at = 0.0
+        self._log_at = 0.0
         self._log_interval = _SECONDS_BETWEEN_UPDATES
 
     def update(self, done: int, total: int, note: str) -> None:
         self._last = (done, total)
         now = time.monotonic()
-        words = [share_done(done, total), self._time_left(done, total)]
+        words = listed(share_done(done, total), self._time_left(done, total))
         if now < self._update_at:
             return
         self._update_at = now + _SECONDS_BETWEEN_UPDATES
-        self._show(done, total, ", ".join(filter(None, words)))
+        self._show(done, total, words)
         if now >= self._log_at:  # Often at first, so that a short stage has its estimate too.
-            log(f"{self._label}: {', '.join(filter(None, [*words, note]))}")
+            log(f"{self._label}: {listed(words, note)}")
             self._log_at = now + self._log_interval
             self._log_interval = min(2 * self._log_interval, _SECONDS_BETWEEN_LOG_LINES)
 
@@ -100,7 +115,10 @@ class _ProgressOnPage:
 
 
 def publish_markdown(key: str, markdown: str) -> None:
-    """`key` is lower-case letters, digits and dashes. A run has one artifact for each key."""
+    """Put text on the run's page, in place of any earlier text with the same `key`.
+
+    A key has lower-case letters, digits and dashes.
+    """
     _publish(artifacts.MarkdownArtifact(markdown=markdown, key=key), key)
 
 
@@ -110,34 +128,33 @@ def publish_link(key: str, url: str, text: str) -> None:
 
 
 def publish_image(key: str, png: bytes, description: str) -> None:
-    """The image travels inside the artifact, since a browser may not reach the storage."""
+    """Put an image on the run's page. It is inlined, since a browser may not reach the storage."""
     url = "data:image/png;base64," + base64.b64encode(png).decode()
     _publish(artifacts.ImageArtifact(image_url=url, key=key, description=description), key)
 
 
-def _publish(artifact: artifacts.Artifact, name: str) -> None:
-    if not (context := FlowRunContext.get()) or not context.flow_run:
+def _publish(artifact: Any, name: str) -> None:
+    run_id = flow_run_id()
+    if run_id is None:
         return
-    if (place := (context.flow_run.id, name)) in _published:
+    if earlier := _published[run_id].get(name):
         update = ArtifactUpdate(data=artifact.format(), description=artifact.description)
-        context.client.update_artifact(_published[place], update)
+        flow_client().update_artifact(earlier, update)
     else:
-        _published[place] = cast(Any, artifact.create()).id
+        _published[run_id][name] = artifact.create().id
 
 
 def clear_artifacts() -> None:
     """Remove what an earlier attempt at this flow run has left on its page."""
-    if not (context := FlowRunContext.get()) or not context.flow_run:
-        return
-    own = FlowRunFilter(id=FlowRunFilterId(any_=[context.flow_run.id]))
-    client: Any = context.client  # It is typed as if it might be asynchronous.
-    for each in client.read_artifacts(flow_run_filter=own):
-        client.delete_artifact(each.id)
-    for place in [place for place in _published if place[0] == context.flow_run.id]:
-        del _published[place]
+    if run_id := flow_run_id():
+        own = FlowRunFilter(id=FlowRunFilterId(any_=[run_id]))
+        for each in flow_client().read_artifacts(flow_run_filter=own):
+            flow_client().delete_artifact(each.id)
+        _published.pop(run_id, None)
 
 
 def publish_decision(model: str, promoted: bool, reason: str) -> None:
+    """Emit the event that a version was promoted or held back, for notifications."""
     if FlowRunContext.get():
         resource = {"prefect.resource.id": f"tessera.model.{model}", "prefect.resource.name": model}
         emit_event(PROMOTED if promoted else HELD_BACK, resource, payload={"reason": reason})

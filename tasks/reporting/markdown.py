@@ -3,20 +3,29 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from infra.progress import without_control_codes
+
 
 def code(text: str, in_table: bool = False) -> str:
-    """A code span, on one line, that nothing in the text can end."""
-    text = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    text = f" {text} " if "`" in text or not text else text
-    return fence + (re.sub(r"\\*\|", r"\\|", text) if in_table else text) + fence
+    """Return a code span, on one line, that nothing in the text can end."""
+    text = _one_line(text)
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_run + 1)
+    if longest_run or not text:
+        text = f" {text} "
+    if in_table:  # There, a bar ends the cell even inside a code span.
+        text = re.sub(r"\\*\|", r"\\|", text)
+    return fence + text + fence
 
 
 def text(words: str) -> str:
     """Return prose that may quote a name or a caption, with nothing in it taken for markup."""
-    words = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", words).split())
     markup = r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|^[#+=-]|:(?=//)|(?<=www)\.|(?<=\w)@(?=[\w-]+\.\w)"
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", words)
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", _one_line(words))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(without_control_codes(text).split())
 
 
 def code_block(lines: Iterable[str]) -> str:
@@ -25,17 +34,19 @@ def code_block(lines: Iterable[str]) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Empty if there are no rows."""
+    """Return a table, or nothing if there are no rows."""
     lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines]) * bool(
-        lines
-    )
+    if not lines:
+        return ""
+    rule = "|---" * len(header) + "|"
+    return "\n".join([f"| {' | '.join(header)} |", rule, *lines])
 
 
 def section(heading: str, *paragraphs: str | None) -> str:
-    """Empty if every paragraph is."""
+    """Return the paragraphs under a heading, or nothing if they are all empty."""
     return join(f"## {heading}", *paragraphs) if any(paragraphs) else ""
 
 
 def join(*paragraphs: str | None) -> str:
+    """Join the paragraphs that are not empty."""
     return "\n\n".join(filter(None, paragraphs))

@@ -1,4 +1,4 @@
-"""What the pipeline's stages have in common."""
+"""Running a stage as a Prefect task, and announcing its result."""
 
 import contextlib
 import functools
@@ -25,6 +25,8 @@ from tasks.reporting.states import EXPLAINED, STOPS, state_for
 
 @dataclass(frozen=True)
 class StageResult:
+    """What a stage returns: whether it ran, where its output is, and that output's metrics."""
+
     status: Literal["ran", "cached"]
     uri: str
     seconds: float
@@ -32,14 +34,18 @@ class StageResult:
 
 
 def status_in_words(stage: str, status: str, metrics: Mapping[str, float]) -> str:
-    """The VAE's stage also runs when there is none to train, but only to assess the tokenizer."""
+    """Return the status to show for a stage.
+
+    The VAE's stage also runs when there is none to train, only to assess the autoencoder. It is
+    then shown as "skipped" or "reused".
+    """
     if stage != "train_vae" or "steps" in metrics:
         return status
     return "skipped" if works_on_pixels(metrics) else "reused"
 
 
 class _StageTask(Task[..., Any]):
-    """Prefect gets a state that says how the stage ended, and the flow its result or its error."""
+    """A task that shows Prefect a state for its end, and gives the flow its result or error."""
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         result = super().__call__(*arguments, **options)
@@ -47,7 +53,11 @@ class _StageTask(Task[..., Any]):
 
 
 def stage_task(function: Callable[..., Any]) -> Task[..., Any]:
-    """Manifests are the cache. Prefect's own would hash every input, and know less."""
+    """Make a function a stage's Prefect task.
+
+    Prefect's cache is off. Manifests are the cache, and Prefect's would hash every input and know
+    less.
+    """
     name = function.__name__
 
     def call(*arguments: Any, **options: Any) -> Any:
@@ -88,7 +98,7 @@ def _within_its_run(arguments: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """A stage announces its own result, and the flow its error. Prefect would repeat both."""
+    """Filter out Prefect's lines that repeat a stage's own result, or the flow's error."""
     repeats = ("Finished in state", "Task run failed with state")
     is_ours = getattr(record, "task_name", None) in _task_names
     return not (is_ours and str(record.msg).startswith(repeats))
@@ -107,9 +117,11 @@ class Stopwatch:
         log(f"Starting {stage}.")
 
     def result(self, output: Manifest, ran: bool, *headline: str) -> StageResult:
+        """Announce the stage's end with the metrics named in `headline`, and return its result."""
         seconds = round(time.monotonic() - self._started, 2)
         result = StageResult("ran" if ran else "cached", output.uri, seconds, output.metrics)
         how = status_in_words(self._stage, result.status, result.metrics)
-        how = f"ran in {clock(seconds)}" if how == "ran" else how
+        if how == "ran":
+            how = f"ran in {clock(seconds)}"
         say(f"{self._stage:<12}{how:<16}{format_metrics(output.metrics, *headline)}".rstrip())
         return result

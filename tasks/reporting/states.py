@@ -21,18 +21,19 @@ _COMMAND_OR_FLAG = re.compile(
 
 
 def state_for(error: BaseException) -> State:
-    """It carries the error, which Prefect raises in whoever called the flow."""
+    """Return a state that carries the error, which Prefect raises in whoever called the flow."""
     if isinstance(error, STOPS):
         return Cancelled(message=" ".join(getattr(error, "__notes__", ["Stopped."])), data=error)
     return Failed(message=in_form_terms(str(error)), data=error)
 
 
 def in_form_terms(message: str) -> str:
-    """Messages name the command line's flags, and a form has fields of the same names."""
+    """Reword a message for Prefect's UI, whose form has fields in place of the command's flags."""
 
     def overrides(match: re.Match[str]) -> str:
-        each = match[1].split(" --set ")
-        return f"the override{'s' * (len(each) > 1)} {', '.join(each)}"
+        settings = match[1].split(" --set ")
+        noun = "overrides" if len(settings) > 1 else "override"
+        return f"the {noun} {', '.join(settings)}"
 
     def field(match: re.Match[str]) -> str:
         if match["missing"]:

@@ -54,7 +54,7 @@ def crons(deployment):
     return sorted((each["schedule"]["cron"], each["active"]) for each in deployment["schedules"])
 
 
-@pytest.mark.parametrize("has_record", [True, False], ids=["this release", "first release"])
+@pytest.mark.parametrize("has_record", [True, False], ids=["with a record", "without a record"])
 def test_all_that_a_person_set_is_kept(nightly, has_record, capsys):
     env = nightly.read()["job_variables"]["env"] if has_record else {}
     edits = {

@@ -102,7 +102,8 @@ def never_any_room(monkeypatch):
     write = storage.write_json
 
     def refuse(url, _):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), url)
+        with storage.attempting("write", url):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), url)
 
     monkeypatch.setattr(storage, "write_json", refuse)
     return write

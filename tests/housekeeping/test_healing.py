@@ -129,6 +129,20 @@ def test_what_cannot_be_mended_is_not_tried_for_ever(workspace):
     assert len(calls) == 2
 
 
+def test_an_error_that_only_quotes_a_damaged_file_starts_no_repair(workspace):
+    path = workspace.file("codes/*/*.npy")
+    flip(path)
+    calls = []
+
+    def work():
+        calls.append(None)
+        raise ValueError(str(DamagedError(str(path), "is missing")))
+
+    with pytest.raises(ValueError, match="is missing"):
+        healing(work)()
+    assert len(calls) == 1
+
+
 def test_a_damaged_record_of_what_was_checked_stops_one_run_only(workspace):
     (workspace.home / "cache" / "checked.db").write_bytes(b"not a database" * 100)
     with pytest.raises(InterruptedRunError, match="Run the same again"):

@@ -17,7 +17,7 @@ def test_writes_wait_out_an_outage_in_order_and_it_is_told_of_once(monkeypatch):
         return "run"
 
     box = outbox.Outbox(lambda: call("opened"), warnings.append)
-    for name, value in [("curve", 1), ("picture", 2), ("curve", 3)]:
+    for name, value in [("curve", 1), ("image", 2), ("curve", 3)]:
         box.send(name, lambda run, value=value: call(value))
     assert server.calls == 1  # It does not hold the flow up for every write.
     with pytest.raises(InterruptedRunError, match=r"refused\nAll that was trained is stored"):

@@ -11,6 +11,7 @@ import pytest
 from infra.errors import InterruptedRunError, UserError
 from infra.runtime import forking, mapping
 from infra.runtime.mapping import map_once_it_pays, map_shards
+from infra.storage.manifest import DamagedError
 
 
 def test_results_keep_their_order_and_survive_a_dead_worker(tmp_path, monkeypatch):
@@ -34,6 +35,15 @@ def test_an_error_arrives_as_itself():
 
     with pytest.raises(UserError, match=r"^no such model$"):
         list(map_shards(make_worker, [0]))
+
+
+def test_a_damaged_file_is_still_known_by_its_url():
+    def work(url):
+        raise DamagedError(url, "is missing")
+
+    with pytest.raises(DamagedError) as raised:
+        list(map_shards(lambda: work, ["/a file"]))
+    assert raised.value.url == "/a file"
 
 
 def test_work_that_always_kills_its_worker_is_named():

@@ -8,6 +8,7 @@ import pytest
 
 from infra.errors import InterruptedRunError, StorageError, UserError
 from infra.runtime.ray_runtime import map_on_ray, ray_session
+from infra.storage.manifest import DamagedError
 from models.config import ModelError
 
 pytestmark = pytest.mark.slow
@@ -70,6 +71,15 @@ def test_an_error_arrives_as_itself(ray, kind):
     with pytest.raises(kind) as caught:
         list(map_on_ray(make_worker, [0]))
     assert str(caught.value) == "no such model"
+
+
+def test_a_damaged_file_is_still_known_by_its_url(ray):
+    def work(url):
+        raise DamagedError(url, "is missing")
+
+    with pytest.raises(DamagedError) as raised:
+        list(map_on_ray(lambda: work, ["/a file"]))
+    assert raised.value.url == "/a file"
 
 
 _LATE = """

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 
 from infra.devices.compute import ComputeConfig
+from infra.errors import UserError, naming_a_full_disk
+from infra.storage.manifest import DamagedError
 from tasks.jobs import exit_status
 from tasks.jobs.exit_status import ExitStatus
 from tasks.jobs.host import runner
@@ -58,10 +60,31 @@ def test_an_error_keeps_its_message_and_is_retried_only_if_that_could_help(
     runner.attempt(job.write(), threading.Event())
     (ended,) = exit_status.read(job)
     assert ended.outcome == outcome
+    assert ended.lost_peer == ("lost touch" in ended.message)
     assert [each for each in words if each not in ended.message] == []
 
 
+def test_a_damaged_file_is_reported_to_the_flow_as_the_same_error(tmp_path, monkeypatch):
+    damage = ("/my runs/codes 1.npy", "has no 8/16 px image")
+
+    def fail(work):
+        raise DamagedError(*damage)
+
+    monkeypatch.setattr(Work, "run", fail)
+    job = Job(str(tmp_path), "vae", "key", {}, {}, {}, {"stage": {}}, ComputeConfig(device="cpu"))
+    runner.attempt(job.write(), threading.Event())
+    with pytest.raises(DamagedError) as raised:
+        exit_status.raise_if_final(exit_status.read(job))
+    assert (raised.value.url, raised.value.problem) == damage
+
+
+def test_the_remedy_for_a_small_dev_shm_is_not_taken_for_a_full_disk():
+    refusal = ExitStatus("refused", f"{_SHM}, error: No space left on device\nUse --shm-size.")
+    with pytest.raises(UserError, match="--shm-size"), naming_a_full_disk():
+        exit_status.raise_if_final([refusal])
+
+
 def test_the_host_at_fault_is_quoted_before_those_that_lost_touch_with_it():
-    bystander = ExitStatus("lost", f"Host 0 lost touch with another: {_GLOO}", 0, 2)
+    bystander = ExitStatus("lost", f"Host 0 lost touch with another: {_GLOO}", 0, 2, lost_peer=True)
     culprit = ExitStatus("lost", f"Host 1 lost its device: {_BUSY}", 1, 2)
     assert exit_status.diagnosis([bystander, culprit]) == culprit.message

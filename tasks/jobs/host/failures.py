@@ -8,8 +8,9 @@ import torch
 
 from infra.devices.backends.hosts import is_loss_of_peer
 from infra.errors import StorageError, UserError
+from infra.storage.manifest import DamagedError
 from models.config import ModelError
-from tasks.jobs.exit_status import LOST_TOUCH, ExitStatus
+from tasks.jobs.exit_status import ExitStatus
 
 # torch-xla raises a plain RuntimeError or ValueError, not always with the status code in its text.
 # These words mean that the TPU was taken away, came to us broken, or is held by its last user.
@@ -28,9 +29,12 @@ _MOST_CHARACTERS = 1000  # Of a library's message, which may go on with a stack 
 
 
 def exit_status_for(error: Exception, host: int, num_hosts: int) -> ExitStatus:
+    """Return the exit status of a host whose job raised `error`."""
     ended = functools.partial(ExitStatus, host=host, num_hosts=num_hosts)
     text = str(error)
     gist = " ".join(text.split())[:_MOST_CHARACTERS]
+    if isinstance(error, DamagedError):
+        return ended("refused", text, damage=[error.url, error.problem])
     if isinstance(error, (UserError, ModelError)):
         return ended("refused", text)
     if found := _SMALL_SHM.search(str(error.__cause__ or error)):  # It also reads as a full disk.
@@ -39,7 +43,7 @@ def exit_status_for(error: Exception, host: int, num_hosts: int) -> ExitStatus:
     if isinstance(error, StorageError):
         return ended("lost", text)
     if is_loss_of_peer(error):
-        return ended("lost", f"Host {host} {LOST_TOUCH}: {gist}")
+        return ended("lost", f"Host {host} lost touch with another: {gist}", lost_peer=True)
     remedy = "Lower train.microbatch_size, or set train.activation_checkpointing=true."
     if isinstance(error, torch.OutOfMemoryError):
         return ended("refused", f"{text.partition('. ')[0]}. {remedy}")

@@ -7,7 +7,7 @@ import threading
 import time
 
 from infra.errors import StorageError, naming_a_full_disk
-from tasks.jobs.exit_status import LOST_TOUCH, ExitStatus
+from tasks.jobs.exit_status import ExitStatus
 from tasks.jobs.job import Job
 from tasks.jobs.status import StoredJournal
 from tasks.training.journal import Journal
@@ -17,7 +17,13 @@ _SECONDS_FOR_THE_CULPRIT = 3
 
 
 def attempt(url: str, stop: threading.Event) -> ExitStatus:
-    job, host, num_hosts = Job.read(url), int(os.environ.get("RANK", 0)), 1
+    """Run the job that is described at `url`, and store and return how it ended.
+
+    Once `stop` is set, a training job saves a checkpoint and ends. Only host 0 reports progress.
+    """
+    job = Job.read(url)
+    host = int(os.environ.get("RANK", 0))
+    num_hosts = 1
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tasks").setLevel(logging.ERROR if host else logging.INFO)
     journal = Journal() if host else StoredJournal(job, stop)
@@ -30,7 +36,8 @@ def attempt(url: str, stop: threading.Event) -> ExitStatus:
 
     try:
         backend = backend_for(job)
-        host, num_hosts = backend.hosts.index, backend.hosts.count
+        host = backend.hosts.index
+        num_hosts = backend.hosts.count
         if host:  # Without a launcher's RANK, only the TPU runtime knew.
             journal.close()
             journal = Journal()
@@ -41,7 +48,7 @@ def attempt(url: str, stop: threading.Event) -> ExitStatus:
         ended = ExitStatus("stopped", str(error), host, num_hosts)
     except Exception as error:
         ended = exit_status_for(error, host, num_hosts)
-        if LOST_TOUCH in ended.message:
+        if ended.lost_peer:
             time.sleep(_SECONDS_FOR_THE_CULPRIT)
     try:
         ended.write(job)

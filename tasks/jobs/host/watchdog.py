@@ -21,7 +21,13 @@ _SECONDS_FOR_PEERS = 5
 
 @contextlib.contextmanager
 def watching(job: Job, backend: Backend) -> Iterator[None]:
-    done, worker, hosts = threading.Event(), threading.get_ident(), backend.hosts
+    """End this process if the block makes no progress for `compute.stall_minutes`.
+
+    A single local process is not watched, since nothing waits for it and nothing is being paid for.
+    """
+    done = threading.Event()
+    worker = threading.get_ident()
+    hosts = backend.hosts
     minutes = job.compute.stall_minutes
 
     def watch() -> None:
@@ -46,7 +52,8 @@ def watching(job: Job, backend: Backend) -> Iterator[None]:
 
 
 def _place(frame: FrameType) -> str:
-    """The innermost call, and the last few of ours that led to it."""
+    """Name the innermost call of a stack, and the last few of ours that led to it."""
     *outer, innermost = traceback.extract_stack(frame)
-    calls = [*[each for each in outer if each.filename.startswith(_OUR_CODE)][-3:], innermost]
+    ours = [each for each in outer if each.filename.startswith(_OUR_CODE)]
+    calls = [*ours[-3:], innermost]
     return " > ".join(f"{each.name} ({Path(each.filename).name}:{each.lineno})" for each in calls)

@@ -1,4 +1,7 @@
-"""Where jobs run. Each value of `compute.target` is a module here with a `create` function."""
+"""Where jobs run.
+
+Each value of `compute.target` is a module here, whose `create(compute, client)` returns a `Target`.
+"""
 
 import importlib
 from collections.abc import Callable

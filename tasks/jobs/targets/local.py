@@ -15,11 +15,14 @@ from tasks.reporting.states import STOPS
 
 # After SIGTERM a job finishes its step and saves a checkpoint.
 _GRACE_SECONDS = 120
-_ALONE = {"WORLD_SIZE": "1", "RANK": "0"}
+# These override what a launcher around the flow may have set.
+_SINGLE_HOST = {"WORLD_SIZE": "1", "RANK": "0"}
 _SLOW_IMPORTS = ("tasks.jobs.host.runner", "tasks.jobs.host.work", "tasks.training.data.datasets")
 
 
 class LocalTarget(Target):
+    """Runs a job on a local Ray if it needs several processes, and else in one process."""
+
     def __init__(self, compute: ComputeConfig, client: Client) -> None:
         super().__init__(compute, client)
         self._running = contextlib.ExitStack()
@@ -32,10 +35,12 @@ class LocalTarget(Target):
             return supervise("tasks.jobs.ray_group", job, poll, {"RAY_ADDRESS": ""})
         # A fork cannot use CUDA once any import has asked the driver a question.
         if compute.uses_xla or num_gpus or not forking.IS_SAFE:
-            return supervise("tasks.jobs", job, poll, _ALONE)
+            return supervise("tasks.jobs", job, poll, _SINGLE_HOST)
         exit_status.clear(job)
         self._server = self._server or self._running.enter_context(
-            forking.fork_server("tasks.jobs", _SLOW_IMPORTS, _GRACE_SECONDS, os.environ | _ALONE)
+            forking.fork_server(
+                "tasks.jobs", _SLOW_IMPORTS, _GRACE_SECONDS, os.environ | _SINGLE_HOST
+            )
         )
         status = None
         try:
@@ -44,7 +49,7 @@ class LocalTarget(Target):
         finally:
             if status != 0:  # This stops the job, and anything that it left.
                 self.close()
-        return _ending(status)
+        return _describe_exit(status)
 
     def close(self) -> None:
         self._server = None
@@ -52,6 +57,7 @@ class LocalTarget(Target):
 
 
 def supervise(module: str, job: Job, poll: Callable[[], None], variables: Mapping[str, str]) -> str:
+    """Run `python -m module JOB_URL` to its end, and return a sentence on how it ended."""
     exit_status.clear(job)
     env = os.environ | dict(variables)
     with processes.child(module, job.write(), grace_seconds=_GRACE_SECONDS, env=env) as process:
@@ -61,10 +67,11 @@ def supervise(module: str, job: Job, poll: Callable[[], None], variables: Mappin
                 return process.wait(seconds)
             return None
 
-        return _ending(_watch(job, status, poll))
+        return _describe_exit(_watch(job, status, poll))
 
 
 def _watch(job: Job, wait: Callable[[float], int | None], poll: Callable[[], None]) -> int:
+    """Call `poll` every second until `wait` returns an exit status, and return that."""
     try:
         status = None
         while status is None:
@@ -78,9 +85,8 @@ def _watch(job: Job, wait: Callable[[float], int | None], poll: Callable[[], Non
     return status
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     return f"Its process ended with status {status} (-9 may mean out of memory)."
 
 
-def create(compute: ComputeConfig, client: Client) -> Target:
-    return LocalTarget(compute, client)
+create = LocalTarget

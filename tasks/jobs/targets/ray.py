@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from infra.devices.compute import ComputeConfig
 from tasks.jobs.job import Job
-from tasks.jobs.targets import Client, Target
+from tasks.jobs.targets import Target
 from tasks.jobs.targets.local import supervise
 
 
@@ -13,5 +12,4 @@ class RayTarget(Target):
         return supervise("tasks.jobs.ray_group", job, poll, {})
 
 
-def create(compute: ComputeConfig, client: Client) -> Target:
-    return RayTarget(compute, client)
+create = RayTarget

@@ -25,15 +25,18 @@ from tasks.jobs.targets.tpu.logs import HostLogs
 from tasks.jobs.targets.tpu.watch import DeletedError, LostError, SetupError, Watch
 from tasks.reporting import say
 
-# After a request has failed for lack of capacity, the pause doubles from the first to the second.
-_BEATS_TO_BACK_OFF = 3, 60
+# After a request has failed for lack of capacity, the pause doubles within these bounds.
+_FEWEST_BEATS_TO_PAUSE = 3
+_MOST_BEATS_TO_PAUSE = 60
 
 
 class RentedSlice(Target):
+    """Rents a slice for the first job, keeps it for the next, and replaces it if it is lost."""
+
     def __init__(self, compute: ComputeConfig, client: Client) -> None:
         super().__init__(compute, client)
         self._held: tuple[Rental, HostLogs] | None = None
-        self._seconds = 0.0
+        self._seconds_used = 0.0
 
     def run(self, job: Job, poll: Callable[[], None]) -> str:
         try:
@@ -49,14 +52,15 @@ class RentedSlice(Target):
         self._release()
 
     def _run_with_restarts(self, job: Job, poll: Callable[[], None]) -> str:
-        most = self.compute.max_restarts
+        """Run the job, on a new slice after each loss. Return why it was given up, if it was."""
+        max_restarts = self.compute.max_restarts
         lost = None
-        for restart in range(most + 1):
+        for restart in range(max_restarts + 1):
             try:
                 self._attempt_when_there_is_capacity(job, poll)
                 return ""
             except LostError as error:
-                is_last_chance = isinstance(lost, SetupError) or restart == most
+                is_last_chance = isinstance(lost, SetupError) or restart == max_restarts
                 if isinstance(error, SetupError) and is_last_chance:
                     raise UserError(str(error)) from None
                 lost = error
@@ -70,16 +74,21 @@ class RentedSlice(Target):
                 return f"It used up compute.tpu.max_hours={self.compute.tpu.max_hours:g}."
             if isinstance(lost, DeletedError):
                 return str(lost)
-            if restart < most:
-                say(f"{lost} Asking for another ({restart + 1} of {most}).", logging.WARNING)
+            if restart < max_restarts:
+                say(
+                    f"{lost} Asking for another ({restart + 1} of {max_restarts}).", logging.WARNING
+                )
                 time.sleep(timing().beat)
-        return f"{lost} That was the last of compute.max_restarts={most}."
+        return f"{lost} That was the last of compute.max_restarts={max_restarts}."
 
     def _attempt_when_there_is_capacity(self, job: Job, poll: Callable[[], None]) -> None:
-        """A slice that never comes up counts against max_wait_hours, not against max_restarts."""
+        """Make one attempt, and ask for a slice again for as long as the zone has none to give.
+
+        A slice that never comes up counts against max_wait_hours, not against max_restarts.
+        """
         tpu = self.compute.tpu
         seconds = 3600 * tpu.max_wait_hours
-        shortest, longest = (beats * timing().beat for beats in _BEATS_TO_BACK_OFF)
+        beat = timing().beat
 
         def give_back(state: tenacity.RetryCallState) -> None:
             assert state.outcome is not None
@@ -90,7 +99,9 @@ class RentedSlice(Target):
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(NoCapacityError),
-            wait=tenacity.wait_exponential(shortest, max=longest),
+            wait=tenacity.wait_exponential(
+                _FEWEST_BEATS_TO_PAUSE * beat, _MOST_BEATS_TO_PAUSE * beat
+            ),
             stop=tenacity.stop_before_delay(seconds),
             before_sleep=give_back,
             reraise=True,
@@ -107,6 +118,7 @@ class RentedSlice(Target):
             ) from None
 
     def _attempt(self, job: Job, poll: Callable[[], None], wait_until: float) -> None:
+        """Run the job on the slice in hand, or on one that a killed flow left, or on a new one."""
         is_new = False
         order = None
         if self._held is None:
@@ -125,7 +137,7 @@ class RentedSlice(Target):
         Watch(rental, logs, job, order, wait_until).follow(poll)
 
     def _seconds_left(self) -> float:
-        return 3600 * self.compute.tpu.max_hours - self._seconds
+        return 3600 * self.compute.tpu.max_hours - self._seconds_used
 
     def _release(self, grace_seconds: float = 0) -> bool:
         """Give back the slice if there is one, and say whether it is gone."""
@@ -134,7 +146,7 @@ class RentedSlice(Target):
         rental, logs = self._held
         gone = rental.release(grace_seconds)
         self._held = None  # Only now, so that a release which a cancel cuts short is repeated.
-        self._seconds += rental.seconds
+        self._seconds_used += rental.seconds
         chip_hours = rental.seconds / 3600 * self.compute.tpu.num_chips
         if not gone:
             say(rental.undeleted(), logging.WARNING)
@@ -149,15 +161,16 @@ class RentedSlice(Target):
 
 
 def _still_running(rental: Rental, job: Job) -> Order | None:
+    """Return the slice's current order, if it is for this job and no host has ended it."""
     order = rental.control.order()
     if order is None or order.output != job.output:
         return None
-    ended = any(r.order == order.id and r.status is not None for r in rental.control.reports())
+    ended = any(report.has_ended(order) for report in rental.control.reports())
     return None if ended else order
 
 
 class OwnSlice(Target):
-    """The user starts each job on the hosts, and again if they are lost."""
+    """A slice that the user has, and on whose hosts the user starts each job."""
 
     def run(self, job: Job, poll: Callable[[], None]) -> str:
         exit_status.clear(job)
@@ -166,8 +179,10 @@ class OwnSlice(Target):
         told = ""
         try:
             while not Manifest.find(job.output):
-                exit_status.raise_if_final(accounts := exit_status.read(job))
-                if (why := exit_status.diagnosis(accounts)) != told:
+                statuses = exit_status.read(job)
+                exit_status.raise_if_final(statuses)
+                why = exit_status.diagnosis(statuses)
+                if why != told:
                     say(f"{why}\nRun the command again to go on.", logging.WARNING)
                     told = why
                 poll()
@@ -178,4 +193,5 @@ class OwnSlice(Target):
 
 
 def create(compute: ComputeConfig, client: Client) -> Target:
-    return (RentedSlice if compute.tpu.rent else OwnSlice)(compute, client)
+    target = RentedSlice if compute.tpu.rent else OwnSlice
+    return target(compute, client)

@@ -19,26 +19,32 @@ class HostLogs:
         self._tracking = tracking
         self._rental = rental
         self._logs: dict[int, bytes] = {}
-        self._read: dict[int, int] = {}
+        self._bytes_read: dict[int, int] = {}
         self._unsent: set[int] = set()
         self._sent_at = time.monotonic()
 
     def add(self, reports: Sequence[Report]) -> None:
+        """Add what is new in each report, which holds only the end of its host's log."""
         for report in reports:
             host = report.host
-            skip = self._read.get(report.host, 0) - report.offset
+            overlap = self._bytes_read.get(host, 0) - report.offset
             whole_lines = report.log[: report.log.rfind(b"\n") + 1]
-            if new := whole_lines[max(0, skip) :]:
-                self._read[host] = report.offset + len(whole_lines)
-                new = f"({-skip} bytes went by too fast.)\n".encode() * (skip < 0) + new
-                self._logs[host] = (self._logs.get(host, b"") + new)[-_MOST_BYTES:]
-                self._unsent.add(host)
-                # The others mostly repeat the first, which is enough for the terminal.
-                (log if host else say)(f"Host {host}: {new.decode(errors='replace').rstrip()}")
+            new = whole_lines[max(0, overlap) :]
+            if not new:
+                continue
+            if overlap < 0:
+                new = f"({-overlap} bytes went by too fast.)\n".encode() + new
+            self._bytes_read[host] = report.offset + len(whole_lines)
+            self._logs[host] = (self._logs.get(host, b"") + new)[-_MOST_BYTES:]
+            self._unsent.add(host)
+            # The others mostly repeat the first, which is enough for the terminal.
+            tell = say if host == 0 else log
+            tell(f"Host {host}: {new.decode(errors='replace').rstrip()}")
         if time.monotonic() > self._sent_at + _BEATS_BETWEEN_UPLOADS * timing().beat:
             self.send()
 
     def send(self) -> None:
+        """Upload to MLflow the logs that have grown."""
         self._sent_at = time.monotonic()
         while self._unsent:
             host = self._unsent.pop()

@@ -11,7 +11,7 @@ from infra.tpu.control_files import Order, Report
 from infra.tpu.environment import timing
 from infra.tpu.refusals import NoCapacityError, UnavailableError, explain_failure
 from infra.tpu.rental import Rental
-from infra.tpu.timeouts import Silence
+from infra.tpu.timeouts import ChangeTimer
 from tasks.jobs import exit_status
 from tasks.jobs.exit_status import ExitStatus
 from tasks.jobs.job import Job
@@ -39,6 +39,8 @@ class DeletedError(LostError):
 
 
 class Watch:
+    """Looks at the slice, its hosts and the job at every beat, and raises for what is wrong."""
+
     def __init__(
         self, rental: Rental, logs: HostLogs, job: Job, order: Order, wait_until: float
     ) -> None:
@@ -48,7 +50,7 @@ class Watch:
         self._job = job
         self._order = order
         self._wait_until = wait_until
-        self._silence = Silence()
+        self._timer = ChangeTimer()
         self._state = "ACTIVE" if rental.was_active else ""
         self._is_ordered = rental.control.order() == order
 
@@ -61,6 +63,7 @@ class Watch:
             time.sleep(timing().beat)
 
     def _is_done(self) -> bool:
+        """Take one look, and tell whether the job's output is there."""
         job = self._job
         control = self._rental.control
         try:
@@ -69,8 +72,8 @@ class Watch:
             is_done = Manifest.find(job.output) is not None
             reaped = control.stop_reason() == "reaped"
             heartbeat = storage.read_if_there(job.url(HEARTBEAT))
-            ended = [r for r in reports if r.order == self._order.id and r.status is not None]
-            accounts = exit_status.read(job) if ended else []
+            ended = [report for report in reports if report.has_ended(self._order)]
+            statuses = exit_status.read(job) if ended else []
             if not self._is_ordered and _is_ready(found, reports):
                 control.give(self._order)
                 self._is_ordered = True
@@ -83,16 +86,17 @@ class Watch:
             return True
         if reaped:
             raise InterruptedRunError("The slice was deleted with `tessera tpu reap`.")
-        exit_status.raise_if_final([each for each in accounts if each.outcome == "refused"])
+        exit_status.raise_if_final([each for each in statuses if each.outcome == "refused"])
         # The slice's state comes first, because a preemption can make a host fail in any way.
         found = self._check_slice(found, reports)
         if self._state == "ACTIVE":
             self._check_hosts(reports, heartbeat)
         if ended:
-            self._check_exit_status(found, reports, ended[0], accounts)
+            self._check_exit_status(found, reports, ended[0], statuses)
         return False
 
     def _check_slice(self, found: Slice | None, reports: Sequence[Report]) -> Slice:
+        """Raise if the API shows that the slice is of no more use, and else announce its state."""
         tpu = self._job.compute.tpu
         if found and found.error:
             error = explain_failure(*found.error, str(tpu.project))
@@ -115,62 +119,70 @@ class Watch:
         return found
 
     def _check_wait(self, state: str) -> None:
-        """A slice that cannot be made is SUSPENDING for minutes, and only FAILED says why."""
-        is_stuck = self._silence.seconds("state", state) > timing().patience
+        """Raise if a slice that is not yet active will not come up, or has taken too long.
+
+        One that cannot be made is SUSPENDING for minutes, and only FAILED says why.
+        """
+        is_stuck = self._timer.seconds_unchanged("state", state) > timing().patience
         if state == "SUSPENDED" or (state in DEAD and is_stuck):
             raise NoCapacityError("Google took it back while it was being made.")
         if time.monotonic() > self._wait_until:
             raise NoCapacityError(f"It was still {state}.")
 
     def _check_hosts(self, reports: Sequence[Report], heartbeat: bytes | None) -> None:
+        """Raise if a host or the job has gone silent, or if a host's setup takes too long."""
+        limit = timing().silence
         for host, report in _by_host(reports).items():
-            if self._silence.seconds(host, report and report.time) > timing().silence:
-                raise LostError(f"Host {host} has been silent for {timing().silence:g} seconds.")
+            if self._timer.seconds_unchanged(host, report and report.time) > limit:
+                raise LostError(f"Host {host} has been silent for {limit:g} seconds.")
         if self._is_ordered:
-            if self._silence.seconds("job", heartbeat) > timing().stall:
+            if self._timer.seconds_unchanged("job", heartbeat) > timing().stall:
                 raise LostError(f"The job has had no heartbeat for {timing().stall:g} seconds.")
-        elif self._silence.seconds("setup", None) > timing().setup:
+        elif self._timer.seconds_unchanged("setup") > timing().setup:
             for report in reports:
                 if report.phase == "setup":
                     how = f"was not set up within {timing().setup:g} seconds"
                     raise SetupError(f"Host {report.host} {how}. {_log_of(report)}")
 
     def _check_exit_status(
-        self, found: Slice, reports: Sequence[Report], ended: Report, accounts: list[ExitStatus]
+        self, found: Slice, reports: Sequence[Report], ended: Report, statuses: list[ExitStatus]
     ) -> None:
         """Raise for a job that has ended without its output, or return to look again."""
-        did_not_start = not accounts and ended.status == 1  # Python's status for an exception.
-        if not did_not_start and all(each.outcome != "failed" for each in accounts):
+        did_not_start = not statuses and ended.status == 1  # Python's status for an exception.
+        if not did_not_start and all(each.outcome != "failed" for each in statuses):
             how = f"The job's process on host {ended.host} ended with status {ended.status}."
-            raise LostError(exit_status.diagnosis(accounts) or how)
+            raise LostError(exit_status.diagnosis(statuses) or how)
         # It looks like a bug of ours. But the API shows a preemption later than the hosts feel it.
         if (state := self._rental.node_state(found)) != "READY":
             raise LostError(f"The slice's VMs are {state}.")
-        if self._silence.seconds("crash", None) < timing().settle:
+        if self._timer.seconds_unchanged("crash") < timing().settle:
             return
         for report in reports:
-            is_silent = self._silence.seconds(report.host, report.time) >= timing().settle
-            if is_silent and report.phase == "running":
+            silent_for = self._timer.seconds_unchanged(report.host, report.time)
+            if silent_for >= timing().settle and report.phase == "running":
                 raise LostError(f"Host {report.host} fell silent, and the job failed without it.")
-        exit_status.raise_if_final(accounts)
+        exit_status.raise_if_final(statuses)
         raise RuntimeError(f"The job could not start. {_log_of(ended)}")
 
 
 def _by_host(reports: Sequence[Report]) -> dict[int, Report | None]:
-    """Every host of the slice, with None for those that have not reported."""
+    """Return the report of every host of the slice, with None for those that have sent none."""
     known = {report.host: report for report in reports}
     num_hosts = max([1, *(report.num_hosts for report in reports)])
     return {host: known.get(host) for host in range(num_hosts)}
 
 
 def _is_ready(found: Slice | None, reports: Sequence[Report]) -> bool:
-    """Hosts boot one by one, even hours apart, and an early one must not start the job alone."""
+    """Tell whether every host is set up.
+
+    Hosts boot one by one, even hours apart, and an early one must not start the job alone.
+    """
     phases = {report and report.phase for report in _by_host(reports).values()}
     return found is not None and found.state == "ACTIVE" and phases <= {"idle", "running"}
 
 
 def _raise_if_a_host_left(reports: Sequence[Report]) -> None:
-    """Such a host is deleting the slice, and its log says why."""
+    """Raise if a host has given up. It is then deleting the slice, and its log says why."""
     for report in reports:
         if report.phase == "broken":
             raise SetupError(f"Host {report.host} could not be set up. {_log_of(report)}")
