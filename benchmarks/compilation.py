@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from models.sequences import Example, build_sequences
 from torch import Tensor
 
 from flows.config import load_config
@@ -23,7 +24,6 @@ from flows.planning.plan import Plan
 from infra.devices.backends.base import Tree
 from infra.devices.backends.xla import backend as xla
 from infra.devices.mesh import Spec
-from models.sequences import Example, build_sequences
 from tasks.training.state import TrainState
 from tasks.training.step import TrainStep
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from models.sequences import Example, build_sequences
 
 from benchmarks.turns import timed
 from flows.config import load_config
@@ -21,7 +22,6 @@ from flows.planning.plan import Plan
 from infra.devices.backends import create_backend
 from models.generators.transformer.model import Transformer
 from models.interfaces import Generator
-from models.sequences import Example, build_sequences
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep
 

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flows.config import RunConfig, settings
+from flows.config import RunConfig
 from flows.config.pipes import may_run_pipes
 from flows.execution.context import open_context
 from flows.execution.runs import flow, name_run
+from flows.reporting.differences import differences
 from flows.reporting.tables import comparison_report
 from infra.errors import UserError
 from infra.storage import leases
@@ -55,8 +56,6 @@ def prepare(
     if len(found) < 2:
         same = f", and these are all {next(iter(found))}" if len(models) > 1 else ""
         raise UserError(f"A comparison needs two different models{same}.")
-    for each in found.values():
-        each.describe("transformer")
     names = [registry.resolve(uri).name for uri in found if registry.is_registry_uri(uri)]
     values: dict[str, Any] = {"evaluate": {"samples_per_prompt": _SAMPLES_PER_PROMPT}}
     values |= {"name": names[0]} if names else {}
@@ -65,11 +64,10 @@ def prepare(
     elif not data:
         raise UserError("What these models were trained on cannot be found. Add --data SOURCE.")
     largest = max(found.values(), key=_size)
-    image = largest.describe("vae")["image"]
     values["vae"] = {"reuse": largest.uri}  # Or the size must suit the default VAE.
-    values["data"] = {"image_size": image.pop("size"), **image}
+    values["data"] = largest.policy.as_settings()
     values["data"] |= {"source": data, "eval_source": data} if data else {}
-    run = settings.build(RunConfig, values, overrides).with_typed_sources(data, overrides)
+    run = RunConfig.of(values, data, overrides)
     pin_extractors(run.evaluate.features, run.evaluate.clip)
     asked = dataclasses.asdict(run.sampling)
     asked = {name: value for name, value in asked.items() if f"sampling.{name}" in run.given}
@@ -88,7 +86,8 @@ def compare_on(
     subject = [[each.uri, each.sampling] for each in models.values()]
     with open_context(run, ShardSet(shards), f"{run.name}-comparison", subject) as context:
         margin = run.promote.margin
-        return compare(context, models, shards.uri, run.dalle, run.evaluate, margin, out)
+        result = compare(context, models, shards.uri, run.dalle.train, run.evaluate, margin, out)
+    return result | {"settings": differences(list(models.values()))}
 
 
 def _own_shards(models: Mapping[str, StoredModel]) -> Manifest | None:
@@ -98,4 +97,4 @@ def _own_shards(models: Mapping[str, StoredModel]) -> Manifest | None:
 
 
 def _size(model: StoredModel) -> int:
-    return model.describe("vae")["image"]["size"]
+    return model.spec.autoencoder.image["size"]

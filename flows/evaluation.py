@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from flows.config import RunConfig, settings
+from flows.config import RunConfig
 from flows.execution.context import open_context
 from flows.execution.runs import flow, name_run_after
 from flows.pipeline import prepare_data
@@ -38,8 +38,7 @@ def evaluation(model: str, data: str = "", overrides: Sequence[str] = ()) -> dic
     name_run_after(model)
     stored = find_model(model)
     name_run_after(stored.uri)
-    run = settings.build(RunConfig, _settings_of(stored, data), overrides)
-    run = run.with_typed_sources(data, overrides)
+    run = RunConfig.of(_settings_of(stored, data), data, overrides)
     for warning in check(run, "evaluate", trains=False):
         say(warning, logging.WARNING)
     with leases.running(run.root, run.name, say):
@@ -66,9 +65,7 @@ def _settings_of(stored: StoredModel, data: str) -> dict[str, Any]:
         values |= {"storage": storage.join(shards.uri, "../.."), "data": shards.details["config"]}
         values["curate"] = {} if data else shards.details.get("curate", {})
     if data:
-        image = stored.describe("vae")["image"]
-        values["data"] = {"image_size": image.pop("size"), "source": data, "eval_source": data}
-        values["data"] |= image
+        values["data"] = stored.policy.as_settings() | {"source": data, "eval_source": data}
     elif not shards:
         raise UserError(f"What {stored.uri} was trained on cannot be found. Give it data.")
     return values

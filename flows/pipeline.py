@@ -32,6 +32,7 @@ from tasks.stages.encode.task import encode
 from tasks.stages.evaluate.task import choose_guidance, evaluate
 from tasks.stages.register.task import Registration, bundle_for, is_decided, register
 from tasks.stages.shard import shard
+from tasks.stages.train_dalle.config import PreviewConfig
 from tasks.stages.train_dalle.parents import inherit, pin
 from tasks.stages.train_dalle.task import train_dalle
 from tasks.stages.train_vae.task import train_vae
@@ -109,7 +110,8 @@ def _stages(
         vae = train_vae(context, shards.uri, dataclasses.replace(run.vae, reuse=vae.uri))
     tokens = encode(context, shards.uri, vae.uri, run.dalle.mirror)
     yield "encode", tokens
-    dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, run.evaluate.preview, run.sampling)
+    preview = PreviewConfig(run.evaluate.prompts, run.evaluate.batch_size)
+    dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, preview, run.sampling)
     _tag_status(context, "train_dalle", dalle)
     yield "train_dalle", dalle
     sources = {"dalle": dalle.uri, "vae": vae.uri, "tokens": tokens.uri}
@@ -130,7 +132,9 @@ def _register(
     """Judge the model and register it, and do so again if the champion changes in between."""
     context.tracking.require()
     model = dataclasses.replace(find_model(dalle_uri), sampling=run.sampling.as_json())
-    challenger = Challenger(model, Manifest.load(tokens_uri), metrics, run.dalle, run.evaluate)
+    challenger = Challenger(
+        model, Manifest.load(tokens_uri), metrics, run.dalle.train, run.evaluate
+    )
     bundle = bundle_for(dalle_uri, run.sampling, run.root)
     rules = rules_of(run.promote, run.evaluate)
     while True:
@@ -177,7 +181,7 @@ def _with_parent(run: RunConfig, data: ShardSet) -> RunConfig:
         "seed": str(run.seed),
     }
     pinned = pin(run.vae, run.dalle, run.name, request, run.root)
-    vae, dalle = inherit(run.vae, pinned, run.root, run.given)
+    vae, dalle = inherit(run.vae, pinned, run.root, run.given, run.from_recipe)
     return run.model_copy(update={"vae": vae, "dalle": dalle})
 
 

@@ -14,7 +14,7 @@ from flows.planning.starting_point import with_parents_images
 from flows.reporting.tables import comparison_report
 from infra.errors import UserError
 from infra.storage import leases
-from models.config import ModelError
+from models.errors import ModelError
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.evaluation.promotion.gates import failed_gates

@@ -7,7 +7,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -17,10 +17,13 @@ from PIL import Image
 from torch import Tensor
 
 from . import conditions
-from .config import ModelError, SamplingConfig
-from .interfaces import Denoiser, Draw, ImageTokenizer, Sampler, TextEncoder
+from .config import SamplingConfig
+from .errors import ModelError
+from .examples import Example, NoiseKey, Text
+from .interfaces import Autoencoder, Sampler, Start, TextEncoder
+from .io.loading import ModelFiles, choose_device, create_generator
+from .layers.lowering import has_bfloat16
 from .limits import check_count, check_total
-from .sequences import Example
 from .tasks import TASKS
 from .text.frozen import EncodingTokenizer
 from .windows import draw_in_windows
@@ -38,9 +41,7 @@ Item = TypeVar("Item")
 class ImageReader(Protocol):
     """Brings any image to a model's size, as its training data were. Raises `ModelError`."""
 
-    size: int
-
-    def pixels(self, image: ImageInput, size: int) -> np.ndarray: ...
+    def pixels(self, image: ImageInput, halved: bool = False) -> np.ndarray: ...
 
     def edges(self, image: ImageInput) -> np.ndarray: ...
 
@@ -51,8 +52,8 @@ class _Original(NamedTuple):
     """An image that drawing starts from."""
 
     pixels: np.ndarray
-    codes: Tensor
-    drawn: np.ndarray  # bool [size, size]: the pixels that may change
+    latents: Tensor
+    drawn: np.ndarray  # bool [height, width]: the pixels that may change
     strength: float
 
 
@@ -66,26 +67,50 @@ class Bundle:
 
     def __init__(
         self,
-        vae: ImageTokenizer,
+        vae: Autoencoder,
         sampler: Sampler,
         tokenizer: TextEncoder,
         reader: ImageReader,
-        tasks: Sequence[str],
         sampling: SamplingConfig,
         autocast: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
-        self._vae, self._sampler, self._tokenizer, self._reader = vae, sampler, tokenizer, reader
-        self._sampling, self._autocast = sampling, autocast
+        self._vae = vae
+        self._sampler = sampler
+        self._tokenizer = tokenizer
+        self._reader = reader
+        self._sampling = sampling
+        self._autocast = autocast
         self._device = next(vae.parameters(), torch.empty(0)).device
-        self.tasks = tuple(tasks)
+        self.tasks = sampler.spec.tasks
         """What it was trained for, by the names in `dalle.tasks`."""
         self.caveats: dict[str, str] = {}
         """By task, a warning that evaluation found it no better than its baseline."""
         self._warned: set[str] = set()
-        self.size = reader.size
-        """The side of its images, in pixels."""
-        self.denoises = isinstance(sampler, Denoiser)
+        self.spec = sampler.spec
+        self.height, self.width, _ = self.spec.autoencoder.image_shape
+        self.size = self.height
+        """The side of its images in pixels, or their height if they are not square."""
+        self.denoises = self.spec.family.denoises
         """Whether it is a flow model, which takes `steps` and can start from an image."""
+
+    @classmethod
+    def open(
+        cls, files: ModelFiles, reader: ImageReader, sampling: SamplingConfig, device: str = "auto"
+    ) -> "Bundle":
+        """Load the whole model onto one device."""
+        where = choose_device(device)
+        in_16_bits = has_bfloat16(where)
+        generator = create_generator(files.spec).requires_grad_(False)
+        generator.cast_frozen_weights(torch.bfloat16 if in_16_bits else torch.float32)
+        files.weights().load_into(generator, where)
+        return cls(
+            files.load_autoencoder(where),
+            generator.sampler_for_inference(),
+            files.load_tokenizer(where),
+            reader,
+            sampling,
+            lambda: torch.autocast(where.type, torch.bfloat16, enabled=in_16_bits),
+        )
 
     def generate(
         self,
@@ -116,16 +141,17 @@ class Bundle:
         """
         task = "text_to_image" if edges is None else "edges_to_image"
         self._require(task)
-        count, config = check_count("n", n), self._settings(sampling)
+        count = check_count("n", n)
+        config = self._settings(sampling)
         if best_of is not None:
             self._require("image_to_text")
             if (count := check_count("best_of", best_of)) < n:
                 raise ModelError(f"Cannot keep {n} images out of {best_of}. Raise best_of.")
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        check_total(len(prompts) * count, self.size)
+        check_total(len(prompts) * count, self.height, self.width)
         condition = None
         if edges is not None:
-            channels = self._sampler.vocabulary.condition_shape[-1] - 1
+            channels = self.spec.autoencoder.image["channels"]
             condition = conditions.from_edges(self._reader.edges(edges), channels)
         texts = self._tokenizer.encode(prompts)
         examples = [Example(task, text, condition=condition) for text in texts]
@@ -139,30 +165,31 @@ class Bundle:
         original = self._original(image, mask, strength)
         if original is not None:
             draw = functools.partial(self._redraw, original)
-        codes = self._draw(draw, examples, count, seed, config, batch_size)
+        latents = self._draw(draw, examples, count, seed, config, batch_size)
         readings = [self.reading(prompt) for prompt in prompts]
         notes: list[dict[str, Any]] = [
             {"index": index, **reading} for reading in readings for index in range(count)
         ]
-        kept: Iterable[int] = range(len(codes))
+        kept: Iterable[int] = range(len(latents))
         if best_of is not None:
-            scores = self._scores(codes, [t for t in texts for _ in range(count)], batch_size)
+            scores = self._scores(latents, [t for t in texts for _ in range(count)], batch_size)
             for note, score in zip(notes, scores, strict=True):
                 note["score"] = score
             groups = _batches(kept, count)
             kept = [k for group in groups for k in sorted(group, key=lambda k: -scores[k])[:n]]
-        return [self._decode(codes[k], notes[k], original) for k in kept]
+        return [self._decode(latents[k], notes[k], original) for k in kept]
 
     def caption(
         self, images: ImageInput | Iterable[ImageInput], *, batch_size: int = BATCH_SIZE
     ) -> list[str]:
         """A caption for each image: the likeliest token each time, until the model ends it."""
         self._require("image_to_text")
-        greedy, limit = SamplingConfig(temperature=0), self._tokenizer.max_tokens
+        greedy = SamplingConfig(temperature=0)
+        limit = self._tokenizer.max_tokens
         captions: list[str] = []
         for batch in _batches(map(self._encode, _several(images)), batch_size):
             with self._autocast():
-                texts = self._sampler.texts(_cells(batch), [(0, 0)] * len(batch), greedy, limit)
+                texts = self._sampler.texts(_stacked(batch), [(0, 0)] * len(batch), greedy, limit)
             captions += map(self._tokenizer.decode, texts)
         return captions
 
@@ -174,12 +201,15 @@ class Bundle:
         An image that cannot be read keeps its place, with None.
         """
         self._require("image_to_text")
-        given, codes = list(_several(images)), {}
+        given = list(_several(images))
+        latents = {}
         for place, image in enumerate(given):
             with contextlib.suppress(ModelError):
-                codes[place] = self._encode(image)
-        texts = self._tokenizer.encode([text]) * len(codes)
-        scores = dict(zip(codes, self._scores([*codes.values()], texts, batch_size), strict=True))
+                latents[place] = self._encode(image)
+        texts = self._tokenizer.encode([text]) * len(latents)
+        scores = dict(
+            zip(latents, self._scores([*latents.values()], texts, batch_size), strict=True)
+        )
         return [scores.get(place) for place in range(len(given))]
 
     def upscale(
@@ -201,18 +231,21 @@ class Bundle:
         self._require("super_resolution")
         if mode not in ("double", "low-level"):
             raise ModelError(f"The mode is double or low-level, not {mode!r}.")
-        count, config = check_count("n", n), self._settings(sampling)
-        side = self.size if mode == "double" else self.size // 2
+        count = check_count("n", n)
+        config = self._settings(sampling)
+        scale = 2 if mode == "double" else 1
         (text,) = self._tokenizer.encode([prompt])
         examples = [
             Example("super_resolution", text, condition=conditions.from_small(pixels))
-            for pixels in (self._reader.pixels(image, side) for image in _several(images))
+            for pixels in (self._reader.pixels(image, scale == 1) for image in _several(images))
         ]
-        check_total(len(examples) * count, 2 * side)
+        check_total(len(examples) * count, scale * self.height, scale * self.width)
         draw = self._in_windows if mode == "double" else self._sampler.images
-        codes = self._draw(draw, examples, count, seed, config, batch_size)
+        latents = self._draw(draw, examples, count, seed, config, batch_size)
         reading = self.reading(prompt)
-        return [self._decode(each, {"index": k % count, **reading}) for k, each in enumerate(codes)]
+        return [
+            self._decode(each, {"index": k % count, **reading}) for k, each in enumerate(latents)
+        ]
 
     def reading(self, prompt: str) -> dict[str, str | None]:
         """Say which training caption the model draws for a prompt, if not the prompt itself.
@@ -254,10 +287,11 @@ class Bundle:
 
     def _settings(self, changes: dict[str, Any]) -> SamplingConfig:
         config = replace(self._sampling, **{k: v for k, v in changes.items() if v is not None})
-        for name in ("top_k", "top_p") if self.denoises else ("steps",):
-            if getattr(config, name) != getattr(self._sampling, name):
-                kind = "A flow model" if self.denoises else "A model that draws token by token"
-                raise ModelError(f"{kind} has no use for {name}. Leave it out.")
+        family = self.spec.family
+        for name in (each.name for each in fields(config)):
+            is_changed = getattr(config, name) != getattr(self._sampling, name)
+            if is_changed and name not in family.sampling_settings:
+                raise ModelError(f"A {family.noun} has no use for {name}. Leave it out.")
         return config
 
     def _original(
@@ -276,7 +310,7 @@ class Bundle:
                 "Only a flow model can start from a noisy image. This one draws token by token: "
                 "give it a mask of the part to draw anew, and no strength."
             )
-        pixels = self._reader.pixels(image, self.size)
+        pixels = self._reader.pixels(image)
         drawn = np.ones(pixels.shape[:2], bool) if mask is None else self._reader.mask(mask, image)
         return _Original(pixels, self._encode(pixels), drawn, strength)
 
@@ -284,16 +318,15 @@ class Bundle:
         self,
         original: _Original,
         examples: Sequence[Example],
-        draws: Sequence[Draw],
+        keys: Sequence[NoiseKey],
         config: SamplingConfig,
     ) -> Tensor:
         """A cell is drawn if any of its pixels is."""
-        codes, grid = original.codes.expand(len(examples), -1, -1), len(original.codes)
-        cells = original.drawn.reshape(grid, -1, grid, self.size // grid).any((1, 3))
-        kept = torch.from_numpy(~cells).expand_as(codes)
-        if isinstance(self._sampler, Denoiser):
-            return self._sampler.redraw(examples, draws, config, codes, kept, original.strength)
-        return self._sampler.images(examples, draws, config, codes.masked_fill(~kept, -1))
+        rows, columns = self.spec.grid
+        cells = original.drawn.reshape(rows, self.height // rows, columns, -1).any((1, 3))
+        kept = torch.from_numpy(~cells).expand(len(examples), -1, -1)
+        latents = original.latents.expand(len(examples), *original.latents.shape)
+        return self._sampler.images(examples, keys, config, Start(latents, kept, original.strength))
 
     def _in_windows(self, *arguments: Any) -> Tensor:
         return draw_in_windows(self._sampler, *arguments)
@@ -307,20 +340,20 @@ class Bundle:
         config: SamplingConfig,
         batch_size: int,
     ) -> list[Tensor]:
-        """[rows, columns] codes, `count` times for each example."""
-        codes: list[Tensor] = []
+        """Draw latents `count` times for each example."""
+        latents: list[Tensor] = []
         for batch in _batches(itertools.product(examples, range(count)), batch_size):
             with self._autocast():
-                codes += draw([each for each, _ in batch], [(seed, k) for _, k in batch], config)
-        return codes
+                latents += draw([each for each, _ in batch], [(seed, k) for _, k in batch], config)
+        return latents
 
     def _scores(
-        self, codes: Sequence[Tensor], texts: Sequence[Sequence[int]], batch_size: int
+        self, latents: Sequence[Tensor], texts: Sequence[Text], batch_size: int
     ) -> list[float]:
         scores = []
-        for batch in _batches(range(len(codes)), batch_size):
+        for batch in _batches(range(len(latents)), batch_size):
             with self._autocast():
-                cells = _cells([codes[k] for k in batch])
+                cells = _stacked([latents[k] for k in batch])
                 scores += self._sampler.scores(cells, [texts[k] for k in batch])
         return scores
 
@@ -328,14 +361,14 @@ class Bundle:
 
     @torch.no_grad()
     def _encode(self, image: ImageInput) -> Tensor:
-        pixels = torch.tensor(self._reader.pixels(image, self.size))
+        pixels = torch.tensor(self._reader.pixels(image))
         return self._vae.encode(pixels[None].to(self._device)).cpu()[0]
 
     @torch.no_grad()
     def _decode(
-        self, codes: Tensor, note: dict[str, Any], original: _Original | None = None
+        self, latents: Tensor, note: dict[str, Any], original: _Original | None = None
     ) -> Image.Image:
-        pixels = self._vae.decode(codes[None].to(self._device)).cpu().numpy()[0]
+        pixels = self._vae.decode(latents[None].to(self._device)).cpu().numpy()[0]
         if original is not None:  # What is kept is spared the VAE's losses.
             pixels = np.where(original.drawn[..., None], pixels, original.pixels)
         image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
@@ -358,5 +391,5 @@ def _several(images: Any) -> Iterable[ImageInput]:
     return [images] if is_one else images
 
 
-def _cells(codes: Sequence[Tensor]) -> np.ndarray:
-    return torch.stack(list(codes)).flatten(1).numpy()
+def _stacked(latents: Sequence[Tensor]) -> np.ndarray:
+    return torch.stack(list(latents)).numpy()

@@ -1,6 +1,6 @@
 """Conditions: images that say, place by place, what is to be drawn.
 
-A condition is int8 [side, side, channels + 1]: a blurred image, then an edge map, either of
+A condition is int8 [height, width, channels + 1]: a blurred image, then an edge map, either of
 them zeros when absent. The transformer adds what it reads around each cell to the slot that
 predicts that cell. Given as tokens before the image, a condition is all but ignored.
 """
@@ -11,14 +11,18 @@ from PIL import Image
 _CANNY_THRESHOLDS = (100, 200)
 
 
-def resize(pixels: np.ndarray, side: int) -> np.ndarray:
-    """Bicubic, of uint8 [height, width, channels]."""
+def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resize uint8 [height, width, channels] pixels with a bicubic filter."""
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-    return np.array(image.resize((side, side), Image.Resampling.BICUBIC)).reshape(side, side, -1)
+    return np.atleast_3d(np.array(image.resize((width, height), Image.Resampling.BICUBIC)))
 
 
 def halve(pixels: np.ndarray) -> np.ndarray:
-    return resize(pixels, len(pixels) // 2)
+    return resize(pixels, pixels.shape[0] // 2, pixels.shape[1] // 2)
+
+
+def double(pixels: np.ndarray) -> np.ndarray:
+    return resize(pixels, 2 * pixels.shape[0], 2 * pixels.shape[1])
 
 
 def canny(pixels: np.ndarray) -> np.ndarray:
@@ -29,8 +33,8 @@ def canny(pixels: np.ndarray) -> np.ndarray:
 
 
 def from_small(pixels: np.ndarray) -> np.ndarray:
-    """The condition for drawing an image again at twice its side."""
-    blurred = resize(pixels, 2 * len(pixels)).astype(np.int16) - 128
+    """The condition for drawing an image again at twice its size."""
+    blurred = double(pixels).astype(np.int16) - 128
     return np.pad(blurred.astype(np.int8), [(0, 0), (0, 0), (0, 1)])
 
 

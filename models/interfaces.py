@@ -1,21 +1,22 @@
-"""What the rest of Tessera knows of a model. Only this package names the models themselves."""
+"""What the rest of Tessera knows of a model that has been built. Only `models` names the kinds."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .config import ModelError, SamplingConfig, TransformerConfig, VaeConfig
-from .sequences import Example, Vocabulary
+from .config import SamplingConfig
+from .errors import ModelError
+from .examples import Example, NoiseKey, Text
+from .spec import AutoencoderSpec, ModelSpec
 
 Split = Literal["outputs", "inputs", "table", "logits"]
 Kernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Causal attention of [batch, heads, length, head_dim] queries, keys and values, at a scale."""
-Draw = tuple[int, ...]
-"""(seed, index): which of a prompt's endless samples is meant. A window's number may follow."""
 
 
 class Estimate(NamedTuple):
@@ -30,9 +31,10 @@ class Estimate(NamedTuple):
 
 
 class Trainable(nn.Module, ABC):
-    """Its `forward` returns losses by name, each with a value for every sample. "loss" is lowered.
+    """A model whose `forward` returns losses by name, each with a value for every sample.
 
-    It is built on the meta device. Parameters may be frozen, and buffers are stored with them.
+    Training lowers the one called "loss". The model is built on the meta device. Its parameters
+    may be frozen, and its buffers are stored with them.
     """
 
     METHODS: Sequence[str] = ()
@@ -41,140 +43,163 @@ class Trainable(nn.Module, ABC):
     """Whether its weights are used in float32 too, whatever the precision of training."""
     IS_PUBLISHED_IN_16_BITS = False
     """Whether its frozen weights lose nothing by being held in the precision of training."""
-    borrowed: frozenset[str] = frozenset()
-    """The names of tensors that stay its parent's, so that training need not store them."""
+    inherited_tensor_names: frozenset[str] = frozenset()
+    """The tensors that stay its parent's, as under LoRA, so that training need not store them."""
 
     @abstractmethod
+    def estimate(
+        self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
+    ) -> Estimate:
+        """Work out what one sample takes, from shapes alone. `text_length` is in tokens."""
+
     def blocks(self) -> list[nn.Module]:
-        """The units that a backend may recompute, compile or shard."""
+        """Return the units that a backend may recompute, compile or shard, and LoRA adapts."""
+        return []
 
-    @abstractmethod
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        """The first value of a parameter or a buffer."""
+        """Draw the first value of a parameter or a buffer."""
+        raise ModelError("This model is never trained from nothing.")
 
-    @abstractmethod
-    def estimate(self, size: float, value_bytes: int = 4, ways: int = 1) -> Estimate:
-        """`size` is an image's side or a caption's tokens, and `ways` the mesh's `model` axis."""
-
-    def product(self) -> "Trainable":
-        """The part of it that is stored as the trained model. The rest only serves training."""
+    def exported_model(self) -> "Trainable":
+        """Return the part that is stored as the trained model. The rest only serves training."""
         return self
 
-    def narrow(self, dtype: torch.dtype) -> None:
+    def cast_frozen_weights(self, dtype: torch.dtype) -> None:
         """Have frozen weights take up only `dtype` where that is harmless. Call it on meta."""
         for parameter in self.parameters() if self.IS_PUBLISHED_IN_16_BITS else ():
             if not parameter.requires_grad:
                 parameter.data = parameter.data.to(dtype)
 
     def splits(self) -> dict[str, Split]:
-        """The layers that tensor parallelism divides, and along what."""
+        """Return the layers that tensor parallelism divides, and along what."""
         return {}
 
     def attend_with(self, kernel: Kernel | None) -> None:
         """Use a backend's own attention kernel wherever it applies."""
 
 
-class ImageTokenizer(Trainable):
-    """Pixels are uint8 [batch, height, width, channels]; codes are int64 [batch, rows, columns].
+class Autoencoder(Trainable):
+    """Turns uint8 [batch, height, width, channels] pixels into a batch of latents, and back.
 
     Its `forward` takes pixels and a temperature.
     """
 
     METHODS = ("encode", "decode")
     NEEDS_FLOAT32 = True
-    config: VaeConfig
+
+    def __init__(self, spec: AutoencoderSpec) -> None:
+        super().__init__()
+        self.spec = spec
 
     @abstractmethod
     def encode(self, pixels: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def decode(self, codes: Tensor) -> Tensor: ...
+    def decode(self, latents: Tensor) -> Tensor: ...
 
     def reconstruct(self, pixels: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Images and their differentiable reconstructions, channels first and from -1 to 1, and
-        the loss of each. Only a tokenizer that has this can be trained with a perceptual loss."""
-        raise ModelError(f"vae.model.type={self.config.type} has no use for vae.loss.")
+        """Return the images, their differentiable reconstructions and the loss of each.
 
-    @abstractmethod
-    def code_vectors(self) -> Tensor:
-        """[codes, width], in which codes that look alike lie close together."""
+        Both kinds of image have channels first and run from -1 to 1. A perceptual loss needs this.
+        """
+        raise ModelError(f"vae.model.type={self.spec.config.type} has no use for vae.loss.")
+
+    def vectors(self, latents: np.ndarray) -> Tensor:
+        """Return a vector for each cell, such that cells which look alike lie close together."""
+        return torch.from_numpy(self.spec.latents.to_floats(latents))
 
 
 class TextEncoder(Protocol):
     vocab_size: int
     max_tokens: int
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+    def encode(self, texts: Sequence[str]) -> list[Text]: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
-    def read(self, prompt: str) -> tuple[list[int], bool]:
-        """The tokens of a prompt that reach the generator, and whether its end was cut off."""
+    def read(self, prompt: str) -> tuple[Sequence[int], bool]:
+        """Return the tokens of a prompt that reach the generator, and whether its end was cut."""
+
+    def with_noise(self, text: Text, strength: float, key: NoiseKey) -> Text:
+        """Disturb a training caption's encoding, if that is of any use."""
 
 
-class Sampler(Protocol):
-    """A generator at work. Results are on the host."""
+class Start(NamedTuple):
+    """The images that drawing starts from."""
 
-    vocabulary: Vocabulary
+    latents: Tensor
+    kept: Tensor
+    """bool [batch, rows, columns]: the cells that stay as they are."""
+    strength: float = 1.0
+    """How much noise a denoiser adds to the others. At 1, nothing is left of them."""
 
+
+@dataclass(frozen=True)
+class Runtime:
+    """What a backend asks of a sampler. A tracing compiler needs all three."""
+
+    text_length: int | None = None
+    """Pad prompts to this, so that shapes never change."""
+    end_step: Callable[[], None] = lambda: None
+    """Called after each token or each step of denoising."""
+    fetch: Callable[[Tensor], Tensor] = Tensor.cpu
+    """Brings a result to the host."""
+
+
+class Sampler(ABC):
+    """A generator at work on its device. Arguments and results are on the host."""
+
+    def __init__(self, model: Any, runtime: Runtime) -> None:
+        self.model = model
+        self.spec: ModelSpec = model.spec
+        self.runtime = runtime
+        self.device: torch.device = next(model.parameters()).device
+
+    @abstractmethod
     def images(
         self,
         examples: Sequence[Example],
-        draws: Sequence[Draw],
+        keys: Sequence[NoiseKey],
         config: SamplingConfig,
-        given: Tensor | None = None,
-    ) -> Tensor: ...
+        start: Start | None = None,
+    ) -> Tensor:
+        """Draw a batch of latents, with a prompt and a key for each."""
 
     def texts(
-        self, codes: np.ndarray, draws: Sequence[Draw], config: SamplingConfig, max_tokens: int
-    ) -> list[list[int]]: ...
+        self, latents: np.ndarray, keys: Sequence[NoiseKey], config: SamplingConfig, max_tokens: int
+    ) -> list[list[int]]:
+        """Write a caption for each image. Only a family with the task `image_to_text` can."""
+        raise NotImplementedError
 
-    def scores(self, codes: np.ndarray, texts: Sequence[Sequence[int]]) -> list[float]: ...
-
-
-@runtime_checkable
-class Denoiser(Protocol):
-    """A sampler that refines a whole image in steps, and so can start from one."""
-
-    def redraw(
-        self,
-        examples: Sequence[Example],
-        draws: Sequence[Draw],
-        config: SamplingConfig,
-        codes: Tensor,
-        kept: Tensor,
-        strength: float,
-    ) -> Tensor:
-        """Add noise to [batch, rows, columns] codes where `kept` is False, and take it away again.
-
-        At a `strength` of 1, nothing is left of them under the noise.
-        """
+    def scores(self, latents: np.ndarray, texts: Sequence[Text]) -> list[float]:
+        """Return the log-probability of each text, its end included, as its image's caption."""
+        raise NotImplementedError
 
 
 class Generator(Trainable):
     """Its losses are "loss", "image_loss" and "text_loss"."""
 
-    LOSS_IN_NATS = True
-    """Whether "image_loss" is the negative log-likelihood of a code."""
-    config: TransformerConfig
-    vocabulary: Vocabulary
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
 
     @abstractmethod
     def inputs(self, examples: Sequence[Example], text_length: int | None) -> tuple[Any, ...]:
-        """The arguments of `forward`, on the host. With `text_length`, shapes never change."""
+        """Make the arguments of `forward`, on the host. With `text_length`, shapes never change."""
 
     @abstractmethod
-    def sampler(
-        self,
-        text_length: int | None = None,
-        end_step: Callable[[], None] = lambda: None,
-        fetch: Callable[[Tensor], Tensor] = Tensor.cpu,
-    ) -> Sampler:
-        """The arguments are a backend's."""
+    def sampler(self, runtime: Runtime) -> Sampler: ...
 
     def sampler_for_inference(self) -> Sampler:
-        """The quickest for a whole model on one device. The model is of no other use afterwards."""
-        return self.sampler()
+        """Return the quickest for one device. The model is of no other use afterwards."""
+        return self.sampler(Runtime())
+
+    def baseline_losses(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the image losses that need no network, by the name of their metric.
+
+        The arguments are latents. A model that does no better on the first of them is junk.
+        """
+        return {}
 
 
 def count_parameters(modules: Iterable[nn.Module | None]) -> int:

@@ -1,6 +1,6 @@
 """How much one request may ask for. This module imports nothing slow, so a refusal is quick."""
 
-from .config import ModelError
+from .errors import ModelError
 
 MAX_IMAGES_PER_QUERY = 100_000
 MAX_PIXELS_PER_CALL = 2**31
@@ -19,9 +19,9 @@ def check_count(name: str, count: int) -> int:
     return count
 
 
-def check_total(num_images: int, side: int) -> None:
-    if num_images > (most := MAX_PIXELS_PER_CALL // side**2):
+def check_total(num_images: int, height: int, width: int) -> None:
+    if num_images > (most := MAX_PIXELS_PER_CALL // (height * width)):
         raise ModelError(
-            f"At most {most:,} images of {side} px can be held in memory at once, not "
+            f"At most {most:,} images of {width} by {height} px can be held in memory at once, not "
             f"{num_images:,}. Ask for fewer at a time."
         )

@@ -1,4 +1,4 @@
-"""Drawing an image of twice the model's side, as overlapping windows of the model's own."""
+"""Drawing an image of twice the model's size, as overlapping windows of the model's own."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,36 +8,40 @@ import torch
 from torch import Tensor
 
 from .config import SamplingConfig
-from .interfaces import Draw, Sampler
-from .sequences import Example
+from .examples import Example, NoiseKey
+from .interfaces import Sampler, Start
 
 
-def spans(grid: int) -> list[tuple[int, int]]:
-    """Along one axis of the large grid: where each window starts, and where what it keeps ends.
+def spans(size: int) -> list[tuple[int, int]]:
+    """Along one axis of the large grid, say where each window starts and where what it keeps ends.
 
     A window hands over halfway through its overlap with the next. Its cells beyond that are
     thrown away, since the model takes them for the rim of an image.
     """
-    starts = sorted({0, grid // 2, grid})
-    ends = [(start + grid + following) // 2 for start, following in itertools.pairwise(starts)]
-    return list(zip(starts, [*ends, 2 * grid], strict=True))
+    starts = sorted({0, size // 2, size})
+    ends = [(start + size + following) // 2 for start, following in itertools.pairwise(starts)]
+    return list(zip(starts, [*ends, 2 * size], strict=True))
 
 
 def draw_in_windows(
-    sampler: Sampler, examples: Sequence[Example], draws: Sequence[Draw], config: SamplingConfig
+    sampler: Sampler, examples: Sequence[Example], keys: Sequence[NoiseKey], config: SamplingConfig
 ) -> Tensor:
-    """[batch, 2 * rows, 2 * columns] codes, for examples whose conditions have twice the side."""
-    grid, side = sampler.vocabulary.grid, sampler.vocabulary.condition_shape[0]
-    codes = torch.full((len(examples), 2 * grid, 2 * grid), -1)
-    windows = itertools.product(spans(grid), repeat=2)
+    """Draw twice the rows and the columns, for examples whose conditions have twice the size."""
+    rows, columns = sampler.spec.grid
+    cell = sampler.spec.latents.reduction
+    latents = torch.from_numpy(sampler.spec.latents.zeros(len(examples), 2 * rows, 2 * columns))
+    is_drawn = torch.zeros(latents.shape[:3], dtype=torch.bool)
+    windows = itertools.product(spans(rows), spans(columns))
     for number, ((top, bottom), (left, right)) in enumerate(windows, 1):
-        y, x = top * side // grid, left * side // grid
+        pixels = slice(top * cell, (top + rows) * cell), slice(left * cell, (left + columns) * cell)
         crops = [
-            replace(each, condition=each.condition[y : y + side, x : x + side])
+            replace(each, condition=each.condition[pixels])
             for each in examples
             if each.condition is not None
         ]
-        given = codes[:, top : top + grid, left : left + grid]
-        drawn = sampler.images(crops, [(*draw, number) for draw in draws], config, given)
-        codes[:, top:bottom, left:right] = drawn[:, : bottom - top, : right - left]
-    return codes
+        window = slice(None), slice(top, top + rows), slice(left, left + columns)
+        start = Start(latents[window], is_drawn[window])
+        drawn = sampler.images(crops, [(*key, number) for key in keys], config, start)
+        latents[:, top:bottom, left:right] = drawn[:, : bottom - top, : right - left]
+        is_drawn[:, top:bottom, left:right] = True
+    return latents

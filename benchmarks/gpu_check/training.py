@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from models.sequences import Example, Vocabulary, build_sequences
 from PIL import Image
 
 from benchmarks.shapes import REHEARSING
@@ -23,7 +24,6 @@ from models.autoencoders.vae.model import Vae
 from models.config import SamplingConfig, TransformerConfig, VaeConfig
 from models.generators.transformer.model import Transformer
 from models.interfaces import Trainable
-from models.sequences import Example, Vocabulary, build_sequences
 from tasks.demo import shapes
 from tasks.demo.checker import read_image
 from tasks.training.checkpoints import Checkpoints

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from models.sequences import Example
 
 from benchmarks import shapes
 from benchmarks.published import references, stand_ins
@@ -14,7 +15,6 @@ from flows.config import load_config
 from flows.planning.plan import Plan
 from infra.devices.accelerators import GIB
 from infra.devices.backends import Backend
-from models.sequences import Example
 from tasks import load_bundle
 from tasks.training.sizing.cost import Cost
 from tasks.training.state import TrainState, initialise

@@ -10,7 +10,7 @@ from infra.errors import InterruptedRunError, UserError, naming_a_full_disk
 from infra.progress import without_control_codes
 from infra.runtime import telemetry
 from infra.runtime.memory import collect_garbage_seldom
-from models.config import ModelError
+from models.errors import ModelError
 
 app = typer.Typer(
     help="Turn captioned images into a registered text-to-image model.",

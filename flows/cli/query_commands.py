@@ -10,7 +10,8 @@ from flows.cli.common import print_json
 from infra.errors import UserError
 from infra.progress import console, progress_bar
 from infra.text import decode
-from models.config import ModelError, SamplingConfig
+from models.config import SamplingConfig
+from models.errors import ModelError
 from tasks.artifacts.stored_models import find_model
 from tasks.inference.gallery import Gallery, describe
 from tasks.inference.predictions import Predictor, Request

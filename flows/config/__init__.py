@@ -2,27 +2,29 @@
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import pydantic
 
 from flows.config import documents, mtf, pipes, settings
+from flows.config.generator import build_generator
 from infra import storage
 from infra.devices.compute import ComputeConfig
 from infra.errors import UserError
 from infra.text import decode
 from infra.tracking.registry import CHAMPION
 from models.config import SamplingConfig
+from models.spec import AutoencoderSpec, ModelSpec
 from tasks.artifacts.published import is_published
 from tasks.data.config import DataConfig
 from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.stages import STAGES, Stage
 from tasks.stages.curate.config import CurateConfig
-from tasks.stages.train_dalle.config import DalleSettings, check_pairing
+from tasks.stages.train_dalle.config import DalleSettings, model_spec
 from tasks.stages.train_vae.config import VaeSettings
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
@@ -76,16 +78,36 @@ class RunConfig(pydantic.BaseModel):
     plan: PlanConfig = PlanConfig()
     """What `tessera plan` assumes. It has no effect on a run."""
     _given: frozenset[str] = frozenset()
-    _recipe: str = ""
+    _from_recipe: frozenset[str] = frozenset()
     _typed_sources: frozenset[str] = frozenset()
+    _recipe: str = ""
 
-    @pydantic.model_validator(mode="wrap")
     @classmethod
-    def _note_what_was_given(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
-        run = validate(values)
-        if isinstance(values, Mapping):
-            run._given = frozenset(settings.keys_of(values))
+    def of(
+        cls,
+        values: Mapping[str, Any],
+        data: str | None = None,
+        overrides: Sequence[str] = (),
+        recipe: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Validate a `recipe`, with `values`, `data` and `overrides` laid over it."""
+        changes = settings.parse(cls, overrides)
+        chosen = settings.merge(values, {"data": {"source": data}} if data else {})
+        merged = settings.merge(settings.merge(recipe or {}, chosen), changes)
+        given = frozenset(settings.keys_of(merged))
+        from_recipe = given.difference(settings.keys_of(chosen), settings.keys_of(changes))
+        dalle = merged.get("dalle")
+        if isinstance(dalle, Mapping) and isinstance(dalle.get("model"), Mapping):
+            merged["dalle"] = {**dalle, "model": build_generator(dalle["model"], from_recipe)}
+        run = settings.build(cls, merged)
+        run._given = given
+        run._from_recipe = from_recipe
+        run._typed_sources = pipes.typed_sources(data, changes)
         return run
+
+    @pydantic.field_serializer("dalle")
+    def _with_the_familys_settings(self, dalle: DalleSettings) -> dict[str, Any]:
+        return asdict(dalle)
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -114,14 +136,9 @@ class RunConfig(pydantic.BaseModel):
             raise ValueError("evaluate.guidances needs a model in evaluate.features.")
         if min(self.evaluate.guidances, default=0) < 0:
             raise ValueError("Each of evaluate.guidances should be 0 or more.")
-        size, step = self.data.image_size, self.vae.model.reduction
-        if size % step and not self.vae.reuse and self.dalle.init in (None, CHAMPION):
-            raise ValueError(
-                f"data.image_size is {size}, but the VAE makes a token of every {step} pixels "
-                f"each way. Use a multiple of {step}, such as {-(-size // step) * step}."
-            )
-        if not (self.vae.reuse or self.dalle.init) and "train_dalle" in self.stages():
-            check_pairing(self.vae.model, size, self.dalle)
+        if not self.vae.reuse and self.dalle.init in (None, CHAMPION):
+            trains_anew = not self.dalle.init and "train_dalle" in self.stages()
+            (self.model_spec if trains_anew else self.model_spec.autoencoder).check()
         return self
 
     @property
@@ -134,10 +151,15 @@ class RunConfig(pydantic.BaseModel):
         """The sources of data that `data` or an override gave, and not a file."""
         return self._typed_sources
 
-    def with_typed_sources(self, data: str | None, overrides: Sequence[str]) -> Self:
-        run = self.model_copy()
-        run._typed_sources = pipes.typed_sources(data, settings.parse(RunConfig, overrides))
-        return run
+    @property
+    def from_recipe(self) -> frozenset[str]:
+        """Those of the given keys that only one of Tessera's own recipes set."""
+        return self._from_recipe
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        """The model that these settings describe, if it has no parent and reuses no VAE."""
+        return model_spec(self.dalle, AutoencoderSpec(self.vae.model, self.data.policy.as_json()))
 
     @property
     def recipe(self) -> str:
@@ -177,18 +199,19 @@ def load_config(
     Warnings about the file are added to `notes`.
     """
     given = [each.partition("=")[0].strip() for each in overrides] + ["data.source"] * bool(data)
-    values = _read(config, given, [] if notes is None else notes)
-    if data:
-        values = settings.merge(values, {"data": {"source": data}})
+    values, recipe = _read(config, given, [] if notes is None else notes)
     if name:
         values["name"] = name
-    recipe = values.pop("recipe")
-    run = settings.build(RunConfig, values, overrides)
-    run._recipe = recipe
-    return run.with_typed_sources(data, overrides)
+    label = values.pop("recipe")
+    run = RunConfig.of(values, data, overrides, recipe)
+    run._recipe = label
+    return run
 
 
-def _read(config: str, given: Collection[str], notes: list[str]) -> dict[str, Any]:
+def _read(
+    config: str, given: Collection[str], notes: list[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the values that the user's file gives, and those that Tessera's recipes give."""
     url = str(_RECIPES / f"{config}.yaml") if config in recipes() else storage.absolute(config)
     try:
         content = documents.read_file(url)
@@ -213,5 +236,8 @@ def _read(config: str, given: Collection[str], notes: list[str]) -> dict[str, An
         raise UserError(f"{config} builds on {base!r}, but the recipes are {', '.join(recipes())}.")
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(url).stem).strip("_.-") or "tessera"
     own = config if config in recipes() else Path(url).name
-    values = {"name": stem, "recipe": f"{own}, based on {base}" if base else own} | values
-    return settings.merge(_read(base, given, notes) if base else {}, values)
+    names = {"name": stem, "recipe": f"{own}, based on {base}" if base else own}
+    inherited = _read(base, given, notes)[1] if base else {}
+    if config in recipes():
+        return names, settings.merge(inherited, values)
+    return names | values, inherited

@@ -4,7 +4,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import pydantic
+
 from flows.config import RunConfig
+from flows.config.generator import PLACE
+from flows.config.settings import STRICT
+from models.generators import FAMILIES, family_named
 
 _INTRODUCTION = """\
 # Configuration
@@ -35,10 +40,31 @@ def _section(
         if kind := entry.get("$ref", "").rpartition("/")[2]:
             key = prefix + name
             yield from [f"{'#' * (2 + key.count('.'))} `{key}`", "", entry["description"], ""]
-            if seen.setdefault(kind, key) == key:
+            if key == PLACE:
+                yield from _families()
+            elif seen.setdefault(kind, key) == key:
                 yield from _section(f"{key}.", definitions[kind], defaults[name], definitions, seen)
             else:
                 yield from [f"It has the same keys as `{seen[kind]}`.", ""]
+
+
+def _families() -> Iterator[str]:
+    """List each setting of a generator once, with the families that have it."""
+    rows: dict[str, tuple[str, list[str]]] = {}
+    for name in FAMILIES:
+        # pydantic reads a field's docstring only in the class that declares it.
+        classes = family_named(name).config_class.__mro__[-2::-1]
+        seen = set()
+        for cls in classes:
+            wrapper = pydantic.TypeAdapter(tuple[cls], config=STRICT)  # type: ignore[valid-type]
+            entries = wrapper.json_schema()["$defs"][cls.__name__]["properties"]
+            for key in [key for key in entries if key not in seen]:
+                seen.add(key)
+                row = _row(f"{PLACE}.{key}", entries[key], entries[key]["default"])
+                rows.setdefault(key, (row, []))[1].append(f"`{name}`")
+    yield from ["| Key | Default | Meaning | Types |", "|---|---|---|---|"]
+    yield from (f"{row} {', '.join(names)} |" for row, names in rows.values())
+    yield ""
 
 
 def _row(key: str, entry: dict[str, Any], default: Any) -> str:

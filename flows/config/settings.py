@@ -12,6 +12,8 @@ import pydantic
 
 from flows.config import documents
 from infra.errors import UserError
+from models.config import GeneratorConfig
+from models.generators import families
 from tasks.training.config import LENGTHS
 
 Settings = TypeVar("Settings")
@@ -28,10 +30,13 @@ _SHORT.maxstring, _SHORT.maxlevel = 200, 2
 
 
 def build(
-    cls: type[Settings], values: Mapping[str, Any], overrides: Sequence[str] = ()
+    cls: type[Settings], values: Mapping[str, Any], overrides: Sequence[str] = (), place: str = ""
 ) -> Settings:
-    """Validate a dataclass or a pydantic model from nested values, then overrides on top."""
-    types_by_key = dict(fields(cls))
+    """Validate a dataclass or a pydantic model from nested values, then overrides on top.
+
+    `place` is the dotted key of the group, if it is a part of a larger config.
+    """
+    types_by_key = dict(fields(cls, f"{place}.")) | {place: cls} if place else dict(fields(cls))
     changes = parse(cls, overrides)
     try:
         # In a tuple, since pydantic takes no outside config for a bare dataclass.
@@ -41,7 +46,7 @@ def build(
     except pydantic.ValidationError as error:
         # Of a setting's errors the first is told, and one about an entry's own key says the most.
         errors = sorted(error.errors(), key=_is_in_an_entry, reverse=True)
-        problems = dict(_explain(each, types_by_key) for each in reversed(errors))
+        problems = dict(_explain(each, types_by_key, place) for each in reversed(errors))
         raise UserError("\n".join(reversed(problems.values()))) from None
 
 
@@ -72,7 +77,12 @@ def merge(
 
 def fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The dotted key and the type of every setting and every group of settings."""
-    if dataclasses.is_dataclass(cls):
+    if cls is GeneratorConfig:
+        classes = (family.config_class for family in families())
+        hints = {
+            name: hint for each in classes for name, hint in typing.get_type_hints(each).items()
+        }
+    elif dataclasses.is_dataclass(cls):
         hints = typing.get_type_hints(cls)
     elif isinstance(cls, type) and issubclass(cls, pydantic.BaseModel):
         hints = {name: field.annotation for name, field in cls.model_fields.items()}
@@ -116,8 +126,10 @@ def _is_in_an_entry(error: Mapping[str, Any]) -> bool:
     return len(error["loc"]) > 2 and str(error["loc"][-2]).endswith("Config")
 
 
-def _explain(error: Mapping[str, Any], types_by_key: Mapping[str, Any]) -> tuple[str, str]:
-    parts = [str(part) for part in error["loc"][1:]]
+def _explain(
+    error: Mapping[str, Any], types_by_key: Mapping[str, Any], place: str
+) -> tuple[str, str]:
+    parts = [str(part) for part in (place, *error["loc"][1:]) if part != ""]
     key, entry = ".".join(parts), parts[-1] if _is_in_an_entry(error) else None
     is_unknown = error["type"] in ("extra_forbidden", "unexpected_keyword_argument")
     if is_unknown and not entry:

@@ -6,6 +6,7 @@ Even building a huge model could take hours. This counts only what is certain.
 
 import os
 
+from flows.config import RunConfig
 from infra.devices.accelerators import GIB, gpus
 from infra.devices.compute import ComputeConfig, local_memory_bytes, num_local_cores, num_local_gpus
 from infra.devices.mesh import Mesh
@@ -13,22 +14,20 @@ from infra.errors import UserError
 from infra.tracking.registry import CHAMPION
 from tasks.stages.train_dalle.config import DalleSettings
 from tasks.stages.train_vae.config import VaeSettings
-from tasks.training.sizing.splitting import check_batch, check_transformer
+from tasks.training.sizing.splitting import check_batch, check_generator
 
 MOST_GPUS = 1024
 _BYTES_PER_WEIGHT = {"adamw": 16, "muon": 12, "adafactor": 8}  # With its gradient and state.
 
 
-def check_capacity(compute: ComputeConfig, vae: VaeSettings, dalle: DalleSettings | None) -> None:
+def check_capacity(compute: ComputeConfig, run: RunConfig, with_dalle: bool) -> None:
     """A model that is reused or fine-tuned has its own architecture, which is not known here."""
-    models = (
-        []
-        if vae.reuse or (dalle and dalle.init not in (None, CHAMPION))
-        else [("vae", vae.model.min_parameters, vae.train)]
-    )
-    if dalle and not dalle.init:
-        num_codes = 0 if vae.reuse else vae.model.vocab_size
-        models.append(("dalle", dalle.model.min_parameters(num_codes), dalle.train))
+    spec = run.model_spec
+    models = []
+    if not run.vae.reuse and not (with_dalle and run.dalle.init not in (None, CHAMPION)):
+        models.append(("vae", spec.autoencoder.kind.min_parameters(run.vae.model), run.vae.train))
+    if with_dalle and not run.dalle.init:
+        models.append(("dalle", spec.family.min_parameters(spec), run.dalle.train))
     place, available = _memory(compute)
     for stage, count, train in models:
         if (needed := count * _BYTES_PER_WEIGHT[train.optimizer]) > available:
@@ -68,6 +67,6 @@ def expected_mesh(compute: ComputeConfig) -> Mesh:
 def check_meshes(mesh: Mesh, vae: VaeSettings, dalle: DalleSettings, with_dalle: bool) -> None:
     if with_dalle:
         if not dalle.init or dalle.lora.rank:  # Otherwise the architecture is the parent's.
-            check_transformer(mesh, dalle.model, bool(dalle.lora.rank))
+            check_generator(mesh, dalle.model, bool(dalle.lora.rank))
         check_batch(mesh, dalle.train.batch_size, "dalle")
     check_batch(mesh.without_model_axis(), vae.train.batch_size, "vae")

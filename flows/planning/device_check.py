@@ -4,7 +4,6 @@ import math
 import os
 import time
 from dataclasses import replace
-from typing import Any
 
 from flows.config import RunConfig
 from flows.planning.epochs import num_steps
@@ -13,7 +12,7 @@ from infra.devices.local_gpus import gpu_names, why_torch_cannot_use_gpus
 from infra.errors import UserError
 from infra.storage.manifest import DamagedError
 from infra.tracking.registry import CHAMPION
-from models.config import TransformerConfig, VaeConfig
+from models.spec import ModelSpec
 from tasks.artifacts.lineage import training_of
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.stages.train_dalle.parents import likely_parent, shortened
@@ -81,18 +80,18 @@ def _runs_here(compute: ComputeConfig) -> bool:
     return not (compute.uses_xla or compute.target == "tpu" or on_cluster)
 
 
-def _as_it_would_train(run: RunConfig, with_dalle: bool) -> tuple[RunConfig, dict[str, Any] | None]:
+def _as_it_would_train(run: RunConfig, with_dalle: bool) -> tuple[RunConfig, ModelSpec | None]:
     """Return the run with the architectures that it takes over, and its parent's description."""
     vae = run.vae
     dalle = run.dalle
     parent = None
     if name := likely_parent(dalle, run.name):
-        parent = _stored(name).describe("transformer")
+        parent = _stored(name).spec
         if dalle.init == CHAMPION and name != dalle.retrain.start:
             dalle = replace(dalle, train=shortened(dalle))
-        dalle = replace(dalle, model=TransformerConfig(**parent["model"]))
+        dalle = replace(dalle, model=parent.config)
     if reused := name or vae.reuse:
-        model = VaeConfig(**_stored(reused).describe("vae")["model"])
+        model = _stored(reused).autoencoder.config
         vae = replace(vae, reuse=reused, model=model)
     changes = {
         "vae": vae,
@@ -113,14 +112,15 @@ def _stored(name: str) -> StoredModel:
 
 def _is_surely_short(run: RunConfig, with_dalle: bool) -> bool:
     """Count as if every weight were used at every pixel or token, which is too many."""
-    size = run.data.image_size
+    spec = run.model_spec
     models = []
     if run.vae.is_trained:
-        models.append((run.vae.train, run.vae.model.min_parameters * size**2))
+        num_pixels = math.prod(spec.autoencoder.image_shape[:2])
+        num_weights = spec.autoencoder.kind.min_parameters(run.vae.model)
+        models.append((run.vae.train, num_weights * num_pixels))
     if with_dalle:
-        num_tokens = (size // run.vae.model.reduction) ** 2 + run.dalle.text.max_tokens
-        num_weights = run.dalle.model.min_parameters(run.vae.model.vocab_size)
-        models.append((run.dalle.train, num_weights * num_tokens))
+        num_tokens = spec.num_cells + spec.max_text_tokens
+        models.append((run.dalle.train, spec.family.min_parameters(spec) * num_tokens))
     return sum(_share_of_limit(train, 6 * uses) for train, uses in models) < 1
 
 
@@ -130,7 +130,7 @@ def _share_of_limit(train: TrainConfig, flops_per_sample: int) -> float:
     return min(by_arithmetic, (train.hours or math.inf) / MOST_CPU_HOURS)
 
 
-def _hours_on_this_cpu(run: RunConfig, parent: dict[str, Any] | None) -> float:
+def _hours_on_this_cpu(run: RunConfig, parent: ModelSpec | None) -> float:
     """A length in epochs of data that cannot be counted yet adds nothing."""
     from flows.planning.estimate import Estimate  # They import torch.
     from flows.planning.plan import Plan

@@ -37,7 +37,8 @@ class Estimate:
     @classmethod
     def of(cls, plan: Plan, speed: float | None = None) -> "Estimate":
         """`speed` is training's operations in a second. By default it follows from `plan.mfu`."""
-        run, warnings = plan.run, list[str]()
+        run = plan.run
+        warnings = list[str]()
         num_images = _num_images(run, warnings)
         speed = speed or run.plan.mfu * plan.device.peak_flops * plan.mesh.size
         models = {}
@@ -52,7 +53,8 @@ class Estimate:
         price = assumed_price(plan.device) if run.plan.price is None else run.plan.price
         mfu = run.plan.mfu if speed else None
         estimate = cls(models, num_images, plan.mesh.size, mfu, price, warnings)
-        tpu, hours = run.compute.tpu, estimate.hours
+        tpu = run.compute.tpu
+        hours = estimate.hours
         if run.compute.target == "tpu" and tpu.rent and hours and hours > tpu.max_hours:
             warnings.append(
                 f"One run holds a slice for at most compute.tpu.max_hours={tpu.max_hours:g}. Raise "
@@ -74,7 +76,8 @@ class Estimate:
 
 def _training(config: TrainConfig, num_images: int | None, steps_per_hour: float) -> Training:
     """Of several lengths the shortest holds, so one that is not known leaves an upper bound."""
-    steps, hours = num_steps(config, num_images), config.hours
+    steps = num_steps(config, num_images)
+    hours = config.hours
     if steps_per_hour:
         if hours and (steps is None or steps > hours * steps_per_hour):
             steps = round(hours * steps_per_hour)

@@ -23,11 +23,11 @@ from infra.errors import UserError
 from infra.tpu.request import build_request
 from infra.tracking.registry import CHAMPION
 from models.autoencoders.perceptual import PerceptualTokenizer
-from models.config import VaeConfig, describe
 from models.interfaces import Generator, Trainable
-from models.io.loading import create_image_tokenizer, trainable_generator
+from models.io.loading import create_autoencoder, trainable_generator
+from models.spec import ModelSpec
 from tasks.artifacts.published import describe_published, is_published
-from tasks.stages.train_dalle.config import provenance, vocabulary_for
+from tasks.stages.train_dalle.config import model_spec
 from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import USABLE, Cost
 
@@ -53,13 +53,14 @@ class Plan:
     run: RunConfig
     device: Accelerator
     mesh: Mesh
-    stored_parent: dict[str, Any] | None = None
-    """The description of the generator that it starts from, if the caller has looked that up."""
+    stored_parent: ModelSpec | None = None
+    """The model that it starts from, if the caller has looked that up."""
 
     @classmethod
     def of(cls, run: RunConfig) -> "Plan":
-        compute, largest = run.compute, ComputeConfig(accelerator=accelerators.gpus()[-1].name)
-        check_capacity(largest, run.vae, run.dalle)  # What any mesh could hold gets a remedy.
+        compute = run.compute
+        largest = ComputeConfig(accelerator=accelerators.gpus()[-1].name)
+        check_capacity(largest, run, True)  # What any mesh could hold gets a remedy.
         device = compute.named_accelerator
         if device is None and compute.target == "tpu":  # Of a kind whose memory is not known.
             device = Accelerator(compute.tpu.type or "tpu", 0, 0.0)
@@ -69,46 +70,50 @@ class Plan:
         return cls(run, device or accelerators.cpu(local_memory_bytes(), mesh.size), mesh)
 
     @functools.cached_property
-    def _parent(self) -> dict[str, Any]:
-        """The description of the published generator that it starts from, if there is one."""
+    def _parent(self) -> ModelSpec | None:
+        """The stored or published model that it starts from, if there is one."""
         if self.stored_parent:
             return self.stored_parent
         dalle = self.run.dalle
         model = dalle.retrain.start if dalle.init == CHAMPION else dalle.init
         if not (model and is_published(model)):
-            return {}
-        if "transformer" not in (found := describe_published(model)):
+            return None
+        _, parent = describe_published(model)
+        if parent is None:
             raise UserError(f"{model} is an image tokenizer. It goes in vae.reuse.")
-        return found["transformer"]
+        return parent
 
-    def transformer(self) -> Generator:
-        """On the meta device."""
-        run, parent = self.run, self._parent
-        if not (own := {key: parent[key] for key in parent.keys() & {"model", "vocabulary"}}):
-            image, vae = {"size": run.data.image_size, "channels": run.data.channels}, run.vae.model
-            if run.vae.reuse and is_published(run.vae.reuse):
-                vae = VaeConfig(**describe_published(run.vae.reuse)["vae"]["model"])
-            shape = vocabulary_for(vae, image, run.dalle, run.dalle.text.vocab_size)
-            own = {"model": describe(run.dalle.model), "vocabulary": shape}
-        return trainable_generator(own | provenance(run.dalle, parent))
+    def generator(self) -> Generator:
+        """Build it on the meta device."""
+        run = self.run
+        spec = run.model_spec
+        if parent := self._parent:
+            dalle = replace(run.dalle, model=parent.config)
+            spec = model_spec(dalle, parent.autoencoder, parent, parent.text_encoder)
+        elif run.vae.reuse and is_published(run.vae.reuse):
+            published, _ = describe_published(run.vae.reuse)
+            spec = replace(spec, autoencoder=replace(published, image=spec.autoencoder.image))
+        spec.check()
+        return trainable_generator(spec)
 
     def _vae(self) -> Trainable:
-        vae, channels = self.run.vae, self.run.data.channels
-        model = create_image_tokenizer(vae.model, channels)
+        vae = self.run.vae
+        model = create_autoencoder(self.run.model_spec.autoencoder)
         if vae.loss.perceptual_weight:  # Its network's weights are never asked for here.
-            return PerceptualTokenizer(model, channels, vae.loss, lambda _: torch.empty(0))
+            return PerceptualTokenizer(model, vae.loss, lambda _: torch.empty(0))
         return model
 
     @functools.cached_property
     def models(self) -> dict[str, Fit]:
         """The text's vocabulary and length are taken at their limits, since no data are read."""
-        run, data, fits = self.run, self.run.data, {}
+        run = self.run
+        fits = {}
         check_meshes(self.mesh, run.vae, run.dalle, "train_dalle" in run.stages())
         if (run.vae.is_trained and not self._parent) or "train_dalle" not in run.stages():
-            vae = Cost(self._vae(), data.image_size)
+            vae = Cost(self._vae())
             fits["vae"] = self._fit(vae, run.vae.train, self.mesh.without_model_axis())
         if "train_dalle" in run.stages():
-            cost = Cost(self.transformer(), run.dalle.text.max_tokens)
+            cost = Cost(self.generator(), run.dalle.text.max_tokens)
             fits["dalle"] = self._fit(cost, run.dalle.train, self.mesh)
         return fits
 
@@ -120,11 +125,12 @@ class Plan:
         is_chosen = config.precision not in ("auto", "fast")
         half = config.precision != "fp32" if is_chosen else self.device.name != "cpu"
         layout = cost.layout(config, self.run.compute, mesh, half, self.device.memory_bytes)
-        memory, size = layout.memory, layout.microbatch_size
+        memory = layout.memory
+        size = layout.microbatch_size
         parts = dataclasses.asdict(memory)
         parts["activations"] = size * parts.pop("per_sample")
         fits = memory.total(size) <= USABLE * (self.device.memory_bytes or math.inf)
-        flops = cost.model.estimate(cost.size).flops
+        flops = cost.model.estimate(cost.text_length).flops
         return Fit(cost.num_parameters, layout.mesh, size, parts, fits, flops)
 
     def remedy(self) -> str | None:
@@ -144,7 +150,8 @@ class Plan:
         stages = [name for name, each in self.models.items() if not each.fits]
         frugal = {"microbatch_size": None, "activation_checkpointing": True}
         for savings in (frugal, frugal | {"optimizer": "adafactor"}):
-            flags, run = [], self.run
+            flags = []
+            run = self.run
             for stage in stages:
                 settings = getattr(run, stage)
                 changed = {k: v for k, v in savings.items() if getattr(settings.train, k) != v}
@@ -156,7 +163,9 @@ class Plan:
                 yield flags + more, Plan(run, device, mesh)
 
     def _larger(self) -> Iterator[tuple[list[str], Accelerator, Mesh]]:
-        device, size, model = self.device, self.mesh.size, self.mesh.model
+        device = self.device
+        size = self.mesh.size
+        model = self.mesh.model
         key = "compute.tpu.type" if self.run.compute.target == "tpu" else "compute.accelerator"
         if device.is_tpu:
             choices = [(each, each.num_chips or 1) for each in accelerators.slices_like(device)]
@@ -183,7 +192,8 @@ class Plan:
 
     def places(self) -> dict[str, str]:
         """Where each stage runs."""
-        compute, cluster = self.run.compute, os.environ.get("RAY_ADDRESS")
+        compute = self.run.compute
+        cluster = os.environ.get("RAY_ADDRESS")
         ray = f"the Ray cluster at {cluster}" if cluster else "Ray on this machine"
         tpu = " ".join(filter(None, ["a", compute.tpu.type, "TPU slice"]))
         job = {"local": "this machine", "ray": ray, "tpu": tpu}[compute.target]
@@ -194,7 +204,8 @@ class Plan:
 
     def tpu_request(self) -> dict[str, Any] | None:
         """With stand-ins for what is not set, and for the ID that each request gets."""
-        run, tpu = self.run, self.run.compute.tpu
+        run = self.run
+        tpu = self.run.compute.tpu
         if run.compute.target != "tpu" or not tpu.rent:
             return None
         tpu = replace(tpu, project=tpu.project or "your-project", zone=tpu.zone or "your-zone1-a")

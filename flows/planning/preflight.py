@@ -63,5 +63,5 @@ def _check_compute(run: RunConfig, with_dalle: bool) -> None:
         raise missing_extra("torch-xla", "tpu")
     if compute.target == "local":  # What is only planned for must not stand in for what is here.
         compute = replace(compute, accelerator=None)
-    check_capacity(compute, run.vae, run.dalle if with_dalle else None)
+    check_capacity(compute, run, with_dalle)
     check_meshes(expected_mesh(compute), run.vae, run.dalle, with_dalle)

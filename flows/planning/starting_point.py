@@ -8,30 +8,26 @@ from flows.config import RunConfig
 from infra.errors import UserError, import_extra
 from infra.images import ImagePolicy
 from infra.tracking.registry import CHAMPION
-from models.config import TransformerConfig, VaeConfig
+from models.spec import Reference
 from tasks.artifacts.lineage import shards_of
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.stages.encode_text import pin_encoder
-from tasks.stages.train_dalle.config import check_pairing
+from tasks.stages.train_dalle.config import model_spec
 from tasks.stages.train_dalle.earlier_models import choose_janus_codes
-from tasks.stages.train_dalle.parents import check_lora_has_parent, likely_parent
+from tasks.stages.train_dalle.parents import (
+    check_lora_has_parent,
+    inherited_architecture,
+    likely_parent,
+)
 from tasks.stages.train_vae.network import fetch_network
 from tasks.stages.train_vae.task import reused_vae
-
-_IMAGE_SETTINGS = {
-    "image_size": "size",
-    "channels": "channels",
-    "fit": "fit",
-    "background": "background",
-}
-"""The field of an `ImagePolicy` for each of the settings under `data`."""
 
 
 def with_parents_images(run: RunConfig) -> RunConfig:
     """Fill in each image setting that the user left unset from the parent or the reused VAE."""
-    unset = [name for name in _IMAGE_SETTINGS if f"data.{name}" not in run.given]
+    unset = [name for name in run.data.policy.as_settings() if f"data.{name}" not in run.given]
     if not unset:
         return run
     model = likely_parent(run.dalle, run.name)
@@ -39,8 +35,8 @@ def with_parents_images(run: RunConfig) -> RunConfig:
         model = run.vae.reuse
     if not model:
         return run
-    policy = _training_policy(model)
-    inherited = {name: getattr(policy, _IMAGE_SETTINGS[name]) for name in unset}
+    theirs = _training_policy(model).as_settings()
+    inherited = {name: theirs[name] for name in unset}
     return run.model_copy(update={"data": replace(run.data, **inherited)})
 
 
@@ -48,7 +44,7 @@ def _training_policy(model: str) -> ImagePolicy:
     """Its shards are asked first, which saves downloading it and is right for every release."""
     if shards := shards_of(model):
         return ShardSet(shards).policy
-    return ImagePolicy(**find_model(model).describe("vae")["image"])
+    return find_model(model).policy
 
 
 def with_right_codes(run: RunConfig, data: ShardSet) -> RunConfig:
@@ -59,26 +55,29 @@ def with_right_codes(run: RunConfig, data: ShardSet) -> RunConfig:
 
 def check_starting_point(run: RunConfig, trains: bool) -> None:
     """`trains` is whether the run gets as far as the generator."""
-    dalle, bases = run.dalle, []
+    dalle = run.dalle
+    bases = []
+    encoder = None
+    if trains and dalle.text.encoder:
+        encoder = pin_encoder(dalle.text.encoder, dalle.text.max_tokens)
+        bases.append(encoder)
     # A champion's own checks wait for the data, since it may have to be downloaded.
     name = likely_parent(dalle, run.name) if dalle.init != CHAMPION or dalle.retrain.start else None
     if name:
-        bases += _check_parent(run, find_model(name), trains)
+        bases += _check_parent(run, find_model(name), encoder, trains)
     elif trains and dalle.init != CHAMPION:
         check_lora_has_parent(dalle)
     if run.vae.reuse and (name or not is_published(run.vae.reuse)):
         find_model(run.vae.reuse)
     elif run.vae.reuse:
-        description = reused_vae(run.vae, run.data.policy).describe("vae")
-        bases.append(description["base"])
+        autoencoder = reused_vae(run.vae, run.data.policy).autoencoder
+        bases += filter(None, [autoencoder.base])
         if trains:
-            check_pairing(VaeConfig(**description["model"]), run.data.image_size, dalle)
+            model_spec(dalle, autoencoder).check()
     elif not dalle.init and run.vae.loss.perceptual_weight:
         fetch_network(run.vae.loss.network)
     if trains and dalle.lora.rank:
         import_extra("peft", "finetune")
-    if trains and dalle.text.encoder:
-        bases.append(pin_encoder(dalle.text.encoder, dalle.text.max_tokens))
     folders = [base["name"] for base in bases if Path(base["name"]).is_absolute()]
     if folders and run.compute.target == "tpu" and run.compute.tpu.rent:
         raise UserError(
@@ -87,17 +86,18 @@ def check_starting_point(run: RunConfig, trains: bool) -> None:
         )
 
 
-def _check_parent(run: RunConfig, parent: StoredModel, trains: bool) -> list[dict[str, str]]:
-    """Returns the published models that it builds on."""
-    generator, vae = parent.describe("transformer"), parent.describe("vae")
-    if "base" in generator:
+def _check_parent(
+    run: RunConfig, parent: StoredModel, encoder: Reference | None, trains: bool
+) -> list[Reference]:
+    """Return the published models that it builds on."""
+    spec = parent.spec
+    model = inherited_architecture(spec, run.dalle, run.given, run.from_recipe)
+    model_spec(replace(run.dalle, model=model), spec.autoencoder, spec, encoder).check()
+    if spec.base:
         reused_vae(replace(run.vae, reuse=parent.uri), run.data.policy, any_size=False)
-        dalle = replace(run.dalle, model=TransformerConfig(**generator["model"]))
-        check_pairing(VaeConfig(**vae["model"]), run.data.image_size, dalle)
         if trains and is_published(parent.uri):
             _check_memory(run)
-    found = [vae.get("base"), generator.get("base"), generator.get("text_encoder")]
-    return list(filter(None, found))
+    return spec.references
 
 
 def _check_memory(run: RunConfig) -> None:

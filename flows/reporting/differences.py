@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from models.config import LossConfig, SamplingConfig, TransformerConfig, VaeConfig
+from models.config import LossConfig, SamplingConfig
 from tasks.artifacts.keys import from_json
 from tasks.artifacts.kinds import source
 from tasks.artifacts.lineage import ancestry, shards_of
@@ -31,15 +31,15 @@ def differences(models: Sequence[StoredModel]) -> dict[str, list[Any]]:
 
 def _settings_of(model: StoredModel) -> dict[str, Any]:
     """Each group goes through its class, since what is stored leaves some defaults out."""
-    vae, transformer = model.describe("vae"), model.describe("transformer")
-    image = dict(vae["image"])
+    spec = model.spec
     found: dict[str, Any] = {"data": {}, "vae": {}, "dalle": {"text": {}}}
     own, *parents = ancestry(model.uri)
     if own.dalle:
         found["dalle"] = asdict(from_json(DalleSettings, own.dalle.settings))
         found["dalle"]["init"] = parents[0].model if parents else None
         found["seed"] = own.dalle.settings["seed"]
-        tokenizer, trained = source(own.dalle, "tokenizer"), source(own.dalle, "vae")
+        tokenizer = source(own.dalle, "tokenizer")
+        trained = source(own.dalle, "vae")
         found["dalle"]["text"] = dict(tokenizer.settings) if tokenizer else {}
         if trained and "train" in trained.settings:  # One that was reused has none.
             found["vae"]["train"] = asdict(from_json(TrainConfig, trained.settings["train"]))
@@ -49,11 +49,11 @@ def _settings_of(model: StoredModel) -> dict[str, Any]:
         found["curate"] = asdict(from_json(CurateConfig, shards.details.get("curate", {})))
         found["training images"] = shards.metrics["num_train"]
         found["digest of the data"] = shards.inputs["captions"][:8]
-    found["data"] |= {"image_size": image.pop("size")} | image
-    found["vae"]["model"] = asdict(from_json(VaeConfig, vae["model"]))
-    found["dalle"]["model"] = asdict(from_json(TransformerConfig, transformer["model"]))
-    found["dalle"]["text"]["max_tokens"] = transformer["max_text_tokens"]
-    found["dalle"]["text"]["encoder"] = transformer.get("text_encoder", {}).get("name")
+    found["data"] |= model.policy.as_settings()
+    found["vae"]["model"] = asdict(spec.autoencoder.config)
+    found["dalle"]["model"] = asdict(spec.config)
+    found["dalle"]["text"]["max_tokens"] = spec.max_text_tokens
+    found["dalle"]["text"]["encoder"] = spec.text_encoder and spec.text_encoder["name"]
     found["sampling"] = asdict(SamplingConfig(**model.sampling))
     return json.loads(json.dumps(found))  # Lists for tuples.
 

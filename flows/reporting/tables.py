@@ -39,7 +39,8 @@ def comparison_report(result: Mapping[str, Any]) -> str:
 def _parts(
     result: Mapping[str, Any], table: Callable[[Table], str], text: Callable[[str], str]
 ) -> list[str]:
-    labels, data = [each["label"] for each in result["models"]], result["data"]
+    labels = [each["label"] for each in result["models"]]
+    data = result["data"]
     figures = _figures([each["metrics"] for each in result["models"]], _COMPARED)
     failures = [f"{r['label']} failed. {r['error']}" for r in result.get("runs", ()) if r["error"]]
     sources = [data["source"]] if isinstance(data["source"], str) else data["source"]

@@ -1,38 +1,36 @@
 """Published image tokenizers, frozen: Janus's VQ-VAE, and the `VQModel` of `diffusers`."""
 
-from collections.abc import Mapping
+import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..config import ModelError, VaeConfig
-from ..interfaces import Estimate, ImageTokenizer
+from ..errors import ModelError
+from ..interfaces import Autoencoder, Estimate
 from ..io.published import import_library
+from ..spec import AutoencoderSpec
 
 # Tensors of the first stage's size that are alive at once in a pass without gradients.
 _LIVE_ACTIVATIONS = 8
 
 
-class PublishedTokenizer(ImageTokenizer):
+class PublishedTokenizer(Autoencoder):
     """Both kinds are a VQGAN (Esser et al., 2021), with the same names for its parts."""
 
-    def __init__(self, config: VaeConfig, model: Any, pixel_range: tuple[int, int]) -> None:
-        super().__init__()
-        self.config, self.model = config, model.requires_grad_(False)
-        self._black, self._span = pixel_range[0], pixel_range[1] - pixel_range[0]
+    def __init__(self, spec: AutoencoderSpec, model: Any, pixel_range: tuple[int, int]) -> None:
+        super().__init__(spec)
+        self.model = model.requires_grad_(False)
+        self._black = pixel_range[0]
+        self._span = pixel_range[1] - pixel_range[0]
 
-    def blocks(self) -> list[nn.Module]:
-        return []
-
-    def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        raise ModelError("A published image tokenizer is never trained.")
-
-    def estimate(self, size: float, value_bytes: int = 4, ways: int = 1) -> Estimate:
-        tokens = (size // self.config.reduction) ** 2
-        values = _LIVE_ACTIVATIONS * size**2 * self.config.stages[0][1]
-        return Estimate(tokens, 0, [], [], 4 * (values + 2 * tokens * self.config.vocab_size))
+    def estimate(self, *_: float) -> Estimate:
+        tokens = math.prod(self.spec.grid)
+        height, width, _channels = self.spec.image_shape
+        values = _LIVE_ACTIVATIONS * height * width * self.spec.config.stages[0][1]
+        return Estimate(tokens, 0, [], [], 4 * (values + 2 * tokens * self.spec.latents.num_codes))
 
     def forward(self, pixels: Tensor, temperature: Tensor) -> dict[str, Tensor]:
         """Squared error between -1 and 1, as that of a trained VAE is."""
@@ -42,8 +40,11 @@ class PublishedTokenizer(ImageTokenizer):
     def encode(self, pixels: Tensor) -> Tensor:
         return self._codes(pixels)
 
-    def decode(self, codes: Tensor) -> Tensor:
-        return self._to_whole_numbers(self._levels(codes).clamp(0, 255)).to(torch.uint8)
+    def decode(self, latents: Tensor) -> Tensor:
+        return self._to_whole_numbers(self._levels(latents).clamp(0, 255)).to(torch.uint8)
+
+    def vectors(self, latents: np.ndarray) -> Tensor:
+        return self.code_vectors()[torch.from_numpy(latents).long()]
 
     def code_vectors(self) -> Tensor:
         return self.model.quantize.embedding.weight
@@ -101,15 +102,14 @@ class EuclideanJanusTokenizer(JanusTokenizer):
         return self.model.quantize(latents)[2]
 
 
-def create(
-    config: VaeConfig, channels: int, base: Mapping[str, Any] | None = None
-) -> PublishedTokenizer:
+def create(spec: AutoencoderSpec) -> PublishedTokenizer:
+    base = spec.base
     if base is None:
         raise ModelError("To use a published image tokenizer, set vae.reuse=hf:NAME.")
     library = import_library(base["library"])
     if base["architecture"] == "VQModel":
         model = library.VQModel.from_config(base["config"])
-        return PublishedTokenizer(config, model, base["pixel_range"])
+        return PublishedTokenizer(spec, model, base["pixel_range"])
     model = library.JanusVQVAE(library.JanusConfig.from_dict(base["config"]).vq_config)
     tokenizer = JanusTokenizer if "code_distance" in base else EuclideanJanusTokenizer
-    return tokenizer(config, model, base["pixel_range"])
+    return tokenizer(spec, model, base["pixel_range"])

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..config import ModelError
+from ..errors import ModelError
 
 CONFIG = "config.json"
 # These lists decide stage keys. A name that is added to one makes users train again.

@@ -1,32 +1,31 @@
-"""Building a bundle's models from their stored descriptions and weights."""
+"""Building a bundle's models from their specs and their stored weights."""
 
+import functools
 import hashlib
-import importlib
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..bundle import Bundle, ImageReader
-from ..config import ModelError, SamplingConfig, TransformerConfig, VaeConfig, check_bundle_format
-from ..interfaces import Generator, ImageTokenizer, TextEncoder
-from ..layers.lowering import has_bfloat16
-from ..sequences import Vocabulary
+from ..errors import ModelError
+from ..interfaces import Autoencoder, Generator, TextEncoder
+from ..spec import AutoencoderSpec, ModelSpec, Reference
 from ..text.frozen import EncodingTokenizer, Lookup
 from ..text.tokenizer import TextTokenizer
-from . import lora, pins
+from . import lora
+from .migrations import check_format
 from .published import HubRef
 from .weights import Locate, PublishedTensors, StoredTensors, Weights
 
 
 def checked_folder(folder: Path) -> tuple[Locate, dict[str, Any]]:
-    """Locates the files in a bundle's folder, and gives the content of its `bundle.json`."""
+    """Return what locates the files in a bundle's folder, and the content of its `bundle.json`."""
     try:
         contents = json.loads((folder / "bundle.json").read_bytes())
     except FileNotFoundError:
         raise ModelError(f"{folder} is not a bundle: it has no bundle.json.") from None
-    check_bundle_format(contents, str(folder))
+    check_format(contents, str(folder))
 
     def locate(name: str) -> Path:
         try:
@@ -41,24 +40,6 @@ def checked_folder(folder: Path) -> tuple[Locate, dict[str, Any]]:
     return locate, contents
 
 
-def open_bundle(
-    locate: Locate, reader: ImageReader, sampling: SamplingConfig, device: str = "auto"
-) -> Bundle:
-    where = choose_device(device)
-    transformer = empty_transformer(locate).requires_grad_(False)
-    transformer.narrow(torch.bfloat16 if has_bfloat16(where) else torch.float32)
-    open_weights("transformer", locate).load_into(transformer, where)
-    return Bundle(
-        load_vae(locate, where),
-        transformer.sampler_for_inference(),
-        load_tokenizer(locate, where),
-        reader,
-        read_description("transformer", locate)["tasks"],
-        sampling,
-        lambda: torch.autocast(where.type, torch.bfloat16, enabled=has_bfloat16(where)),
-    )
-
-
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -68,107 +49,87 @@ def choose_device(name: str) -> torch.device:
         raise ModelError(f"The device {name!r} is not available here. Try auto or cpu.") from error
 
 
-def read_description(name: str, locate: Locate) -> dict[str, Any]:
-    return pins.joined(name, lambda file: locate(file).read_bytes())
-
-
-def open_weights(name: str, locate: Locate) -> Weights:
-    """Those of the "vae" or the "transformer", with any adapters merged in."""
-    weights, adapters = _stored_weights(name, locate)
-    if adapters is None:
-        return weights
-    return lora.Merged(weights, adapters, **read_description(name, locate)["lora"])
-
-
-def unmerged_weights(locate: Locate) -> Weights:
-    """A generator's, by their names in a model that has adapters, or without their effect."""
-    return lora.Unmerged(*_stored_weights("transformer", locate))
-
-
-def untuned_weights(locate: Locate) -> Weights | None:
-    """Those of a generator's published base, or of the model under its adapters."""
-    description = read_description("transformer", locate)
-    if "lora" in description:
-        return unmerged_weights(locate)
-    is_tuned = "base" in description and "weights" not in description
-    return _published_weights(description) if is_tuned else None
-
-
-def _stored_weights(name: str, locate: Locate) -> tuple[Weights, Weights | None]:
-    description = read_description(name, locate)
-    adapters = StoredTensors(lora.STORED_AS, locate) if "lora" in description else None
-    if description.get("weights") == "base":
-        return _published_weights(description), adapters
-    return StoredTensors(name, locate), adapters
-
-
-def _published_weights(description: dict[str, Any]) -> Weights:
-    base = description["base"]
-    return PublishedTensors(HubRef.of(base), base["submodule"])
-
-
-def create_image_tokenizer(config: VaeConfig, channels: int, base: Any = None) -> ImageTokenizer:
-    return _create("autoencoders", config, channels, base)
-
-
-def create_generator(
-    config: TransformerConfig, vocabulary: Vocabulary, base: Any = None
-) -> Generator:
-    return _create("generators", config, vocabulary, base)
-
-
-def _create(package: str, config: Any, other: Any, base: dict[str, Any] | None) -> Any:
-    """On the meta device, from the module that `config.type` names.
-
-    Only a model whose architecture is a published one's is given that `base`.
-    """
-    create = importlib.import_module(f"..{package}.{config.type}", __package__).create
+def create_autoencoder(spec: AutoencoderSpec) -> Autoencoder:
+    """Build it on the meta device."""
     with torch.device("meta"):
-        return create(config, other, base) if base else create(config, other)
+        return spec.kind.create(spec)
 
 
-def empty_vae(locate: Locate) -> ImageTokenizer:
-    description = read_description("vae", locate)
-    config = VaeConfig(**description["model"])
-    return create_image_tokenizer(config, description["image"]["channels"], description.get("base"))
+def create_generator(spec: ModelSpec) -> Generator:
+    """Build it on the meta device, without adapters. It is frozen if its weights are a base's."""
+    with torch.device("meta"):
+        model = spec.family.create(spec)
+    return model.requires_grad_(False) if spec.lora or spec.has_base_weights else model
 
 
-def load_vae(locate: Locate, device: torch.device | str) -> ImageTokenizer:
-    return open_weights("vae", locate).load_into(empty_vae(locate), device)
-
-
-def empty_transformer(locate: Locate) -> Generator:
-    return described_generator(read_description("transformer", locate))
-
-
-def described_generator(description: dict[str, Any]) -> Generator:
-    """Without adapters. It is frozen if its weights are those of a base."""
-    config = TransformerConfig(**description["model"])
-    vocabulary = Vocabulary(**description["vocabulary"])
-    model = create_generator(config, vocabulary, description.get("base"))
-    return model.requires_grad_(False) if description.keys() & {"lora", "weights"} else model
-
-
-def trainable_generator(description: dict[str, Any], base: Weights | None = None) -> Generator:
-    """With adapters, if it is described with them. What `base` lacks is then trained whole."""
-    model = described_generator(description)
-    if "lora" in description:
-        lora.add_adapters(model, **description["lora"], base=base)
+def trainable_generator(spec: ModelSpec, base: Weights | None = None) -> Generator:
+    """Build it with its adapters, if it has any. What `base` lacks is then trained whole."""
+    model = create_generator(spec)
+    if spec.lora:
+        lora.add_adapters(model, **spec.lora, base=base)
     return model
 
 
-def frozen_weights(locate: Locate) -> Weights:
-    """A generator's without any adapters."""
-    return _stored_weights("transformer", locate)[0]
+class ModelFiles:
+    """The files of a bundle, or of its autoencoder alone. Each is read when it is first needed."""
+
+    def __init__(self, locate: Locate) -> None:
+        self.locate = locate
+
+    @functools.cached_property
+    def autoencoder_spec(self) -> AutoencoderSpec:
+        return AutoencoderSpec.read(self._read)
+
+    @functools.cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.read(self._read)
+
+    def autoencoder_weights(self) -> Weights:
+        base = self.autoencoder_spec.base
+        return _published(base) if base else StoredTensors("vae", self.locate)
+
+    def load_autoencoder(self, device: torch.device | str) -> Autoencoder:
+        model = create_autoencoder(self.autoencoder_spec)
+        return self.autoencoder_weights().load_into(model, device)
+
+    def weights(self) -> Weights:
+        """Return the generator's weights, with any adapters merged in."""
+        if not self.spec.lora:
+            return self.frozen_weights()
+        return lora.Merged(self.frozen_weights(), self.adapters(), **self.spec.lora)
+
+    def frozen_weights(self) -> Weights:
+        """Return the generator's weights without any adapters."""
+        if self.spec.base and self.spec.has_base_weights:
+            return _published(self.spec.base)
+        return StoredTensors("transformer", self.locate)
+
+    def unmerged_weights(self) -> Weights:
+        """Return the weights by their names in a model that has adapters."""
+        return lora.Unmerged(self.frozen_weights(), self.adapters() if self.spec.lora else None)
+
+    def untuned_weights(self) -> Weights | None:
+        """Return those of the model under its adapters, or of the base that it was tuned from."""
+        if self.spec.lora:
+            return self.frozen_weights()
+        base = self.spec.base
+        return _published(base) if base and not self.spec.has_base_weights else None
+
+    def adapters(self) -> StoredTensors:
+        return StoredTensors(lora.STORED_AS, self.locate)
+
+    def load_tokenizer(
+        self, device: torch.device | str = "cpu", lookup: Lookup | None = None
+    ) -> TextEncoder:
+        """The arguments are for a frozen text encoder, if the model has one."""
+        tokenizer = TextTokenizer(self._read("tokenizer.json").decode(), self.spec.max_text_tokens)
+        if encoder := self.spec.text_encoder:
+            return EncodingTokenizer(tokenizer, encoder, device, lookup)
+        return tokenizer
+
+    def _read(self, name: str) -> bytes:
+        return self.locate(name).read_bytes()
 
 
-def load_tokenizer(
-    locate: Locate, device: torch.device | str = "cpu", lookup: Lookup | None = None
-) -> TextEncoder:
-    """The last two are for a frozen text encoder, if the model has one."""
-    description = read_description("transformer", locate)
-    definition = locate("tokenizer.json").read_text("utf-8")
-    tokenizer = TextTokenizer(definition, description["max_text_tokens"])
-    if encoder := description.get("text_encoder"):
-        return EncodingTokenizer(tokenizer, encoder, device, lookup)
-    return tokenizer
+def _published(base: Reference) -> Weights:
+    return PublishedTensors(HubRef.of(base), base["submodule"])

@@ -16,7 +16,9 @@ from .weights import Box, StoredTensors, Weights, named_tensors
 
 STORED_AS = "transformer-lora"
 """The name of a bundle's files that hold the adapters."""
-_DOWN, _UP, _FROZEN = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer."
+_DOWN = ".lora_A.default.weight"
+_UP = ".lora_B.default.weight"
+_FROZEN = ".base_layer."
 
 
 def add_adapters(model: Trainable, rank: int, alpha: float, base: Weights | None = None) -> None:
@@ -42,7 +44,7 @@ def add_adapters(model: Trainable, rank: int, alpha: float, base: Weights | None
             borrowed.add(name)
         elif isinstance(tensor, nn.Parameter):
             tensor.requires_grad_()
-    model.borrowed = frozenset(borrowed)
+    model.inherited_tensor_names = frozenset(borrowed)
 
 
 def is_adapter(name: str) -> bool:
@@ -73,7 +75,8 @@ class Unmerged(Weights):
     """What a model with adapters starts from: a base, and any adapters that it already has."""
 
     def __init__(self, base: Weights, adapters: Weights | None = None) -> None:
-        self._base, self._adapters = base, adapters
+        self._base = base
+        self._adapters = adapters
 
     def __contains__(self, name: str) -> bool:
         return name in (self._adapters or ()) or _plain(name) in self._base
@@ -89,10 +92,13 @@ class Merged(Unmerged):
 
     def __init__(self, base: Weights, adapters: Weights, rank: int, alpha: float) -> None:
         super().__init__(base, adapters)
-        self._changes, self._rank, self._scale = adapters, rank, alpha / rank
+        self._changes = adapters
+        self._rank = rank
+        self._scale = alpha / rank
 
     def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
-        weight, layer = super().read(name, shape, box), name.removesuffix(".weight")
+        weight = super().read(name, shape, box)
+        layer = name.removesuffix(".weight")
         if layer + _UP not in self._changes:
             return weight
         down = self._changes.read(layer + _DOWN, [self._rank, *shape[1:]])

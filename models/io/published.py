@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..config import ModelError
+from ..errors import ModelError
 from .hub import HubError, NoSuchModelError, Snapshot, find_snapshot, first_line
 
 _MAX_CHARACTERS = 100_000  # Far more than fit, but a tokenizer would read them all.
@@ -163,7 +163,8 @@ def import_library(name: str) -> ModuleType:
 def quiet(library: ModuleType) -> Iterator[None]:
     """Without its progress bars, and its reports of the tensors that a part does not use."""
     logging = library.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..config import ModelError
+from ..errors import ModelError
 from .published import HubRef
 
 Box = tuple[slice, ...]
@@ -92,7 +92,8 @@ class PublishedTensors(Weights):
     """Those of a submodule of a published model. Our own model holds that as its `model`."""
 
     def __init__(self, published: HubRef, submodule: str) -> None:
-        self._published, self._submodule = published, submodule
+        self._published = published
+        self._submodule = submodule
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -112,7 +113,8 @@ class StoredTensors(Weights):
     """Reads only the files that hold what is asked for."""
 
     def __init__(self, name: str, locate: Locate) -> None:
-        self._name, self._locate = name, locate
+        self._name = name
+        self._locate = locate
         self._index: Index = json.loads(locate(index_name(name)).read_bytes())
         self._files: dict[str, Any] = {}
 

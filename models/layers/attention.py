@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import TransformerConfig
 from ..interfaces import Kernel
 from . import Linear
+from .dropout import dropout
 from .eager_cpu import causal_attention
 from .lowering import layer_norm
 
 # Normalised queries and keys have length sqrt(head_dim), so scores lie within plus or minus this:
 # enough to single out one token among thousands, and too little to overflow.
 _MAX_SCORE = 12.0
-_TIME_BASE, _SPACE_BASE = 1000.0, 100.0
+_TIME_BASE = 1000.0
+_SPACE_BASE = 100.0
 
 
 def rope_angles(positions: Tensor, head_dim: int) -> Tensor:
@@ -46,7 +47,8 @@ def apply_rope(x: Tensor, rope_cos_sin: Tensor) -> Tensor:
 
 
 def apply_rope_plainly(pairs: Tensor, rope_cos_sin: Tensor) -> Tensor:
-    (a, b), (cos, sin) = pairs.unbind(-1), rope_cos_sin.unbind(-1)
+    (a, b) = pairs.unbind(-1)
+    (cos, sin) = rope_cos_sin.unbind(-1)
     return torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
 
 
@@ -91,7 +93,8 @@ class KvCache:
         self._next.add_(count)
         self._length += count
         self._visible = self._real.shape[1] if self._fixed_shapes else self._length
-        keys, queries = torch.arange(self._visible, device=self._next.device), self._slots[:, None]
+        keys = torch.arange(self._visible, device=self._next.device)
+        queries = self._slots[:, None]
         # Padding sees itself: a row that saw nothing would be NaN.
         real = self._real[:, None, None, : self._visible]
         self.mask = ((keys < queries) & real) | (keys == queries)
@@ -107,33 +110,56 @@ class KvCache:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: TransformerConfig, layer: int) -> None:
+    def __init__(self, width: int, head_dim: int, dropout_rate: float, layer: int) -> None:
         super().__init__()
-        self.layer, self.head_dim, self.dropout = layer, config.head_dim, config.attention_dropout
+        self.layer = layer
+        self.head_dim = head_dim
+        self.dropout_rate = dropout_rate
         # Rows are grouped by head, so splitting them across devices splits the heads.
-        self.query_key = Linear(config.width, 2 * config.width)
-        self.value = Linear(config.width, config.width)
-        self.out = Linear(config.width, config.width)
+        self.query_key = Linear(width, 2 * width)
+        self.value = Linear(width, width)
+        self.out = Linear(width, width)
         self.kernel: Kernel | None = None
 
     def forward(
-        self, x: Tensor, rope_cos_sin: Tensor, packing: Packing | None, cache: KvCache | None
+        self,
+        x: Tensor,
+        rope_cos_sin: Tensor,
+        packing: Packing | None,
+        cache: KvCache | None,
+        dropout_keys: Tensor | None,
     ) -> Tensor:
         value = self.value(x).unflatten(-1, (-1, self.head_dim))
         query_key = self.query_key(x).unflatten(-1, (-1, 2, self.head_dim))
         query_key = apply_rope(layer_norm(query_key), rope_cos_sin).to(value.dtype)
         if packing is not None:
-            query_key, value = packing.unpack(query_key), packing.unpack(value)
+            query_key = packing.unpack(query_key)
+            value = packing.unpack(value)
+        # Each of these is [batch, heads, length, head_dim].
         query, key, value = (each.transpose(1, 2) for each in (*query_key.unbind(-2), value))
+        scale = _MAX_SCORE / self.head_dim
         if cache is not None:
             key, value = cache.extend(self.layer, key, value)
-        dropout, scale = self.dropout if self.training else 0.0, _MAX_SCORE / self.head_dim
-        if cache is None and not dropout:
-            mixed = (self.kernel or causal_attention)(query, key, value, scale)
+            mixed = F.scaled_dot_product_attention(query, key, value, cache.mask, scale=scale)
+        elif self.dropout_rate and dropout_keys is not None:
+            keys = dropout_keys if packing is None else packing.unpack(dropout_keys)
+            mixed = _attend_with_dropout(query, key, value, scale, self.dropout_rate, keys)
         else:
-            mask = None if cache is None else cache.mask
-            mixed = F.scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal=cache is None, scale=scale
-            )
+            mixed = (self.kernel or causal_attention)(query, key, value, scale)
         mixed = mixed.transpose(1, 2).flatten(2)
         return self.out(mixed if packing is None else packing.pack(mixed))
+
+
+def _attend_with_dropout(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, rate: float, keys: Tensor
+) -> Tensor:
+    """Fused kernels draw their own masks, so this is causal attention written out.
+
+    `keys` are [batch, length]. All heads share a mask, however a mesh divides them.
+    """
+    places = torch.arange(key.shape[2], device=key.device)
+    # `@` would flatten the rows and the heads into one dimension, which no mesh can split.
+    scores = torch.einsum("bhqc,bhkc->bhqk", query, key).float() * scale
+    weights = scores.masked_fill(places > places[:, None], -torch.inf).softmax(-1)
+    kept = dropout(weights, rate, keys[:, None])
+    return torch.einsum("bhqk,bhkc->bhqc", kept.to(value.dtype), value)

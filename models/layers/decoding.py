@@ -43,7 +43,8 @@ def prepare_for_decoding(model: nn.Module) -> None:
 
 def cuda_graph(step: Step) -> Step:
     """A token is hundreds of small kernels, whose launches take longer than they do."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()  # For real, and so that libraries set themselves up.

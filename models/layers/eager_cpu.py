@@ -33,10 +33,12 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 class _CausalAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        length, weights = query.shape[1], []
+        length = query.shape[1]
+        weights = []
         mask = query.new_full((length, length), -torch.inf).triu_(1)
         for start in range(0, length, _ROWS):
-            rows, seen = slice(start, start + _ROWS), slice(start + _ROWS)
+            rows = slice(start, start + _ROWS)
+            seen = slice(start + _ROWS)
             scores = torch.baddbmm(mask[rows, seen], query[:, rows], key[:, seen].mT, alpha=scale)
             weights.append(torch.softmax(scores, -1, out=scores))
         ctx.scale = scale
@@ -50,7 +52,8 @@ class _CausalAttention(torch.autograd.Function):
         totals: list[Tensor] = []
         for each in reversed(weights):  # The last queries see every key.
             _, count, end = each.shape
-            own, queries = gradient[:, end - count : end], query[:, end - count : end]
+            own = gradient[:, end - count : end]
+            queries = query[:, end - count : end]
             of_scores = torch._softmax_backward_data(own @ value[:, :end].mT, each, -1, each.dtype)
             of_queries.insert(0, of_scores.mul_(ctx.scale) @ key[:, :end])
             parts = [of_scores.mT @ queries, each.mT @ own]
@@ -73,5 +76,6 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (logs, targets), column = ctx.saved_tensors, gradient[:, None]
+        (logs, targets) = ctx.saved_tensors
+        column = gradient[:, None]
         return logs.exp_().mul_(column).scatter_add_(1, targets, -column), None

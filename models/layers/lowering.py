@@ -32,16 +32,18 @@ def channel_norm(x: Tensor) -> Tensor:
 
 
 def enlarge(x: Tensor, factor: int) -> Tensor:
-    """Bilinear interpolation of square images, which XLA can compile only for some devices."""
+    """Bilinear interpolation, which XLA can compile only for some devices."""
     if factor == 1:
         return x
     if x.device.type != "xla":
         return F.interpolate(x, scale_factor=factor, mode="bilinear")
-    side = x.shape[-1]
-    places = (torch.arange(side * factor, device=x.device) + 0.5) / factor - 0.5
-    gaps = places.clamp(0, side - 1)[:, None] - torch.arange(side, device=x.device)
-    weights = (1 - gaps.abs()).clamp(min=0)
-    return weights @ x @ weights.T
+
+    def weights(size: int) -> Tensor:
+        places = (torch.arange(size * factor, device=x.device) + 0.5) / factor - 0.5
+        gaps = places.clamp(0, size - 1)[:, None] - torch.arange(size, device=x.device)
+        return (1 - gaps.abs()).clamp(min=0)
+
+    return weights(x.shape[-2]) @ x @ weights(x.shape[-1]).T
 
 
 def floor_divide(codes: Tensor, divisor: int) -> Tensor:

@@ -22,7 +22,8 @@ _ROW_MULTIPLE = 16
 @contextlib.contextmanager
 def _allowing_bfloat16() -> Iterator[None]:
     matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "bf16"
     try:
         yield
     finally:
@@ -60,7 +61,8 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def linear_in_few_shapes(x: Tensor, weight: Tensor) -> Tensor:
     rows = x.flatten(0, -2)
-    count, spare = len(rows), -len(rows) % _ROW_MULTIPLE
+    count = len(rows)
+    spare = -len(rows) % _ROW_MULTIPLE
     rows = _Product.apply(F.pad(rows, (0, 0, 0, spare)) if spare else rows, weight)
     return (rows[:count] if spare else rows).unflatten(0, x.shape[:-1])
 

@@ -59,7 +59,8 @@ class Anchors:
     def __init__(self, states: np.ndarray) -> None:
         _, sizes, basis = np.linalg.svd(states.astype(np.float64), full_matrices=False)
         matters = sizes > _NEGLIGIBLE * sizes[0]
-        self._states, self._basis = states, basis[matters].astype(np.float32)
+        self._states = states
+        self._basis = basis[matters].astype(np.float32)
         self._units = states / np.maximum(np.linalg.norm(states, axis=1, keepdims=True), 1e-8)
         energy = sizes[matters] ** 2
         self._gains = ((energy * len(energy) / energy.sum() + _RIDGE) ** -0.5).astype(np.float32)

@@ -68,7 +68,8 @@ def text_embeddings(model: Any, ids: Ids, length: int, pad_id: int) -> Tensor:
     """CLIP's or SigLIP's unit vectors, float32 [captions, width]."""
     # SigLIP was trained on padded text without a mask, and reads its result off the last position.
     padded = model.config.model_type == "siglip"
-    order, vectors = [], []
+    order = []
+    vectors = []
     for rows, inputs in _batches(model, ids, pad_id, length if padded else 0, length):
         if padded:
             del inputs["attention_mask"]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..config import ModelError
+from ..errors import ModelError
+from ..examples import STATES, NoiseKey, Text
 from ..io.published import HubRef, tokenize
-from ..sequences import EncodedText
 from . import anchors
 from .encoders import text_states
 from .tokenizer import TextTokenizer, tidy
@@ -24,8 +24,10 @@ class FrozenEncoder:
     """`description` is the "text_encoder" of a generator's. The model is loaded at first use."""
 
     def __init__(self, description: Mapping[str, Any], device: torch.device | str = "cpu") -> None:
-        self._base, self._device = HubRef.of(description), device
-        self._pooling, self._length = description["pooling"], description["max_tokens"]
+        self._base = HubRef.of(description)
+        self._device = device
+        self._pooling = description["pooling"]
+        self._length = description["max_tokens"]
 
     @functools.cached_property
     def _model(self) -> Any:
@@ -41,7 +43,9 @@ class FrozenEncoder:
 
     def __call__(self, texts: Sequence[str]) -> list[np.ndarray]:
         """float16 [states, width] for each text, which is how they are stored."""
-        model, tokenizer, (ids, _) = self._model, self._tokenizer, self.tokenize(texts)
+        model = self._model
+        tokenizer = self._tokenizer
+        (ids, _) = self.tokenize(texts)
         with torch.autocast(model.device.type, enabled=False):
             found = text_states(model, ids, self._length, tokenizer.pad_token_id, self._pooling)
         states = [each.half().numpy() for each in found]
@@ -60,9 +64,12 @@ class EncodingTokenizer:
         device: torch.device | str = "cpu",
         lookup: Lookup | None = None,
     ) -> None:
-        self._tokenizer, self.decode = tokenizer, tokenizer.decode
-        self.vocab_size, self.max_tokens = tokenizer.vocab_size, tokenizer.max_tokens
-        self._mean, self._lookup = np.array(description["mean"], np.float32), lookup
+        self._tokenizer = tokenizer
+        self.decode = tokenizer.decode
+        self.vocab_size = tokenizer.vocab_size
+        self.max_tokens = tokenizer.max_tokens
+        self._mean = np.array(description["mean"], np.float32)
+        self._lookup = lookup
         self._anchors, self._whitened = (
             text and anchors.Anchors(anchors.decode(text, len(self._mean)) - self._mean)
             for text in (description["anchors"], description["whitened"])
@@ -77,10 +84,20 @@ class EncodingTokenizer:
         # One at a time, so that a text's states do not depend on its neighbours, even by rounding.
         self._compute = functools.lru_cache(_TEXTS_REMEMBERED)(lambda text: encoder([text])[0])
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        pairs = zip(self._tokenizer.encode(texts), texts, strict=True)
-        is_anchored = bool(self._anchors)
-        return [EncodedText(ids, self._states(t), is_anchored) if ids else ids for ids, t in pairs]
+    def encode(self, texts: Sequence[str]) -> list[Text]:
+        return [
+            Text(own.ids, {STATES: self._states(text)}) if own else own
+            for own, text in zip(self._tokenizer.encode(texts), texts, strict=True)
+        ]
+
+    def with_noise(self, text: Text, strength: float, key: NoiseKey) -> Text:
+        """Teach a generator to draw for states near those of its captions, as a paraphrase has."""
+        if self._anchors or not (text and strength):  # With anchors, that is read as a caption.
+            return text
+        random = np.random.default_rng(key)
+        states = text.arrays[STATES]
+        noise = random.standard_normal(states.shape, np.float32)
+        return Text(text.ids, {STATES: normalise(states + strength * random.random() * noise)})
 
     def read(self, prompt: str) -> tuple[list[int], bool]:
         (ids,), num_cut = self._encoder.tokenize([prompt])
@@ -107,11 +124,3 @@ class EncodingTokenizer:
 def normalise(states: np.ndarray) -> np.ndarray:
     """To a root mean square of 1 in each state."""
     return states / np.sqrt(np.square(states).mean(-1, keepdims=True) + 1e-8)
-
-
-def with_noise(text: EncodedText, strength: float, random: np.random.Generator) -> EncodedText:
-    """Teaches a generator to draw for states near those of its captions, as a paraphrase has."""
-    if text.is_anchored:  # A paraphrase is then read as a caption.
-        return text
-    noise = random.standard_normal(text.states.shape, np.float32)
-    return EncodedText(text, normalise(text.states + strength * random.random() * noise))

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
+from ..examples import NoiseKey, Text
+
 TEMPLATE = "prompt_template"
 """What stands before and after a published generator's prompts. It is kept in the "model" of a
 `tokenizer.json`, the only place where the library passes over a key that it does not know."""
@@ -42,17 +44,21 @@ class TextTokenizer:
         tokenizer.train_from_iterator(map(tidy, captions), trainer)
         return cls(json.dumps(json.loads(tokenizer.to_str()), sort_keys=True), max_tokens)
 
-    def encode(self, texts: Sequence[str], *, cut: bool = True) -> list[list[int]]:
+    def encode(self, texts: Sequence[str], *, cut: bool = True) -> list[Text]:
         limit = self.max_tokens if cut else None
         if self._template:
             before, after = self._template
-            return [self._in_template(tidy(text), before, after, limit) for text in texts]
+            return [Text(self._in_template(tidy(text), before, after, limit)) for text in texts]
         encode = self._tokenizer.encode
-        return [encode(tidy(text), add_special_tokens=False).ids[:limit] for text in texts]
+        return [Text(encode(tidy(text), add_special_tokens=False).ids[:limit]) for text in texts]
 
-    def read(self, prompt: str) -> tuple[list[int], bool]:
-        (ids,), (whole,) = self.encode([prompt]), self.encode([prompt], cut=False)
-        return ids, len(ids) < len(whole)
+    def read(self, prompt: str) -> tuple[Sequence[int], bool]:
+        (text,) = self.encode([prompt])
+        (whole,) = self.encode([prompt], cut=False)
+        return text.ids, len(text) < len(whole)
+
+    def with_noise(self, text: Text, strength: float, key: NoiseKey) -> Text:
+        return text
 
     def _in_template(self, text: str, before: str, after: str, limit: int | None) -> list[int]:
         """The whole is tokenized at once, since tokens may span the template's edges."""

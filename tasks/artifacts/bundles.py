@@ -9,8 +9,10 @@ from typing import Any
 from infra import storage
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, digest, store
-from models.config import COMPONENTS, bundle_format
+from models.config import COMPONENTS
 from models.io import pins
+from models.io.migrations import BUNDLE_FORMAT
+from models.spec import AutoencoderSpec, ModelSpec
 
 BUNDLE_IN_MODEL = "data/bundle"
 """Where a saved MLflow model keeps its bundle."""
@@ -18,7 +20,7 @@ BUNDLE_IN_MODEL = "data/bundle"
 
 def select(files: Mapping[str, File], *parts: str) -> dict[str, File]:
     """Those of an output's files that belong in a bundle, or in the given parts of one."""
-    return {name: file for name, file in files.items() if name.startswith(parts or (*COMPONENTS,))}
+    return {name: file for name, file in files.items() if name.startswith(parts or COMPONENTS)}
 
 
 def content_digest(files: Mapping[str, File]) -> str:
@@ -26,15 +28,22 @@ def content_digest(files: Mapping[str, File]) -> str:
     return digest({n: file.sha256 for n, file in files.items() if not n.endswith(pins.SUFFIX)})
 
 
-def description_of(files: Mapping[str, File], part: str) -> dict[str, Any]:
-    """Read the description of the "vae" or the "transformer", with its pins."""
-    return pins.joined(part, lambda name: files[name].read())
+def spec_of(files: Mapping[str, File]) -> ModelSpec:
+    return ModelSpec.read(lambda name: files[name].read())
 
 
-def keep_description(part: str, description: dict[str, Any]) -> dict[str, File]:
+def autoencoder_of(files: Mapping[str, File]) -> AutoencoderSpec:
+    return AutoencoderSpec.read(lambda name: files[name].read())
+
+
+def keep_description(spec: AutoencoderSpec | ModelSpec) -> dict[str, File]:
     """Store a description in this machine's cache, as files that a bundle can be made of."""
+    return keep_json(spec.files())
+
+
+def keep_json(contents: Mapping[str, Any]) -> dict[str, File]:
     files = {}
-    for name, content in pins.split(part, description).items():
+    for name, content in contents.items():
         folder = storage.home() / "cache" / "published" / digest(content)
         files[name] = store(str(folder), name, storage.to_json(content))
     return files
@@ -55,13 +64,5 @@ def write_bundle(files: Mapping[str, File], sampling: Mapping[str, Any], folder:
     for name, file in files.items():
         shutil.copyfile(local_path(file, verify=True), folder / name)
     hashes = {name: {"size": file.size, "sha256": file.sha256} for name, file in files.items()}
-    components, descriptions = {}, {}
-    for name, default in COMPONENTS.items():
-        if own := select(files, name):
-            if name != "tokenizer":
-                descriptions[name] = storage.read_json(str(folder / f"{name}.json"))
-            kind = descriptions[name]["model"].get("type") if name in descriptions else None
-            components[name] = {"type": kind or default, "files": sorted(own)}
-    version = bundle_format(descriptions, sampling)
-    contents = {"format": version, "files": hashes, "sampling": dict(sampling)}
-    storage.write_json(str(folder / "bundle.json"), contents | {"components": components})
+    contents = {"format": BUNDLE_FORMAT, "files": hashes, "sampling": dict(sampling)}
+    storage.write_json(str(folder / "bundle.json"), contents)

@@ -1,15 +1,21 @@
-"""Which settings belong in a stage's key, and settings to and from JSON."""
+"""Which settings belong in a stage's key, and settings to and from JSON.
+
+A setting is in a key only while it differs from its default, so adding one changes no key. A
+default must therefore never change, unless the stage's version does too.
+"""
 
 import dataclasses
 import typing
 from typing import Any, TypeVar
 
+from models.config import GeneratorConfig
+from models.generators import family_named
+from tasks.artifacts.migrations.released_keys import always_keyed
+
 Settings = TypeVar("Settings")
 
 UNKEYED: dict[str, Any] = {"key": "never"}
 """Field metadata for a setting that does not change the result."""
-ADDED: dict[str, Any] = {"key": "unless default"}
-"""Field metadata for a setting newer than stored outputs, whose default is how they were made."""
 
 
 def keyed_with(other: str) -> dict[str, Any]:
@@ -18,19 +24,22 @@ def keyed_with(other: str) -> dict[str, Any]:
 
 
 def keyed(settings: Any) -> dict[str, Any]:
-    """The values in a nest of dataclasses that change a stage's result."""
-    values = {}
+    """Return the values in a nest of dataclasses that decide a stage's result."""
+    values = always_keyed(type(settings))
     for field in dataclasses.fields(settings):
-        value, rule = _plain(getattr(settings, field.name)), field.metadata.get("key")
-        if (other := field.metadata.get("key with")) and getattr(settings, other):
-            rule = None
-        if rule == UNKEYED["key"] or (rule == ADDED["key"] and value == _plain(_default(field))):
-            continue
-        values[field.name] = value
+        other = field.metadata.get("key with")
+        value = _plain(getattr(settings, field.name))
+        if "key" in field.metadata and not (other and getattr(settings, other)):
+            values.pop(field.name, None)
+        elif field.name in values or value != _plain(_default(type(settings), field.name)):
+            values[field.name] = value
     return values
 
 
-def _default(field: dataclasses.Field[Any]) -> Any:
+def _default(cls: type, name: str) -> Any:
+    """Return the default that the setting was first declared with, which subclasses may change."""
+    declared = (getattr(each, "__dataclass_fields__", {}).get(name) for each in cls.__mro__[::-1])
+    field = next(filter(None, declared))
     return field.default_factory() if callable(field.default_factory) else field.default
 
 
@@ -44,6 +53,8 @@ def _plain(value: Any) -> Any:
 
 def from_json(cls: type[Settings], values: dict[str, Any]) -> Settings:
     """Undo `dataclasses.asdict` on settings that were validated before they were stored."""
+    if cls is GeneratorConfig:
+        cls = family_named(values.get("type", GeneratorConfig.type)).config_class
     types = typing.get_type_hints(cls)
     return cls(**{name: _typed(types[name], v) for name, v in values.items() if name in types})
 

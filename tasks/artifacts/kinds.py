@@ -84,7 +84,8 @@ def root_of(url: str) -> str | None:
 
 def source(manifest: Manifest, name: str) -> Manifest | None:
     """An output that this one was made from, if it is still there."""
-    path, root = manifest.details.get("sources", {}).get(name), root_of(manifest.uri)
+    path = manifest.details.get("sources", {}).get(name)
+    root = root_of(manifest.uri)
     return Manifest.find(storage.join(root, path)) if path and root else None
 
 

@@ -80,7 +80,8 @@ def ancestry(model: str, root: str | None = None) -> Iterator[Generation]:
         yield Generation(model, dalle, dalle and source(dalle, "tokens"))
         if dalle is None or "parent" not in dalle.inputs:
             return
-        parent, root = source(dalle, "parent"), root_of(dalle.uri)
+        parent = source(dalle, "parent")
+        root = root_of(dalle.uri)
         origin = parent.details["origin"] if parent else storage.join(dalle.uri, "lost-parent")
         model = _nearest(origin, root) if parent else origin
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ from infra.errors import UserError, import_extra
 from infra.images import ImagePolicy
 from infra.runtime import telemetry
 from infra.storage.manifest import File
-from models import catalogue
+from models.autoencoders import published_config
+from models.family import PublishedFamily
+from models.generators import families
 from models.io.hub import Snapshot, find_snapshot, first_line, settle_commit
 from models.io.published import HubRef
-from models.text.tokenizer import TEMPLATE
-from tasks.artifacts.bundles import content_digest, keep_description
+from models.spec import AutoencoderSpec, ModelSpec, Reference
+from models.text.kinds import TEXT_ENCODERS
+from tasks.artifacts.bundles import keep_description, keep_json
 from tasks.artifacts.pretrained import (
     check_safetensors,
     config_path,
@@ -25,9 +29,7 @@ from tasks.artifacts.pretrained import (
 PREFIX = "hf:"
 _URI = re.compile(r"hf:(?P<name>[^#]*?)(?:@(?P<revision>[\w.-]+))?(?:#(?P<subfolder>.*))?")
 _TOKENIZER_FOLDERS = ("vqvae", "movq", "vae")  # In the pipelines of `diffusers`.
-_PROMPT = "TESSERAPROMPT"
-
-Descriptions = dict[str, dict[str, Any]]
+_VQ_MODEL = "VQModel"
 
 
 def is_published(model: str | None) -> bool:
@@ -38,38 +40,58 @@ def is_published(model: str | None) -> bool:
 def open_published(model: str) -> tuple[str, dict[str, File], dict[str, Any]]:
     """Its pinned name, its files and its sampling settings. No weights are read."""
     base, snapshot = _pin(model)
-    published = HubRef.of(base)
-    tokenizer = None
-    if base["architecture"] == catalogue.JANUS:
-        tokenizer, base["token_ids"] = _janus_text(published, snapshot)
-    descriptions = _describe(base)
-    files = keep_description("vae", descriptions["vae"])
-    if tokenizer:
-        generator = descriptions["transformer"] | {"vae": content_digest(files)}
-        files |= keep_description("transformer", generator)
-        files |= keep_description("tokenizer", tokenizer)
-    uri = PREFIX + published.name + f"@{published.revision}" * (not published.is_folder)
-    uri += f"#{published.subfolder}" * bool(published.subfolder)
-    return uri, files, catalogue.JANUS_SAMPLING if tokenizer else {}
+    ref = HubRef.of(base)
+    uri = PREFIX + ref.name + f"@{ref.revision}" * (not ref.is_folder)
+    uri += f"#{ref.subfolder}" * bool(ref.subfolder)
+    family = _family_of(base["config"])
+    if family is None:
+        return uri, keep_description(_describe(base)[0]), {}
+    tokenizer, base["token_ids"] = family.read_tokenizer(ref, snapshot)
+    autoencoder, spec = _describe(base)
+    assert spec is not None
+    files = keep_description(autoencoder) | keep_description(spec)
+    return uri, files | keep_json({"tokenizer.json": tokenizer}), dict(family.default_sampling)
 
 
-def describe_published(model: str) -> Descriptions:
-    """Enough to plan with. The shapes of DeepSeek's own models need no network."""
+def describe_published(model: str) -> tuple[AutoencoderSpec, ModelSpec | None]:
+    """Return enough to plan with. A well-known model needs no network."""
     name = model.removeprefix(PREFIX)
-    if config := catalogue.known_config(name):
-        base = {"name": name, "library": "transformers", "architecture": catalogue.JANUS}
-        return _describe(base | {"config": config, "token_ids": {}})
+    for family in _published_families():
+        if config := family.known_config(name):
+            base = {"name": name, "library": family.library, "architecture": family.architecture}
+            return _describe(base | {"config": config, "token_ids": {}})
     return _describe(_pin(model)[0] | {"token_ids": {}})
 
 
-def _describe(base: dict[str, Any]) -> Descriptions:
-    found = {}
-    if base["architecture"] == catalogue.JANUS:
-        found["vae"], found["transformer"] = catalogue.describe_janus(base)
-    else:
-        found["vae"] = catalogue.describe_vq_model(base)
-    found["vae"]["image"] = ImagePolicy(**found["vae"]["image"]).as_json()
-    return found
+def _published_families() -> list[PublishedFamily]:
+    return [each for each in families() if isinstance(each, PublishedFamily)]
+
+
+def _family_of(config: dict[str, Any]) -> PublishedFamily | None:
+    kind = config.get("model_type")
+    return next((each for each in _published_families() if each.model_type == kind), None)
+
+
+def _describe(base: Reference) -> tuple[AutoencoderSpec, ModelSpec | None]:
+    family = _family_of(base["config"])
+    spec = family.describe(base) if family else None
+    autoencoder = spec.autoencoder if spec else _describe_vq_model(base)
+    autoencoder = replace(autoencoder, image=ImagePolicy(**autoencoder.image).as_json())
+    return autoencoder, spec and replace(spec, autoencoder=autoencoder)
+
+
+def _describe_vq_model(base: Reference) -> AutoencoderSpec:
+    """Its config does not say which pixels it takes.
+
+    aMUSEd's, the one that looks its codes up in the codebook, takes 0 to 1, and the others -1 to 1.
+    """
+    config = base["config"]
+    black = 0 if config.get("lookup_from_codebook") else -1
+    return AutoencoderSpec(
+        published_config(config["block_out_channels"], config["num_vq_embeddings"]),
+        {"size": config["sample_size"], "channels": config["in_channels"]},
+        base | {"submodule": "", "pixel_range": [black, 1]},
+    )
 
 
 @hub_errors_as_user_errors()
@@ -99,9 +121,9 @@ def _kind(model: str, path: Path) -> tuple[str, str, dict[str, Any]]:
         kind = config.get("model_type") or config.get("_class_name")
     except (ValueError, AttributeError) as error:
         raise UserError(f"{path} cannot be read ({first_line(error)}). Restore it.") from None
-    if kind == "janus":
-        return "transformers", catalogue.JANUS, config
-    if kind == catalogue.VQ_MODEL:
+    if family := _family_of(config):
+        return family.library, family.architecture, config
+    if kind == _VQ_MODEL:
         return "diffusers", kind, config
     if kind == "multi_modality":
         raise UserError(
@@ -110,23 +132,5 @@ def _kind(model: str, path: Path) -> tuple[str, str, dict[str, Any]]:
         )
     raise UserError(
         f"{model} is a {kind} model. Tessera can start from Janus, or reuse its VQ-VAE or a "
-        "VQModel of diffusers."
-        + " For text, set dalle.text.encoder."
-        * (kind in catalogue.TEXT_ENCODERS)
+        "VQModel of diffusers." + " For text, set dalle.text.encoder." * (kind in TEXT_ENCODERS)
     )
-
-
-def _janus_text(base: HubRef, snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, int]]:
-    """Its `tokenizer.json` with the processor's template, and the ids that guidance needs."""
-    processor = base.load("JanusProcessor", base.subfolder)
-    if not processor.chat_template:
-        raise UserError(f"{base.name} has no chat template. Save its processor beside the model.")
-    message = {"role": "user", "content": [{"type": "text", "text": _PROMPT}]}
-    prompt = processor.apply_chat_template([message], add_generation_prompt=True)
-    tokenizer = processor.tokenizer
-    definition = json.loads(tokenizer.backend_tokenizer.to_str())
-    definition["model"][TEMPLATE] = (prompt + processor.image_start_token).split(_PROMPT)
-    generation = snapshot.read_json(base.subfolder, "generation_config.json") or {}
-    ids = {each: getattr(tokenizer, f"{each}_token_id") for each in ("bos", "pad", "boi")}
-    stated = {each: generation.get(f"{each}_token_id") for each in ids}
-    return definition, ids | {name: each for name, each in stated.items() if each is not None}

@@ -1,17 +1,21 @@
 """Finding a model by what a user calls it: a version, a bundle, a checkpoint or `hf:NAME`."""
 
+import functools
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from infra import storage
 from infra.errors import UserError
+from infra.images import ImagePolicy
 from infra.storage import integrity
 from infra.storage.cache import local_path
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest, digest, store
 from infra.tracking import registry
-from models.config import CAVEATS, COMPONENTS, check_bundle_format
-from tasks.artifacts.bundles import BUNDLE_IN_MODEL, content_digest, description_of, select
+from models.config import CAVEATS, COMPONENTS
+from models.io.migrations import check_format
+from models.spec import AutoencoderSpec, ModelSpec
+from tasks.artifacts.bundles import BUNDLE_IN_MODEL, autoencoder_of, content_digest, select, spec_of
 from tasks.artifacts.migrations.commit_keys import earlier_imports
 from tasks.artifacts.published import is_published, open_published
 
@@ -23,11 +27,20 @@ class StoredModel:
     files: dict[str, File]
     sampling: dict[str, Any]
 
-    def describe(self, part: str) -> dict[str, Any]:
-        """The description of the "vae" or the "transformer"."""
-        if f"{part}.json" not in self.files:
-            raise UserError(f"{self.uri} is a VAE alone, and has no {part}.")
-        return description_of(self.files, part)
+    @functools.cached_property
+    def spec(self) -> ModelSpec:
+        if "transformer.json" not in self.files:
+            raise UserError(f"{self.uri} is a VAE alone, and has no transformer.")
+        return spec_of(self.files)
+
+    @functools.cached_property
+    def autoencoder(self) -> AutoencoderSpec:
+        return autoencoder_of(self.files)
+
+    @property
+    def policy(self) -> ImagePolicy:
+        """How its inputs are prepared."""
+        return ImagePolicy(**self.autoencoder.image)
 
     @property
     def caveats(self) -> dict[str, str]:
@@ -95,7 +108,7 @@ def _from_folder(folder: str, uri: str) -> StoredModel:
     if (data := storage.read_if_there(url)) is None:
         raise UserError(f"{uri} is not a Tessera model: it has no bundle.json.")
     try:
-        check_bundle_format(contents := json.loads(data), uri)
+        check_format(contents := json.loads(data), uri)
         files = {n: File(storage.join(folder, n), **f) for n, f in contents["files"].items()}
         return StoredModel(uri, files, contents["sampling"])
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):

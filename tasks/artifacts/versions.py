@@ -35,7 +35,8 @@ class Standing:
 def standing_of(version: Version) -> Standing:
     with tracking.answering():
         stored = tracking.client().get_model_version(version.name, str(version.number))
-    metrics, decision = registry.evaluation(version)[0], stored.tags.get(DECISION_TAG)
+    metrics = registry.evaluation(version)[0]
+    decision = stored.tags.get(DECISION_TAG)
     if version.name.endswith("-vae") and not decision:  # Its run also measured a transformer.
         metrics = {name: metrics[name] for name in _OF_A_VAE if name in metrics}
     created = datetime.fromtimestamp(stored.creation_timestamp / 1000, UTC)

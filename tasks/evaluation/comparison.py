@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from flows.reporting.differences import differences
 from infra import storage
 from infra.images import encode_png
 from infra.sheets import side_by_side
@@ -15,14 +14,14 @@ from infra.tracking import Run
 from tasks.artifacts.arrays import load_array
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.shards import ShardSet
-from tasks.evaluation.config import EvaluateConfig
+from tasks.evaluation.config import DEFAULT_PROMPTS, EvaluateConfig
 from tasks.evaluation.held_out.selection import fair_images
 from tasks.evaluation.measurement import HeldOutImages, measure
 from tasks.evaluation.ranking import findings
 from tasks.jobs.launch import Context
 from tasks.reporting import publish_image
 from tasks.reporting.stage_tasks import stage_task
-from tasks.stages.train_dalle.config import DEFAULT_PROMPTS, DalleSettings
+from tasks.training.config import TrainConfig
 
 
 @stage_task
@@ -30,12 +29,12 @@ def compare(
     context: Context,
     models: Mapping[str, StoredModel],
     shards_uri: str,
-    settings: DalleSettings,
+    train: TrainConfig,
     config: EvaluateConfig,
     margin: float,
     out: str,
 ) -> dict[str, Any]:
-    """`models` are by their labels. Of `settings`, only the precision and the batch matter."""
+    """`models` are by their labels. Of `train`, only the precision and the batch matter."""
     shards = ShardSet.open(shards_uri)
     data = fair_images(shards, {k: each.uri for k, each in models.items()}, config.max_samples)
     chosen = [(each.shard, each.row) for each in data.entries]
@@ -44,7 +43,7 @@ def compare(
     prompts = config.prompts or tuple(sorted(captions[:DEFAULT_PROMPTS]))
     config = dataclasses.replace(config, prompts=prompts)
     measured = [
-        measure(label, model, images, settings, config, context) for label, model in models.items()
+        measure(label, model, images, train, config, context) for label, model in models.items()
     ]
     blocks = {}
     for each in measured:
@@ -75,13 +74,12 @@ def compare(
         "best": found.best,
         "findings": found.sentences,
         "notes": data.notes + _size_notes(models, shards),
-        "settings": differences(list(models.values())),
         "sheet": sheet,
     }
 
 
 def _size_notes(models: Mapping[str, StoredModel], shards: ShardSet) -> list[str]:
-    sizes = {label: each.describe("vae")["image"]["size"] for label, each in models.items()}
+    sizes = {label: each.policy.size for label, each in models.items()}
     return [
         f"{label} is measured on the images resized from {shards.policy.size} to {size} px, so its "
         "PSNR is of other pixels."

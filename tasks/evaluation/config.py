@@ -1,4 +1,4 @@
-"""The settings of the evaluate stage, and the descriptions of its jobs."""
+"""The settings under `evaluate`, and the descriptions of the jobs that measure a model."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,10 @@ from models.config import SamplingConfig
 from models.limits import MAX_IMAGES_PER_QUERY
 from tasks.artifacts.keys import UNKEYED
 from tasks.jobs.job import Spec
-from tasks.stages.train_dalle.config import DalleSettings, PreviewConfig
+from tasks.training.config import TrainConfig
+
+DEFAULT_PROMPTS = 10
+"""How many held-out captions are drawn when `prompts` is empty."""
 
 
 @dataclass(frozen=True)
@@ -40,24 +43,12 @@ class EvaluateConfig:
         """Whether any pretrained model judges its images."""
         return bool(self.features or self.clip or self.inception)
 
-    @property
-    def preview(self) -> PreviewConfig:
-        return PreviewConfig(self.prompts, self.batch_size)
-
-
-@dataclass(frozen=True)
-class EvaluationSpec(Spec):
-    KIND, VERSION = "evaluation", 2
-    stage: DalleSettings
-    evaluate: EvaluateConfig
-    sampling: SamplingConfig
-    longest_caption: int = 0
-
 
 @dataclass(frozen=True)
 class SamplesSpec(Spec):
     KIND = "samples"
-    stage: DalleSettings
+    train: TrainConfig
+    """Only its precision and its batch matter."""
     samples: list[list[int]]
     sampling: SamplingConfig
     batch_size: int
@@ -65,14 +56,17 @@ class SamplesSpec(Spec):
 
 @dataclass(frozen=True)
 class ScoresSpec(Spec):
-    KIND, VERSION = "scores", 2
+    KIND = "scores"
+    VERSION = 2
     evaluate: EvaluateConfig
 
 
 @dataclass(frozen=True)
 class MeasurementSpec(Spec):
-    KIND, VERSION = "measurement", 2
-    stage: DalleSettings
+    KIND = "measurement"
+    VERSION = 2
+    train: TrainConfig
+    """Only its precision and its batch matter."""
     evaluate: EvaluateConfig
     sampling: SamplingConfig
     samples: list[list[int]]

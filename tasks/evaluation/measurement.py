@@ -16,7 +16,7 @@ from tasks.evaluation.config import EvaluateConfig, MeasurementSpec
 from tasks.evaluation.metrics.paired import Scores
 from tasks.evaluation.scoring import score
 from tasks.jobs.launch import Context, run_job
-from tasks.stages.train_dalle.config import DalleSettings
+from tasks.training.config import TrainConfig
 from tasks.training.data.shuffle import spread
 
 MAX_COMPARED = 4096
@@ -68,16 +68,16 @@ def measure(
     label: str,
     model: StoredModel,
     images: HeldOutImages,
-    settings: DalleSettings,
+    train: TrainConfig,
     config: EvaluateConfig,
     context: Context,
 ) -> Measurement:
-    """The model draws with its own settings. Of `settings`, only precision and batch matter."""
+    """The model draws with its own settings. Of `train`, only precision and batch matter."""
     num_scored = min(len(images.samples), config.scored_samples) if config.is_scored else 0
     sampling = SamplingConfig(**model.sampling)
     stored = _in_reach(model, context.root)
     job = context.job(
-        MeasurementSpec(settings, config, sampling, images.samples, images.captions, num_scored),
+        MeasurementSpec(train, config, sampling, images.samples, images.captions, num_scored),
         inputs={"model": content_digest(select(model.files)), "images": images.digest},
         settings={"evaluate": keyed(config), "sampling": keyed(sampling), "scored": num_scored},
         sources={"model": stored.uri, "shards": images.shards.manifest.uri},

@@ -11,13 +11,15 @@ import torch
 
 from infra import storage
 from infra.storage.manifest import Manifest
-from models.interfaces import Generator, ImageTokenizer
-from models.io.loading import empty_transformer, load_vae, open_weights
-from models.sequences import Example
+from models.examples import Example
+from models.family import NATS
+from models.interfaces import Autoencoder
+from models.io.loading import ModelFiles, create_generator
 from tasks.artifacts.arrays import to_npy
 from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import MeasurementSpec
+from tasks.evaluation.drawing import draw_one_for_each
 from tasks.evaluation.metrics.paired import Losses
 from tasks.evaluation.metrics.reconstruction import ReconstructionMetrics
 from tasks.evaluation.metrics.task_metrics import MEASURES, HeldOut, pixels_of
@@ -37,19 +39,19 @@ def make(work: Work, spec: MeasurementSpec) -> Manifest:
     backend = work.backend
     config = spec.evaluate
     stored = Manifest.load(work.job.sources["model"])
-    locate = locator(stored.files)
+    parts = ModelFiles(locator(stored.files))
     tokenizer = tokenizer_of(stored)
     texts = tokenizer.encode(spec.captions)
     longest = max(map(len, texts))
-    model = empty_transformer(locate)
-    train = work.fit(spec.stage.train, Cost(model, longest))
-    load(model, open_weights("transformer", locate), backend)
-    vae = load_vae(locate, backend.device)
-    encoded = _encode(work, spec, vae, Reader.of(locate))
+    model = create_generator(parts.spec)
+    train = work.fit(spec.train, Cost(model, longest))
+    load(model, parts.weights(), backend)
+    vae = parts.load_autoencoder(backend.device)
+    encoded = _encode(work, spec, vae, Reader.of(parts.autoencoder_spec))
 
     def inputs(shift: int, rows: np.ndarray) -> Inputs:
         examples = [
-            Example("text_to_image", texts[row - shift], encoded.codes[row]) for row in rows
+            Example("text_to_image", texts[row - shift], encoded.latents[row]) for row in rows
         ]
         return model.inputs(examples, longest if backend.fixed_shapes else None)
 
@@ -59,13 +61,13 @@ def make(work: Work, spec: MeasurementSpec) -> Manifest:
     )
     losses = Losses(own["image_loss"], shuffled["image_loss"])
     metrics = encoded.metrics | losses.metrics()
-    if model.LOSS_IN_NATS:
-        metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.vocabulary.grid**2
+    if model.spec.family.loss_id == NATS:
+        metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.spec.num_cells
     arrays = {"losses": losses.own, "gains": losses.gains}
-    bundle = bundle_on(backend, model, locate, spec.sampling, tokenizer)
+    bundle = bundle_on(backend, model, parts, spec.sampling, tokenizer)
     if count := config.task_samples:
         captions = [[each] for each in spec.captions[:count]]
-        held_out = HeldOut(encoded.inputs[:count], captions, model.vocabulary.grid)
+        held_out = HeldOut(encoded.inputs[:count], captions)
         for task in MEASURES.keys() & set(bundle.tasks):
             metrics |= MEASURES[task](bundle, held_out)[0]
     if config.prompts:
@@ -75,7 +77,9 @@ def make(work: Work, spec: MeasurementSpec) -> Manifest:
         arrays["drawn"] = pixels_of(drawn)
     files = {}
     if count := spec.num_scored:  # These have the form that the job of scores reads.
-        arrays["samples"] = _draw(work, spec, model, vae, texts[:count])
+        arrays["samples"] = draw_one_for_each(
+            work, model, vae, texts[:count], spec.sampling, config.batch_size
+        )
         arrays["originals"] = encoded.originals[:count]
         arrays["reconstructions"] = encoded.reconstructions[:count]
         files = work.store("captions.json", storage.to_json(spec.captions[:count]))
@@ -87,47 +91,32 @@ def make(work: Work, spec: MeasurementSpec) -> Manifest:
 class _Encoded(NamedTuple):
     """The held-out images. Pixels are kept only for the first, which further measures need."""
 
-    codes: np.ndarray  # [samples, cells]
+    latents: np.ndarray
     originals: np.ndarray  # As they are stored
     inputs: np.ndarray  # At the model's size
     reconstructions: np.ndarray
     metrics: dict[str, float]
 
 
-def _encode(work: Work, spec: MeasurementSpec, vae: ImageTokenizer, reader: Reader) -> _Encoded:
+def _encode(work: Work, spec: MeasurementSpec, vae: Autoencoder, reader: Reader) -> _Encoded:
     backend = work.backend
     dataset = ImageDataset(ShardSet.open(work.job.sources["shards"]), "eval")
     num_kept = max(1, spec.num_scored, spec.evaluate.task_samples)
-    metrics = ReconstructionMetrics(vae.config.vocab_size)
-    codes = []
+    metrics = ReconstructionMetrics(vae.spec.latents.num_codes)
+    latents = []
     kept = []
     for start in range(0, len(spec.samples), spec.evaluate.batch_size):
         work.journal.progress(start, len(spec.samples))
         originals = dataset[np.array(spec.samples[start : start + spec.evaluate.batch_size])]
-        resized = [reader.pixels(each, reader.size) for each in originals]
+        resized = [reader.pixels(each) for each in originals]
         inputs = torch.from_numpy(np.stack(resized))
         encoded = vae.encode(inputs.to(backend.device))
         copies = backend.fetch(vae.decode(encoded))
-        codes.append(backend.fetch(encoded).flatten(1))
-        metrics.add(inputs, copies, codes[-1])
+        latents.append(backend.fetch(encoded))
+        metrics.add(inputs, copies, latents[-1])
         if start < num_kept:
             kept.append((originals, inputs.numpy(), copies.numpy()))
     originals, at_size, reconstructions = map(np.concatenate, zip(*kept, strict=True))
-    return _Encoded(torch.cat(codes).numpy(), originals, at_size, reconstructions, metrics.result())
-
-
-def _draw(
-    work: Work, spec: MeasurementSpec, model: Generator, vae: ImageTokenizer, texts: list[list[int]]
-) -> np.ndarray:
-    """Each with noise of its own, since many captions may be the same."""
-    backend, size, drawn = work.backend, spec.evaluate.batch_size, []
-    length = max(map(len, texts)) if backend.fixed_shapes else None
-    sampler = model.sampler(length, backend.end_step, backend.fetch)
-    for start in range(0, len(texts), size):
-        work.journal.progress(start, len(texts))
-        rows = range(len(texts))[start : start + size]
-        examples = [Example("text_to_image", texts[row]) for row in rows]
-        with backend.autocast():
-            codes = sampler.images(examples, [(spec.seed, row) for row in rows], spec.sampling)
-        drawn.append(backend.fetch(vae.decode(codes.to(backend.device))).numpy())
-    return np.concatenate(drawn)
+    return _Encoded(
+        torch.cat(latents).numpy(), originals, at_size, reconstructions, metrics.result()
+    )

@@ -7,7 +7,7 @@ the models draw must decide.
 
 from dataclasses import asdict, dataclass
 
-from models.config import SamplingConfig, TransformerConfig
+from models.config import SamplingConfig
 from tasks.artifacts.bundles import content_digest, select
 from tasks.artifacts.stored_models import StoredModel
 from tasks.evaluation.measurement import Measurement
@@ -27,7 +27,7 @@ class IncomparableError(Exception):
 
 def measures_for(ours: StoredModel, theirs: StoredModel, has_features: bool) -> list[str]:
     """The measures on which two models are compared. The first decides, and the other may veto."""
-    if ours.describe("vae")["image"] != theirs.describe("vae")["image"]:
+    if ours.policy != theirs.policy:
         raise IncomparableError("Their images have another size, fit or background.")
     if why := _why_losses_differ(ours, theirs):
         measures = [DISTANCE]
@@ -88,7 +88,7 @@ class Pairing:
 
 
 def _why_losses_differ(ours: StoredModel, theirs: StoredModel) -> str | None:
-    if _family(ours) != _family(theirs):
+    if ours.spec.family.loss_id != theirs.spec.family.loss_id:
         return "They are different kinds of generator, so their losses mean different things."
     if _digest(ours, "vae") != _digest(theirs, "vae"):
         return "They have different VAEs, so their losses mean different things."
@@ -101,15 +101,11 @@ def _how_sampling_differs(ours: StoredModel, theirs: StoredModel) -> str | None:
     changes = [
         f"sampling.{name} is {value:g} against {their_settings[name]:g}"
         for name, value in our_settings.items()
-        if value != their_settings[name]
+        if value != their_settings[name] and name in ours.spec.family.sampling_settings
     ]
     if not changes:
         return None
     return f"They draw with different settings ({', '.join(changes)}), which no loss can judge."
-
-
-def _family(model: StoredModel) -> str:
-    return str(model.describe("transformer")["model"].get("type", TransformerConfig.type))
 
 
 def _digest(model: StoredModel, *parts: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 
-from infra.storage.manifest import Manifest
+from infra.storage.manifest import File, Manifest
 from tasks.artifacts.arrays import load_array, to_npy
 from tasks.evaluation.config import ScoresSpec
 from tasks.evaluation.metrics.distances import (
@@ -30,7 +30,7 @@ def make(work: Work, spec: ScoresSpec) -> Manifest:
     samples = load_array(drawn, "samples")
     originals = load_array(drawn, "originals")
     metrics: dict[str, float] = {"scored_samples": len(samples)}
-    files = {}
+    files: dict[str, File] = {}
     if "features" in extractors:
         features = Features(extractors["features"], config.feature_size)
         reference = features(originals)

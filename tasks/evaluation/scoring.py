@@ -14,13 +14,13 @@ from tasks.evaluation.config import EvaluateConfig, SamplesSpec, ScoresSpec
 from tasks.evaluation.metrics.feature_extractors import pin_extractors
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
-from tasks.stages.train_dalle.config import DalleSettings
+from tasks.training.config import TrainConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
     context: Context
-    settings: DalleSettings
+    train: TrainConfig
     config: EvaluateConfig
     tokens: Manifest
     samples: list[list[int]]
@@ -29,7 +29,7 @@ class Scoring:
     def drawing(self, model: Manifest, sampling: SamplingConfig) -> Job:
         inputs = {"model": content_digest(select(model.files)), "samples": digest(self.samples)}
         return self.context.job(
-            SamplesSpec(self.settings, self.samples, sampling, self.config.batch_size),
+            SamplesSpec(self.train, self.samples, sampling, self.config.batch_size),
             inputs | {"tokens": self.tokens.key},
             settings={"sampling": sampling.as_json()},
             sources={"model": model.uri, "tokens": self.tokens.uri},

@@ -25,7 +25,7 @@ def anchor_captions(tokens: Manifest, states: Manifest) -> dict[str, list[str]]:
 
 def anchor_captions_of(model: StoredModel, root: str | None = None) -> dict[str, list[str]]:
     """Return a model's own record of them, or else what its training data still tell."""
-    encoder = model.describe("transformer").get("text_encoder")
+    encoder = model.spec.text_encoder
     if not encoder or not encoder["anchors"]:
         return {}
     if "anchor_captions" in encoder:

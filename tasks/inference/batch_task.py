@@ -78,7 +78,8 @@ def _check_writable(out: str) -> None:
 def _show(output: Manifest, model: str) -> None:
     """Put where the answers are, and the first of them, on the run's page."""
     log(f"The answers are in {output.uri}")
-    part, counts = storage.join(output.uri, output.details["first_part"]), output.metrics
+    part = storage.join(output.uri, output.details["first_part"])
+    counts = output.metrics
     lines = storage.read_bytes(storage.join(part, LISTING)).splitlines()[:_ROWS_SHOWN]
     rows = [_row(json.loads(line), output.details["first_part"]) for line in lines]
     report = join(

@@ -14,7 +14,7 @@ from infra import storage
 from infra.progress import Progress, no_progress
 from infra.runtime.mapping import map_shards
 from infra.storage.manifest import Manifest, digest, stage_key
-from models.config import ModelError
+from models.errors import ModelError
 from tasks.artifacts.bundles import content_digest
 from tasks.artifacts.stored_models import StoredModel
 from tasks.inference.gallery import LISTING, Gallery
@@ -40,7 +40,7 @@ def predict_in_parts(
 ) -> Manifest:
     """Each different request gets a folder of its own in `out`, with one listing of all parts."""
     settings = request.as_json() | {"batch_size": None, "part_size": part_size}
-    if model.describe("transformer").get("text_encoder", {}).get("anchors"):
+    if model.spec.text_encoder and model.spec.text_encoder["anchors"]:
         settings["names_captions"] = True  # Parts without this do not say which caption was drawn.
     inputs = {
         "model": digest([content_digest(model.files), model.sampling]),
@@ -81,7 +81,9 @@ def predict_in_parts(
 
 class _Worker:
     def __init__(self, model: StoredModel, request: Request, uri: str) -> None:
-        self._model, self._request, self._uri = model, request, uri
+        self._model = model
+        self._request = request
+        self._uri = uri
 
     @functools.cached_property
     def _predictor(self) -> Predictor:

@@ -17,11 +17,13 @@ from infra.sheets import SheetRow, contact_sheet
 from tasks.inference.predictions import Prediction
 
 LISTING = "manifest.jsonl"
-_MAX_SHEET_ROWS, _MAX_SHEET_COLUMNS = 40, 12
+_MAX_SHEET_ROWS = 40
+_MAX_SHEET_COLUMNS = 12
 
 
 def png_with_origin(image: Image.Image, origin: dict[str, Any]) -> bytes:
-    info, buffer = PngInfo(), io.BytesIO()
+    info = PngInfo()
+    buffer = io.BytesIO()
     info.add_text("tessera", json.dumps(origin))
     image.save(buffer, "PNG", pnginfo=info)
     return buffer.getvalue()
@@ -45,13 +47,15 @@ class Gallery:
     """Nothing is overwritten, and no prompt or id can name a place outside the folder."""
 
     def __init__(self, folder: Path, model: str) -> None:
-        self.folder, self._model = _made(folder), model
+        self.folder = _made(folder)
+        self._model = model
         self._sheet: list[SheetRow] = []
         self._numbers: dict[Path, itertools.count[int]] = {}
 
     def add(self, prediction: Prediction, seed: int) -> list[dict[str, Any]]:
         """Save an answer's images, and return the rows that it adds to the listing."""
-        query, rows = prediction.query, []
+        query = prediction.query
+        rows = []
         folder = self.folder if query.id is None else self._subfolder(query.id)
         for image in prediction.images:
             row = describe(prediction, self._model) | {"seed": seed}
@@ -71,7 +75,8 @@ class Gallery:
 
     def write_sheet(self) -> Path | None:
         """A contact sheet of the first images added since the last one, if there are any."""
-        rows, self._sheet = self._sheet, []
+        rows = self._sheet
+        self._sheet = []
         if not rows:
             return None
         columns = max(1, _MAX_SHEET_COLUMNS // max(len(images) for _, images in rows))
@@ -79,15 +84,14 @@ class Gallery:
         return self._write(self.folder, "sheet", sheet, {"model": self._model})
 
     def _show_prediction(self, prediction: Prediction) -> None:
-        label, images = (
-            prediction.caption or prediction.query.text,
-            [*prediction.inputs, *prediction.images],
-        )
+        label = prediction.caption or prediction.query.text
+        images = [*prediction.inputs, *prediction.images]
         if drawn := prediction.reading.get("drawn_caption"):
             label = f"{label} (drawn as: {drawn})"
         if prediction.scores:
             ranked = sorted((-s, k) for k, s in enumerate(prediction.scores) if s is not None)
-            label, images = f"{label} (best first)", [images[k] for _, k in ranked]
+            label = f"{label} (best first)"
+            images = [images[k] for _, k in ranked]
         self.show(label, images + [None] * (2 - len(images)))  # Room for the label.
 
     def _subfolder(self, name: str) -> Path:

@@ -19,20 +19,23 @@ def load_bundle(model: str | os.PathLike[str], device: str = "auto") -> "Bundle"
 
 def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
     from infra.devices.backends import create_backend
-    from models.io.loading import empty_transformer, open_bundle, open_weights
+    from models.bundle import Bundle
+    from models.io.loading import ModelFiles, create_generator
     from tasks.inference.anchor_captions import anchor_captions_of
     from tasks.inference.on_mesh import bundle_on
     from tasks.inference.preprocessing import Reader
     from tasks.training.state import load
 
-    stored.describe("transformer")
-    locate, sampling = locator(stored.files), SamplingConfig(**stored.sampling)
+    spec = stored.spec
+    files = ModelFiles(locator(stored.files))
+    sampling = SamplingConfig(**stored.sampling)
     if device != "xla":
-        bundle = open_bundle(locate, Reader.of(locate), sampling, device)
+        bundle = Bundle.open(files, Reader.of(spec.autoencoder), sampling, device)
     else:
         backend = create_backend(ComputeConfig(device="xla"), "auto")
-        load(model := empty_transformer(locate), open_weights("transformer", locate), backend)
-        bundle = bundle_on(backend, model, locate, sampling)
+        model = create_generator(spec)
+        load(model, files.weights(), backend)
+        bundle = bundle_on(backend, model, files, sampling)
     bundle.caveats = stored.caveats
     bundle.name_anchors(anchor_captions_of(stored))
     return bundle

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -10,10 +10,8 @@ from PIL import Image
 
 from infra import storage
 from infra.errors import UserError
-from models.config import ModelError
+from models.errors import ModelError
 from models.limits import check_count
-from tasks.artifacts.bundles import locator
-from tasks.artifacts.keys import ADDED
 from tasks.artifacts.stored_models import StoredModel
 from tasks.inference.loading import open_model
 from tasks.inference.prompt_notes import PromptNotes
@@ -32,10 +30,10 @@ class Request:
     mode: Literal["double", "low-level"] = "double"
     sampling: dict[str, Any] = field(default_factory=dict)
     batch_size: int = 32
-    negative_prompt: str | None = field(default=None, metadata=ADDED)
-    image: str | None = field(default=None, metadata=ADDED)
-    mask: str | None = field(default=None, metadata=ADDED)
-    strength: float | None = field(default=None, metadata=ADDED)
+    negative_prompt: str | None = None
+    image: str | None = None
+    mask: str | None = None
+    strength: float | None = None
 
     def __post_init__(self) -> None:
         check_count("n", self.n)
@@ -53,7 +51,7 @@ class Request:
 
     def as_json(self) -> dict[str, Any]:
         """What is unset and newer than stored answers is left out, so that they are still found."""
-        added = [each.name for each in fields(self) if each.metadata == ADDED]
+        added = ("negative_prompt", "image", "mask", "strength")
         values = {k: v for k, v in asdict(self).items() if v is not None or k not in added}
         sampling = {k: v for k, v in self.sampling.items() if v is not None or k != "steps"}
         return values | {"sampling": sampling}
@@ -76,8 +74,9 @@ class Predictor:
     def __init__(self, model: StoredModel, request: Request, device: str = "auto") -> None:
         from tasks.inference.preprocessing import Reader  # It imports torch.
 
-        self._bundle, self._request = open_model(model, device), request
-        self._reader = Reader.of(locator(model.files))
+        self._bundle = open_model(model, device)
+        self._request = request
+        self._reader = Reader.of(model.autoencoder)
         self.notes = PromptNotes(model, self._bundle)
         self._files: dict[str, bytes] = {}
         self._seen: list[np.ndarray | None] = []
@@ -89,15 +88,17 @@ class Predictor:
                 raise UserError(f"{url}: {error}") from None
 
     def _as_seen(self, name: str) -> np.ndarray:
-        reader, file = self._reader, self._files[name]
+        reader = self._reader
+        file = self._files[name]
         if name == "image":
-            return reader.pixels(file, reader.size)
+            return reader.pixels(file)
         image = self._files.get("image", file)
         white = reader.edges(file) if name == "edges" else reader.mask(file, image)
         return white[..., None] * np.uint8(255)
 
     def __call__(self, queries: Iterable[Query]) -> Iterator[Prediction]:
-        request, queries = self._request, iter(queries)
+        request = self._request
+        queries = iter(queries)
         group_size = max(1, request.batch_size // (request.best_of or request.n))
         while group := [self._read(query) for query in itertools.islice(queries, group_size)]:
             getattr(self, f"_{request.task}")(group)
@@ -107,12 +108,11 @@ class Predictor:
                 yield prediction
 
     def _read(self, query: Query) -> Prediction:
-        prediction, side = Prediction(query), self._bundle.size
-        if (self._request.task, self._request.mode) == ("upscale", "low-level"):
-            side //= 2
+        prediction = Prediction(query)
+        halved = (self._request.task, self._request.mode) == ("upscale", "low-level")
         for url in query.images:
             try:
-                prediction.inputs.append(self._reader.pixels(read_file(url), side))
+                prediction.inputs.append(self._reader.pixels(read_file(url), halved))
             except ModelError as error:
                 prediction.inputs.append(None)
                 prediction.errors.append(f"{url}: {error}")
@@ -136,10 +136,8 @@ class Predictor:
 
     def _upscale(self, group: Sequence[Prediction]) -> None:
         for text, same in itertools.groupby(group, lambda prediction: prediction.query.text):
-            readable, n = (
-                [prediction for prediction in same if not prediction.errors],
-                self._request.n,
-            )
+            readable = [prediction for prediction in same if not prediction.errors]
+            n = self._request.n
             inputs = [each for prediction in readable for each in _readable(prediction)]
             images = self._bundle.upscale(inputs, text, mode=self._request.mode, **self._drawing())
             for place, prediction in enumerate(readable):

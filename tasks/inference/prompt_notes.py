@@ -17,7 +17,8 @@ _MAX_QUOTED = 60
 
 class PromptNotes:
     def __init__(self, model: StoredModel, bundle: "Bundle") -> None:
-        self._model, self._bundle = model, bundle
+        self._model = model
+        self._bundle = bundle
 
     def __call__(self, prompt: str, draws: bool = True) -> list[str]:
         """Sentences, or none if the model reads the whole prompt as it is and knows its words.
@@ -36,7 +37,7 @@ class PromptNotes:
 
     @functools.cached_property
     def _known(self) -> frozenset[str]:
-        if self._model.describe("transformer").keys() & {"base", "text_encoder"}:
+        if self._model.spec.base or self._model.spec.text_encoder:
             return frozenset()  # It knows words that its captions lack.
         return frozenset(training_captions(self._model).words or ())
 

@@ -41,7 +41,8 @@ def parse_query(line: str, task: Task, with_id: bool = False) -> Query:
 
 def read_queries(url: str, task: Task, with_id: bool = False) -> list[Query]:
     """A query for each line that is not blank. All are checked before any is answered."""
-    url, queries = storage.absolute(url), []
+    url = storage.absolute(url)
+    queries = []
     # Not `splitlines`, which also ends a line at a form feed or a Unicode separator.
     for number, line in enumerate(re.split(r"\r\n?|\n", _read_text(url)), 1):
         if line.strip():

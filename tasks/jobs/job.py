@@ -28,8 +28,8 @@ class Spec:
 
     @property
     def precision(self) -> str:
-        stage = getattr(self, "stage", None)
-        return stage.train.precision if stage else "fp32"
+        train = getattr(getattr(self, "stage", self), "train", None)
+        return train.precision if train else "fp32"
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from infra import storage
 from infra.runtime.mapping import map_shards
 from infra.storage import fetch
 from infra.storage.manifest import Manifest, digest, stage_key, store
-from models.catalogue import TEXT_ENCODERS, describe_text_encoder
 from models.io.published import HubRef
 from models.text import anchors
+from models.text.kinds import TEXT_ENCODERS, describe_text_encoder
 from tasks.artifacts.kinds import KINDS
 from tasks.artifacts.migrations.commit_keys import earlier_text_encoders
 from tasks.artifacts.outputs import discard_damaged, find_intact

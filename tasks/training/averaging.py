@@ -14,7 +14,7 @@ _WARMUP = 9
 
 
 def averaged_parameters(model: Trainable, decay: float | None) -> dict[str, Tensor]:
-    named = model.product().named_parameters() if decay else ()
+    named = model.exported_model().named_parameters() if decay else ()
     return {name: parameter for name, parameter in named if parameter.requires_grad}
 
 
@@ -22,7 +22,8 @@ class Average:
     """Without a decay it holds nothing and does nothing."""
 
     def __init__(self, model: Trainable, decay: float | None, backend: Backend) -> None:
-        self._least_pace, self._backend = 1 - (decay or 0), backend
+        self._least_pace = 1 - (decay or 0)
+        self._backend = backend
         self.live = averaged_parameters(model, decay)
         self.tensors = {name: backend.zeros_like(each) for name, each in self.live.items()}
 

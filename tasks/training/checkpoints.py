@@ -56,7 +56,8 @@ def store_tensors(
             return {}
         with tempfile.TemporaryDirectory() as temporary:
             piece = Path(temporary, piece_name(name, hosts.index))
-            index, file = write_piece(tensors, piece), store(folder, piece.name, piece)
+            index = write_piece(tensors, piece)
+            file = store(folder, piece.name, piece)
         return {"name": piece.name, "index": index, "file": dataclasses.asdict(file)}
 
     pieces = list(filter(None, hosts.each(write)))
@@ -80,8 +81,12 @@ class Checkpoints:
     def __init__(
         self, folder: str, name: str, template: Manifest, keep: int, backend: Backend
     ) -> None:
-        self._folder, self._name, self._template = folder, name, template
-        self._keep, self._backend, self._hosts = keep, backend, backend.hosts
+        self._folder = folder
+        self._name = name
+        self._template = template
+        self._keep = keep
+        self._backend = backend
+        self._hosts = backend.hosts
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
@@ -140,7 +145,8 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Return once the last save is done, or raise what went wrong with it."""
-        saving, self._saving = self._saving, None
+        saving = self._saving
+        self._saving = None
         if saving is not None:
             saving.result()
 

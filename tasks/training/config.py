@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tasks.artifacts.keys import ADDED, UNKEYED, keyed_with
+from tasks.artifacts.keys import UNKEYED, keyed_with
 
 LENGTHS = ("steps", "epochs", "hours")
 
@@ -37,15 +37,15 @@ class TrainConfig:
     """The decay of the squared gradient's running mean."""
     epsilon: float = field(default=1e-8, metadata={"gt": 0})
     """Added to the update's denominator."""
-    min_weight_size: float = field(default=1e-3, metadata={"gt": 0} | ADDED)
+    min_weight_size: float = field(default=1e-3, metadata={"gt": 0})
     """Adafactor: a smaller weight moves as if it had this size."""
     weight_decay: float = field(default=0.01, metadata={"ge": 0})
     """Decoupled weight decay. Norms and biases have none."""
     clip_norm: float | None = field(default=1.0, metadata={"gt": 0})
     """The limit on the whole gradient's norm."""
-    ema_decay: float | None = field(default=None, metadata={"gt": 0, "lt": 1} | ADDED)
+    ema_decay: float | None = field(default=None, metadata={"gt": 0, "lt": 1})
     """Evaluate and keep an exponential moving average of the weights, such as with 0.999."""
-    patience: int | None = field(default=None, metadata={"ge": 1} | ADDED)
+    patience: int | None = field(default=None, metadata={"ge": 1})
     """Keep the weights with the lowest held-out loss, and stop once this many evaluations in a
     row have not lowered it."""
     precision: Literal["auto", "fast", "fp32", "bf16", "fp16"] = "auto"

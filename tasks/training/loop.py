@@ -46,8 +46,12 @@ class Trainer:
         checkpoints: Checkpoints,
         journal: Journal,
     ) -> None:
-        self._objective, self._config, self._seed = objective, config, seed
-        self._backend, self._checkpoints, self._journal = backend, checkpoints, journal
+        self._objective = objective
+        self._config = config
+        self._seed = seed
+        self._backend = backend
+        self._checkpoints = checkpoints
+        self._journal = journal
         self._schedule = Schedule(config, objective.num_samples)
         self._unlogged: list[dict[str, Tensor]] = []
         self._logged_at = 0.0
@@ -60,7 +64,7 @@ class Trainer:
         if self._checkpoints.restore(state):
             _log.info("Resuming from the checkpoint at step %d.", state.record.step)
             if parent is not None:
-                fill_from(parent, state.borrowed(), self._backend)
+                fill_from(parent, state.inherited_tensors(), self._backend)
         else:
             initialise(model, self._seed, self._backend, parent)
         self._backend.end_step()
@@ -82,9 +86,12 @@ class Trainer:
         return patience is not None and record.evaluations_since_best() >= patience
 
     def _run(self, state: TrainState, feed: Prefetcher, should_stop: Callable[[], bool]) -> None:
-        config, schedule, record = self._config, self._schedule, state.record
+        config = self._config
+        schedule = self._schedule
+        record = state.record
         started = time.monotonic() - record.seconds
-        saved_at, self._logged_at = record.seconds, time.monotonic()
+        saved_at = record.seconds
+        self._logged_at = time.monotonic()
         finished = schedule.progress(record.step, record.seconds) == 1
         finished |= self._is_out_of_patience(record)
         self._journal.curves(record.curves)

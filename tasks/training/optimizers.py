@@ -32,7 +32,9 @@ class Slot(NamedTuple):
 class Optimizer:
     def __init__(self, model: Trainable, config: TrainConfig, backend: Backend) -> None:
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        self._config, self._backend, in_blocks = config, backend, names_in_blocks(model)
+        self._config = config
+        self._backend = backend
+        in_blocks = names_in_blocks(model)
         self.state: dict[str, Tensor] = {"count": backend.zeros(())}
         for name, parameter in self.parameters.items():
             for slot, shape in self.slots(parameter.shape, name in in_blocks):
@@ -78,12 +80,19 @@ class AdamW(Optimizer):
             self._fused([n for n in names if self._decay(n) == decay], lr, decay, divisor, skip)
 
     def _plain(self, names: list[str], lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
-        config, go, count = self._config, 1 - skip, self.state["count"] + 1
-        mean_bias, square_bias = 1 - config.beta1**count, 1 - config.beta2**count
-        mean_pace, square_pace, rate = go * (1 - config.beta1), go * (1 - config.beta2), go * lr
+        config = self._config
+        go = 1 - skip
+        count = self.state["count"] + 1
+        mean_bias = 1 - config.beta1**count
+        square_bias = 1 - config.beta2**count
+        mean_pace = go * (1 - config.beta1)
+        square_pace = go * (1 - config.beta2)
+        rate = go * lr
         for name in names:
-            weight, fresh = self._own(self.parameters[name]), self._gradient(name, divisor, skip)
-            mean, square = self._slot("mean", name), self._slot("square", name)
+            weight = self._own(self.parameters[name])
+            fresh = self._gradient(name, divisor, skip)
+            mean = self._slot("mean", name)
+            square = self._slot("square", name)
             mean.add_(mean_pace * (fresh - mean))
             square.add_(square_pace * (fresh.square() - square))
             update = mean / mean_bias / ((square / square_bias).sqrt() + config.epsilon)
@@ -138,9 +147,12 @@ class Muon(AdamW):
         self, names: list[str], lr: Tensor | float, divisor: Tensor, skip: Tensor
     ) -> None:
         """Update some matrices of one shape. Each is needed whole."""
-        rate, pace, ahead = (1 - skip) * lr, (1 - skip) * (1 - _MOMENTUM), []
+        rate = (1 - skip) * lr
+        pace = (1 - skip) * (1 - _MOMENTUM)
+        ahead = []
         for name in names:
-            fresh, mean = self._gradient(name, divisor, skip), self._slot("mean", name)
+            fresh = self._gradient(name, divisor, skip)
+            mean = self._slot("mean", name)
             mean.add_(pace * (fresh - mean))
             direction = fresh.lerp(mean, _MOMENTUM)
             ahead.append(self._backend.join_parts(direction, self.parameters[name]))
@@ -165,8 +177,11 @@ class Adafactor(Optimizer):
         return [Slot("rows", (shape[0], *[1] * (len(shape) - 1))), Slot("columns", (1, *shape[1:]))]
 
     def _update(self, lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
-        config, go = self._config, 1 - skip
-        pace, rate, floor = go * (self.state["count"] + 1) ** -0.8, go * lr, config.epsilon**2
+        config = self._config
+        go = 1 - skip
+        pace = go * (self.state["count"] + 1) ** -0.8
+        rate = go * lr
+        floor = config.epsilon**2
         for name, parameter in self.parameters.items():
             weight, box = self._backend.local(parameter)
             fresh = self._gradient(name, divisor, skip)
@@ -175,7 +190,8 @@ class Adafactor(Optimizer):
                 mean = self._slot("square", name)
                 update = fresh * (mean.add_(pace * (squares - mean)) + floor).rsqrt()
             else:
-                rows, columns = self._slot("rows", name), self._slot("columns", name)
+                rows = self._slot("rows", name)
+                columns = self._slot("columns", name)
                 for mean in (rows, columns):
                     mean.add_(pace * (self._means(squares, parameter, mean.shape) - mean))
                 shares = (rows + floor) / (rows.mean() + floor)

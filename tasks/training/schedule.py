@@ -29,7 +29,8 @@ class Schedule:
         return None if total == math.inf else round(total)
 
     def lr(self, step: int, seconds: float) -> float:
-        config, progress = self._config, self.progress(step, seconds)
+        config = self._config
+        progress = self.progress(step, seconds)
         warmth = max(
             (step + 1) / max(1, config.warmup_steps),
             self.progress(step + 1, seconds) / _MAX_WARMUP_SHARE,

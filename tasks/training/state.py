@@ -67,15 +67,21 @@ class TrainState:
 
     def weights(self) -> dict[str, Tensor]:
         """Those of the model that training would give if it ended now."""
-        own = named_tensors(self.model.product()).items()
-        return {n: t for n, t in own if n not in self.model.borrowed} | self.average.tensors
+        own = named_tensors(self.model.exported_model()).items()
+        return {
+            n: t for n, t in own if n not in self.model.inherited_tensor_names
+        } | self.average.tensors
 
-    def borrowed(self) -> dict[str, Tensor]:
+    def inherited_tensors(self) -> dict[str, Tensor]:
         """Those that stay the parent's, which no checkpoint holds."""
-        return {n: t for n, t in named_tensors(self.model).items() if n in self.model.borrowed}
+        return {
+            n: t
+            for n, t in named_tensors(self.model).items()
+            if n in self.model.inherited_tensor_names
+        }
 
     def other_tensors(self) -> dict[str, Tensor]:
-        kept = {id(each) for each in named_tensors(self.model.product()).values()}
+        kept = {id(each) for each in named_tensors(self.model.exported_model()).values()}
         kept -= {id(each) for each in self.average.live.values()}
         rest = {f"model.{n}": t for n, t in named_tensors(self.model).items() if id(t) not in kept}
         return self.optimizer.state | rest | {"loss_scale": self.loss_scale}
@@ -83,7 +89,7 @@ class TrainState:
 
 def place(model: Trainable, backend: Backend, recompute: bool = False) -> None:
     """Give a model that is on the meta device memory on the backend's mesh."""
-    model.narrow(backend.dtype)
+    model.cast_frozen_weights(backend.dtype)
     model.attend_with(backend.attention_kernel)
     backend.prepare(model, recompute)
 

@@ -30,10 +30,13 @@ class TrainStep:
     """A backend may trace its parts once and replay them, so they take and change only tensors."""
 
     def __init__(self, state: TrainState, config: TrainConfig, backend: Backend, seed: int) -> None:
-        self._state, self._config, self._backend, self._seed = state, config, backend, seed
+        self._state = state
+        self._config = config
+        self._backend = backend
+        self._seed = seed
         self._parameters = list(state.optimizer.parameters.values())
         tensors = [*state.weights().values(), *state.other_tensors().values()]
-        tensors += state.borrowed().values()
+        tensors += state.inherited_tensors().values()
         self._accumulates = len(microbatches(config, backend)) > 1
         # Gradients that pass from one program to the next have to be part of the state.
         self._keeps_gradients = self._accumulates and backend.fixed_shapes
@@ -47,7 +50,9 @@ class TrainStep:
 
     def __call__(self, batch: Sequence[Inputs], lr: float) -> Scalars:
         """Learn from a batch, given as microbatches on the device. The results stay there."""
-        backend, record, shares = self._backend, self._state.record, []
+        backend = self._backend
+        record = self._state.record
+        shares = []
         for number, inputs in enumerate(batch):
             backend.seed(derive_seed(self._seed, record.step, number))
             backend.reduce_gradients(number == len(batch) - 1)
@@ -70,7 +75,9 @@ class TrainStep:
         return {name: each.detach() for name, each in shares.items()}
 
     def _update(self, shares: list[Scalars], lr: Tensor | float) -> Scalars:
-        state, backend, clip_norm = self._state, self._backend, self._config.clip_norm
+        state = self._state
+        backend = self._backend
+        clip_norm = self._config.clip_norm
         totals = {
             name: backend.sum_over_replicas(sum((each[name] for each in shares[1:]), first))
             for name, first in shares[0].items()

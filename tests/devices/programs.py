@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from models.sequences import Vocabulary, build_sequences
 
 from infra.devices.backends import Backend
 from models.autoencoders.vae.model import Vae
 from models.config import TransformerConfig, VaeConfig
 from models.generators.transformer.model import Transformer
 from models.layers.lowering import floor_divide, pixel_shuffle, pixel_unshuffle
-from models.sequences import Vocabulary, build_sequences
 from tasks.training.config import TrainConfig
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep

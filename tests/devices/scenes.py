@@ -17,13 +17,14 @@ from unittest import mock
 
 import numpy as np
 import torch
+from models.catalogue import describe_janus
+from models.sequences import Example, Vocabulary, build_sequences
 
 from infra.devices.backends import create_backend, fsdp
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import MeshConfig
 from models.autoencoders.perceptual import PerceptualTokenizer
 from models.autoencoders.vae.model import Vae
-from models.catalogue import describe_janus
 from models.config import LossConfig, SamplingConfig, TransformerConfig, VaeConfig
 from models.generators.flow.model import Flow
 from models.generators.transformer.model import Transformer
@@ -31,7 +32,6 @@ from models.generators.transformer.sampling import Sampler
 from models.io import lora
 from models.io.loading import create_image_tokenizer, trainable_generator
 from models.io.weights import Weights
-from models.sequences import Example, Vocabulary, build_sequences
 from tasks.training import optimizers
 from tasks.training.config import TrainConfig
 from tasks.training.loop import StoppedError
@@ -186,7 +186,7 @@ def adapters(folder, backend, **_):
     sampler = model.eval().sampler(length, backend.end_step, backend.fetch)
     with backend.autocast():
         codes = sampler.images(batch[2:], [(0, 0), (0, 1)], SamplingConfig())
-    frozen = sorted({str(each.dtype) for each in state.borrowed().values()})
+    frozen = sorted({str(each.dtype) for each in state.inherited_tensors().values()})
     return {"losses": losses, "codes": codes.tolist(), "frozen": frozen}
 
 

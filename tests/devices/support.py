@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,16 +18,12 @@ from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import Cost
 from tests.devices import scenes
 from tests.models.tiny import transformer
+from tests.ports import free_port
 
 needs_xla = pytest.mark.skipif(
     importlib.util.find_spec("torch_xla") is None, reason="torch-xla is for Linux on x86-64"
 )
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import psutil
 import requests
 from playwright.sync_api import Error, expect, sync_playwright
 
-from tests.devices.support import free_port
+from tests.ports import free_port
 from tests.support import unavailable
 
 SETTINGS = [

@@ -15,7 +15,7 @@ from infra.tracking import registry
 from tasks.artifacts.lineage import ancestry, shards_of
 from tasks.data.shards import ShardSet
 from tasks.evaluation.held_out.matching import entries, unseen_samples
-from tasks.evaluation.held_out.training_history import Exposure
+from tasks.evaluation.held_out.training_history import TrainingHistory
 from tasks.evaluation.promotion import data_change
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.maintenance.garbage import collect
@@ -142,7 +142,7 @@ def test_images_that_are_saved_again_are_still_the_same_images(shop):
         return {e.origin for e in entries(shards.manifest, pc.scalar(True)) if e.split == "eval"}
 
     tokens = Manifest.load(stages["encode"]["uri"])
-    unseen = unseen_samples(tokens, [Exposure(champion.tokens)], champion.tokens)
+    unseen = unseen_samples(tokens, [TrainingHistory(champion.tokens)], champion.tokens)
     assert len(unseen) == len(held_out(before) & held_out(now)) < len(held_out(now))
 
 

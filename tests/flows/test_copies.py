@@ -13,7 +13,7 @@ from tasks.data.ingest import sharding
 from tasks.data.shards import ShardSet
 from tasks.evaluation.held_out.matching import entries, unseen_samples
 from tasks.evaluation.held_out.selection import fair_images
-from tasks.evaluation.held_out.training_history import exposure_of
+from tasks.evaluation.held_out.training_history import history_of
 from tasks.maintenance.garbage import collect
 from tests.data.test_copies import COUNT, Album
 
@@ -52,7 +52,7 @@ class Trainer:
         tokens = Manifest.load(tokens_uri)
         held_out = [each for each in entries(tokens, pc.scalar(True)) if each.split == "eval"]
         by_place = {(each.shard, each.row): each for each in held_out}
-        samples = unseen_samples(tokens, [exposure_of(model, self.root)])
+        samples = unseen_samples(tokens, [history_of(model, self.root)])
         found = sorted(number_of(by_place[shard, row]) for shard, row in samples)
         fair = fair_images(ShardSet(source(tokens, "shards")), {"model": model}, 1000)
         assert sorted(map(number_of, fair.entries)) == found
@@ -132,7 +132,7 @@ def test_a_copy_that_only_an_ancestor_saw_counts_after_it_is_deleted(trainer, gi
     # The record that has been stored must serve after a collection, and in a root that has moved.
     collect(trainer.root, 1, True)
     moved = str(shutil.move(trainer.root, tmp_path / "moved"))
-    exposure = exposure_of(model.replace(trainer.root, moved), moved)
+    exposure = history_of(model.replace(trainer.root, moved), moved)
     assert len(unseen_samples(Manifest.load(tokens.replace(trainer.root, moved)), [exposure])) == 20
 
 

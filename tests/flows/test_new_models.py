@@ -11,7 +11,7 @@ from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from models import autoencoders as image_tokenizers
 from models import generators
-from models.config import ModelError
+from models.errors import ModelError
 from models.io.weights import StoredTensors
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator

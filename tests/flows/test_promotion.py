@@ -19,7 +19,7 @@ from tasks.artifacts.stored_models import find_model
 from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.held_out import training_history as exposure
 from tasks.evaluation.held_out.matching import unseen_samples
-from tasks.evaluation.held_out.training_history import Exposure, exposure_of
+from tasks.evaluation.held_out.training_history import TrainingHistory, history_of
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.evaluation.promotion.rule import Challenger, judge, too_few_to_compare
 from tests.flows.catalogue import NUM_IMAGES, Catalogue, card
@@ -79,23 +79,25 @@ def test_what_any_ancestor_trained_on_is_left_out_of_a_comparison(nights):
     line = list(ancestry("models:/nightly/3"))
     assert [each.model for each in line] == [f"models:/nightly/{n}" for n in (3, 2, 1)]
     sizes = tokens.details["shard_sizes"]["eval"]
-    found = exposure_of(line[0].model, root_of(tokens.uri))
+    found = history_of(line[0].model, root_of(tokens.uri))
     assert len(unseen_samples(tokens, [found])) == sum(sizes)
     leaky = replace(
         tokens, uri="leaky", files={"train/00000.parquet": tokens.files["eval/00000.parquet"]}
     )
-    after_a_leak = functools.reduce(Exposure.then, reversed(line), Exposure(leaky))
-    assert len(after_a_leak.retired) == len(found.retired) + sizes[0]
+    after_a_leak = functools.reduce(
+        TrainingHistory.extended_with, reversed(line), TrainingHistory(leaky)
+    )
+    assert len(after_a_leak.removed_image_ids) == len(found.removed_image_ids) + sizes[0]
     assert len(unseen_samples(tokens, [after_a_leak])) == sum(sizes[1:])
 
 
 def test_a_comparison_reads_one_record_and_not_the_whole_chain(nights, monkeypatch):
     root, read = root_of(nights.better["stages"]["encode"]["uri"]), []
-    made = exposure_of("models:/nightly/3", root)
+    made = history_of("models:/nightly/3", root)
     monkeypatch.setattr(
         exposure, "ancestry", lambda *a: (read.append(e) or e for e in ancestry(*a))
     )
-    assert (exposure_of("models:/nightly/3", root), len(read)) == (made, 1)
+    assert (history_of("models:/nightly/3", root), len(read)) == (made, 1)
 
 
 def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):

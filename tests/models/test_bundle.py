@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 import torch
+from models.sequences import Example, Vocabulary, build_prompts, build_sequences
 from PIL import Image, ImageDraw
 
 from infra.images import ImagePolicy, encode_png
 from models import conditions
 from models.autoencoders.vae.model import Vae
 from models.bundle import Bundle
-from models.config import ModelError, SamplingConfig, VaeConfig
+from models.config import SamplingConfig, VaeConfig
+from models.errors import ModelError
 from models.generators.transformer.sampling import Sampler
-from models.sequences import Example, Vocabulary, build_prompts, build_sequences
 from models.tasks import TASKS, Control
 from models.text.tokenizer import TextTokenizer
 from models.windows import draw_in_windows, spans

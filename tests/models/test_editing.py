@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
+from models.sequences import Vocabulary
 from PIL import Image
 
 from infra.images import ImagePolicy
 from models.autoencoders.pixels import Pixels
 from models.autoencoders.vae.model import Vae
 from models.bundle import Bundle
-from models.config import ModelError, SamplingConfig, VaeConfig
-from models.sequences import Vocabulary
+from models.config import SamplingConfig, VaeConfig
+from models.errors import ModelError
 from tasks.inference.preprocessing import Reader
 from tests.models.test_bundle import IMAGES, PROMPTS, SIZE, TOKENIZER, VOCABULARY
 from tests.models.tiny import flow, randomised, transformer

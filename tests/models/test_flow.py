@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from models.sequences import EncodedText, Example, Vocabulary
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,7 +17,6 @@ from models.config import SamplingConfig, TransformerConfig, VaeConfig
 from models.generators.flow.batches import to_codes, to_latents
 from models.generators.flow.sampling import Sampler
 from models.io.loading import create_generator
-from models.sequences import EncodedText, Example, Vocabulary
 from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import Cost
 from tasks.training.state import TrainState, initialise

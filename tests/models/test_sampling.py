@@ -3,12 +3,13 @@ from functools import partial
 
 import pytest
 import torch
+from models.sequences import build_prompts
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from models.config import ModelError, SamplingConfig
+from models.config import SamplingConfig
+from models.errors import ModelError
 from models.generators.transformer.sampling import Sampler, choose, guide, noise_keys
-from models.sequences import build_prompts
 from tests.models.tiny import VOCABULARY, examples, transformer
 
 PROBABILITIES = torch.tensor([0.05, 0.5, 0.15, 0.3])

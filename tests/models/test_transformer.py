@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-
-from models.config import ModelError, TransformerConfig
-from models.layers.attention import apply_rope, apply_rope_plainly
 from models.sequences import build_prompts, build_sequences
+
+from models.config import TransformerConfig
+from models.errors import ModelError
+from models.layers.attention import apply_rope, apply_rope_plainly
 from models.tasks import TASKS
 from tests.models.tiny import VOCABULARY, examples, transformer
 

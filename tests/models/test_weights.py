@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from models.config import ModelError
+from models.errors import ModelError
 from models.io.weights import StoredTensors, merge_indexes, piece_name, write_piece
 
 WHOLE = torch.arange(24.0).view(4, 6)

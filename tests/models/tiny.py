@@ -3,12 +3,26 @@
 import numpy as np
 import torch
 
-from models.config import TransformerConfig
-from models.generators.flow.model import Flow
-from models.generators.transformer.model import Transformer
-from models.sequences import Example, Vocabulary
+from models.config import VaeConfig
+from models.examples import Example, Text
+from models.generators import family_named
+from models.spec import AutoencoderSpec, ModelSpec
 
-VOCABULARY = Vocabulary(text_size=20, image_size=30, grid=3)
+
+def autoencoder(grid=(3, 3), **settings):
+    """By default it has 30 codes, with one for every 2 by 2 pixels."""
+    if not settings.keys() & {"levels", "type"}:
+        settings = {"quantizer": "gumbel", "num_codes": 30} | settings
+    config = VaeConfig(**{"stages": ((1, 8),)} | settings)
+    cell = AutoencoderSpec(config, {"channels": 3}).latents.reduction
+    height, width = (cell * side for side in grid)
+    return AutoencoderSpec(config, {"size": height, "width": width, "channels": 3})
+
+
+def spec(vae=None, kind="transformer", tasks=("text_to_image",), text_encoder=None, **settings):
+    sizes = {"width": 32, "num_layers": 2, "num_heads": 2}
+    config = family_named(kind).config_class(**sizes | settings)
+    return ModelSpec(vae or autoencoder(), config, 20, 8, 8, tuple(tasks), text_encoder)
 
 
 def randomised(model, seed=0):
@@ -20,24 +34,29 @@ def randomised(model, seed=0):
     return model.eval()
 
 
-def transformer(vocabulary=VOCABULARY, **changes):
-    config = TransformerConfig(**{"width": 32, "num_layers": 2, "num_heads": 2} | changes)
-    return randomised(Transformer(config, vocabulary))
+def transformer(vae=None, **changes):
+    described = spec(vae, **changes)
+    return randomised(described.family.create(described))
 
 
-def flow(vocabulary, **changes):
+def flow(vae, **changes):
     """Its blocks would start as the identity, so every weight is drawn here."""
-    options = {"width": 32, "num_layers": 1, "num_heads": 2, "stages": ((1, 8),), "type": "flow"}
-    model = Flow(TransformerConfig(**options | changes), vocabulary)
+    described = spec(vae, "flow", **{"num_layers": 1, "stages": ((1, 8),)} | changes)
+    model = described.family.create(described)
     generator = torch.Generator().manual_seed(0)
     for each in model.parameters():
         each.data.copy_(torch.randn(each.shape, generator=generator) / each[0].numel() ** 0.5)
     return model.eval()
 
 
-def examples(lengths, task="text_to_image", seed=0):
+def examples(lengths, task="text_to_image", seed=0, grid=(3, 3)):
     rng = np.random.default_rng(seed)
     return [
-        Example(task, rng.integers(20, size=n).tolist(), rng.integers(30, size=9), 0.5 * (n > 0))
+        Example(
+            task,
+            Text(rng.integers(20, size=n).tolist()),
+            rng.integers(30, size=grid),
+            0.5 * (n > 0),
+        )
         for n in lengths
     ]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from models.sequences import Example
 
 from benchmarks.published import references, stand_ins
 from models.io.loading import empty_transformer, load_tokenizer, load_vae, open_weights
-from models.sequences import Example
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.stored_models import find_model

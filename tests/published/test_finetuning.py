@@ -19,7 +19,7 @@ from flows.config import load_config
 from flows.planning.plan import Plan
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
-from models.config import ModelError
+from models.errors import ModelError
 from tasks import load_bundle
 from tasks.artifacts.lineage import describe
 from tasks.artifacts.stored_models import find_model

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.published import stand_ins
 from infra.errors import UserError
-from models.config import ModelError
+from models.errors import ModelError
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-
 from tasks.evaluation.metrics.baselines import frequency_losses, linear_filter_losses, word_gains
+
 from tasks.evaluation.metrics.paired import standard_error
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from models.sequences import Example, Vocabulary, build_sequences
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,7 +17,6 @@ from infra.devices.mesh import Mesh, MeshConfig
 from models.autoencoders.vae.model import Vae
 from models.config import TransformerConfig, VaeConfig
 from models.generators.transformer.model import Transformer
-from models.sequences import Example, Vocabulary, build_sequences
 from tasks.jobs.host.work import Work
 from tasks.training import loop
 from tasks.training.config import TrainConfig

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from models.sequences import Vocabulary, build_sequences
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -22,7 +23,6 @@ from models.generators.flow.model import Flow
 from models.generators.transformer.model import Transformer
 from models.generators.transformer.sampling import Sampler
 from models.layers.lowering import pixel_shuffle, pixel_unshuffle
-from models.sequences import Vocabulary, build_sequences
 from models.tasks import TASKS
 from tasks.training.config import TrainConfig
 from tasks.training.state import TrainState, place

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from models.sequences import Vocabulary
 
 from infra import storage
 from infra.devices.backends import base
 from models.config import TransformerConfig
 from models.generators.transformer.model import Transformer
-from models.sequences import Vocabulary
 from tasks.training.sizing.precision import best_on_this_cpu, keep_choice
 
 

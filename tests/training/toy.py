@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from models.sequences import build_sequences
 from PIL import Image
 
 from infra.devices.backends import Backend
@@ -10,7 +11,6 @@ from infra.storage.manifest import Manifest
 from models.autoencoders.vae.model import Vae
 from models.config import TransformerConfig, VaeConfig
 from models.generators.transformer.model import Transformer
-from models.sequences import build_sequences
 from tasks.training.checkpoints import Checkpoints
 from tasks.training.config import TrainConfig
 from tasks.training.journal import Journal

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...config import LossConfig
-from ...interfaces import Estimate, ImageTokenizer, Trainable, count_parameters
+from ...interfaces import Autoencoder, Estimate, Trainable, count_parameters
 from ...layers.lowering import channel_norm, enlarge, pixel_unshuffle
 from .discriminator import Balance, Discriminator
 from .resnet import WIDTHS, ResNet, folded
@@ -27,14 +27,16 @@ class PerceptualTokenizer(Trainable):
 
     def __init__(
         self,
-        tokenizer: ImageTokenizer,
-        channels: int,
+        tokenizer: Autoencoder,
         loss: LossConfig,
         read: Callable[[str], Tensor],
     ) -> None:
         """`read` gives the tensors of a ResNet-18, by their names in `transformers`."""
         super().__init__()
-        self.tokenizer, self._loss, self._read = tokenizer, loss, read
+        self.tokenizer = tokenizer
+        self._loss = loss
+        self._read = read
+        channels = tokenizer.spec.image["channels"]
         widths = (channels * _PATCH**2, *WIDTHS) if loss.adversarial_weight else ()
         with torch.device("meta"):
             self.network = ResNet()
@@ -42,7 +44,7 @@ class PerceptualTokenizer(Trainable):
                 Discriminator(width, _DISCRIMINATOR_WIDTH) for width in widths
             )
 
-    def product(self) -> Trainable:
+    def exported_model(self) -> Trainable:
         return self.tokenizer
 
     def blocks(self) -> list[nn.Module]:
@@ -58,17 +60,18 @@ class PerceptualTokenizer(Trainable):
             return torch.zeros(shape)
         return torch.randn(shape, generator=generator) / math.sqrt(shape[1:].numel())
 
-    def estimate(self, size: float, value_bytes: int = 4, ways: int = 1) -> Estimate:
+    def estimate(
+        self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
+    ) -> Estimate:
         """The network is passed forward twice and backward once, and a discriminator three times
         each way."""
-        own, area = (
-            self.tokenizer.estimate(size, value_bytes, ways),
-            (size * self._loss.enlarge) ** 2,
-        )
+        own = self.tokenizer.estimate(0, value_bytes)
+        num_pixels = math.prod(self.tokenizer.spec.image_shape[:2])
+        area = num_pixels * self._loss.enlarge**2
         areas = [area / 4**level for level in (2, 3, 4)]
         stages = zip([self.network.stem, *self.network.stages], [area / 4, *areas], strict=True)
         flops = sum(6 * count_parameters([stage]) * each for stage, each in stages)
-        judges = zip(self.discriminators, [(size / _PATCH) ** 2, *areas], strict=False)
+        judges = zip(self.discriminators, [num_pixels / _PATCH**2, *areas], strict=False)
         flops += sum(12 * count_parameters([judge]) * each for judge, each in judges)
         kept = 3 * area / 4 * WIDTHS[0] + 16 * sum(map(math.prod, zip(areas, WIDTHS, strict=True)))
         return own._replace(flops=own.flops + flops, rest=own.rest + value_bytes * kept)
@@ -101,8 +104,8 @@ class PerceptualTokenizer(Trainable):
     def encode(self, pixels: Tensor) -> Tensor:
         return self.tokenizer.encode(pixels)
 
-    def decode(self, codes: Tensor) -> Tensor:
-        return self.tokenizer.decode(codes)
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.tokenizer.decode(latents)
 
     def _features(self, signal: Tensor) -> list[Tensor]:
         return [channel_norm(each) for each in self.network(enlarge(signal, self._loss.enlarge))]

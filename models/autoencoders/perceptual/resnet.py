@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from ...layers import Conv2d
 
 WIDTHS = (64, 128, 256)
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's.
+# ImageNet's.
+_MEAN = (0.485, 0.456, 0.406)
+_STD = (0.229, 0.224, 0.225)
 _BATCH_NORM_EPSILON = 1e-5
 
 

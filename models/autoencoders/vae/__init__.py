@@ -1,5 +1,1 @@
 """The convolutional VAE, and its quantizers."""
-
-from .model import Vae as create
-
-__all__ = ["create"]

@@ -1,15 +1,16 @@
-"""The first image tokenizer: a fully convolutional autoencoder around a quantizer."""
+"""A fully convolutional autoencoder around a quantizer."""
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...config import VaeConfig
-from ...interfaces import Estimate, ImageTokenizer
+from ...interfaces import Autoencoder, Estimate
 from ...layers import Conv2d
 from ...layers.lowering import channel_norm, pixel_shuffle, pixel_unshuffle
+from ...spec import AutoencoderSpec
 from .quantizers import create_quantizer
 
 
@@ -48,13 +49,15 @@ class Up(nn.Module):
         return pixel_shuffle(self.expand(F.silu(self.refine(x))), 2)
 
 
-class Vae(ImageTokenizer):
-    def __init__(self, config: VaeConfig, channels: int) -> None:
-        super().__init__()
-        self.config, self.channels = config, channels
+class Vae(Autoencoder):
+    def __init__(self, spec: AutoencoderSpec) -> None:
+        super().__init__(spec)
+        self.config = config = spec.config
+        channels = spec.image["channels"]
         widths = [channels * config.stack_factor**2] + [width for _, width in config.stages]
         stages = list(zip(widths, widths[1:], (n for n, _ in config.stages), strict=False))
-        norm, extra = config.norm, config.extra_decoder_layers
+        norm = config.norm
+        extra = config.extra_decoder_layers
         self.quantizer = create_quantizer(config)
         self.encoder = nn.Sequential(*(Down(*stage, norm) for stage in stages))
         self.to_latent = Conv2d(widths[-1], self.quantizer.input_dim, 1)
@@ -95,26 +98,31 @@ class Vae(ImageTokenizer):
     def encode(self, pixels: Tensor) -> Tensor:
         return self.quantizer.codes(self._features(_to_signal(pixels)))
 
-    def decode(self, codes: Tensor) -> Tensor:
-        signal = self._signal(self.quantizer.vectors(codes)).float()
+    def decode(self, latents: Tensor) -> Tensor:
+        signal = self._signal(self.quantizer.vectors(latents)).float()
         return ((signal.clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).movedim(1, -1)
 
-    def code_vectors(self) -> Tensor:
-        codes = torch.arange(self.config.vocab_size, device=self.to_latent.weight.device)
-        return self.quantizer.vectors(codes[None, None])[0, :, 0].T
+    def vectors(self, latents: np.ndarray) -> Tensor:
+        return self.quantizer.vectors(torch.from_numpy(latents).long()).movedim(1, -1)
 
-    def estimate(self, size: float, value_bytes: int = 4, ways: int = 1) -> Estimate:
-        tokens, depth = (size // self.config.reduction) ** 2, len(self.encoder)
+    def estimate(
+        self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
+    ) -> Estimate:
+        tokens = math.prod(self.spec.grid)
+        depth = len(self.encoder)
         scales = [*reversed(range(depth)), 0, 0, *range(depth)]
         parts = [*self.encoder, self.to_latent, self.from_latent, *self.decoder]
-        flops, inputs, insides = 0.0, [], []
+        flops = 0.0
+        inputs = []
+        insides = []
         for part, scale in zip(parts, scales, strict=True):
-            convs, area = [m for m in part.modules() if isinstance(m, Conv2d)], tokens * 4**scale
+            convs = [m for m in part.modules() if isinstance(m, Conv2d)]
+            area = tokens * 4**scale
             flops += 6 * area * sum(conv.weight.numel() for conv in convs)
             inputs.append(value_bytes * area * convs[0].in_channels * convs[0].stride[0] ** 2)
             # Each output is kept before and after its activation.
             insides.append(2 * value_bytes * area * sum(conv.out_channels for conv in convs))
-        rest = 16 * (size**2 * self.channels + tokens * self.quantizer.input_dim)
+        rest = 16 * (math.prod(self.spec.image_shape) + tokens * self.quantizer.input_dim)
         return Estimate(tokens, flops, inputs, insides, rest)
 
     def _features(self, signal: Tensor) -> Tensor:
@@ -128,3 +136,6 @@ class Vae(ImageTokenizer):
 def _to_signal(pixels: Tensor) -> Tensor:
     """[-1, 1], channels first in shape but last in memory, which convolutions prefer."""
     return (pixels.movedim(-1, 1).float() - 127.5) / 127.5
+
+
+create = Vae

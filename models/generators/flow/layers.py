@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...config import TransformerConfig
 from ...layers import Conv2d, Linear
 from ...layers.attention import apply_rope
+from ...layers.dropout import branch, dropout
 from ...layers.lowering import layer_norm, pixel_shuffle, pixel_unshuffle
+from .config import FlowConfig
 
 _MAX_SCORE = 12.0  # As in the autoregressive transformer's attention.
 
@@ -25,18 +26,18 @@ def unfold(x: Tensor, side: int) -> Tensor:
 
 
 class ConvBlock(nn.Module):
-    def __init__(self, channels: int, config: TransformerConfig) -> None:
+    def __init__(self, channels: int, config: FlowConfig) -> None:
         super().__init__()
         self.inner = Conv2d(channels, channels, 3, padding=1, bias=False)
         self.modulation = Linear(config.width, 2 * channels)
         self.out = Conv2d(channels, channels, 3, padding=1, bias=False)
-        self.dropout = nn.Dropout(config.residual_dropout)
+        self.dropout_rate = config.residual_dropout
 
-    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor, dropout_keys: Tensor | None) -> Tensor:
         scale, shift = self.modulation(context)[:, None, None].chunk(2, -1)
         hidden = convolve(self.inner, F.silu(layer_norm(x)))
         hidden = F.silu(torch.addcmul(shift, hidden, 1 + scale))
-        return x + self.dropout(convolve(self.out, hidden))
+        return x + dropout(convolve(self.out, hidden), self.dropout_rate, dropout_keys)
 
 
 class Down(nn.Module):
@@ -60,33 +61,46 @@ class Up(nn.Module):
 class Level(nn.Module):
     """One resolution of the U-Net: what comes before the coarser ones, and what comes after."""
 
-    def __init__(self, depth: int, channels: int, coarser: int, config: TransformerConfig) -> None:
+    def __init__(self, depth: int, channels: int, coarser: int, config: FlowConfig) -> None:
         super().__init__()
         self.before = nn.ModuleList(ConvBlock(channels, config) for _ in range(depth))
-        self.down, self.up = Down(channels, coarser), Up(coarser, channels)
+        self.down = Down(channels, coarser)
+        self.up = Up(coarser, channels)
         self.after = nn.ModuleList(ConvBlock(channels, config) for _ in range(depth))
 
 
 class JointBlock(nn.Module):
     """A transformer block in which the image's and the caption's tokens all see each other."""
 
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: FlowConfig) -> None:
         super().__init__()
-        width, self.head_dim = config.width, config.head_dim
+        width = config.width
+        self.head_dim = config.head_dim
         self.modulation = Linear(width, 4 * width)
         # Rows are grouped by head, so splitting them across devices splits the heads.
-        self.query_key, self.value = Linear(width, 2 * width), Linear(width, width)
+        self.query_key = Linear(width, 2 * width)
+        self.value = Linear(width, width)
         self.attention_out = Linear(width, width)
-        self.gate, self.up = Linear(width, config.inner_width), Linear(width, config.inner_width)
+        self.gate = Linear(width, config.inner_width)
+        self.up = Linear(width, config.inner_width)
         self.out = Linear(config.inner_width, width)
-        self.dropout = nn.Dropout(config.residual_dropout)
+        self.dropout_rate = config.residual_dropout
 
-    def forward(self, x: Tensor, context: Tensor, rope_cos_sin: Tensor, mask: Tensor) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor,
+        rope_cos_sin: Tensor,
+        mask: Tensor,
+        dropout_keys: Tensor | None,
+    ) -> Tensor:
         scale, shift, mlp_scale, mlp_shift = self.modulation(context)[:, None].chunk(4, -1)
         hidden = torch.addcmul(shift, layer_norm(x), 1 + scale)
-        x = x + self.dropout(self._attend(hidden, rope_cos_sin, mask))
+        mixed = self._attend(hidden, rope_cos_sin, mask)
+        x = x + dropout(mixed, self.dropout_rate, branch(dropout_keys, 0))
         hidden = torch.addcmul(mlp_shift, layer_norm(x), 1 + mlp_scale)
-        return x + self.dropout(self.out(F.silu(self.gate(hidden)) * self.up(hidden)))
+        mixed = self.out(F.silu(self.gate(hidden)) * self.up(hidden))
+        return x + dropout(mixed, self.dropout_rate, branch(dropout_keys, 1))
 
     def _attend(self, x: Tensor, rope_cos_sin: Tensor, mask: Tensor) -> Tensor:
         value = self.value(x).unflatten(-1, (-1, self.head_dim))
@@ -96,7 +110,9 @@ class JointBlock(nn.Module):
         scale = _MAX_SCORE / self.head_dim
         if x.is_cpu:  # There, the backward pass is ten times slower in bfloat16.
             with torch.autocast("cpu", enabled=False):
-                query, key, value = query.float(), key.float(), value.float()
+                query = query.float()
+                key = key.float()
+                value = value.float()
                 mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
         else:
             mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)

@@ -3,24 +3,30 @@
 Without `stages` it is a plain diffusion transformer.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from typing import cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...config import TransformerConfig
-from ...interfaces import Estimate, Generator, Split, count_parameters
+from ...examples import Example, Text
+from ...interfaces import Estimate, Generator, Runtime, Split, count_parameters
 from ...layers import Conv2d, Embedding, Linear
 from ...layers.attention import rope_angles
+from ...layers.dropout import branch, dropout
 from ...layers.lowering import layer_norm
-from ...sequences import Example, Vocabulary, padded
+from ...spec import ModelSpec
+from ..common import padded, text_table_size
+from .baseline import linear_filter_losses
 from .batches import Batch, Prompts, build_batch
 from .layers import ConvBlock, Down, JointBlock, Level, Up, convolve, fold, unfold
-from .sampling import Sampler
+from .sampling import FlowSampler
 
+_IMAGES_FILTERED = 256
 _DATA_STD = 0.5
 _LEAST_SIGMA = 0.05  # Below this, the loss's weight grows no further.
 _NUM_FREQUENCIES = 16
@@ -36,31 +42,33 @@ _BLOCK_SPLITS: dict[str, Split] = {
 
 class Flow(Generator):
     METHODS = ("denoise",)
-    LOSS_IN_NATS = False
 
-    def __init__(self, config: TransformerConfig, vocabulary: Vocabulary) -> None:
-        super().__init__()
-        self.config, self.vocabulary = config, vocabulary
-        width, area, digits = config.width, config.patch_size**2, len(vocabulary.levels)
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.config = config = spec.config
+        width = config.width
         widths = [channels for _, channels in config.stages] + [width]
-        self._side = vocabulary.grid // config.patch_size
-        self.embedding = Embedding(vocabulary.image_offset, width)
-        self.dropout = nn.Dropout(config.embed_dropout)
-        self.time, self.mix = Linear(2 * _NUM_FREQUENCIES, width), Linear(width, width)
-        self.patches = Linear(area * (digits + 1), widths[0])
-        self.cell_embedding = Embedding(padded(self._side**2), widths[0])
+        # Each cell has one more channel: on the way in, whether it is kept, and on the way out,
+        # how much of its input to pass on.
+        patch_values = config.patch_size**2 * (spec.latents.channels + 1)
+        self._num_patches = spec.num_cells // config.patch_size**2
+        self._pixels_per_patch = config.patch_size * spec.latents.reduction
+        self.embedding = Embedding(text_table_size(spec), width)
+        self.time = Linear(2 * _NUM_FREQUENCIES, width)
+        self.mix = Linear(width, width)
+        self.patches = Linear(patch_values, widths[0])
+        self.cell_embedding = Embedding(padded(self._num_patches), widths[0])
         self.levels = nn.ModuleList(
             Level(depth, channels, coarser, config)
             for (depth, channels), coarser in zip(config.stages, widths[1:], strict=True)
         )
         self.layers = nn.ModuleList(JointBlock(config) for _ in range(config.num_layers))
         self.head_modulation = Linear(width, 2 * widths[0])
-        self.head = Conv2d(widths[0], area * (digits + 1), 3, padding=1, bias=False)
-        if vocabulary.text_shape:
-            self.text_projection = Linear(vocabulary.text_shape[1], width)
-        if vocabulary.condition_shape:  # With no bias, a condition of zeros adds exactly nothing.
-            side, _, channels = vocabulary.condition_shape
-            self.stem = Linear(channels * (side // self._side) ** 2, widths[0])
+        self.head = Conv2d(widths[0], patch_values, 3, padding=1, bias=False)
+        if spec.text_width:
+            self.text_projection = Linear(spec.text_width, width)
+        if spec.condition_shape:  # With no bias, a condition of zeros adds exactly nothing.
+            self.stem = Linear(spec.condition_shape[-1] * self._pixels_per_patch**2, widths[0])
 
     def blocks(self) -> list[nn.Module]:
         kinds = (ConvBlock, Down, Up, JointBlock)
@@ -77,29 +85,43 @@ class Flow(Generator):
         std = {"embedding.weight": 1.0, "cell_embedding.weight": 0.1}.get(name)
         return torch.randn(shape, generator=generator) * (std or shape[1:].numel() ** -0.5)
 
-    def estimate(self, size: float, value_bytes: int = 4, ways: int = 1) -> Estimate:
-        config, area = self.config, self._side**2
+    def estimate(
+        self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
+    ) -> Estimate:
+        config = self.config
+        area = self._num_patches
         products = float(count_parameters([self.patches, self.head]) * area)
-        inputs, insides = [], []
+        inputs = []
+        insides = []
         for (depth, channels), level in zip(config.stages, self.levels, strict=True):
             down = count_parameters([level.get_submodule("down")])
             products += area * (36 * depth * channels**2 + down / 2)
             inputs += [4.0 * area * channels] * 2 * depth
             insides += [(2 * 4.0 + 4 * value_bytes) * area * channels] * 2 * depth
             area //= 4
-        tokens, width, depth = area + size + 1, config.width, config.num_layers
+        tokens = area + text_length + 1
+        width = config.width
+        depth = config.num_layers
         products += depth * tokens * width * (4 * width + 3 * config.inner_width + 2 * tokens)
         split = (2 * 4 + 6 * value_bytes) * width + 4 * value_bytes * config.inner_width
         inputs += [4 * tokens * width] * depth
-        insides += [tokens * ((4 * 4 + 2 * value_bytes) * width + split / ways)] * depth
-        rest = 4 * 12 * self.vocabulary.num_cells * len(self.vocabulary.levels) + 4 * inputs[0]
+        insides += [
+            tokens * ((4 * 4 + 2 * value_bytes) * width + split / tensor_parallel_size)
+        ] * depth
+        rest = 4 * 12 * self.spec.num_cells * self.spec.latents.channels + 4 * inputs[0]
         return Estimate(tokens, 6 * products, inputs, insides, rest)
 
     def inputs(self, examples: Sequence[Example], text_length: int | None) -> tuple[Batch]:
-        return (build_batch(examples, self.vocabulary, text_length),)
+        return (build_batch(examples, self.spec, text_length),)
 
-    def sampler(self, *arguments: Any) -> Sampler:
-        return Sampler(self, *arguments)
+    def sampler(self, runtime: Runtime) -> FlowSampler:
+        return FlowSampler(self, runtime)
+
+    def baseline_losses(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, np.ndarray]:
+        """The baseline is the best linear filter, and gets the same noise as the model does."""
+        examples = [Example("text_to_image", Text(), each) for each in held_out[:_IMAGES_FILTERED]]
+        floats = self.spec.latents.to_floats(train[:_IMAGES_FILTERED])
+        return {"linear_filter_loss": linear_filter_losses(floats, *self.inputs(examples, None))}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """For each example, the mean squared error of the velocity in the cells that are drawn.
@@ -109,29 +131,38 @@ class Flow(Generator):
         """
         sigma = batch.sigma[:, None, None, None]
         noisy = torch.where(batch.kept, batch.clean, batch.clean.lerp(batch.noise, sigma))
-        denoised = self._denoise(noisy, batch.sigma, batch.kept, batch.prompts)
-        denoised = torch.where(batch.clean * denoised.sign() >= 1, denoised.clamp(-1, 1), denoised)
+        keys = batch.dropout_keys if self.training else None
+        denoised = self._denoise(noisy, batch.sigma, batch.kept, batch.prompts, keys)
+        denoised = torch.where(batch.clean * denoised.sign() >= 1, self.clip(denoised), denoised)
         errors = ((denoised - batch.clean) / sigma.clamp(min=_LEAST_SIGMA)).square().mean(-1)
         drawn = (~batch.kept[..., 0]).float()
         loss = (errors * drawn).sum((1, 2)) / drawn.sum((1, 2)).clamp(min=1)
         return {"loss": loss, "image_loss": loss, "text_loss": torch.zeros_like(loss)}
 
     def denoise(self, noisy: Tensor, sigma: Tensor, kept: Tensor, prompts: Prompts) -> Tensor:
-        """The expected clean latents. Where `kept` is True, `noisy` holds clean ones already."""
-        return self._denoise(noisy, sigma, kept, prompts).clamp(-1, 1)
+        """Return the expected clean latents. Where `kept` is True, `noisy` holds clean ones."""
+        return self.clip(self._denoise(noisy, sigma, kept, prompts, None))
 
-    def _denoise(self, noisy: Tensor, sigma: Tensor, kept: Tensor, prompts: Prompts) -> Tensor:
+    def clip(self, values: Tensor) -> Tensor:
+        """Only latents that have levels have a range."""
+        return values.clamp(-1, 1) if self.spec.latents.levels else values
+
+    def _denoise(
+        self, noisy: Tensor, sigma: Tensor, kept: Tensor, prompts: Prompts, keys: Tensor | None
+    ) -> Tensor:
+        dropout_keys = (branch(keys, layer) for layer in itertools.count())
         text = self.embedding(prompts.ids).float()
         if prompts.text_states is not None:
             text = text + self.text_projection(prompts.text_states)
-        text = self.dropout(text)
+        text = dropout(text, self.config.embed_dropout, next(dropout_keys))
         context = self._context(sigma, text, prompts.mask)
         # Karras et al. (2022): scale the input and the target to unit variance at every sigma.
         sigma = sigma[:, None, None, None]
         signal = (1 - sigma) * _DATA_STD
         scale = (signal.square() + sigma.square()).rsqrt()
         scaled = torch.where(kept, noisy / _DATA_STD, noisy * scale)
-        found = self._network(torch.cat([scaled, kept.float()], -1), context, text, prompts)
+        x = torch.cat([scaled, kept.float()], -1)
+        found = self._network(x, context, text, prompts, dropout_keys)
         # The network also says how much of each noisy value to pass on, so that it can clear a
         # plain background without carrying all of its noise through.
         passed = signal * scaled * (1 + found[..., -1:] * (sigma * scale / 2))
@@ -146,39 +177,54 @@ class Flow(Generator):
         time = self.time(torch.cat([angles.cos(), angles.sin()], -1))
         return F.silu(self.mix(F.silu(time + pooled)))
 
-    def _network(self, x: Tensor, context: Tensor, text: Tensor, prompts: Prompts) -> Tensor:
-        cells = torch.arange(self._side**2, device=x.device).view(1, self._side, self._side)
-        x = self.patches(fold(x, self.config.patch_size)).float() + self.cell_embedding(cells)
+    def _network(
+        self,
+        x: Tensor,
+        context: Tensor,
+        text: Tensor,
+        prompts: Prompts,
+        dropout_keys: Iterator[Tensor | None],
+    ) -> Tensor:
+        x = self.patches(fold(x, self.config.patch_size)).float()
+        cells = torch.arange(self._num_patches, device=x.device).view(1, *x.shape[1:3])
+        x = x + self.cell_embedding(cells)
         if (conditions := prompts.conditions) is not None:
-            x = x + self.stem(fold(conditions.float() / 64, conditions.shape[1] // self._side))
-        skips, levels = [], cast(list[Level], list(self.levels))
+            x = x + self.stem(fold(conditions.float() / 64, self._pixels_per_patch))
+        skips = []
+        levels = cast(list[Level], list(self.levels))
         for level in levels:
             for block in level.before:
-                x = block(x, context)
+                x = block(x, context, next(dropout_keys))
             skips.append(x)
             x = level.down(x)
-        x = self._transform(x, context, text, prompts.mask)
+        x = self._transform(x, context, text, prompts.mask, dropout_keys)
         for level in reversed(levels):
             x = skips.pop() + level.up(x)
             for block in level.after:
-                x = block(x, context)
+                x = block(x, context, next(dropout_keys))
         scale, shift = self.head_modulation(context)[:, None, None].chunk(2, -1)
         patches = convolve(self.head, torch.addcmul(shift, layer_norm(x), 1 + scale))
         return unfold(patches, self.config.patch_size).float()
 
-    def _transform(self, x: Tensor, context: Tensor, text: Tensor, mask: Tensor) -> Tensor:
-        """Positions are as in `sequences`: cells at time 0, and the caption after them."""
-        side = x.shape[1]
-        places = torch.arange(1, side + 1, device=x.device)
-        rows, columns = (each.flatten() for each in torch.meshgrid(places, places, indexing="ij"))
-        times = torch.arange(1, text.shape[1] + 1, device=x.device)
+    def _transform(
+        self,
+        x: Tensor,
+        context: Tensor,
+        text: Tensor,
+        mask: Tensor,
+        dropout_keys: Iterator[Tensor | None],
+    ) -> Tensor:
+        """A position is (time, row, column). Cells are at time 0, and the caption follows them."""
+        grid = x.shape[1:3]
+        axes = [torch.arange(1, size + 1, device=x.device) for size in grid]
+        rows, columns = (each.flatten() for each in torch.meshgrid(axes, indexing="ij"))
         cells = torch.stack([0 * rows, rows, columns], -1)
-        angles = rope_angles(
-            torch.cat([cells, F.pad(times[:, None], (0, 2))]), self.config.head_dim
-        )
+        times = torch.arange(1, text.shape[1] + 1, device=x.device)
+        positions = torch.cat([cells, F.pad(times[:, None], (0, 2))])
+        angles = rope_angles(positions, self.config.head_dim)
         rope_cos_sin = torch.stack([angles.cos(), angles.sin()], -1)
-        visible = F.pad(mask, (side**2, 0), value=True)[:, None, None]
+        visible = F.pad(mask, (len(cells), 0), value=True)[:, None, None]
         x = torch.cat([x.flatten(1, 2), text], 1)
         for layer in self.layers:
-            x = layer(x, context, rope_cos_sin, visible)
-        return x[:, : side**2].unflatten(1, (side, side))
+            x = layer(x, context, rope_cos_sin, visible, next(dropout_keys))
+        return x[:, : len(cells)].unflatten(1, grid)

@@ -1,103 +1,78 @@
-"""Integrating the flow from noise to an image. The noise depends on (seed, index) alone."""
+"""Integrating the flow from noise to an image. The noise depends on each image's key alone."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...config import ModelError, SamplingConfig
-from ...interfaces import Draw
-from ...sequences import Example, contrasts
-from .batches import build_prompts, noise_shift, to_codes, to_latents
-
-if TYPE_CHECKING:
-    from .model import Flow
+from ...config import SamplingConfig
+from ...examples import Example, NoiseKey, contrasts
+from ...interfaces import Sampler, Start
+from .batches import build_prompts, noise_shift
 
 
 def schedule(steps: int, strength: float, shift: float) -> Tensor:
-    """[steps, 3]: each step's sigma, the share of it that is left afterwards, and its momentum.
+    """Return [steps, 3]: each step's sigma, the share of it that is then left, and its momentum.
 
     The momentum is that of DPM-Solver++(2M) (Lu et al., 2022), which extrapolates the predicted
     image from the step before. The first step has none, nor has the last, whose log-SNR is endless.
     """
     logits = torch.linspace(strength, 0, steps + 1, dtype=torch.float64).logit() + shift
-    sigmas, gaps = logits.sigmoid(), -logits.diff()
+    sigmas = logits.sigmoid()
+    gaps = -logits.diff()
     momenta = torch.zeros_like(gaps)
     momenta[1:-1] = gaps[1:-1] / gaps[:-2] / 2
     return torch.stack([sigmas[:-1], sigmas[1:] / sigmas[:-1], momenta], -1).float()
 
 
-class Sampler:
-    """Every step has the same shapes. The arguments are those of `Generator.sampler`."""
+class FlowSampler(Sampler):
+    """Every step has the same shapes."""
 
-    def __init__(
-        self,
-        model: "Flow",
-        fixed_text_length: int | None = None,
-        end_step: Callable[[], None] = lambda: None,
-        fetch: Callable[[Tensor], Tensor] = Tensor.cpu,
-    ) -> None:
-        self._model, self.vocabulary = model, model.vocabulary
-        self._device = next(model.parameters()).device
-        self._fixed_text_length, self._end_step, self._fetch = fixed_text_length, end_step, fetch
-
+    @torch.no_grad()
     def images(
         self,
         examples: Sequence[Example],
-        draws: Sequence[Draw],
+        keys: Sequence[NoiseKey],
         config: SamplingConfig,
-        given: Tensor | None = None,
+        start: Start | None = None,
     ) -> Tensor:
-        """[batch, rows, columns] codes. Those of `given`, in that shape, are kept unless -1."""
-        if given is None:
-            given = torch.full((len(examples), self.vocabulary.grid, self.vocabulary.grid), -1)
-        return self.redraw(examples, draws, config, given.clamp(min=0), given >= 0, 1.0)
-
-    @torch.no_grad()
-    def redraw(
-        self,
-        examples: Sequence[Example],
-        draws: Sequence[Draw],
-        config: SamplingConfig,
-        codes: Tensor,
-        kept: Tensor,
-        strength: float,
-    ) -> Tensor:
-        vocabulary = self.vocabulary
+        latents = self.spec.latents
+        if start is None:
+            shape = (len(examples), *self.spec.grid)
+            start = Start(
+                torch.from_numpy(latents.zeros(*shape)), torch.zeros(shape, dtype=torch.bool)
+            )
         guided = config.guidance != 1 and any(each.text or each.negative for each in examples)
         if guided:
             examples = [*examples, *contrasts(examples)]
-        prompts = build_prompts(examples, vocabulary, self._fixed_text_length)
-        start = to_latents(codes.numpy(), vocabulary.levels)
-        steps = schedule(config.steps, strength, noise_shift(vocabulary))
-        x = start.lerp(config.temperature * _noise(draws, start.shape[1:]), steps[0, 0])
-        prompts, start, x, known = tree_map_only(
-            Tensor, lambda each: each.to(self._device), (prompts, start, x, kept[..., None])
+        prompts = build_prompts(examples, self.spec, self.runtime.text_length)
+        original = torch.from_numpy(latents.to_floats(start.latents.numpy()))
+        steps = schedule(config.steps, start.strength, noise_shift(self.spec))
+        x = original.lerp(config.temperature * _noise(keys, original.shape[1:]), steps[0, 0])
+        prompts, original, x, kept = tree_map_only(
+            Tensor, lambda each: each.to(self.device), (prompts, original, x, start.kept[..., None])
         )
-        before, copies = torch.zeros_like(x), (1 + guided, 1, 1, 1)
+        before = torch.zeros_like(x)
+        copies = (1 + guided, 1, 1, 1)
         for numbers in steps:
-            sigma, left, momentum = numbers.to(self._device)  # Tensors are not compiled in.
-            noisy = torch.where(known, start, x).repeat(copies)
-            clean = self._model.denoise(
-                noisy, sigma.expand(len(noisy)), known.repeat(copies), prompts
+            sigma, left, momentum = numbers.to(self.device)  # Tensors are not compiled in.
+            noisy = torch.where(kept, original, x).repeat(copies)
+            clean = self.model.denoise(
+                noisy, sigma.expand(len(noisy)), kept.repeat(copies), prompts
             )
             if guided:
                 wanted, contrast = clean.chunk(2)
-                clean = contrast + config.guidance * (wanted - contrast)
-            clean = clean.clamp(-1, 1)
-            x, before = left * x + (1 - left) * (clean + momentum * (clean - before)), clean
-            self._end_step()
-        return torch.where(kept, codes, to_codes(self._fetch(x), vocabulary.levels))
-
-    def texts(self, *_: object) -> NoReturn:
-        raise ModelError("A flow model neither writes nor scores captions.")
-
-    scores = texts
+                clean = self.model.clip(contrast + config.guidance * (wanted - contrast))
+            x = left * x + (1 - left) * (clean + momentum * (clean - before))
+            before = clean
+            self.runtime.end_step()
+        drawn = torch.from_numpy(latents.from_floats(self.runtime.fetch(x).numpy()))
+        drawn[start.kept] = start.latents[start.kept]
+        return drawn
 
 
-def _noise(draws: Sequence[Draw], shape: Sequence[int]) -> Tensor:
-    generators = (np.random.default_rng([seed % 2**64, *rest]) for seed, *rest in draws)
+def _noise(keys: Sequence[NoiseKey], shape: Sequence[int]) -> Tensor:
+    generators = (np.random.default_rng([seed % 2**64, *rest]) for seed, *rest in keys)
     return torch.from_numpy(np.stack([g.standard_normal(shape, np.float32) for g in generators]))

@@ -1,19 +1,19 @@
 """The part of Janus that draws: a Llama, with an embedding and a head for image codes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...config import ModelError, TransformerConfig
-from ...interfaces import Estimate, Generator
+from ...examples import Example, stack_latents
+from ...interfaces import Estimate
 from ...io.published import import_library
 from ...layers.attention import KvCache
-from ...layers.decoding import cuda_graph, prepare_for_decoding
-from ...sequences import Example, Vocabulary
-from .sampling import Sampler
+from ...spec import ModelSpec, Reference
+from ..autoregressive import AutoregressiveGenerator
+from .sampling import JanusSampler
 
 # Guidance blanks a prompt and keeps its length, so a dropped caption's blanks vary in length too.
 _BLANK_LENGTHS = range(8, 32)
@@ -36,22 +36,17 @@ class _LlamaCache(NamedTuple):
         return self.cache.extend(layer, key, value)
 
 
-class Janus(Generator):
+class Janus(AutoregressiveGenerator):
     """Its tensors have the names that they have in `JanusForConditionalGeneration`."""
 
     METHODS = ("next_logits",)
     IS_PUBLISHED_IN_16_BITS = True
+    sampler_class = JanusSampler
 
-    def __init__(
-        self,
-        config: TransformerConfig,
-        vocabulary: Vocabulary,
-        base: Mapping[str, Any] | None = None,
-    ) -> None:
-        if base is None:
-            raise ModelError("Janus starts from published weights. Set dalle.init=hf:NAME.")
-        super().__init__()
-        self.config, self.vocabulary, self._ids = config, vocabulary, base["token_ids"]
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        base = cast(Reference, spec.base)
+        self._ids = base["token_ids"]
         transformers = import_library("transformers")
         whole = transformers.JanusConfig.from_dict(base["config"], attn_implementation="sdpa")
         self.model = transformers.JanusModel(whole)
@@ -70,9 +65,13 @@ class Janus(Generator):
             return torch.full(shape, float("norm" in name))
         return torch.randn(shape, generator=generator) * self._initial_std
 
-    def estimate(self, size: float, value_bytes: int = 4, ways: int = 1) -> Estimate:
-        config, cells, parts = self.config, self.vocabulary.num_cells, self.model
-        tokens, depth = cells + size - 1, config.num_layers
+    def estimate(
+        self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
+    ) -> Estimate:
+        config = self.spec.config
+        cells = self.spec.num_cells
+        tokens = cells + text_length - 1
+        depth = config.num_layers
 
         def products(*modules: nn.Module) -> int:
             """A frozen weight needs no gradient, which saves one of its three products."""
@@ -81,10 +80,10 @@ class Janus(Generator):
             )
 
         flops = tokens * products(*self.blocks()) + 12 * depth * config.width * tokens**2
-        flops += cells * products(parts.generation_aligner, parts.generation_head)
+        flops += cells * products(self.model.generation_aligner, self.model.generation_head)
         entry = tokens * 4 * config.width
         inside = 4 * entry + tokens * value_bytes * (9 * config.width + 4 * config.inner_width)
-        rest = 4 * entry + (value_bytes + 3 * 4) * cells * self.vocabulary.image_size
+        rest = 4 * entry + (value_bytes + 3 * 4) * cells * self.spec.latents.num_codes
         return Estimate(tokens, flops, [entry] * depth, [inside] * depth, rest)
 
     def blank(self, prompt: Sequence[int]) -> list[int]:
@@ -93,33 +92,26 @@ class Janus(Generator):
         return [each if each in kept else self._ids["pad"] for each in prompt]
 
     def inputs(self, examples: Sequence[Example], text_length: int | None) -> tuple[Batch]:
-        codes = np.stack([each.codes for each in examples if each.codes is not None])
-        if codes.max() >= self.vocabulary.image_size:  # XLA would not notice.
-            raise ValueError(f"Codes must be below {self.vocabulary.image_size}")
-        texts = [each.text or self._dropped(row) for each, row in zip(examples, codes, strict=True)]
+        codes = stack_latents(examples).reshape(len(examples), -1)
+        if codes.max() >= self.spec.latents.num_codes:  # XLA would not notice.
+            raise ValueError(f"Codes must be below {self.spec.latents.num_codes}")
+        texts = [e.text.ids or self._dropped(row) for e, row in zip(examples, codes, strict=True)]
         lengths = np.array([*map(len, texts)])
         length = lengths.max() if text_length is None else max(text_length, _BLANK_LENGTHS.stop)
-        prompts = np.zeros((len(texts), length + self.vocabulary.num_cells - 1), np.int64)
+        prompts = np.zeros((len(texts), length + self.spec.num_cells - 1), np.int64)
         for row, text in zip(prompts, texts, strict=True):
             row[: len(text)] = text
-        image_at = lengths[:, None] - 1 + np.arange(self.vocabulary.num_cells)
+        image_at = lengths[:, None] - 1 + np.arange(self.spec.num_cells)
         return (Batch(*map(torch.from_numpy, (prompts, image_at, codes.astype(np.int64)))),)
 
     def _dropped(self, codes: np.ndarray) -> list[int]:
         length = _BLANK_LENGTHS[int(codes.sum()) % len(_BLANK_LENGTHS)]
         return [self._ids["bos"], *[self._ids["pad"]] * (length - 2), self._ids["boi"]]
 
-    def sampler(self, *arguments: Any) -> Sampler:
-        return Sampler(self, *arguments)
-
-    def sampler_for_inference(self) -> Sampler:
-        prepare_for_decoding(self)
-        on_gpu = self.model.generation_embeddings.weight.is_cuda
-        return Sampler(self, capture=cuda_graph if on_gpu else None)
-
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The mean loss of each example's codes, in nats."""
-        x, codes = self._embed(batch.prompts, "text"), self._embed(batch.codes[:, :-1], "image")
+        x = self._embed(batch.prompts, "text")
+        codes = self._embed(batch.codes[:, :-1], "image")
         x = x.scatter(1, batch.image_at[:, 1:, None].expand_as(codes), codes)
         hidden = self._hidden(x, torch.arange(x.shape[1], device=x.device)[None])
         logits = self._logits(

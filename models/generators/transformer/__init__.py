@@ -1,5 +1,1 @@
-"""The autoregressive transformer, and its sampler."""
-
-from .model import Transformer as create
-
-__all__ = ["create"]
+"""The autoregressive, DALL-E style family."""

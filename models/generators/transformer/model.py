@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...config import TransformerConfig
-from ...interfaces import Estimate, Generator, Kernel, Split, count_parameters
-from ...layers import Conv2d, Embedding, LayerNorm, Linear
+from ...examples import Example
+from ...interfaces import Estimate, Kernel, Split, count_parameters
+from ...layers import Embedding, LayerNorm, Linear
 from ...layers.attention import Attention, KvCache, Packing, rope_angles
-from ...layers.decoding import cuda_graph, prepare_for_decoding
+from ...layers.dropout import branch, dropout, spread
 from ...layers.eager_cpu import cross_entropy
 from ...layers.lowering import floor_divide
 from ...layers.onednn import linear
-from ...sequences import Example, Sequences, Vocabulary, build_sequences, padded
-from ...tasks import Control
-from .sampling import Sampler
+from ...spec import ModelSpec
+from ..autoregressive import AutoregressiveGenerator
+from ..common import Control, padded, text_table_size
+from .blocks import Block, ConditionStem
+from .sampling import TransformerSampler
+from .sequences import Sequences, build_sequences
 from .split_head import LowHalf
 
 _BLOCK_SPLITS: dict[str, Split] = {
@@ -31,77 +33,10 @@ _BLOCK_SPLITS: dict[str, Split] = {
 }
 
 
-class SwiGLU(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
-        self.gate = Linear(config.width, config.inner_width)
-        self.up = Linear(config.width, config.inner_width)
-        self.out = Linear(config.inner_width, config.width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.out(F.silu(self.gate(x)) * self.up(x))
-
-
-def _norm(config: TransformerConfig, wanted: bool = True) -> nn.Module:
-    # LayerNorm has a fused kernel on every device; RMSNorm has none on the CPU.
-    return LayerNorm(config.width) if wanted else nn.Identity()
-
-
-class Block(nn.Module):
-    def __init__(self, config: TransformerConfig, layer: int) -> None:
-        super().__init__()
-        self.attention_norm, self.attention = _norm(config), Attention(config, layer)
-        self.mlp_norm, self.mlp = _norm(config), SwiGLU(config)
-        self.after_attention_norm = _norm(config, config.sandwich_norm)
-        self.after_mlp_norm = _norm(config, config.sandwich_norm)
-        self.dropout = nn.Dropout(config.residual_dropout)
-
-    def forward(
-        self,
-        x: Tensor,
-        rope_cos_sin: Tensor,
-        packing: Packing | None,
-        cache: KvCache | None,
-        modulation: Sequence[Tensor] = (),
-    ) -> Tensor:
-        """`modulation` is a scale and a shift for each branch's input, if there is any."""
-        normal = _modulated(self.attention_norm(x), *modulation[:2])
-        mixed = self.attention(normal, rope_cos_sin, packing, cache)
-        x = x + self.dropout(self.after_attention_norm(mixed))
-        normal = _modulated(self.mlp_norm(x), *modulation[2:])
-        return x + self.dropout(self.after_mlp_norm(self.mlp(normal)))
-
-
-def _modulated(x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
-    return x if scale is None or shift is None else torch.addcmul(shift, x, scale)
-
-
-class ConditionStem(nn.Module):
-    """A vector for each cell, from the condition's pixels in that cell and the eight around it.
-
-    It has no biases, so a condition of zeros adds exactly nothing.
-    """
-
-    def __init__(self, config: TransformerConfig, vocabulary: Vocabulary) -> None:
-        super().__init__()
-        width, self._normalises = config.width, config.condition_norm
-        side, _, channels = vocabulary.condition_shape
-        cell = side // vocabulary.grid
-        self.patches = Conv2d(channels, width, 3 * cell, cell, padding=cell, bias=False)
-        self.mix = Linear(width, width)
-
-    def forward(self, conditions: Tensor) -> Tensor:
-        patches = self.patches(conditions.movedim(-1, 1).float() / 128)
-        cells = patches.movedim(1, -1).flatten(1, 2)
-        if self._normalises:  # Or a trained model gets rid of the new input by silencing all units.
-            cells = cells - cells.mean(-1, keepdim=True)
-            cells = cells * (cells.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
-        return self.mix(F.silu(cells))
-
-
 def digit_features(codes: Tensor, levels: Sequence[int]) -> Tensor:
     """[..., features]: cosines of each digit, so that codes which look alike have like features."""
-    features, place = [], 1
+    features = []
+    place = 1
     for level in levels:
         angle = (floor_divide(codes, place) % level + 0.5) * (math.pi / level)
         harmonics = torch.arange(1, level, device=codes.device)
@@ -110,35 +45,36 @@ def digit_features(codes: Tensor, levels: Sequence[int]) -> Tensor:
     return torch.cat(features, -1)
 
 
-class Transformer(Generator):
+class Transformer(AutoregressiveGenerator):
     METHODS = ("next_logits", "read_conditions", "read_text_states")
+    sampler_class = TransformerSampler
 
-    def __init__(self, config: TransformerConfig, vocabulary: Vocabulary) -> None:
-        super().__init__()
-        self.config, self.vocabulary = config, vocabulary
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.config = config = spec.config
+        self._levels = spec.latents.levels
+        self._first_code_id = text_table_size(spec)
         self.low: LowHalf | None = None
-        self._num_classes = vocabulary.image_size
+        self._num_classes = spec.latents.num_codes
         if config.split_codes:
-            self.low = LowHalf(config.width, vocabulary.levels)
+            self.low = LowHalf(config.width, self._levels)
             self._num_classes //= self.low.size
-        text_size, image_size = vocabulary.image_offset, padded(self._num_classes)
-        self.embedding = Embedding(text_size + image_size, config.width)
+        self.embedding = Embedding(self._first_code_id + padded(self._num_classes), config.width)
         # RoPE is relative; this tells a token where in the image it is.
-        self.cell_embedding = Embedding(padded(vocabulary.num_cells + 1), config.width)
-        self.dropout = nn.Dropout(config.embed_dropout)
+        self.cell_embedding = Embedding(padded(spec.num_cells + 1), config.width)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
-        self.norm = _norm(config)
-        self.text_head = Linear(config.width, text_size)
-        self.image_head = Linear(config.width, image_size)
+        self.norm = LayerNorm(config.width)
+        self.text_head = Linear(config.width, self._first_code_id)
+        self.image_head = Linear(config.width, padded(self._num_classes))
         # What is learned about one code then carries over to its neighbours.
-        if num_features := sum(level - 1 for level in vocabulary.levels):
+        if num_features := sum(level - 1 for level in self._levels):
             self.digits_in = Linear(num_features, config.width)
             if self.low is None:
                 self.digits_out = Linear(config.width, num_features)
-        if vocabulary.condition_shape:
-            self.stem = ConditionStem(config, vocabulary)
-        if vocabulary.text_shape:  # It has no bias, so slots without a state get nothing.
-            self.text_projection = Linear(vocabulary.text_shape[1], config.width)
+        if spec.condition_shape:
+            self.stem = ConditionStem(config, spec.condition_shape[-1], spec.latents.reduction)
+        if spec.text_width:  # It has no bias, so slots without a state get nothing.
+            self.text_projection = Linear(spec.text_width, config.width)
         if config.caption_modulation:  # All blocks share it, as in PixArt (Chen et al., 2023).
             self.modulation = Linear(config.width, 4 * config.width)
 
@@ -170,33 +106,32 @@ class Transformer(Generator):
             std /= math.sqrt(2 * self.config.num_layers)
         return torch.randn(shape, generator=generator) * (2 * std if "embedding" in name else std)
 
-    def estimate(self, size: float, value_bytes: int = 4, ways: int = 1) -> Estimate:
+    def estimate(
+        self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
+    ) -> Estimate:
         """Attention's arithmetic is counted whole, as PaLM's MFU counts it."""
-        config, cells, low = self.config, self.vocabulary.num_cells, self.low
-        tokens, depth = cells + size + 2, config.num_layers  # Two control tokens.
-        heads = count_parameters([self.image_head, low and low.mix, low and low.head]) * cells
-        weights = count_parameters(self.layers) * tokens + self.text_head.weight.numel() * (
-            size + 1
-        )
-        flops = 6 * (weights + heads + 2 * depth * config.width * tokens**2)
-        norms = (2 + 2 * config.sandwich_norm) * 4 + 2 * value_bytes
-        attention, mlp = 2 * 4 + 6 * value_bytes, 4 * value_bytes * config.inner_width
-        inside = tokens * (norms * config.width + (attention * config.width + mlp) / ways)
+        config = self.config
+        cells = self.spec.num_cells
+        low = self.low
+        tokens = cells + text_length + 2  # There are two control tokens.
+        depth = config.num_layers
+        products = count_parameters(self.layers) * tokens
+        products += self.text_head.weight.numel() * (text_length + 1)
+        products += count_parameters([self.image_head, low and low.mix, low and low.head]) * cells
+        products += 2 * depth * config.width * tokens**2
+        # The rest are bytes that are kept for the backward pass. Norms work in float32.
+        norms = ((2 + 2 * config.sandwich_norm) * 4 + 2 * value_bytes) * config.width
+        attention = (2 * 4 + 6 * value_bytes) * config.width
+        mlp = 4 * value_bytes * config.inner_width
+        inside = tokens * (norms + (attention + mlp) / tensor_parallel_size)
         logits = cells * (self.image_head.out_features + (low.size if low else 0))
-        logits += round(size + 1) * self.vocabulary.image_offset
+        logits += round(text_length + 1) * self._first_code_id
         entry = tokens * 4 * config.width
         rest = 4 * entry + (value_bytes + 3 * 4) * logits
-        return Estimate(tokens, flops, [entry] * depth, [inside] * depth, rest)
+        return Estimate(tokens, 6 * products, [entry] * depth, [inside] * depth, rest)
 
     def inputs(self, examples: Sequence[Example], text_length: int | None) -> tuple[Sequences]:
-        return (build_sequences(examples, self.vocabulary, text_length),)
-
-    def sampler(self, *arguments: Any) -> Sampler:
-        return Sampler(self, *arguments)
-
-    def sampler_for_inference(self) -> Sampler:
-        prepare_for_decoding(self)
-        return Sampler(self, capture=cuda_graph if self.embedding.weight.is_cuda else None)
+        return (build_sequences(examples, self.spec, text_length),)
 
     def forward(self, batch: Sequences) -> dict[str, Tensor]:
         """Losses for each example, in nats per token.
@@ -213,17 +148,20 @@ class Transformer(Generator):
             )
         if batch.text_states is not None:
             states = self.text_projection(batch.text_states)
-            states = F.pad(states, (0, 0, 0, self.vocabulary.num_cells))
+            states = F.pad(states, (0, 0, 0, self.spec.num_cells))
             condition_embeddings = (
                 states if condition_embeddings is None else condition_embeddings + states
             )
-        hidden = self._hidden(batch.ids, batch.positions, condition_embeddings, real=batch.real)
+        keys = batch.dropout_keys if self.training else None
+        hidden = self._hidden(batch.ids, batch.positions, condition_embeddings, batch.real, keys)
         image, image_z = self._image_losses(_take(hidden, batch.image_at), batch.image_targets)
-        text_hidden, targets = _take(hidden, batch.text_at), batch.text_targets
+        text_hidden = _take(hidden, batch.text_at)
+        targets = batch.text_targets
         if batch.real_text is None:
             text, text_z = self._losses(self._text_logits(text_hidden), targets)
         else:
-            real, zeros = batch.real_text, torch.zeros_like(batch.text_mask).flatten()
+            real = batch.real_text
+            zeros = torch.zeros_like(batch.text_mask).flatten()
             logits = self._text_logits(text_hidden.flatten(0, 1).index_select(0, real))
             found = self._losses(logits, targets.flatten()[real])
             text, text_z = (zeros.index_copy(0, real, each).view_as(targets) for each in found)
@@ -274,27 +212,32 @@ class Transformer(Generator):
         positions: Tensor,
         condition_embeddings: Tensor | None,
         real: Tensor | None = None,
+        dropout_keys: Tensor | None = None,
         cache: KvCache | None = None,
     ) -> Tensor:
         packing = None if real is None else Packing.of(ids, real)
-        is_caption = (positions[..., 0] < -1) & (ids != self.vocabulary.control(Control.START))
+        is_caption = (positions[..., 0] < -1) & (ids != Control.START.id_in(self.spec))
         if packing is not None:
-            ids, positions = packing.pack(ids), packing.pack(positions)
+            ids = packing.pack(ids)
+            positions = packing.pack(positions)
+        if dropout_keys is not None:  # From one for each example to one for each token.
+            dropout_keys = spread(dropout_keys, is_caption.shape[1])
+            dropout_keys = dropout_keys if packing is None else packing.pack(dropout_keys)
         if cache is not None:
             cache.advance(ids.shape[1])
         _, row, column = positions.unbind(-1)
-        cell = (row - 1).clamp(min=0) * self.vocabulary.grid + column
+        cell = (row - 1).clamp(min=0) * self.spec.grid[1] + column
         x = self._embed(ids).float() + self.cell_embedding(cell)  # The residual stream is float32.
         if condition_embeddings is not None:
             x = x + (
                 condition_embeddings if packing is None else packing.pack(condition_embeddings)
             )
-        x = self.dropout(x)
+        x = dropout(x, self.config.embed_dropout, dropout_keys)
         modulation = self._modulation(x, is_caption, positions, packing, cache)
         angles = rope_angles(positions, self.config.head_dim)
         rope_cos_sin = torch.stack([angles.cos(), angles.sin()], -1)
-        for layer in self.layers:
-            x = layer(x, rope_cos_sin, packing, cache, modulation)
+        for number, layer in enumerate(self.layers):
+            x = layer(x, rope_cos_sin, packing, cache, modulation, branch(dropout_keys, number))
         x = self.norm(x)
         return x if packing is None else packing.unpack(x)
 
@@ -325,10 +268,12 @@ class Transformer(Generator):
         ]
 
     def _embed(self, ids: Tensor) -> Tensor:
-        offset, levels = self.vocabulary.image_offset, self.vocabulary.levels
+        offset = self._first_code_id
+        levels = self._levels
         if not levels:
             return self.embedding(ids)
-        codes, is_code = ids - offset, ids >= offset
+        codes = ids - offset
+        is_code = ids >= offset
         x = self.digits_in(digit_features(codes, levels))
         if self.low is not None:
             x = x + self.low.embedding(codes % self.low.size)
@@ -336,11 +281,12 @@ class Transformer(Generator):
         return self.embedding(ids) + x * is_code[..., None]
 
     def _text_logits(self, hidden: Tensor) -> Tensor:
-        return _project(hidden, self.text_head, self.vocabulary.text_size + 1).float()
+        return _project(hidden, self.text_head, self.spec.text_size + 1).float()
 
     def _image_logits(self, hidden: Tensor) -> Tensor:
         """Of the codes, or of their high halves."""
-        rows, levels = hidden.flatten(0, -2), self.vocabulary.levels
+        rows = hidden.flatten(0, -2)
+        levels = self._levels
         logits = _project(rows, self.image_head, self._num_classes)
         if levels and self.low is None:
             features = digit_features(torch.arange(self._num_classes, device=rows.device), levels)
@@ -357,7 +303,8 @@ class Transformer(Generator):
 
     def _losses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's cross-entropy and its weighted z-loss."""
-        rows, flat = logits.flatten(0, -2), targets.flatten()
+        rows = logits.flatten(0, -2)
+        flat = targets.flatten()
         if not self.config.z_loss:
             losses = cross_entropy(rows, flat).view_as(targets)
             return losses, torch.zeros_like(losses)

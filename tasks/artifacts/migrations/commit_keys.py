@@ -16,14 +16,14 @@ from typing import Any
 from infra import storage
 from infra.storage import fetch
 from infra.storage.manifest import DamagedError, File, Manifest, digest
-from models.catalogue import JANUS_CODE_RULE
 from models.io import pins
 from models.io.hub import is_commit
 from models.io.published import HubRef
-from tasks.artifacts.bundles import description_of
+from tasks.artifacts.bundles import autoencoder_of, spec_of
 from tasks.artifacts.kinds import KINDS
 
-_DESCRIPTIONS = ("vae", "transformer")
+JANUS_CODE_RULE = {"code_distance": "cosine"}
+"""In the `base` of Janus's VQ-VAE. Where it is missing, codes were chosen by Euclidean distance."""
 _JUDGES = ("features", "clip")
 
 _versions = contextvars.ContextVar[Callable[[HubRef], str] | None]("versions", default=None)
@@ -58,17 +58,16 @@ def earlier_imports(
 
     With `any_code_rule`, a Janus that chooses codes by Euclidean distance counts as the same.
     """
-    ours = _described(files)
-    ref = HubRef.of(ours["vae"]["base"])
+    ours = _without_versions(files, any_code_rule)
+    ref = HubRef.of(autoencoder_of(files).base or {})
     found = []
     for copy in outputs_under(root, "imported"):
         # A copy of a published model has descriptions and no weights.
         if "vae.json" not in copy.files or any(n.endswith(".safetensors") for n in copy.files):
             continue
         with contextlib.suppress(DamagedError):
-            theirs = _described(copy.files)
-            if _without_versions(theirs, any_code_rule) == _without_versions(ours, any_code_rule):
-                found.append((copy, theirs["vae"]["base"]))
+            if _without_versions(copy.files, any_code_rule) == ours:
+                found.append((copy, autoencoder_of(copy.files).base or {}))
     # There are several if the card was edited or could not be fetched. Most work is on the copy
     # that has today's commit and a licence.
     found.sort(key=lambda each: (each[1]["revision"] != ref.revision, not each[1]["licence"]))
@@ -77,17 +76,17 @@ def earlier_imports(
 
 def earlier_text_encoders(encoder: HubRef, root: str) -> Iterator[HubRef]:
     """Yield the commits of this encoder by which generators under `root` are keyed."""
-    descriptions = []
+    encoders = []
     for dalle in outputs_under(root, "dalle"):
         if "text_encoder" in dalle.inputs:
             with contextlib.suppress(DamagedError):
-                descriptions.append(description_of(dalle.files, "transformer"))
+                encoders.append(spec_of(dalle.files).text_encoder)
     for name in storage.list_names(storage.join(root, "jobs")):  # Training may be half done.
         url = storage.join(root, "jobs", name, "job.json")
         if name.startswith("dalle-") and (job := storage.read_if_there(url)):
             with contextlib.suppress(ValueError):
-                descriptions.append(json.loads(job)["config"]["transformer"])
-    refs = [HubRef.of(each["text_encoder"]) for each in descriptions if "text_encoder" in each]
+                encoders.append(json.loads(job)["config"]["transformer"].get("text_encoder"))
+    refs = [HubRef.of(each) for each in encoders if each]
     return _same_as(encoder, [each for each in refs if not each.digest])
 
 
@@ -135,16 +134,14 @@ def _same_as(model: HubRef, others: Iterable[HubRef]) -> Iterator[HubRef]:
     return filter(model.is_same_model, ordered)
 
 
-def _described(files: Mapping[str, File]) -> dict[str, Any]:
-    return {part: description_of(files, part) for part in _DESCRIPTIONS if f"{part}.json" in files}
-
-
-def _without_versions(descriptions: dict[str, Any], any_code_rule: bool) -> dict[str, Any]:
+def _without_versions(files: Mapping[str, File], any_code_rule: bool) -> object:
+    """Return a published model's spec, without what says which commit it was read from."""
     ignored = [*pins.PINNED, "digest", *(JANUS_CODE_RULE if any_code_rule else ())]
-    plain = {}
-    for part, description in descriptions.items():
-        base = description.get("base", {})
-        base = {name: value for name, value in base.items() if name not in ignored}
-        # A generator's "vae" is a digest of the other description.
-        plain[part] = description | {"base": base, "vae": None}
-    return plain
+
+    def plain(spec: Any) -> Any:
+        return replace(spec, base={k: v for k, v in (spec.base or {}).items() if k not in ignored})
+
+    autoencoder = plain(autoencoder_of(files))
+    if "transformer.json" not in files:
+        return autoencoder
+    return replace(plain(spec_of(files)), autoencoder=autoencoder)

@@ -25,7 +25,7 @@ from tasks.evaluation.held_out.copies import (
     thumbnails_at,
     training_images,
 )
-from tasks.evaluation.held_out.training_history import Exposure, training_indexes
+from tasks.evaluation.held_out.training_history import TrainingHistory, training_indexes
 from tasks.training.data.shuffle import spread
 
 _MAX_SAMPLES = 4096
@@ -80,8 +80,10 @@ def counterparts(
     An image's id changes when it is saved again, and may when it is read at another size. Files
     that kept their names count as the same images if they also look alike.
     """
-    images, origins = {each.image for each in wanted}, {each.origin for each in wanted}
-    found, by_origin = defaultdict(list), {}
+    images = {each.image for each in wanted}
+    origins = {each.origin for each in wanted}
+    found = defaultdict(list)
+    by_origin = {}
     for entry in entries(other.manifest, _among("image", images) | _among("origin", origins)):
         if entry.image in images:
             found[entry.image].append(entry)
@@ -109,11 +111,11 @@ def _look_alike(pairs: list[tuple[IndexEntry, IndexEntry]], *datasets: ShardSet)
 
 
 def unseen_samples(
-    tokens: Manifest, exposures: Sequence[Exposure], rival: Manifest | None = None
+    tokens: Manifest, histories: Sequence[TrainingHistory], rival: Manifest | None = None
 ) -> list[list[int]]:
     """List the (shard, row) of held-out samples that are fair to compare models on.
 
-    There is one for each image of which none of the `exposures` has any copy. `rival` is the other
+    There is one for each image of which none of the `histories` has any copy. `rival` is the other
     model's tokens, in which the same images may have other hashes.
     """
     drawn = set(map(tuple, spread(tokens.details["shard_sizes"]["eval"], _MAX_SAMPLES).tolist()))
@@ -131,14 +133,14 @@ def unseen_samples(
     meant = {image: image for image in by_image}
     for _, found in elsewhere:
         meant |= {each.image: image for image, same in found.items() for each in same}
-    seen = {meant[image] for image in _trained_on(meant.keys(), exposures)}
+    seen = {meant[image] for image in _trained_on(meant.keys(), histories)}
 
     if own is None:
         unseen = [each for each in candidates if each.image not in seen]
     else:
-        datasets = filter(None, (e.tokens and source(e.tokens, "shards") for e in exposures))
+        datasets = filter(None, (e.tokens and source(e.tokens, "shards") for e in histories))
         trained = training_images(map(ShardSet, datasets))
-        trained += dict.fromkeys(images for each in exposures for images in each.retired_images)
+        trained += dict.fromkeys(images for each in histories for images in each.removed_images)
         unseen = without_copies(candidates, ShardSet(own), seen, trained, elsewhere)
     return sorted([each.shard, each.row] for each in unseen)
 
@@ -175,12 +177,14 @@ def without_copies(
     return [candidates[number] for number in one_of_each_unseen(thumbnails, is_seen)]
 
 
-def _trained_on(images: Collection[str], exposures: Sequence[Exposure]) -> Iterator[str]:
-    """Yield those of the ids that are themselves in any of the exposures."""
+def _trained_on(images: Collection[str], histories: Sequence[TrainingHistory]) -> Iterator[str]:
+    """Yield those of the ids that are themselves in any of the histories."""
     wanted = pa.array(list(images), pa.string())
     searched: set[str] = set()
-    for each in exposures:
-        yield from each.retired.filter(pc.is_in(each.retired, wanted)).to_pylist()
+    for each in histories:
+        yield from each.removed_image_ids.filter(
+            pc.is_in(each.removed_image_ids, wanted)
+        ).to_pylist()
         if tokens := each.tokens:
             names = _index_names(tokens, "train/")
             names = [name for name in names if tokens.files[name].sha256 not in searched]

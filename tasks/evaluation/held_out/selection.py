@@ -28,7 +28,8 @@ def fair_images(shards: ShardSet, models: Mapping[str, str], count: int) -> Fair
     names = sorted({f"eval/{shard:05}.parquet" for shard, _ in places})
     held_out = entries(shards.manifest, pc.scalar(True), names)
     candidates = [each for each in held_out if (each.shard, each.row) in places]
-    notes, trained_on = [], dict[str, ShardSet]()
+    notes = []
+    trained_on = dict[str, ShardSet]()
     for label, uri in models.items():
         line = [each.tokens and source(each.tokens, "shards") for each in ancestry(uri)]
         trained_on |= {each.inputs["pixels"]: ShardSet(each) for each in line if each}

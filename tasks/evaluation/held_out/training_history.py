@@ -31,44 +31,50 @@ _TARS_FILE = "tars.json"
 
 
 @dataclass(frozen=True)
-class Exposure:
+class TrainingHistory:
     tokens: Manifest | None = None
     """The newest training data that can be found."""
-    retired: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
+    removed_image_ids: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
     """The ids of images that only older ones had."""
     unknown: frozenset[str] = frozenset()
     """The models in the chain whose training data cannot be found."""
-    retired_images: tuple[StoredImages, ...] = ()
+    removed_images: tuple[StoredImages, ...] = ()
     """Where the retired images are stored, so that their copies can be recognised."""
 
-    def then(self, child: Generation) -> "Exposure":
+    def extended_with(self, child: Generation) -> "TrainingHistory":
         if child.tokens is None:
             return replace(self, unknown=self.unknown | {child.model})
-        old, new = training_indexes(self.tokens), training_indexes(child.tokens)
-        gone = pc.unique(pa.concat_arrays([self.retired, _images(old, old.keys() - new)]))
+        old = training_indexes(self.tokens)
+        new = training_indexes(child.tokens)
+        gone = pc.unique(pa.concat_arrays([self.removed_image_ids, _images(old, old.keys() - new)]))
         if len(gone):
             gone = gone.filter(pc.invert(pc.is_in(gone, _images(new, new.keys() - old))))
         stored = _locate(gone, self.tokens, old.keys() - new)
-        return Exposure(child.tokens, gone, self.unknown, _merged([*self.retired_images, *stored]))
+        return TrainingHistory(
+            child.tokens, gone, self.unknown, _merged([*self.removed_images, *stored])
+        )
 
 
-def exposure_of(model: str, root: str) -> Exposure:
-    found, line = Exposure(), []
+def history_of(model: str, root: str) -> TrainingHistory:
+    found = TrainingHistory()
+    line = []
     for each in ancestry(model, root):
         if (record := _record_for(each, root)) and (stored := find_intact(record.uri)[0]):
             retired = read_index(stored.files[_FILE])["image"].combine_chunks()
             unknown = frozenset(stored.details["unknown"])
-            found = Exposure(each.tokens, retired, unknown, _load(stored.files[_TARS_FILE], root))
+            found = TrainingHistory(
+                each.tokens, retired, unknown, _load(stored.files[_TARS_FILE], root)
+            )
             break
         line.append(each)
     for each in reversed(line):
-        found = found.then(each)
+        found = found.extended_with(each)
     # What cannot be found today may be back tomorrow, unless it is a published model's data.
     if line and (record := _record_for(line[0], root)) and all(map(is_published, found.unknown)):
         with tempfile.TemporaryDirectory() as temp:
-            path = write_table(Path(temp, _FILE), pa.table({"image": found.retired}))
+            path = write_table(Path(temp, _FILE), pa.table({"image": found.removed_image_ids}))
             record.files[_FILE] = store(record.uri, _FILE, path)
-        record.files[_TARS_FILE] = store(record.uri, _TARS_FILE, _dump(found.retired_images, root))
+        record.files[_TARS_FILE] = store(record.uri, _TARS_FILE, _dump(found.removed_images, root))
         record.details["unknown"] = sorted(found.unknown)
         record.commit()
     return found

@@ -24,10 +24,8 @@ class Features:
     """Turns uint8 [images, side, side, channels] into [images, width]."""
 
     def __init__(self, pinned: Pretrained, size: int) -> None:
-        self._model, self._scaling = (
-            pinned.load_model("AutoModel", "float32"),
-            pinned.pixel_scaling(),
-        )
+        self._model = pinned.load_model("AutoModel", "float32")
+        self._scaling = pinned.pixel_scaling()
         self._size = size
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -68,9 +66,12 @@ def clip_scores(
     """For each set of images, 100 times the cosine of each image with its caption."""
     from models.text.encoders import image_embeddings, text_embeddings
 
-    config, tokenizer, scaling = pinned.config, pinned.load_tokenizer(), pinned.pixel_scaling()
+    config = pinned.config
+    tokenizer = pinned.load_tokenizer()
+    scaling = pinned.pixel_scaling()
     model = pinned.load_model(JOINT_CLASSES[config.model_type], "float32")
-    length, size = config.text_config.max_position_embeddings, config.vision_config.image_size
+    length = config.text_config.max_position_embeddings
+    size = config.vision_config.image_size
     distinct, places = np.unique(captions, return_inverse=True)
     ids, _ = tokenize(tokenizer, distinct.tolist(), length)
     texts = text_embeddings(model, ids, length, tokenizer.pad_token_id).numpy()[places]
@@ -85,6 +86,6 @@ def _look(
 
     found = []
     for start in range(0, len(images), _BATCH_SIZE):
-        batch = np.stack([resize(each, size) for each in images[start : start + _BATCH_SIZE]])
+        batch = np.stack([resize(each, size, size) for each in images[start : start + _BATCH_SIZE]])
         found.append(encode(model, torch.from_numpy(batch).expand(-1, -1, -1, 3), *scaling))
     return torch.cat(found).numpy()

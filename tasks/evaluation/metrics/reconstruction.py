@@ -9,8 +9,10 @@ from torch import Tensor
 
 from tasks.evaluation.metrics.paired import standard_error
 
-_WINDOW, _SIGMA = 11, 1.5
-_C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
+_WINDOW = 11
+_SIGMA = 1.5
+_C1 = (0.01 * 255) ** 2
+_C2 = (0.03 * 255) ** 2
 _MAX_PSNR = 100.0  # For a perfect copy, since infinity is not JSON.
 
 
@@ -29,36 +31,45 @@ def ssim(first: Tensor, second: Tensor) -> Tensor:
     def blur(z: Tensor) -> Tensor:
         return F.conv2d(F.conv2d(z, bell.view(1, 1, -1, 1)), bell.view(1, 1, 1, -1))
 
-    mean_x, mean_y = blur(x), blur(y)
-    squares, product = mean_x**2 + mean_y**2, mean_x * mean_y
+    mean_x = blur(x)
+    mean_y = blur(y)
+    squares = mean_x**2 + mean_y**2
+    product = mean_x * mean_y
     light = (2 * product + _C1) / (squares + _C1)
     structure = (2 * (blur(x * y) - product) + _C2) / (blur(x * x + y * y) - squares + _C2)
     return (light * structure).reshape(len(first), -1).mean(1)
 
 
 class ReconstructionMetrics:
-    def __init__(self, vocab_size: int) -> None:
-        self._counts = torch.zeros(vocab_size, dtype=torch.int64)
+    def __init__(self, num_codes: int) -> None:
+        """`num_codes` is 0 if the latents are not codes."""
+        self._num_codes = num_codes
+        self._codes: list[Tensor] = []
         self._squared_errors: list[float] = []
         self._similarities: list[float] = []
 
-    def add(self, images: Tensor, copies: Tensor, codes: Tensor) -> None:
+    def add(self, images: Tensor, copies: Tensor, latents: Tensor) -> None:
         self._squared_errors += (images.double() - copies).square().mean((1, 2, 3)).tolist()
         self._similarities += ssim(images, copies).tolist()
-        self._counts.index_add_(0, codes.flatten(), torch.ones_like(codes).flatten())
+        if self._num_codes:
+            self._codes.append(latents.flatten())
 
     def result(self) -> dict[str, float]:
         """PSNR is of the pooled squared error. Usage is of the codes that could have appeared."""
         errors = np.array(self._squared_errors)
         # A small relative change in the squared error is 10 / ln 10 times as many decibels.
         relative_error = standard_error(errors) / errors.mean() if errors.any() else 0.0
-        counts = self._counts[self._counts > 0]
-        num_tokens, num_used = int(counts.sum()), len(counts)
-        return {
+        metrics = {
             "psnr": psnr(errors.mean()),
             "psnr_error": float(10 / math.log(10) * relative_error),
             "ssim": float(np.mean(self._similarities)),
-            "codes_used": num_used,
-            "code_usage": num_used / min(len(self._counts), num_tokens),
-            "code_perplexity": torch.special.entr(counts / num_tokens).sum().exp().item(),
+        }
+        if not self._num_codes:
+            return metrics
+        codes = torch.cat(self._codes)
+        counts = codes.unique(return_counts=True)[1]
+        return metrics | {
+            "codes_used": len(counts),
+            "code_usage": len(counts) / min(self._num_codes, len(codes)),
+            "code_perplexity": torch.special.entr(counts / len(codes)).sum().exp().item(),
         }

@@ -11,7 +11,7 @@ from PIL import Image
 
 from infra.sheets import SheetRow
 from models.bundle import Bundle
-from models.conditions import canny, halve, resize
+from models.conditions import canny, double, halve
 from models.windows import spans
 from tasks.evaluation.metrics.reconstruction import psnr, ssim
 
@@ -24,9 +24,8 @@ _DOUBLED = 16
 @dataclass(frozen=True)
 class HeldOut:
     images: np.ndarray
-    """uint8 [samples, size, size, channels]."""
+    """uint8 [samples, height, width, channels]."""
     captions: Sequence[Sequence[str]]
-    grid: int
 
 
 Findings = tuple[dict[str, float], list[SheetRow]]
@@ -40,7 +39,8 @@ def captioning(bundle: Bundle, data: HeldOut) -> Findings:
         max(word_f1(ours, theirs) for theirs in truths)
         for ours, truths in zip(written, data.captions, strict=True)
     ]
-    wins, chances = [], []
+    wins = []
+    chances = []
     for place, (text, *_) in enumerate(data.captions):
         others = np.roll(np.arange(len(written)), -place).tolist()
         rivals = [k for k in others if text not in data.captions[k]][: _CANDIDATES - 1]
@@ -60,17 +60,18 @@ def captioning(bundle: Bundle, data: HeldOut) -> Findings:
 def upscaling(bundle: Bundle, data: HeldOut) -> Findings:
     small = [halve(image) for image in data.images]
     ours = pixels_of(bundle.upscale(small, mode="low-level"))
-    bicubic = np.stack([resize(each, bundle.size) for each in small])
+    bicubic = np.stack([double(each) for each in small])
     doubled = pixels_of(bundle.upscale(data.images[:_DOUBLED]))
-    metrics, truth = {}, torch.from_numpy(data.images)
+    metrics = {}
+    truth = torch.from_numpy(data.images)
     for name, copies in {"upscale": ours, "bicubic": bicubic}.items():
         error = (truth.double() - torch.from_numpy(copies)).square().mean().item()
         metrics[f"{name}_psnr"] = psnr(error)
         metrics[f"{name}_ssim"] = ssim(truth, torch.from_numpy(copies)).mean().item()
     # Subjects have outlines in typical places, so even interpolation does not give a ratio of 1.
-    smooth = np.stack([resize(each, 2 * bundle.size) for each in data.images[:_DOUBLED]])
+    smooth = np.stack([double(each) for each in data.images[:_DOUBLED]])
     for name, images in {"seam_ratio": doubled, "bicubic_seam_ratio": smooth}.items():
-        if (ratio := seam_ratio(images, data.grid)) is not None:
+        if (ratio := seam_ratio(images, bundle.spec.grid)) is not None:
             metrics[name] = ratio
     label = "half size, bicubic, model, original, doubled"
     columns = zip(small[:_SHOWN], bicubic, ours, data.images, doubled, strict=False)
@@ -83,7 +84,8 @@ def tracing(bundle: Bundle, data: HeldOut) -> Findings:
     for seed, (image, (text, *_)) in enumerate(zip(data.images, data.captions, strict=True)):
         for guided, images in drawn.items():
             images += bundle.generate(text, seed=seed, edges=image if guided else None)
-    traced, free = pixels_of(drawn[True]), pixels_of(drawn[False])
+    traced = pixels_of(drawn[True])
+    free = pixels_of(drawn[False])
     metrics = {"edge_f1": edge_f1(edges, traced), "edge_f1_unconditioned": edge_f1(edges, free)}
     maps = edges[:_SHOWN, ..., None] * np.uint8(255)
     columns = zip(data.images, maps, traced, free, strict=False)
@@ -98,7 +100,8 @@ MEASURES: dict[str, Callable[[Bundle, HeldOut], Findings]] = {
 
 
 def word_f1(first: str, second: str) -> float:
-    ours, theirs = Counter(first.lower().split()), Counter(second.lower().split())
+    ours = Counter(first.lower().split())
+    theirs = Counter(second.lower().split())
     return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
 
 
@@ -108,20 +111,21 @@ def edge_f1(edges: np.ndarray, images: np.ndarray) -> float:
     return float(2 * (found & edges).sum() / max(1, found.sum() + edges.sum()))
 
 
-def seam_ratio(doubled: np.ndarray, grid: int) -> float | None:
+def seam_ratio(doubled: np.ndarray, grid: Sequence[int]) -> float | None:
     """The mean step in value across window borders, over that across other token borders.
 
     None if there is nothing to compare with.
     """
-    cell = doubled.shape[1] // (2 * grid)
-    steps = sum(
-        np.abs(np.diff(np.moveaxis(doubled.astype(float), axis, 0), axis=0)).mean((1, 2, 3))
-        for axis in (1, 2)
-    )
-    borders = np.asarray(steps)[cell - 1 :: cell]
-    is_seam = np.isin(np.arange(1, 2 * grid), [end for _, end in spans(grid)])
-    others = borders[~is_seam]
-    return float(borders[is_seam].mean() / others.mean()) if others.any() else None
+    seams = []
+    others = []
+    for axis, size in enumerate(grid, 1):
+        cell = doubled.shape[axis] // (2 * size)
+        steps = np.abs(np.diff(np.moveaxis(doubled.astype(float), axis, 0), axis=0)).mean((1, 2, 3))
+        borders = steps[cell - 1 :: cell]
+        is_seam = np.isin(np.arange(1, 2 * size), [end for _, end in spans(size)])
+        seams.extend(borders[is_seam])
+        others.extend(borders[~is_seam])
+    return float(np.mean(seams) / np.mean(others)) if any(others) else None
 
 
 def pixels_of(images: Sequence[Image.Image]) -> np.ndarray:

@@ -105,7 +105,8 @@ def data_changes(before: ShardSet, now: ShardSet) -> Iterator[Change]:
         ("max_recaptioned", recaptioned, "were recaptioned"),
     ]:
         if which:
-            share, example = len(which) / (len(found) + len(removed)), next(iter(which.values()))
+            share = len(which) / (len(found) + len(removed))
+            example = next(iter(which.values()))
             sentence = f"{_percent(share)} of its images {how}, such as {example.origin}."
             yield Change(limit, share, sentence)
 

@@ -7,7 +7,10 @@ from infra.tracking import registry
 from infra.tracking.registry import CHALLENGER, CHAMPION, DECISION_TAG, REASON_TAG, Version
 from tasks.reporting.markdown import text
 
-PROMOTED, HELD_BACK, REPLACED, ROLLED_BACK = "promoted", "held back", "replaced", "rolled back"
+PROMOTED = "promoted"
+HELD_BACK = "held back"
+REPLACED = "replaced"
+ROLLED_BACK = "rolled back"
 RULES_TAG = "tessera.rules"
 """A digest of the settings by which a version was judged."""
 _VERDICT_TAG = "tessera.verdict"
@@ -40,7 +43,8 @@ def promote(version: Version) -> None:
 
 def roll_back(name: str) -> Version:
     with tracking.lock():
-        before, version = registry.holder(name, CHAMPION), registry.roll_back(name)
+        before = registry.holder(name, CHAMPION)
+        version = registry.roll_back(name)
         assert before is not None
         _revise(version, PROMOTED, f"A person rolled back to it from {before.uri}.")
         _revise(before, ROLLED_BACK, f"A person made {version.uri} the champion again.")

@@ -15,7 +15,7 @@ from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.held_out.matching import unseen_samples
-from tasks.evaluation.held_out.training_history import exposure_of
+from tasks.evaluation.held_out.training_history import history_of
 from tasks.evaluation.measurement import MAX_COMPARED, HeldOutImages, Measurement, measure
 from tasks.evaluation.metrics.junk import JUNK, junk_warning
 from tasks.evaluation.pairing import DISTANCE, IncomparableError, Pairing, measures_for
@@ -24,7 +24,7 @@ from tasks.evaluation.promotion.gates import failed_gates, gated_metrics
 from tasks.evaluation.promotion.rollbacks import rejected_ancestor
 from tasks.jobs.launch import Context
 from tasks.reporting.stage_tasks import stage_task
-from tasks.stages.train_dalle.config import DalleSettings
+from tasks.training.config import TrainConfig
 
 _FEWEST_SAMPLES = 4
 """A kernel distance needs two blocks of two for its standard error."""
@@ -47,7 +47,7 @@ class Challenger:
     tokens: Manifest
     metrics: Mapping[str, float]
     """Its evaluation's."""
-    settings: DalleSettings
+    train: TrainConfig
     evaluate: EvaluateConfig
 
 
@@ -128,7 +128,7 @@ def _failed_on_unseen_images(
     if config.allow_junk and not gated:
         return []
     tokens = challenger.tokens
-    unseen = unseen_samples(tokens, [exposure_of(challenger.model.uri, context.root)])
+    unseen = unseen_samples(tokens, [history_of(challenger.model.uri, context.root)])
     num_held_out = min(sum(tokens.details["shard_sizes"]["eval"]), MAX_COMPARED)
     has_errors = all(f"{name}_error" in challenger.metrics for name in gated)
     if len(unseen) == num_held_out and (has_errors or num_held_out < _FEWEST_SAMPLES):
@@ -142,7 +142,7 @@ def _failed_on_unseen_images(
         challenger.evaluate, features="frechet_distance" in gated, clip="clip_score" in gated
     )
     images = _images(tokens, unseen)
-    found = measure(_NEW_MODEL, challenger.model, images, challenger.settings, evaluate, context)
+    found = measure(_NEW_MODEL, challenger.model, images, challenger.train, evaluate, context)
     return failed_gates({**challenger.metrics, **found.metrics}, config)
 
 
@@ -154,7 +154,7 @@ def _pairings(
     evaluate = _without_extras(challenger.evaluate, features=DISTANCE in measures, clip=False)
 
     def measured(label: str, model: StoredModel, images: HeldOutImages) -> Measurement:
-        return measure(label, model, images, challenger.settings, evaluate, context)
+        return measure(label, model, images, challenger.train, evaluate, context)
 
     for images in _held_out_sets(champion, challenger, context, config):
         ours = measured(_NEW_MODEL, challenger.model, images)
@@ -178,8 +178,8 @@ def _held_out_sets(
     champion: Version, challenger: Challenger, context: Context, config: PromoteConfig
 ) -> list[HeldOutImages]:
     """The images to compare on: the challenger's, and then the champion's if need be."""
-    theirs = exposure_of(champion.uri, context.root)
-    ours = exposure_of(challenger.model.uri, context.root)
+    theirs = history_of(champion.uri, context.root)
+    ours = history_of(challenger.model.uri, context.root)
     # An untraceable model from which both descend favours neither. What a published model saw is
     # never known, and its images are taken to be other than the user's.
     if lost := sorted(each for each in ours.unknown ^ theirs.unknown if not is_published(each)):

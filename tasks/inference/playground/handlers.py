@@ -83,13 +83,14 @@ def _draw(model: OpenModel, question: Question) -> Answer:
 
 
 def _edit(model: OpenModel, question: Question) -> Answer:
-    file, mask = question.file, None
+    file = question.file
+    mask = None
     shown = [_as_seen(model, file)]
     if question.strokes:
         mask = inputs.mask(question.strokes, file)
         whole = file.upright().resize(mask.size, Image.Resampling.NEAREST)
         marked = Image.composite(Image.new("RGB", mask.size, "magenta"), whole, mask)
-        shown.append(_tile(model.reader.pixels(marked, model.bundle.size), "Part redrawn"))
+        shown.append(_tile(model.reader.pixels(marked), "Part redrawn"))
     strength = question.strength if model.bundle.denoises else None
     return _generate(model, question, shown, {"strength": strength}, image=file.content, mask=mask)
 
@@ -97,9 +98,11 @@ def _edit(model: OpenModel, question: Question) -> Answer:
 def _edges(model: OpenModel, question: Question) -> Answer:
     source: Image.Image | bytes
     if question.strokes:
-        source, shown = inputs.sketch(question.strokes, model.bundle.size), []
+        source = inputs.sketch(question.strokes, model.bundle.size)
+        shown = []
     else:
-        source, shown = question.file.content, [_as_seen(model, question.file)]
+        source = question.file.content
+        shown = [_as_seen(model, question.file)]
     edges = model.reader.edges(source)
     shown.append(_tile(edges * np.uint8(255), "Edges followed"))
     found = _generate(model, question, shown, {"best_of": question.best_of}, edges=source)
@@ -109,7 +112,8 @@ def _edges(model: OpenModel, question: Question) -> Answer:
 
 
 def _upscale(model: OpenModel, question: Question) -> Answer:
-    file, size = question.file, model.bundle.size
+    file = question.file
+    size = model.bundle.size
     side = size if question.mode == "double" else size // 2
     settings = _settings(model, question, {"mode": question.mode})
     before = _as_seen(model, file, side)
@@ -126,10 +130,10 @@ def _caption(model: OpenModel, question: Question) -> Answer:
 
 
 def _rank(model: OpenModel, question: Question) -> Answer:
-    files, size = question.files, model.bundle.size
+    files = question.files
     if len(files) < 2:
         raise UserError("Add at least two images to rank.")
-    pixels = [model.reader.pixels(each.content, size) for each in files]
+    pixels = [model.reader.pixels(each.content) for each in files]
     scores = np.array(model.bundle.rank(question.prompt, pixels), float)
     tiles = [
         _tile(pixels[k], f"{1 + sum(scores > scores[k])}. {files[k].name}, score {scores[k]:.2f}")
@@ -163,8 +167,7 @@ def _generate(
 
 def _settings(model: OpenModel, question: Question, own: dict[str, Any]) -> dict[str, Any]:
     """Two families of model may stand side by side, and each takes only what it knows."""
-    names = {"guidance", "temperature"}
-    names |= {"steps"} if model.bundle.denoises else {"top_k", "top_p"}
+    names = set(model.bundle.spec.family.sampling_settings)
     settings = {"seed": question.seed, "guidance": model.sampling["guidance"]}
     asked = question.model_dump(include=names) | own
     return settings | {name: value for name, value in asked.items() if value is not None}
@@ -172,7 +175,7 @@ def _settings(model: OpenModel, question: Question, own: dict[str, Any]) -> dict
 
 def _as_seen(model: OpenModel, file: Upload, side: int | None = None) -> Tile:
     side = side or model.bundle.size
-    return _tile(model.reader.pixels(file.content, side), f"Input, {side} px")
+    return _tile(model.reader.pixels(file.content, side < model.bundle.size), f"Input, {side} px")
 
 
 def _tile(pixels: np.ndarray, label: str) -> Tile:
@@ -187,7 +190,8 @@ def _result(
     label: str = "",
 ) -> Tile:
     """Its file says what made it, in its name and in the way that `models lineage` reads."""
-    index, names = image.info["index"], [each.name for each in question.files]
+    index = image.info["index"]
+    names = [each.name for each in question.files]
     origin = {"model": model.uri, "prompt": question.prompt, **settings}
     origin |= {str(name): value for name, value in image.info.items()}
     origin |= {"inputs": names} if names else {}

@@ -9,7 +9,6 @@ from typing import Any
 from infra.errors import UserError
 from infra.tracking import registry
 from models.config import SamplingConfig
-from tasks.artifacts.bundles import locator
 from tasks.artifacts.captions import training_captions
 from tasks.artifacts.stored_models import find_model
 from tasks.artifacts.versions import standing_of
@@ -23,9 +22,10 @@ _SIDE_BY_SIDE = 2
 
 class OpenModel:
     def __init__(self, uri: str, device: str) -> None:
-        self.uri, self._stored = uri, find_model(uri)
+        self.uri = uri
+        self._stored = find_model(uri)
         self.bundle = open_model(self._stored, device)
-        self.reader = Reader.of(locator(self._stored.files))
+        self.reader = Reader.of(self._stored.autoencoder)
         self.notes = PromptNotes(self._stored, self.bundle)
         self.sampling = dataclasses.asdict(SamplingConfig(**self._stored.sampling))
         self.name = posixpath.basename(uri)

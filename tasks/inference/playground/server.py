@@ -14,7 +14,7 @@ from fastapi.staticfiles import StaticFiles
 
 from infra.errors import InterruptedRunError, UserError
 from infra.services import login_links, secret
-from models.config import ModelError
+from models.errors import ModelError
 from tasks.inference.playground.handlers import Answer, Question, Tab, answer
 from tasks.inference.playground.inputs import Upload
 from tasks.inference.playground.model_cache import Shelf

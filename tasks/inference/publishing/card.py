@@ -21,7 +21,7 @@ from tasks.artifacts.stored_models import StoredModel
 from tasks.data.check.report import counted
 from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
 from tasks.reporting.markdown import code, join, section, table
-from tasks.reporting.metrics import metrics_table
+from tasks.reporting.metrics import metrics_table, works_on_pixels
 
 SAMPLES = "samples.png"
 _MAX_PROMPT_LENGTH = 120
@@ -76,13 +76,15 @@ def model_card(
 ) -> str:
     """For the registry, or else for strangers who get the model as a `folder` of that name."""
     name, _ = registry.name_and_number(stored.uri) or (folder, None)
-    findings, is_public = Findings.of(stored), folder is not None
+    findings = Findings.of(stored)
+    is_public = folder is not None
     warning = junk_warning(findings.metrics)
     examples = training_captions(stored).examples
     prompts = [each for each in examples if len(each) <= _MAX_PROMPT_LENGTH] or [
         each[:_MAX_PROMPT_LENGTH] for each in examples[:2]
     ]
-    prompt, bases = prompts[0] if prompts else "a prompt", _bases(stored)
+    prompt = prompts[0] if prompts else "a prompt"
+    bases = _bases(stored)
     return join(
         f"# {name}",
         warning and f"**Warning.** {warning}",
@@ -104,9 +106,12 @@ def with_gutters(card: str) -> str:
 
 
 def _bases(stored: StoredModel) -> list[tuple[str, str, str]]:
-    generator = stored.describe("transformer")
-    parts = {"Generator": generator.get("base"), "Text encoder": generator.get("text_encoder")}
-    parts["Image tokenizer"] = stored.describe("vae").get("base")
+    spec = stored.spec
+    parts = {
+        "Generator": spec.base,
+        "Text encoder": spec.text_encoder,
+        "Image tokenizer": spec.autoencoder.base,
+    }
     rows = []
     for part, base in parts.items():
         if base:
@@ -122,22 +127,10 @@ def _bases(stored: StoredModel) -> list[tuple[str, str, str]]:
 
 
 def _introduction(stored: StoredModel) -> str:
-    transformer, size = stored.describe("transformer"), stored.describe("vae")["image"]["size"]
-    grid, model = transformer["vocabulary"]["grid"], transformer["model"]
-    if model.get("type") == "flow":
-        return (
-            f"A flow-matching model, trained with Tessera. It draws images of {size} by {size} "
-            "pixels, and can also change a part of an image or the whole of it."
-        )
-    how = "fine-tuned" if transformer.keys() & {"base", "lora"} else "trained"
-    adapters = (
-        f" Its LoRA adapters have rank {lora['rank']}." if (lora := transformer.get("lora")) else ""
-    )
-    return (
-        f"A DALL-E style model, {how} with Tessera. It draws images of {size} by {size} pixels "
-        f"as {grid} by {grid} tokens, with a transformer of {model['num_layers']} layers and "
-        f"width {model['width']}.{adapters}"
-    )
+    spec = stored.spec
+    height, width, _ = spec.autoencoder.image_shape
+    adapters = f" Its LoRA adapters have rank {spec.lora['rank']}." if spec.lora else ""
+    return f"{spec.family.introduction(spec)} Its images are {width} by {height} pixels.{adapters}"
 
 
 def _uses(stored: StoredModel, prompt: str, is_public: bool) -> Iterator[str]:
@@ -150,7 +143,7 @@ def _uses(stored: StoredModel, prompt: str, is_public: bool) -> Iterator[str]:
         f'bundle = load_bundle("{"." if is_public else stored.uri}")',
         *(
             "bundle." + TASKS[task].usage.replace('"a prompt"', literal)
-            for task in stored.describe("transformer")["tasks"]
+            for task in stored.spec.tasks
         ),
     ]
     yield "With Tessera installed:"
@@ -162,11 +155,13 @@ def _training(stored: StoredModel, recipe: str, is_public: bool) -> list[tuple[s
     rows = [("Recipe", code(recipe, in_table=True))] if recipe else []
     try:
         own, *parents = ancestry(stored.uri)
-        shards, vae = shards_of(stored.uri), own.dalle and source(own.dalle, "vae")
+        shards = shards_of(stored.uri)
+        vae = own.dalle and source(own.dalle, "vae")
     except (OSError, UserError):  # A model is of use without its storage.
         return rows
     if shards:
-        sources, counts = shards.details["config"]["source"], shards.metrics
+        sources = shards.details["config"]["source"]
+        counts = shards.metrics
         sources = [sources] if isinstance(sources, str) else sources
         paths = [each if isinstance(each, str) else each["path"] for each in sources[:3]]
         places = [_place(each, is_public) for each in paths]
@@ -179,7 +174,7 @@ def _training(stored: StoredModel, recipe: str, is_public: bool) -> list[tuple[s
         rows.append(("Fine-tuned from", _place(parents[0].model, is_public)))
     if own.dalle and "steps" in own.dalle.metrics:
         rows.append(("Generator", _schedule(own.dalle, shards and shards.metrics["num_train"])))
-    if vae and stored.describe("vae")["model"].get("type") != "pixels":
+    if vae and not works_on_pixels(vae.metrics):
         rows.append(("VAE", _schedule(vae, None) if "steps" in vae.metrics else "Reused"))
     return rows
 
@@ -194,7 +189,8 @@ def _curation(data: Manifest, is_public: bool) -> Iterator[tuple[str, str]]:
 
 
 def _schedule(output: Manifest, num_images: Any) -> str:
-    steps, batch_size = output.metrics["steps"], output.settings["train"]["batch_size"]
+    steps = output.metrics["steps"]
+    batch_size = output.settings["train"]["batch_size"]
     epochs = f" ({round(steps * batch_size / num_images, 1):,g} epochs)" if num_images else ""
     own = output.metrics.get("trained_parameters", 0)
     return (

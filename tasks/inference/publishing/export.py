@@ -22,13 +22,13 @@ def export_model(model: str, folder: Path, merge: bool = False) -> str:
     from tasks.inference.publishing import adapters  # It imports torch.
 
     stored = find_model(model)
-    description = stored.describe("transformer")
-    if merge and not description.keys() & {"base", "lora"}:
+    spec = stored.spec
+    if merge and not (spec.base or spec.lora):
         raise UserError(f"{stored.uri} has no adapters or base to merge. Leave out --merge.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Give a new folder.")
     samples = _samples(stored)
-    is_bundle = not (merge and "base" in description)
+    is_bundle = not (merge and spec.base)
     card = model_card(stored, folder.absolute().name, bool(samples), is_bundle)
     card = _front_matter(stored, merge) + card
     if is_bundle:
@@ -38,7 +38,7 @@ def export_model(model: str, folder: Path, merge: bool = False) -> str:
             _add_mlflow_model(replace(stored, files=files), folder)
     else:
         adapters.write_published(stored, folder)
-    if description.keys() >= {"lora", "weights"} and not merge:
+    if spec.lora and spec.has_base_weights and not merge:
         adapters.write_peft_adapter(stored, folder)
     if samples:
         (folder / SAMPLES).write_bytes(samples)
@@ -47,18 +47,18 @@ def export_model(model: str, folder: Path, merge: bool = False) -> str:
 
 
 def _front_matter(stored: StoredModel, is_merged: bool) -> str:
-    description = stored.describe("transformer")
-    tasks = (task.replace("_", "-") for task in description["tasks"])
+    spec = stored.spec
+    tasks = (task.replace("_", "-") for task in spec.tasks)
     values: dict[str, Any] = {
         "pipeline_tag": "text-to-image",
         "library_name": "tessera",
         "tags": ["tessera", *tasks],
     }
-    if base := description.get("base"):
+    if base := spec.base:
         values |= licence_of(base) or {}
         values |= {"library_name": base["library"]} if is_merged else {}
         if not Path(base["name"]).is_absolute():
-            is_adapter = "lora" in description and not is_merged
+            is_adapter = spec.lora and not is_merged
             values["base_model"] = base["name"]
             values["base_model_relation"] = "adapter" if is_adapter else "finetune"
     lines = "".join(f"{name}: {json.dumps(value)}\n" for name, value in values.items())

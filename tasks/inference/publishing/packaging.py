@@ -1,7 +1,6 @@
 """Saving a bundle as an MLflow model that runs without Tessera."""
 
 import base64
-import json
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +12,7 @@ from infra.images import encode_png
 from infra.storage.manifest import File, digest
 from infra.tracking.serving_guard import PACKAGE_PREFIX, guard_files
 from models.config import SamplingConfig
-from tasks.artifacts.bundles import BUNDLE_IN_MODEL, write_bundle
+from tasks.artifacts.bundles import BUNDLE_IN_MODEL, autoencoder_of, spec_of, write_bundle
 
 _REQUIREMENTS = ("mlflow", "numpy", "pandas", "pillow", "safetensors", "tokenizers", "torch")
 _COPIED = ("infra/images.py",)
@@ -24,7 +23,8 @@ def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: 
     """Returns the model's folder, inside `scratch`. No weights are loaded and nothing pickled."""
     import mlflow.pyfunc
 
-    bundle, model = scratch / Path(BUNDLE_IN_MODEL).name, scratch / "model"
+    bundle = scratch / Path(BUNDLE_IN_MODEL).name
+    model = scratch / "model"
     write_bundle(files, sampling, bundle)
     package = _write_code(scratch)
     signature, example = _interface(sampling) if "transformer.json" in files else _vae_interface()
@@ -44,14 +44,16 @@ def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: 
 
 def _libraries(files: Mapping[str, File]) -> Iterator[str]:
     """Those that only some models need."""
-    for name in files.keys() & {"vae.json", "transformer.json"}:
-        description = json.loads(files[name].read())
-        if "edges_to_image" in description.get("tasks", ()):
-            yield "opencv-python-headless"
-        if "base" in description:
-            yield description["base"]["library"]
-        if "text_encoder" in description:
-            yield from ("transformers", "sentencepiece")
+    if base := autoencoder_of(files).base:
+        yield base["library"]
+    if "transformer.json" not in files:
+        return
+    spec = spec_of(files)
+    yield from (each["library"] for each in spec.references)
+    if spec.text_encoder:
+        yield "sentencepiece"
+    if "edges_to_image" in spec.tasks:
+        yield "opencv-python-headless"
 
 
 def _write_code(scratch: Path) -> Path:

@@ -20,12 +20,16 @@ from mlflow.pyfunc import PyFuncModel
 
 if TYPE_CHECKING:  # It runs only as a copy, beside copies of these.
     from infra.images import encode_png
-    from models.config import CAVEATS, ModelError, SamplingConfig
+    from models.bundle import Bundle
+    from models.config import CAVEATS, SamplingConfig
+    from models.errors import ModelError
     from models.io import loading
     from tasks.inference.preprocessing import Reader
 else:
     from .infra.images import encode_png
-    from .models.config import CAVEATS, ModelError, SamplingConfig
+    from .models.bundle import Bundle
+    from .models.config import CAVEATS, SamplingConfig
+    from .models.errors import ModelError
     from .models.io import loading
     from .preprocessing import Reader
 
@@ -84,14 +88,17 @@ class WholeModel:
     def __init__(self, folder: Path) -> None:
         locate, contents = loading.checked_folder(folder)
         sampling = SamplingConfig(**contents["sampling"])
-        self._bundle = loading.open_bundle(locate, Reader.of(locate), sampling)
+        files = loading.ModelFiles(locate)
+        self._bundle = Bundle.open(files, Reader.of(files.autoencoder_spec), sampling)
         if CAVEATS in contents["files"]:
             self._bundle.caveats = json.loads(locate(CAVEATS).read_bytes())
 
     def predict(self, table: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         options = dict(params or {})
-        task, count = options.pop("task", "generate"), options.pop("count", 1)
-        best_of, mode = options.pop("best_of", 0), options.pop("mode", "double")
+        task = options.pop("task", "generate")
+        count = options.pop("count", 1)
+        best_of = options.pop("best_of", 0)
+        mode = options.pop("mode", "double")
         strength = options.pop("strength", 0)  # A signature has no way to say None.
         with _refusing():
             if task not in _COLUMNS:
@@ -116,7 +123,8 @@ class WholeModel:
     def _answer(
         self, task: str, row: dict[str, Any], count: int, options: dict[str, Any]
     ) -> list[dict[str, Any]]:
-        bundle, seed = self._bundle, int(row.get("seed", 0))
+        bundle = self._bundle
+        seed = int(row.get("seed", 0))
         if task == "caption":
             return [{"caption": bundle.caption(_image(row))[0]}]
         prompt = row.get("prompt", "") if task == "upscale" else _needed(row, "prompt")
@@ -135,7 +143,7 @@ class WholeModel:
             options = options | given | {"negative_prompt": negative}
             images = bundle.generate(prompt, count, seed=seed, **options)
         common = {"prompt": prompt, "seed": seed}
-        return [common | each.info | {"image": _to_text(each)} for each in images]
+        return [dict(common, image=_to_text(each), **each.info) for each in images]
 
 
 class VaeAlone:
@@ -144,14 +152,15 @@ class VaeAlone:
     def __init__(self, folder: Path) -> None:
         locate, _ = loading.checked_folder(folder)
         self._device = loading.choose_device("auto")
-        self._vae, self._reader = loading.load_vae(locate, self._device), Reader.of(locate)
+        self._vae = loading.ModelFiles(locate).load_autoencoder(self._device)
+        self._reader = Reader.of(self._vae.spec)
 
     def predict(self, table: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         images = []
         with _refusing():
             _check_size(len(table))
             for row in table.to_dict("records"):
-                pixels = self._reader.pixels(_image(_given(row)), self._reader.size)
+                pixels = self._reader.pixels(_image(_given(row)))
                 codes = self._vae.encode(torch.tensor(pixels, device=self._device)[None])
                 images.append(_to_text(self._vae.decode(codes)[0].cpu().numpy()))
         return pd.DataFrame({"image": images})

@@ -17,6 +17,7 @@ from infra.runtime.memory import tune_for_compute
 from infra.storage.manifest import File, Manifest
 from models.interfaces import Trainable
 from models.io.weights import Weights
+from models.spec import AutoencoderSpec, ModelSpec
 from tasks.artifacts.keys import from_json
 from tasks.artifacts.kinds import KINDS
 from tasks.jobs.job import TRAINED, Job, Spec
@@ -87,10 +88,12 @@ class Work:
             "skipped_steps": state.record.num_skipped,
             "outside_steps": 1
             - state.record.step_seconds / max(state.record.seconds, state.record.step_seconds),
-            "parameters": sum(parameter.numel() for parameter in model.product().parameters()),
+            "parameters": sum(
+                parameter.numel() for parameter in model.exported_model().parameters()
+            ),
         }
-        if model.borrowed:
-            metrics["trained_parameters"] = Cost(model, 0).num_trained
+        if model.inherited_tensor_names:
+            metrics["trained_parameters"] = Cost(model).num_trained
         if state.best_step is not None:
             metrics["best_step"] = state.best_step
         return dataclasses.replace(output, files=files, metrics=dict(metrics))
@@ -111,6 +114,13 @@ class Work:
             return config
         _log.info("Taking %d samples at once on each device, to fit its memory.", size)
         return dataclasses.replace(config, microbatch_size=size)
+
+    def describe(self, spec: AutoencoderSpec | ModelSpec) -> dict[str, File]:
+        """Put the files that describe a model in the job's output."""
+        files: dict[str, File] = {}
+        for name, content in spec.files().items():
+            files |= self.store(name, storage.to_json(content))
+        return files
 
     def store(self, name: str, content: bytes) -> dict[str, File]:
         """Put a file in the job's output."""

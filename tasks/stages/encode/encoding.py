@@ -4,7 +4,7 @@ import contextlib
 import io
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from infra import storage
 from infra.images import ImagePolicy
 from infra.storage import fetch
 from infra.storage.manifest import DamagedError, File, Manifest, stage_key, store
+from models.io.migrations import upgrade_latents
+from models.latents import LatentSpec
+from tasks.artifacts.arrays import to_npy
 from tasks.artifacts.bundles import vae_digest
 from tasks.data.shards import SPLITS, ShardSet, iter_records
 from tasks.data.shards.tars import pieces_of
@@ -25,7 +28,8 @@ _MIRRORED = {"mirrored": "yes"}
 
 @dataclass(frozen=True)
 class TokensSpec(Spec):
-    KIND, SPLITS_LAYERS = "tokens", False
+    KIND = "tokens"
+    SPLITS_LAYERS = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,8 @@ class TarToEncode:
 
     def known(self) -> dict[int, np.ndarray]:
         """By record, the codes that are stored for the tars that this one was merged from."""
-        root, start = storage.join(self.output.uri, "../.."), 0
+        root = storage.join(self.output.uri, "../..")
+        start = 0
         found: dict[int, np.ndarray] = {}
         for sha256, count in pieces_of(self.tar):
             uri = _describe(root, "codes", self.output.inputs | {"tar": sha256}).uri
@@ -53,13 +58,20 @@ class TarToEncode:
         for batch in iter_records(self.tar, policy, size, known):
             yield batch[:, :, ::-1].copy() if "mirrored" in self.output.inputs else batch
 
-    def fill(self, new: list[np.ndarray], known: Mapping[int, np.ndarray], num_codes: int) -> None:
+    def fill(
+        self, new: list[np.ndarray], known: Mapping[int, np.ndarray], latents: LatentSpec
+    ) -> None:
         """`new` has the codes of each image that `batches` gave."""
-        rest, total = iter(new), len(new) + len(known)
-        codes = np.stack([known[n] if n in known else next(rest) for n in range(total)])
-        buffer = io.BytesIO()
-        np.save(buffer, codes.astype(np.min_scalar_type(num_codes - 1)), allow_pickle=False)
-        files = {_CODES: store(self.output.uri, _CODES, buffer.getvalue())}
+        rest = iter(new)
+        total = len(new) + len(known)
+        images = [
+            upgrade_latents(known[n][None], latents)[0] if n in known else next(rest)
+            for n in range(total)
+        ]
+        # Floats are refused where whole numbers are due, and never rounded in silence.
+        casting: Any = "same_kind" if images[0].dtype.kind == "f" else "unsafe"
+        stored = np.stack(images, dtype=latents.dtype, casting=casting)
+        files = {_CODES: store(self.output.uri, _CODES, to_npy(stored))}
         replace(self.output, files=files, metrics={"pictures": len(new)}).commit()
 
 
@@ -77,8 +89,11 @@ class Encoding:
     """
 
     def __init__(self, shards: ShardSet, vae: Manifest, root: str, mirror: bool = False) -> None:
-        self._shards, self._root, vae_id = shards, root, vae_digest(vae)
-        self.vae, self.policy = vae, shards.policy
+        self._shards = shards
+        self._root = root
+        vae_id = vae_digest(vae)
+        self.vae = vae
+        self.policy = shards.policy
         self.sources = {"shards": shards.manifest.uri, "vae": vae.uri}
         inputs = {"vae": vae_id, "pixels": shards.pixels_digest, "captions": shards.captions_digest}
         self.output = _describe(root, "tokens", inputs | _MIRRORED if mirror else inputs)

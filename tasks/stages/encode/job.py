@@ -9,7 +9,7 @@ import torch
 from infra.devices.backends import Backend
 from infra.images import ImagePolicy
 from infra.storage.manifest import File, Manifest
-from models.io.loading import empty_vae, open_weights
+from models.io.loading import ModelFiles, create_autoencoder
 from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
 from tasks.jobs.host.work import Work
@@ -22,12 +22,11 @@ class Encoder:
         self, vae: Mapping[str, File], policy: ImagePolicy, most: int, backend: Backend
     ) -> None:
         """`most` is the number of images in the largest tar, and no batch is larger."""
-        self._model, self._policy, self._backend = (
-            empty_vae(locate := locator(vae)),
-            policy,
-            backend,
-        )
-        load(self._model, open_weights("vae", locate), backend)
+        self._policy = policy
+        self._backend = backend
+        stored = ModelFiles(locator(vae))
+        self._model = create_autoencoder(stored.autoencoder_spec)
+        load(self._model, stored.autoencoder_weights(), backend)
         enough = -(-most * backend.hosts.count // backend.num_replicas)
         size = min(batch_size_for(backend.device.type, policy), enough)
         self._rows = backend.own_rows(range(size * backend.num_replicas))
@@ -35,7 +34,9 @@ class Encoder:
     @torch.no_grad()
     def __call__(self, order: TarToEncode | None) -> None:
         """Batches are filled up with black, as are those of a host that has no tar left."""
-        backend, rows, codes = self._backend, self._rows, list[np.ndarray]()
+        backend = self._backend
+        rows = self._rows
+        codes = list[np.ndarray]()
         known = order.known() if order else {}
         batches = order.batches(self._policy, len(rows), known) if order else ()
         nothing = np.empty((0, *self._policy.shape), np.uint8)
@@ -47,15 +48,18 @@ class Encoder:
             backend.end_step()
             codes.extend(backend.collect(found)[rows.start : rows.start + len(pixels)].numpy())
         if order:
-            order.fill(codes, known, self._model.config.vocab_size)
+            order.fill(codes, known, self._model.spec.latents)
 
 
 def make(work: Work, spec: TokensSpec) -> Manifest:
-    job, hosts = work.job, work.backend.hosts
-    shards, vae = ShardSet.open(job.sources["shards"]), Manifest.load(job.sources["vae"])
+    job = work.job
+    hosts = work.backend.hosts
+    shards = ShardSet.open(job.sources["shards"])
+    vae = Manifest.load(job.sources["vae"])
     encoding = Encoding(shards, vae, job.root, "mirrored" in job.inputs)
     encode = Encoder(vae.files, shards.policy, encoding.largest_tar, work.backend)
-    missing, total = hosts.first(encoding.missing), len(encoding.orders)
+    missing = hosts.first(encoding.missing)
+    total = len(encoding.orders)
     for start in range(0, len(missing), hosts.count):
         work.journal.progress(total - len(missing) + start, total)
         mine = start + hosts.index

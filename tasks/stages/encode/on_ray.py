@@ -15,7 +15,8 @@ def encode_on_ray(
     encoding: Encoding, progress: Progress = no_progress, device: str = "auto"
 ) -> Manifest:
     """Encode the tars that have no codes, and commit the tokens."""
-    missing, total = encoding.missing(), len(encoding.orders)
+    missing = encoding.missing()
+    total = len(encoding.orders)
     make = functools.partial(
         _encoder, encoding.vae.files, encoding.policy, encoding.largest_tar, device=device
     )

@@ -25,7 +25,8 @@ _PIXELS_WORTH_RAY = 2**28  # That is 4,096 images at 256 px.
 @stage_task
 def encode(context: Context, shards_uri: str, vae_uri: str, mirror: bool = False) -> StageResult:
     stopwatch = Stopwatch("encode")
-    shards, vae = ShardSet.open(shards_uri), Manifest.load(vae_uri, "vae")
+    shards = ShardSet.open(shards_uri)
+    vae = Manifest.load(vae_uri, "vae")
     encoding = Encoding(shards, vae, context.root, mirror)
     output, ran = _find_usable(encoding, shards, context.root)
     if output:
@@ -40,7 +41,8 @@ def encode(context: Context, shards_uri: str, vae_uri: str, mirror: bool = False
         on_cpu = context.target.compute.device == "cpu"
         say(f"Encoding on {'the CPU' if on_cpu else describe_workers()}, in fp32.")
         with stage_progress("Encoding") as progress:
-            output, ran = encode_on_ray(encoding, progress, "cpu" if on_cpu else "auto"), True
+            output = encode_on_ray(encoding, progress, "cpu" if on_cpu else "auto")
+            ran = True
     integrity.trust(output.files.values())
     return stopwatch.result(output, ran, "samples")
 
@@ -72,6 +74,8 @@ def _suits_one_process(shards: ShardSet) -> bool:
 
 
 def _as_a_job(encoding: Encoding, context: Context) -> tuple[Manifest, bool]:
-    key, inputs, compute = encoding.output.key, encoding.output.inputs, context.target.compute
+    key = encoding.output.key
+    inputs = encoding.output.inputs
+    compute = context.target.compute
     job = Job(context.root, "tokens", key, inputs, {}, encoding.sources, {}, compute)
     return run_job(job, "Encoding", context)

@@ -9,12 +9,13 @@ from infra.tracking import SCORING_TAG, Run
 from models.config import SamplingConfig
 from tasks.artifacts.bundles import content_digest, select
 from tasks.artifacts.keys import keyed
-from tasks.evaluation.config import EvaluateConfig, EvaluationSpec
+from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
 from tasks.evaluation.scoring import Scoring, score
 from tasks.jobs.launch import Context, run_job
 from tasks.reporting import format_metric, publish_image, say
 from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
+from tasks.stages.evaluate.config import EvaluationSpec
 from tasks.stages.train_dalle.config import DalleSettings
 from tasks.stages.train_dalle.tokenizer import prepare_tokenizer
 from tasks.training.data.shuffle import spread
@@ -41,7 +42,8 @@ def evaluate(
 ) -> StageResult:
     """`sources` has the URIs of the "dalle", the "vae" and the "tokens"."""
     stopwatch = Stopwatch("evaluate")
-    dalle, tokens = Manifest.load(sources["dalle"]), Manifest.load(sources["tokens"])
+    dalle = Manifest.load(sources["dalle"])
+    tokens = Manifest.load(sources["tokens"])
     tokenizer = prepare_tokenizer(settings.text, tokens, context.root)
     job = context.job(
         EvaluationSpec(settings, config, sampling, int(tokenizer.metrics["longest_caption"])),
@@ -78,8 +80,10 @@ def choose_guidance(
     sampling: SamplingConfig,
 ) -> SamplingConfig:
     """The best of `config.guidances`. Evaluation then finds its images drawn and scored."""
-    dalle, tokens = Manifest.load(sources["dalle"]), Manifest.load(sources["tokens"])
-    scoring, distances = _scoring(context, settings, config, tokens), {}
+    dalle = Manifest.load(sources["dalle"])
+    tokens = Manifest.load(sources["tokens"])
+    scoring = _scoring(context, settings, config, tokens)
+    distances = {}
     for guidance in config.guidances:
         drawing = scoring.drawing(dalle, dataclasses.replace(sampling, guidance=guidance))
         distances[guidance] = score(drawing, config, context)[0].metrics["kernel_distance"]
@@ -95,7 +99,7 @@ def _scoring(
     samples = spread(tokens.details["shard_sizes"]["eval"], config.scored_samples).tolist()
     if len(samples) < 2:
         raise UserError("A score needs two held-out images. Raise data.eval_fraction.")
-    return Scoring(context, settings, config, tokens, samples)
+    return Scoring(context, settings.train, config, tokens, samples)
 
 
 def _record(scores: Manifest, config: EvaluateConfig, tokens: Manifest, context: Context) -> None:

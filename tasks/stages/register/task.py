@@ -45,7 +45,8 @@ class Registration:
 def bundle_for(dalle_uri: str, sampling: SamplingConfig, root: str) -> Manifest:
     """Not yet committed."""
     dalle = Manifest.load(dalle_uri, "dalle")
-    files, settings = select(dalle.files), keyed(sampling)
+    files = select(dalle.files)
+    settings = keyed(sampling)
     inputs = {"model": content_digest(files)}
     key = stage_key("bundle", _VERSION, inputs, settings)
     details = {
@@ -87,7 +88,9 @@ def register(
     """
     stopwatch = Stopwatch("register")
     bundle = _with_caveats(bundle_for(dalle_uri, sampling, context.root), metrics).commit()
-    vae, run, promoted = select(bundle.files, "vae"), context.tracking.require(), False
+    vae = select(bundle.files, "vae")
+    run = context.tracking.require()
+    promoted = False
     storage.write_bytes(storage.join(bundle.uri, CLAIM + run.id), b"")
     with tracking.lock(), tracking.answering():
         champion = registry.holder(context.name, CHAMPION)
@@ -100,9 +103,12 @@ def register(
         _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
         version, is_new = _version(context.name, bundle.key, bundle.files, bundle, run)
         if verdict is None:
-            outcome, headline, reason = "unchanged", "", _unchanged(version, champion)
+            outcome = "unchanged"
+            headline = ""
+            reason = _unchanged(version, champion)
         else:
-            promoted, reason = verdict.promote, verdict.reason
+            promoted = verdict.promote
+            reason = verdict.reason
             outcome = decisions.PROMOTED if promoted else decisions.HELD_BACK
             card = model_card(StoredModel(version.uri, bundle.files, bundle.details["sampling"]))
             decisions.decide(version, promoted, reason, verdict.rules, with_gutters(card))

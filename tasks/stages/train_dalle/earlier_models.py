@@ -9,13 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from infra import storage
-from infra.storage.manifest import File, Manifest, digest, stage_key, store
-from models.catalogue import JANUS, JANUS_CODE_RULE
-from models.io import pins
+from infra.storage.manifest import File, Manifest, digest, stage_key
 from models.io.published import HubRef
-from tasks.artifacts.bundles import content_digest, description_of, keep_description, select
+from tasks.artifacts.bundles import autoencoder_of, content_digest, keep_description, select
 from tasks.artifacts.kinds import KINDS, source
-from tasks.artifacts.migrations.commit_keys import earlier_imports, outputs_under
+from tasks.artifacts.migrations.commit_keys import JANUS_CODE_RULE, earlier_imports, outputs_under
 from tasks.artifacts.outputs import find_intact
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
@@ -42,9 +40,8 @@ def choose_janus_codes(
     if not vae.reuse:
         return vae, dalle
     reused = reused_vae(vae, shards.policy)
-    description = reused.describe("vae")
-    base = description.get("base", {})
-    if base.get("architecture") != JANUS:
+    base = reused.autoencoder.base or {}
+    if base.get("architecture") != "JanusForConditionalGeneration":
         return vae, dalle
     for old_vae, old_dalle in _with_old_codes(vae, dalle, reused, root):
         if _is_trained(old_vae, old_dalle, shards, seed, root):
@@ -57,7 +54,7 @@ def choose_janus_codes(
     if not _has_old_codes(reused.files):
         return vae, dalle
     base = base | JANUS_CODE_RULE | {"digest": HubRef.of(base).content()}
-    files = keep_description("vae", description | {"base": base})
+    files = keep_description(replace(reused.autoencoder, base=base))
     corrected = StoredModel(reused.uri, files, {}).copy_to(root)
     return replace(vae, reuse=corrected.uri), dalle
 
@@ -76,15 +73,13 @@ def adopt_mislabelled(job: Job, tokens: Manifest, vae: Manifest) -> None:
         if (intact := find_intact(earlier.uri)[0]) is None:
             continue
         files = intact.files | select(vae.files)
-        for name, content in pins.split("transformer", job.config["transformer"]).items():
-            files[name] = store(job.output, name, storage.to_json(content))
         job.manifest(files=files, metrics=intact.metrics, details=intact.details).commit()
         say("These weights are trained already. The model now prepares inputs as its data were.")
         return
 
 
 def _has_old_codes(files: Mapping[str, File]) -> bool:
-    return not JANUS_CODE_RULE.items() <= description_of(files, "vae")["base"].items()
+    return not JANUS_CODE_RULE.items() <= (autoencoder_of(files).base or {}).items()
 
 
 def _with_old_codes(
@@ -131,6 +126,6 @@ def _differs_only_in_policy(earlier: Manifest, job: Job, tokens: Manifest, vae: 
 
 
 def _without_policy(files: Mapping[str, File]) -> object:
-    description = pins.split("vae", description_of(files, "vae"))["vae.json"]
+    description = replace(autoencoder_of(files), image={}).files()["vae.json"]
     weights = {name: file for name, file in select(files, "vae").items() if name != "vae.json"}
-    return description | {"image": None}, content_digest(weights)
+    return description, content_digest(weights)

@@ -2,57 +2,47 @@
 
 from dataclasses import replace
 
-from infra import storage
 from infra.runtime import code
 from infra.storage.manifest import Manifest
 from models.interfaces import Generator
-from models.io import lora, pins
-from models.io.loading import (
-    frozen_weights,
-    open_weights,
-    read_description,
-    trainable_generator,
-    unmerged_weights,
-)
-from tasks.artifacts.bundles import locator, select
+from models.io import lora
+from models.io.loading import ModelFiles, trainable_generator
+from models.spec import ModelSpec
+from tasks.artifacts.bundles import autoencoder_of, locator, select
 from tasks.jobs.host.work import ASSESSED_SAMPLES, Work
 from tasks.stages.train_dalle.config import DalleSpec
 from tasks.stages.train_dalle.objective import DalleObjective
-from tasks.training.data.datasets import TokenDataset
-from tasks.training.data.text_states import tokenizer_of
 from tasks.training.sizing.cost import Cost
-from tasks.training.sizing.splitting import check_transformer
+from tasks.training.sizing.splitting import check_generator
 
 
 def make(work: Work, spec: DalleSpec) -> Manifest:
     job = work.job
     files = select(Manifest.load(job.sources["vae"]).files)
+    model_spec = ModelSpec.from_json(spec.transformer, autoencoder_of(files))
     files |= Manifest.load(job.sources["tokenizer"]).files
-    for file, content in pins.split("transformer", spec.transformer).items():
-        files |= work.store(file, storage.to_json(content))
-    name, frozen, parent = "transformer", None, None
+    files |= work.describe(model_spec)
+    name = "transformer"
+    frozen = parent = None
     if "parent" in job.sources:
         inherited = Manifest.load(job.sources["parent"]).files
-        if "lora" in spec.transformer:
-            name, frozen = lora.STORED_AS, frozen_weights(locator(inherited))
-            parent = unmerged_weights(locator(inherited))
+        stored = ModelFiles(locator(inherited))
+        if model_spec.lora:
+            name = lora.STORED_AS
+            frozen = stored.frozen_weights()
+            parent = stored.unmerged_weights()
+            # The output names the parent's weights, and stores only adapters of its own.
             weights = select(inherited, "transformer").items()
             files = {n: file for n, file in weights if not n.startswith(name)} | files
         else:
-            parent = open_weights(name, locator(inherited))
+            parent = stored.weights()
     details = {"sampling": spec.sampling.as_json(), "code": code.fingerprint()}
     output = job.manifest(files=files, details=details)
-    model = trainable_generator(spec.transformer, frozen)
+    model = trainable_generator(model_spec, frozen)
     objective = objective_for(work, model, output, spec)
     output = work.train(model, name, objective, objective.config, output, parent)
     output.metrics.update(objective.held_out(model, ASSESSED_SAMPLES))
     return output
-
-
-def tokens_for(work: Work, split: str) -> TokenDataset:
-    tokens = Manifest.load(work.job.sources["tokens"], "tokens")
-    # The champion's tokens may lie under another storage root than the job's.
-    return TokenDataset(tokens, split, storage.join(tokens.uri, "../.."))
 
 
 def objective_for(
@@ -62,10 +52,9 @@ def objective_for(
 
     It may be evaluated on `longest` tokens, which can be more than it was trained on.
     """
-    locate = locator(stored.files)
-    longest = max(longest, read_description("transformer", locate)["longest_caption"])
-    check_transformer(work.backend.mesh, model.config, bool(model.borrowed))
-    cost = Cost(model, model.vocabulary.text_slots(longest))
-    spec = replace(spec, stage=replace(spec.stage, train=work.fit(spec.stage.train, cost)))
-    splits = tokens_for(work, "train"), tokens_for(work, "eval")
-    return DalleObjective(*splits, locate, tokenizer_of(stored), spec, work.backend, model, longest)
+    longest = max(longest, model.spec.longest_caption)
+    check_generator(work.backend.mesh, model.spec.config, bool(model.inherited_tensor_names))
+    train = work.fit(spec.stage.train, Cost(model, model.spec.text_slots(longest)))
+    spec = replace(spec, stage=replace(spec.stage, train=train))
+    tokens = Manifest.load(work.job.sources["tokens"], "tokens")
+    return DalleObjective(tokens, stored, spec, work.backend, model, longest)

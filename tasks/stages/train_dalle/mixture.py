@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from models.examples import Example, Text
 from models.interfaces import TextEncoder
-from models.sequences import Example
 from models.tasks import TASKS
 from tasks.stages.train_dalle.config import DalleSettings
 
@@ -16,8 +16,10 @@ _CONDITIONED_CAPTION_DROPOUT = 0.5
 class Mixture:
     def __init__(self, settings: DalleSettings, tokenizer: TextEncoder) -> None:
         shares = settings.tasks.shares()
-        self.tasks, self._bounds = list(shares), np.cumsum(list(shares.values()))[:-1]
-        self._tokenizer, self._text_weight = tokenizer, settings.text_loss_weight
+        self.tasks = list(shares)
+        self._bounds = np.cumsum(list(shares.values()))[:-1]
+        self._tokenizer = tokenizer
+        self._text_weight = settings.text_loss_weight
         self._captioning_weight = settings.captioning_weight
         self._dropout = {n: _CONDITIONED_CAPTION_DROPOUT for n in TASKS if TASKS[n].condition}
         # A captioning example begins with an image that has no caption, so it counts as one.
@@ -26,7 +28,7 @@ class Mixture:
 
     def draw(
         self,
-        codes: np.ndarray,
+        latents: np.ndarray,
         captions: Sequence[str],
         pixels: Callable[[], np.ndarray],
         uniforms: np.ndarray,
@@ -35,14 +37,14 @@ class Mixture:
         task = self.tasks[np.searchsorted(self._bounds, uniforms[2], "right")]
         dropped = uniforms[1] < self._dropout.get(task, 0.0)
         caption = None if dropped else captions[int(uniforms[0] * len(captions))]
-        return self.example(task, codes, caption, pixels)
+        return self.example(task, latents, caption, pixels)
 
     def example(
-        self, task: str, codes: np.ndarray, caption: str | None, pixels: Callable[[], np.ndarray]
+        self, task: str, latents: np.ndarray, caption: str | None, pixels: Callable[[], np.ndarray]
     ) -> Example:
         condition = make(pixels()) if (make := TASKS[task].condition) else None
         if caption is None:
-            return Example(task, (), codes, condition=condition)
+            return Example(task, Text(), latents, condition=condition)
         (text,) = self._tokenizer.encode([caption])
         weight = self._captioning_weight if task == "image_to_text" else self._text_weight
-        return Example(task, text, codes, weight, condition)
+        return Example(task, text, latents, weight, condition)

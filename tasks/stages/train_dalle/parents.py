@@ -8,12 +8,14 @@ from dataclasses import asdict, replace
 
 from infra import storage
 from infra.errors import UserError
-from infra.storage.manifest import Manifest, stage_key
+from infra.storage.manifest import Manifest
 from infra.tracking import registry
 from infra.tracking.registry import CHAMPION
-from models.config import TransformerConfig, VaeConfig
+from models.config import GeneratorConfig
+from models.spec import ModelSpec
 from models.tasks import TASKS
 from tasks.artifacts.keys import keyed
+from tasks.artifacts.migrations.ignored_settings import key_under
 from tasks.artifacts.stored_models import find_model
 from tasks.reporting import say
 from tasks.stages.train_dalle.config import DalleSettings, LoraConfig, TaskWeights
@@ -23,8 +25,6 @@ from tasks.training.schedule import DEFAULT_STEPS
 
 # Of the weights that are set. A task that is never practised is forgotten.
 _REHEARSAL = 0.15
-# The settings under `dalle.model` that no weight depends on.
-_REGULARISERS = ("embed_dropout", "attention_dropout", "residual_dropout", "z_loss")
 
 
 def pin(
@@ -39,7 +39,7 @@ def pin(
     if init != CHAMPION and not (init and registry.is_registry_uri(init) and "@" in init):
         return dalle
     settings = {"vae": keyed(vae), "dalle": keyed(dalle), "retrain": keyed(dalle.retrain)}
-    key = stage_key("request", 1, request | {"name": name, "init": init}, settings)
+    key = key_under(root, "request", 1, request | {"name": name, "init": init}, settings)
     uri = storage.join(root, "requests", key)
     if (pinned := Manifest.find(uri)) is None:
         version = registry.holder(name, CHAMPION) if init == CHAMPION else registry.resolve(init)
@@ -62,7 +62,8 @@ def likely_parent(dalle: DalleSettings, name: str) -> str | None:
 
 def shortened(dalle: DalleSettings) -> TrainConfig:
     """Return the schedule on which a champion is trained further."""
-    train, share = dalle.train, dalle.retrain.length
+    train = dalle.train
+    share = dalle.retrain.length
     steps = train.steps or (None if train.epochs or train.hours else DEFAULT_STEPS)
     return replace(
         train,
@@ -75,41 +76,46 @@ def shortened(dalle: DalleSettings) -> TrainConfig:
 
 
 def inherit(
-    vae: VaeSettings, dalle: DalleSettings, root: str, given: Collection[str] = ()
+    vae: VaeSettings,
+    dalle: DalleSettings,
+    root: str,
+    given: Collection[str] = (),
+    from_recipe: Collection[str] = (),
 ) -> tuple[VaeSettings, DalleSettings]:
-    """The settings with the parent's parts in place, and the parent copied under `root`.
+    """Return the settings with the parent's parts in place, and copy the parent under `root`.
 
-    `given` has the dotted keys that the user set. They hold wherever the parent's weights allow.
+    `given` has the dotted keys that were set, which hold wherever the parent's weights allow.
+    Those `from_recipe` may be for another family than the parent's.
     """
     if not dalle.init:
         check_lora_has_parent(dalle)
         return vae, dalle
-    parent = find_model(dalle.init)
-    description, copy = parent.describe("transformer"), parent.copy_to(root)
+    stored = find_model(dalle.init)
+    parent = stored.spec
+    copy = stored.copy_to(root)
     weights = asdict(dalle.tasks)
     rehearsal = _REHEARSAL * sum(weights.values())
-    unset = [task for task in description["tasks"] if f"dalle.tasks.{task}" not in given]
+    unset = [task for task in parent.tasks if f"dalle.tasks.{task}" not in given]
     weights |= {task: rehearsal for task in unset if not weights[task]}
-    own = {n: getattr(dalle.model, n) for n in _REGULARISERS if f"dalle.model.{n}" in given}
-    model = TransformerConfig(**description["model"] | own)
+    model = inherited_architecture(parent, dalle, given, from_recipe)
     is_conditioned = any(weight and TASKS[task].condition for task, weight in weights.items())
-    if is_conditioned and not description["vocabulary"].get("condition_shape"):
-        model = replace(model, condition_norm=model.type == "transformer")
+    if is_conditioned and not parent.condition_shape:
+        model = parent.family.with_first_condition(model)
     text = replace(dalle.text, tokenizer=copy.files["tokenizer.json"].url)
     if "dalle.text.max_tokens" not in given:
-        text = replace(text, max_tokens=description["max_text_tokens"])
+        text = replace(text, max_tokens=parent.max_text_tokens)
     lora = dalle.lora
-    if lora.rank and "lora" in description:  # Its adapters are trained further.
-        lora = LoraConfig(**description["lora"])
+    if lora.rank and parent.lora:  # Its adapters are trained further.
+        lora = LoraConfig(**parent.lora)
     unused = [
         f"{group}.{name} is {used[name]}"
         for group, wanted, used in [
-            ("vae.model", asdict(vae.model), asdict(VaeConfig(**parent.describe("vae")["model"]))),
+            ("vae.model", asdict(vae.model), asdict(parent.autoencoder.config)),
             ("dalle.model", asdict(dalle.model), asdict(model)),
             ("dalle.lora", keyed(dalle.lora), keyed(lora)),
         ]
-        for name, value in wanted.items()
-        if f"{group}.{name}" in given and json.dumps(value) != json.dumps(used[name])
+        for name in sorted(wanted.keys() & used.keys())
+        if f"{group}.{name}" in given and json.dumps(wanted[name]) != json.dumps(used[name])
     ]
     if unused:
         say(f"The parent's architecture holds, so {', '.join(unused)}.", logging.WARNING)
@@ -117,6 +123,23 @@ def inherit(
     return replace(vae, reuse=copy.uri), replace(
         dalle, init=copy.uri, tasks=tasks, model=model, text=text, lora=lora
     )
+
+
+def inherited_architecture(
+    parent: ModelSpec, dalle: DalleSettings, given: Collection[str], from_recipe: Collection[str]
+) -> GeneratorConfig:
+    """Return the parent's, with the regularisers that were set. Refuse what its family lacks."""
+    changes = {}
+    for name, value in asdict(dalle.model).items():
+        key = f"dalle.model.{name}"
+        if key not in given:
+            continue
+        if name in parent.family.regularisers:
+            changes[name] = value
+        is_chosen = value != getattr(type(dalle.model), name) and key not in from_recipe
+        if is_chosen and not hasattr(parent.config, name):
+            raise UserError(f"The parent is a {parent.family.noun}, which has no {key}.")
+    return replace(parent.config, **changes)
 
 
 def check_lora_has_parent(dalle: DalleSettings) -> None:

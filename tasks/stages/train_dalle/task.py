@@ -1,9 +1,13 @@
 """The flow's side of the stage: making its job, and running it unless its output is there."""
 
+from dataclasses import replace
+
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from models.config import SamplingConfig
+from models.generators import family_named
 from tasks.artifacts.bundles import vae_digest
+from tasks.artifacts.migrations.ignored_settings import key_under
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
 from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
@@ -23,11 +27,11 @@ def train_dalle(
 ) -> StageResult:
     """`settings` are as `parents.inherit` gives them. The last two shape only the previews."""
     stopwatch = Stopwatch("train_dalle")
-    tokens, vae = Manifest.load(tokens_uri, "tokens"), Manifest.load(vae_uri, "vae")
+    tokens = Manifest.load(tokens_uri, "tokens")
+    vae = Manifest.load(vae_uri, "vae")
     job = dalle_job(context, tokens, vae, settings, evaluate, sampling)
     adopt_mislabelled(job, tokens, vae)
-    family = "flow model" if settings.model.type == "flow" else "transformer"
-    output, ran = run_job(job, f"Training the {family}", context)
+    output, ran = run_job(job, f"Training the {family_named(settings.model.type).noun}", context)
     return stopwatch.result(output, ran, "steps", "loss", "parameters")
 
 
@@ -45,5 +49,6 @@ def dalle_job(
             "which would draw nonsense from them. Encode the data with this VAE."
         )
     inputs = training_inputs(context.root, tokens, vae, settings)
-    spec = DalleSpec(settings, evaluate, sampling, inputs.description)
-    return context.job(spec, inputs.digests, inputs.key_settings, inputs.sources)
+    spec = DalleSpec(settings, evaluate, sampling, inputs.spec.as_json())
+    job = context.job(spec, inputs.digests, inputs.key_settings, inputs.sources)
+    return replace(job, key=key_under(job.root, job.kind, spec.VERSION, job.inputs, job.settings))

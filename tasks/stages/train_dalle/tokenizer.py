@@ -50,7 +50,8 @@ class _Measurer:
     """Gives the most tokens that a caption of an index has, and how many captions are cut."""
 
     def __init__(self, definition: str, max_tokens: int) -> None:
-        self._tokenizer, self._max_tokens = TextTokenizer(definition, max_tokens), max_tokens
+        self._tokenizer = TextTokenizer(definition, max_tokens)
+        self._max_tokens = max_tokens
 
     def __call__(self, index: File) -> tuple[int, int]:
         counts = Counter(_captions(index))

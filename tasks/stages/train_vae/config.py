@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from models.config import LossConfig, VaeConfig
-from tasks.artifacts.keys import ADDED, UNKEYED
+from models.spec import autoencoder_kind
+from tasks.artifacts.keys import UNKEYED
 from tasks.jobs.job import Spec
 from tasks.training.config import TrainConfig
 
@@ -13,7 +14,7 @@ class VaeSettings:
     reuse: str | None = None
     """Train no VAE, and take that of a registry version (`models:/NAME/3`), a URL, or a published
     model (`hf:NAME#SUBFOLDER`)."""
-    pixel_range: tuple[int, int] | None = field(default=None, metadata=ADDED)
+    pixel_range: tuple[int, int] | None = None
     """Black and white as a published VQModel takes them: [-1, 1], or [0, 1] for aMUSEd's."""
     source: str | None = field(default=None, metadata=UNKEYED)
     """Train the VAE on these images instead of `data.source`."""
@@ -23,7 +24,7 @@ class VaeSettings:
     """Train the VAE, or find it trained, under this storage root instead of the run's."""
     model: VaeConfig = field(default_factory=VaeConfig)
     """The VAE's architecture."""
-    loss: LossConfig = field(default_factory=LossConfig, metadata=ADDED)
+    loss: LossConfig = field(default_factory=LossConfig)
     """Losses beside squared error, without which photographs come back blurred."""
     train: TrainConfig = field(default_factory=TrainConfig)
     """How the VAE is trained."""
@@ -32,10 +33,11 @@ class VaeSettings:
 
     @property
     def is_trained(self) -> bool:
-        return not self.reuse and self.model.type != "pixels"
+        return not self.reuse and autoencoder_kind(self.model.type).is_trained
 
 
 @dataclass(frozen=True)
 class VaeSpec(Spec):
-    KIND, SPLITS_LAYERS = "vae", False
+    KIND = "vae"
+    SPLITS_LAYERS = False
     stage: VaeSettings

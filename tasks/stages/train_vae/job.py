@@ -6,15 +6,13 @@ from dataclasses import replace
 from safetensors import safe_open
 from torch import Tensor
 
-from infra import storage
 from infra.errors import UserError
 from infra.images import encode_png
 from infra.storage.manifest import Manifest
 from models.autoencoders.perceptual import PerceptualTokenizer
-from models.config import describe
-from models.interfaces import ImageTokenizer, count_parameters
-from models.io.loading import create_image_tokenizer, empty_vae, open_weights, read_description
-from models.io.weights import Locate
+from models.interfaces import Autoencoder, count_parameters
+from models.io.loading import ModelFiles, create_autoencoder
+from models.spec import AutoencoderSpec
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.published import is_published
 from tasks.data.shards import ShardSet
@@ -27,29 +25,33 @@ from tasks.training.sizing.cost import Cost
 from tasks.training.state import load
 
 _RANGE_SAMPLES = 8
-_CLEAR_GAIN, _RECOGNISABLE = 2, 15  # dB
+# dB
+_CLEAR_GAIN = 2
+_RECOGNISABLE = 15
 
 
 def make(work: Work, spec: VaeSpec) -> Manifest:
-    job, settings = work.job, spec.stage
+    job = work.job
+    settings = spec.stage
     shards = ShardSet.open(job.sources["shards"])
     if settings.reuse:
         files = Manifest.load(job.sources["reuse"]).files
     else:
-        description = {"model": describe(settings.model), "image": shards.policy.as_json()}
-        files = work.store("vae.json", storage.to_json(description))
-    output, tokenizer = job.manifest(files=files), empty_vae(locator(files))
-    model: ImageTokenizer | PerceptualTokenizer = tokenizer
+        files = work.describe(AutoencoderSpec(settings.model, shards.policy.as_json()))
+    output = job.manifest(files=files)
+    stored = ModelFiles(locator(files))
+    tokenizer = create_autoencoder(stored.autoencoder_spec)
+    model: Autoencoder | PerceptualTokenizer = tokenizer
     if "network" in job.sources:
         read = _reader(Manifest.load(job.sources["network"]))
-        model = PerceptualTokenizer(tokenizer, shards.policy.channels, settings.loss, read)
-    config = work.fit(settings.train, Cost(model, shards.policy.size))
-    settings = replace(settings, model=tokenizer.config, train=config)
+        model = PerceptualTokenizer(tokenizer, settings.loss, read)
+    config = work.fit(settings.train, Cost(model))
+    settings = replace(settings, model=tokenizer.spec.config, train=config)
     objective = VaeObjective(shards, model, settings, spec.seed, work.backend)
     if settings.reuse:
-        load(model, open_weights("vae", locator(files)), work.backend)
+        load(model, stored.autoencoder_weights(), work.backend)
         if is_published(settings.reuse) and not settings.pixel_range:
-            _check_pixel_range(tokenizer, locator(files), objective, work)
+            _check_pixel_range(tokenizer, stored, objective, work)
     elif count_parameters([model]):
         output = work.train(model, "vae", objective, config, output)
     else:
@@ -67,17 +69,15 @@ def _reader(network: Manifest) -> Callable[[str], Tensor]:
 
 
 def _check_pixel_range(
-    model: ImageTokenizer, locate: Locate, objective: VaeObjective, work: Work
+    model: Autoencoder, stored: ModelFiles, objective: VaeObjective, work: Work
 ) -> None:
     """The range is a guess, and the wrong one would wash out every image without any error."""
-    description = read_description("vae", locate)
-    base = description["base"]
-    if base["library"] != "diffusers":
+    base = model.spec.base
+    if base is None or base["library"] != "diffusers":
         return
     pixel_range = [-1 - base["pixel_range"][0], 1]
-    channels = description["image"]["channels"]
-    other = create_image_tokenizer(model.config, channels, base | {"pixel_range": pixel_range})
-    load(other, open_weights("vae", locate), work.backend)
+    other = create_autoencoder(replace(model.spec, base=base | {"pixel_range": pixel_range}))
+    load(other, stored.autoencoder_weights(), work.backend)
     ours, theirs = (objective.assess(each, _RANGE_SAMPLES)["psnr"] for each in (model, other))
     if theirs > max(ours + _CLEAR_GAIN, _RECOGNISABLE):
         raise UserError(

@@ -10,7 +10,8 @@ from torch import Tensor
 from infra.devices.backends import Backend
 from infra.sheets import contact_sheet
 from models.autoencoders.perceptual import PerceptualTokenizer
-from models.interfaces import ImageTokenizer
+from models.interfaces import Autoencoder
+from models.spec import AutoencoderSpec
 from tasks.data.shards import ShardSet
 from tasks.evaluation.metrics.reconstruction import ReconstructionMetrics
 from tasks.stages.train_vae.config import VaeSettings
@@ -19,7 +20,7 @@ from tasks.training.data.shuffle import Shuffle
 from tasks.training.objective import held_out_batches, means, sample_losses
 from tasks.training.step import Inputs
 
-Tokenizer = ImageTokenizer | PerceptualTokenizer
+Tokenizer = Autoencoder | PerceptualTokenizer
 
 _PREVIEW_IMAGES = 10
 
@@ -33,12 +34,18 @@ class VaeObjective:
         seed: int,
         backend: Backend,
     ) -> None:
-        self._train, self._held_out = ImageDataset(shards, "train"), ImageDataset(shards, "eval")
-        self._model, self._config, self._backend = settings.model, settings.train, backend
+        self._train = ImageDataset(shards, "train")
+        self._held_out = ImageDataset(shards, "eval")
+        self._model = settings.model
+        self._config = settings.train
+        self._backend = backend
         self._loss = settings.loss if isinstance(model, PerceptualTokenizer) else None
         self._order = Shuffle(self._train.shard_sizes, seed)
-        self.num_samples, cost = len(self._train), model.estimate(shards.policy.size)
-        self.tokens_per_sample, self.flops_per_sample = cost.tokens, cost.flops
+        self.num_samples = len(self._train)
+        cost = model.estimate()
+        self._num_codes = AutoencoderSpec(settings.model, shards.policy.as_json()).latents.num_codes
+        self.tokens_per_sample = cost.tokens
+        self.flops_per_sample = cost.flops
 
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
         self._train.prefetch(self._order.upcoming_shards(step * self._config.batch_size))
@@ -64,7 +71,7 @@ class VaeObjective:
         return contact_sheet([("Held-out images", [*images]), ("Reconstructed", [*copies])])
 
     def assess(self, model: Tokenizer, count: int) -> dict[str, float]:
-        metrics = ReconstructionMetrics(self._model.vocab_size)
+        metrics = ReconstructionMetrics(self._num_codes)
         for batch in self._round_trips(model, count):
             metrics.add(*batch)
         return self.held_out(model, count) | metrics.result()
@@ -72,7 +79,8 @@ class VaeObjective:
     @torch.no_grad()
     def _round_trips(self, model: Tokenizer, count: int) -> Iterator[list[Tensor]]:
         """Batches of held-out images, their reconstructions and their codes, on the host."""
-        backend, samples = self._backend, self._held_out.spread(count)
+        backend = self._backend
+        samples = self._held_out.spread(count)
         for rows, num_new in held_out_batches(len(samples), self._config, backend):
             images = backend.put(torch.from_numpy(self._held_out[samples[rows]]))
             codes = model.encode(images)

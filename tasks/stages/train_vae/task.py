@@ -1,13 +1,12 @@
 """The flow's side of the stage: its key, and the check of the codebook."""
 
-import json
-from typing import Any
+from dataclasses import replace
 
 from infra.errors import UserError
 from infra.images import ImagePolicy
 from infra.storage.manifest import Manifest
-from models.config import VaeConfig
-from tasks.artifacts.bundles import keep_description, select
+from models.spec import AutoencoderSpec
+from tasks.artifacts.bundles import autoencoder_of, keep_description, select
 from tasks.artifacts.keys import keyed
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
@@ -18,8 +17,6 @@ from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.train_vae.config import VaeSettings, VaeSpec
 from tasks.stages.train_vae.network import WEIGHTS, fetch_network
 
-_WITHOUT_TRAINING = ("pixels", "published")
-
 
 @stage_task
 def train_vae(context: Context, shards_uri: str, settings: VaeSettings) -> StageResult:
@@ -29,21 +26,26 @@ def train_vae(context: Context, shards_uri: str, settings: VaeSettings) -> Stage
     output, ran = run_job(job, label, context)
     result = stopwatch.result(output, ran, "steps", "psnr", "ssim", "codes_used")
     # Only a codebook that was trained here can have collapsed.
-    if json.loads(output.files["vae.json"].read())["model"].get("type") not in _WITHOUT_TRAINING:
+    spec = autoencoder_of(output.files)
+    if spec.kind.is_trained and spec.latents.num_codes:
         check_codebook(output, settings.min_code_usage)
     return result
 
 
 def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
-    inputs, sources = {"pixels": shards.pixels_digest}, {"shards": shards.manifest.uri}
+    inputs = {"pixels": shards.pixels_digest}
+    sources = {"shards": shards.manifest.uri}
     key_settings = {"model": keyed(settings.model), "train": keyed(settings.train)}
     if settings.reuse:
         reused = reused_vae(settings, shards.policy).copy_to(context.root)
-        inputs["vae"], sources["reuse"], key_settings = reused.key, reused.uri, {}
+        inputs["vae"] = reused.key
+        sources["reuse"] = reused.uri
+        key_settings = {}
     elif settings.loss.perceptual_weight:
         name = settings.loss.network
         network = StoredModel(name, {WEIGHTS: fetch_network(name)}, {}).copy_to(context.root)
-        inputs["network"], sources["network"] = network.key, network.uri
+        inputs["network"] = network.key
+        sources["network"] = network.uri
         key_settings["loss"] = keyed(settings.loss)
     key_settings["image"] = keyed(shards.policy)
     return context.job(VaeSpec(settings), inputs, key_settings, sources)
@@ -55,46 +57,44 @@ def reused_vae(settings: VaeSettings, policy: ImagePolicy, any_size: bool = True
     A published one may be used at `any_size`, unless its generator is too.
     """
     stored = find_model(str(settings.reuse))
-    description = stored.describe("vae")
-    if is_published(settings.reuse) and any_size:
-        description = _published_for(stored, settings, policy)
-    else:
-        _check_images(stored, policy)
+    spec = stored.autoencoder
+    from_hub = is_published(settings.reuse)
+    if from_hub and any_size:
+        spec = _published_for(spec, settings, policy)
+    elif stored.policy.shape != policy.shape:
+        height, width, channels = stored.policy.shape
+        oblong = f", data.image_width={width}" if stored.policy.width or policy.width else ""
+        raise UserError(
+            f"The VAE of {stored.uri} is for other images. To use it, set "
+            f"data.image_size={height}{oblong} and data.channels={channels}."
+        )
     files = select(stored.files, "vae")
     # A model prepares its inputs as its description says, so that must be how these data were.
-    if is_published(settings.reuse) or ImagePolicy(**description["image"]) != policy:
-        files |= keep_description("vae", description | {"image": policy.as_json()})
+    if from_hub or stored.policy != policy:
+        files |= keep_description(replace(spec, image=policy.as_json()))
     return StoredModel(stored.uri, files, {})
 
 
 def _published_for(
-    model: StoredModel, settings: VaeSettings, policy: ImagePolicy
-) -> dict[str, Any]:
+    spec: AutoencoderSpec, settings: VaeSettings, policy: ImagePolicy
+) -> AutoencoderSpec:
     """A published tokenizer is convolutional, and takes any size that its reduction divides."""
-    description = model.describe("vae")
-    step, channels = VaeConfig(**description["model"]).reduction, description["image"]["channels"]
+    step = spec.latents.reduction
+    channels = spec.image["channels"]
     if policy.size % step or policy.channels != channels:
         raise UserError(
             f"{settings.reuse} makes a token of every {step} pixels each way, from {channels} "
-            f"channels. Set data.image_size={-(-policy.size // step) * step} and "
+            f"channels. Set data.image_size={policy.size + -policy.size % step} and "
             f"data.channels={channels}."
         )
-    if settings.pixel_range:
-        description["base"]["pixel_range"] = list(settings.pixel_range)
-    return description
-
-
-def _check_images(model: StoredModel, policy: ImagePolicy) -> None:
-    image = model.describe("vae")["image"]
-    if (image["size"], image["channels"]) != (policy.size, policy.channels):
-        raise UserError(
-            f"The VAE of {model.uri} is for other images. To use it, set "
-            f"data.image_size={image['size']} and data.channels={image['channels']}."
-        )
+    if spec.base and settings.pixel_range:
+        return replace(spec, base=spec.base | {"pixel_range": list(settings.pixel_range)})
+    return spec
 
 
 def check_codebook(vae: Manifest, min_usage: float) -> None:
-    num_used, usage = vae.metrics["codes_used"], vae.metrics["code_usage"]
+    num_used = vae.metrics["codes_used"]
+    usage = vae.metrics["code_usage"]
     if min_usage and (num_used < 2 or usage < min_usage):
         raise UserError(
             f"The VAE's codebook has collapsed: held-out images use {num_used:.0f} codes, "

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,8 @@ import pyarrow as pa
 from infra import storage
 from infra.storage.cache import local_path, prefetch
 from infra.storage.manifest import File, Manifest
+from models.io.migrations import upgrade_latents
+from models.latents import LatentSpec
 from tasks.data.shards import ShardSet, read_images, read_index, record_numbers
 from tasks.training.data.shuffle import WINDOW_SHARDS, spread
 
@@ -37,7 +40,8 @@ class Dataset:
 
 class ImageDataset(Dataset):
     def __init__(self, shards: ShardSet, split: str) -> None:
-        self._shards, self._policy = shards.shards(split), shards.policy
+        self._shards = shards.shards(split)
+        self._policy = shards.policy
         self.shard_sizes = [shard.num_samples for shard in self._shards]
 
     def files(self, shard: int) -> list[File]:
@@ -52,17 +56,35 @@ class ImageDataset(Dataset):
         return pixels
 
 
+class _OpenShard(NamedTuple):
+    file: File
+    """The latents of every image in the shard's tar."""
+    start: int
+    """The byte of that file at which they begin."""
+    record_type: np.dtype
+    """The type and the shape of one image's latents."""
+    records: np.ndarray
+    """The place in the tar of each sample."""
+    captions: pa.ChunkedArray
+
+
 class TokenDataset(Dataset):
     reads_pixels = False
     """Whether the images are to be fetched ahead too."""
 
-    def __init__(self, tokens: Manifest, split: str, root: str, mirrored: bool = False) -> None:
-        self._files, self._split, self._is_mirrored = tokens.files, split, mirrored
+    def __init__(
+        self, tokens: Manifest, split: str, latents: LatentSpec, mirrored: bool = False
+    ) -> None:
+        self._latents = latents
+        self._files = tokens.files
+        self._split = split
+        self._is_mirrored = mirrored
         self.mirror = None
         """The same samples mirrored, if they have been encoded so."""
         if not mirrored and f"{split}/00000.mirrored.npy" in tokens.files:
-            self.mirror = TokenDataset(tokens, split, root, mirrored=True)
-        self._shards_uri = storage.join(root, tokens.details["sources"]["shards"])
+            self.mirror = TokenDataset(tokens, split, latents, mirrored=True)
+        # A champion's tokens may lie under another storage root than the job's.
+        self._shards_uri = storage.join(tokens.uri, "../..", tokens.details["sources"]["shards"])
         self.shard_sizes = tokens.details["shard_sizes"][split]
         self._open = functools.lru_cache(maxsize=2 * WINDOW_SHARDS)(self._read)
 
@@ -72,20 +94,24 @@ class TokenDataset(Dataset):
         return files + self._images.files(shard) if self.reads_pixels else files
 
     def __getitem__(self, samples: np.ndarray) -> list[tuple[np.ndarray, list[str]]]:
-        """The codes [cells] and the captions of each sample."""
+        """Return the latents and the captions of each sample."""
         found = []
-        for shard, row in samples.tolist():
-            codes, records, captions = self._open(shard)
-            found.append((codes[records[row]].reshape(-1), captions[row].as_py()))
+        for number, row in samples.tolist():
+            shard = self._open(number)
+            # Latents stay on disk, since a window of shards may hold gigabytes of them.
+            offset = shard.start + int(shard.records[row]) * shard.record_type.itemsize
+            stored = np.fromfile(local_path(shard.file), shard.record_type, 1, offset=offset)
+            found.append((upgrade_latents(stored, self._latents)[0], shard.captions[row].as_py()))
         return found
 
-    def codes(self, shard: int) -> np.ndarray:
-        """[samples, rows, columns] for a whole shard."""
-        codes, records, _ = self._open(shard)
-        return codes[records]
+    def latents(self, shard: int) -> np.ndarray:
+        """Return those of every sample in a shard."""
+        opened = self._open(shard)
+        stored = np.load(local_path(opened.file), mmap_mode="r")[opened.records]
+        return upgrade_latents(stored, self._latents)
 
     def pixels(self, sample: np.ndarray) -> np.ndarray:
-        """The image that a sample's codes stand for."""
+        """The image that a sample's latents stand for."""
         image = self._images[sample[None]][0]
         return image[:, ::-1].copy() if self._is_mirrored else image
 
@@ -94,10 +120,11 @@ class TokenDataset(Dataset):
         # The tokens' own shards: the same data in another order have the same tokens.
         return ImageDataset(ShardSet.open(self._shards_uri), self._split)
 
-    def _read(self, shard: int) -> tuple[np.ndarray, np.ndarray, pa.ChunkedArray]:
+    def _read(self, shard: int) -> _OpenShard:
         name = f"{self._split}/{shard:05}"
         index = read_index(self._files[f"{name}.parquet"])
-        # Read whole, since a mapped file would hold one of few descriptors; it is a few MB.
         file = self._files[f"{name}{'.mirrored' * self._is_mirrored}.npy"]
-        codes = np.load(local_path(file, verify=True), allow_pickle=False)
-        return codes, record_numbers(index), index["captions"]
+        # The map is not kept, since each would hold one of few file descriptors.
+        array = np.load(local_path(file, verify=True), mmap_mode="r")
+        record_type = np.dtype((array.dtype, array.shape[1:]))
+        return _OpenShard(file, array.offset, record_type, record_numbers(index), index["captions"])

@@ -17,7 +17,9 @@ class Prefetcher:
     def __init__(
         self, objective: Objective, schedule: Schedule, config: TrainConfig, backend: Backend
     ) -> None:
-        self._objective, self._schedule, self._backend = objective, schedule, backend
+        self._objective = objective
+        self._schedule = schedule
+        self._backend = backend
         self._rows = microbatches(config, backend)
         self._loaders = ThreadPoolExecutor(_STEPS_AHEAD, "feed")
         self._ahead: deque[Future[list[Inputs]]] = deque()

@@ -53,9 +53,8 @@ class StoredStates:
 
 def tokenizer_of(model: Manifest) -> "TextEncoder":
     """It encodes only the captions whose states were not stored for the model's training."""
-    from models.io.loading import load_tokenizer  # The flow's own process does not import torch.
+    from models.io.loading import ModelFiles  # The flow's own process does not import torch.
 
     states = source(model, "text")
-    return load_tokenizer(
-        locator(model.files), lookup=StoredStates(states.files) if states else None
-    )
+    lookup = StoredStates(states.files) if states else None
+    return ModelFiles(locator(model.files)).load_tokenizer(lookup=lookup)

@@ -56,8 +56,8 @@ class Cost:
     """A model, on any device, and the size of its samples."""
 
     model: Trainable
-    size: float
-    """An image's side for a VAE, and a caption's tokens for a transformer."""
+    text_length: float = 0
+    """A caption's tokens, for a generator."""
 
     @property
     def num_parameters(self) -> int:
@@ -71,12 +71,14 @@ class Cost:
         self, config: TrainConfig, compute: ComputeConfig, mesh: Mesh, half: bool, device_bytes: int
     ) -> Layout:
         """The fastest that fits, where the settings leave a choice. 0 bytes means unknown."""
-        xla, limit = compute.uses_xla, device_bytes or math.inf
+        xla = compute.uses_xla
+        limit = device_bytes or math.inf
         # A TPU's links are fast enough to gather weights, and it updates whole ones slowly.
         if not (xla or compute.mesh.data or compute.mesh.fsdp):
             whole = self.memory(config, mesh.without_fsdp_axis(), half).total(1)
             mesh = mesh.without_fsdp_axis() if whole <= _MOST_FOR_COPIES * device_bytes else mesh
-        memory, rows = self.memory(config, mesh, half, xla), config.batch_size // mesh.num_replicas
+        memory = self.memory(config, mesh, half, xla)
+        rows = config.batch_size // mesh.num_replicas
         size = min(rows, config.microbatch_size or memory.largest_microbatch(rows, limit))
         accumulates_whole = mesh.fsdp > 1 and mesh.reduces_once(self.num_trained, device_bytes)
         if size < rows and accumulates_whole and not xla:
@@ -87,9 +89,14 @@ class Cost:
 
     def memory(self, config: TrainConfig, mesh: Mesh, half: bool, xla: bool = False) -> Memory:
         """`half` is for 16-bit arithmetic. XLA leaves whole what does not split evenly."""
-        model, value_bytes = self.model, 2 if half else _FP32
-        splits, in_blocks = model.splits(), names_in_blocks(model)
-        weights, gradients, state = 0, 0, 2  # The step count and the loss scale.
+        model = self.model
+        value_bytes = 2 if half else _FP32
+        splits = model.splits()
+        in_blocks = names_in_blocks(model)
+        # The step count and the loss scale.
+        weights = 0
+        gradients = 0
+        state = 2
         num_cast = 0  # Values that are held in float32 and copied into 16 bits for use.
         averaged = {id(each) for each in averaged_parameters(model, config.ema_decay).values()}
         for name, parameter in model.named_parameters():
@@ -110,7 +117,7 @@ class Cost:
         recomputed = config.activation_checkpointing
         working = 2 * _FP32 * at_once if mesh.fsdp > 1 else 0  # With their gradients.
         working += 2 * half * (at_once if recomputed and mesh.size > 1 else num_cast)
-        *_, inputs, insides, rest = model.estimate(self.size, value_bytes, mesh.model)
+        *_, inputs, insides, rest = model.estimate(self.text_length, value_bytes, mesh.model)
         largest = max(insides, default=0)
         kept = sum(inputs) + largest if recomputed else sum(insides)
         # The backward pass needs room for about one more block's worth.

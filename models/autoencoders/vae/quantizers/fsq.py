@@ -9,7 +9,8 @@ from ....config import VaeConfig
 from ....layers.lowering import floor_divide
 from . import Quantizer
 
-_SATURATED, _SATURATION_WEIGHT = 2.5, 0.1
+_SATURATED = 2.5
+_SATURATION_WEIGHT = 0.1
 
 
 class Fsq(Quantizer):

@@ -15,7 +15,8 @@ class Gumbel(Quantizer):
     def __init__(self, config: VaeConfig) -> None:
         super().__init__()
         self.config = config
-        self.input_dim, self.output_dim = config.num_codes, config.code_dim
+        self.input_dim = config.num_codes
+        self.output_dim = config.code_dim
         self.codebook = Embedding(config.num_codes, config.code_dim)
 
     def forward(self, features: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor | float]:

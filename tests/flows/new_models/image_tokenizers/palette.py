@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from models.interfaces import Estimate, ImageTokenizer
+from models.interfaces import Autoencoder, Estimate
 
 
-class Palette(ImageTokenizer):
+class Palette(Autoencoder):
     def __init__(self, config, channels):
         super().__init__()
         self.config = config

@@ -1,0 +1,186 @@
+"""How captions and image codes become the token sequences that the transformer reads.
+
+Input ids are text ids, then controls, then image codes. The text head predicts text ids and END,
+and the image head predicts codes counted from 0.
+
+A position is (time, row, column). An image's cells are at time 0, in rows and columns counted
+from 1. Everything else is in row and column 0, at its distance in time from the image, so a
+sequence means the same wherever padding puts it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...examples import Example, stack_conditions, stack_latents
+from ...layers.dropout import example_keys
+from ...spec import ModelSpec
+from ..common import Control, text_table_size
+
+_LAYOUTS: dict[str, tuple[Control | str, ...]] = {
+    "text_to_image": (Control.START, "text", Control.IMAGE, "image"),
+    # This begins as drawing does without its text. That is the unconditional sequence which
+    # classifier-free guidance needs, so one example teaches both.
+    "image_to_text": (Control.START, Control.IMAGE, "image", Control.TEXT, "text"),
+    "super_resolution": (Control.START, "text", Control.SHARPER, "image"),
+    "edges_to_image": (Control.START, "text", Control.TRACED, "image"),
+}
+"""The parts of each task's sequence. A condition takes no slots: see `conditions`."""
+_MOST_CONTROLS = 3
+
+
+class Sequences(NamedTuple):
+    """A batch to learn from. Rows are padded on the right, where causal attention never looks."""
+
+    ids: Tensor  # [batch, length]
+    positions: Tensor  # [batch, length, 3]
+    image_at: Tensor  # [batch, cells]: the slot that predicts each code
+    image_targets: Tensor  # [batch, cells]
+    text_at: Tensor  # [batch, text length]
+    text_targets: Tensor  # [batch, text length]
+    text_mask: Tensor  # [batch, text length]: 1 where there is a target
+    text_weight: Tensor  # [batch]
+    # Flat indices of what is not padding. None means compute everything.
+    real: Tensor | None
+    real_text: Tensor | None
+    conditions: Tensor | None  # [batch, height, width, channels], if the model reads them
+    text_states: Tensor | None  # [batch, first slots, width], if the model reads them
+    dropout_keys: Tensor | None  # [batch], if the model has dropout
+
+
+class Prompts(NamedTuple):
+    """Sequences up to the part that is to be sampled, padded on the left to end together."""
+
+    ids: Tensor  # [batch, length]
+    positions: Tensor  # [batch, length, 3]
+    mask: Tensor  # [batch, length]: False on padding
+    text_states: Tensor | None  # [batch, length, width], if the model reads them
+
+
+class _Row(NamedTuple):
+    ids: np.ndarray
+    positions: np.ndarray
+    starts: dict[str, int]
+    """The first slot of the "text" and of the "image"."""
+
+
+def cell_positions(spec: ModelSpec) -> np.ndarray:
+    """Return [cells, 3] positions, row by row."""
+    rows, columns = np.divmod(np.arange(spec.num_cells), spec.grid[1])
+    return np.stack([0 * rows, rows + 1, columns + 1], -1)
+
+
+def build_sequences(
+    examples: Sequence[Example], spec: ModelSpec, fixed_text_length: int | None = None
+) -> Sequences:
+    """With `fixed_text_length`, every batch has the same shapes, for compilers that need it."""
+    codes = stack_latents(examples).reshape(len(examples), -1).astype(np.int64)
+    if codes.min() < 0 or codes.max() >= spec.latents.num_codes:  # XLA would not notice.
+        raise ValueError(f"Codes must be below {spec.latents.num_codes}, not {codes.max()}")
+    rows = [_lay_out(example, spec) for example in examples]
+    lengths = np.array([len(row.ids) for row in rows])
+    # A text is predicted, with its END, if it has a weight and is read as ids.
+    num_targets = np.array(
+        [len(e.text) + 1 if e.text_weight and e.text_states is None else 0 for e in examples]
+    )
+    length = lengths.max()
+    text_length = num_targets.max()
+    if fixed_text_length is not None:
+        length = spec.num_cells + spec.text_slots(fixed_text_length) + _MOST_CONTROLS
+        text_length = fixed_text_length + 1
+
+    mask = np.arange(length) < lengths[:, None]
+    ids, positions = _padded(rows, mask)
+    text_mask = np.arange(text_length) < num_targets[:, None]
+    text_targets = np.zeros(text_mask.shape, np.int64)
+    for targets, example, count in zip(text_targets, examples, num_targets, strict=True):
+        if count:
+            targets[:count] = [*example.text.ids, Control.END.id_in(spec)]
+
+    def predicting(part: str, count: int) -> np.ndarray:
+        return np.array([[row.starts[part] - 1] for row in rows]) + np.arange(count)
+
+    packs = fixed_text_length is None
+    shape = spec.condition_shape
+    return Sequences(
+        ids=torch.from_numpy(ids),
+        positions=torch.from_numpy(positions),
+        image_at=torch.from_numpy(predicting("image", spec.num_cells)),
+        image_targets=torch.from_numpy(codes),
+        text_at=torch.from_numpy(predicting("text", text_length) * text_mask),
+        text_targets=torch.from_numpy(text_targets),
+        text_mask=torch.from_numpy(text_mask).float(),
+        text_weight=torch.tensor([example.text_weight for example in examples]),
+        real=torch.from_numpy(np.flatnonzero(mask)) if packs and not mask.all() else None,
+        real_text=torch.from_numpy(np.flatnonzero(text_mask)) if packs else None,
+        conditions=torch.from_numpy(stack_conditions(examples, shape)) if shape else None,
+        text_states=_states_in_slots(examples, ids[:, : length - spec.num_cells], spec),
+        dropout_keys=example_keys(examples) if spec.config.has_dropout else None,
+    )
+
+
+def build_prompts(
+    examples: Sequence[Example], spec: ModelSpec, until: str, min_length: int = 0
+) -> Prompts:
+    """Lay out each example up to its "image" or its "text"."""
+    rows = [_lay_out(example, spec, until) for example in examples]
+    lengths = np.array([len(row.ids) for row in rows])
+    length = max(min_length, lengths.max())
+    mask = np.arange(length) >= length - lengths[:, None]
+    ids, positions = _padded(rows, mask)
+    states = _states_in_slots(examples, ids, spec) if until == "image" else None
+    return Prompts(
+        torch.from_numpy(ids), torch.from_numpy(positions), torch.from_numpy(mask), states
+    )
+
+
+def _lay_out(example: Example, spec: ModelSpec, until: str | None = None) -> _Row:
+    pieces: list[np.ndarray] = []
+    starts = {}
+    for part in _LAYOUTS[example.task]:
+        if isinstance(part, Control):
+            pieces.append(np.array([part.id_in(spec)]))
+            continue
+        starts[part] = sum(map(len, pieces))
+        if part == until:
+            break
+        if part == "image":
+            pieces.append(np.asarray(example.latents, np.int64).ravel() + text_table_size(spec))
+        elif (states := example.text_states) is not None:
+            pieces.append(np.full(len(states), Control.STATE.id_in(spec)))
+        else:
+            pieces.append(np.asarray(example.text.ids, np.int64))
+    ids = np.concatenate(pieces)
+    first = starts["image"]
+    after = first + spec.num_cells
+    positions = np.zeros((len(ids), 3), np.int64)
+    positions[:first, 0] = np.arange(-first, 0)
+    if until != "image":
+        positions[first:after] = cell_positions(spec)
+        positions[after:, 0] = np.arange(1, len(ids) - after + 1)
+    return _Row(ids, positions, starts)
+
+
+def _padded(rows: Sequence[_Row], mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Put the rows' ids and positions where `mask` is True, and zeros elsewhere."""
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate([row.ids for row in rows])
+    positions = np.zeros((*mask.shape, 3), np.int64)
+    positions[mask] = np.concatenate([row.positions for row in rows])
+    return ids, positions
+
+
+def _states_in_slots(
+    examples: Sequence[Example], ids: np.ndarray, spec: ModelSpec
+) -> Tensor | None:
+    """Put each text's states where `ids` hold their place, and zeros elsewhere."""
+    if not spec.text_width:
+        return None
+    stacked = np.zeros((*ids.shape, spec.text_width), np.float32)
+    for row, own, example in zip(stacked, ids, examples, strict=True):
+        if (states := example.text_states) is not None:
+            row[own == Control.STATE.id_in(spec)] = states
+    return torch.from_numpy(stacked)
