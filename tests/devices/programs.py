@@ -7,33 +7,32 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from models.sequences import Vocabulary, build_sequences
 
 from infra.devices.backends import Backend
-from models.autoencoders.vae.model import Vae
-from models.config import TransformerConfig, VaeConfig
-from models.generators.transformer.model import Transformer
+from models.io.loading import create_autoencoder, create_generator
 from models.layers.lowering import floor_divide, pixel_shuffle, pixel_unshuffle
 from tasks.training.config import TrainConfig
-from tasks.training.state import TrainState, initialise
+from tasks.training.state import TrainState, initialise, place
 from tasks.training.step import TrainStep
-from tests.models.tiny import VOCABULARY, examples, transformer
+from tests.models.tiny import CONDITIONED, autoencoder, examples, spec
+from tests.training.toy import dropout_rates
 
 ROWS = 4 * 13
 """No other size in these models is a multiple of 13."""
-RATES = dict.fromkeys(["embed_dropout", "attention_dropout", "residual_dropout"], 0.1)
 
 
 def partitioned(folder, backend, vae):
     """Each instruction of a step's partitioned program, as its operation and its shape."""
-    vocabulary = Vocabulary(20, 30, 3, levels=(5, 6), condition_shape=(6, 6, 4))
-    with torch.device("meta"):
-        config = TransformerConfig(32, 1, 2, sandwich_norm=True, z_loss=0.1, **RATES)
-        model = Vae(VaeConfig(((2, 8),), 2, vae), 3) if vae else Transformer(config, vocabulary)
-    condition = np.zeros((6, 6, 4), np.int8)
-    rows = [replace(each, condition=condition) for each in examples([3] * ROWS, "edges_to_image")]
-    pixels = torch.zeros(ROWS, 12, 12, 3, dtype=torch.uint8)
-    inputs = (pixels, torch.tensor(1.0)) if vae else (build_sequences(rows, vocabulary, 8),)
+    if vae:
+        settings = {"stages": ((2, 8),), "stack_factor": 2, "levels": (8, 5, 5, 5)}
+        model = create_autoencoder(autoencoder(quantizer=vae, **settings))
+        inputs = (torch.zeros(ROWS, 12, 12, 3, dtype=torch.uint8), torch.tensor(1.0))
+    else:
+        settings = {"num_layers": 1, "sandwich_norm": True, "z_loss": 0.1} | dropout_rates(0.1)
+        model = create_generator(spec(autoencoder(levels=(5, 6)), tasks=CONDITIONED, **settings))
+        condition = np.zeros((6, 6, 4), np.int8)
+        rows = examples([3] * ROWS, "edges_to_image")
+        inputs = model.inputs([replace(each, condition=condition) for each in rows], 8)
     state = TrainState.allocate(model, train := TrainConfig(batch_size=ROWS), backend)
     TrainStep(state, train, backend, seed=0)([backend.put(inputs)], 0.01)
     dumps = Path(re.search(r"--xla_dump_to=(\S+)", os.environ["XLA_FLAGS"])[1])
@@ -49,16 +48,22 @@ def noise(folder, backend):
     for seed in (0, 1, 0):
         backend.seed(seed)
         draws += [backend.fetch(each).tolist() for each in draw(like)]
+    norms = [_dropout_norms(backend, recompute) for recompute in (False, True)]
+    return {"draws": draws, "norms": norms, "cpu": _dropout_norms(Backend.on("cpu"), False)}
+
+
+def _dropout_norms(backend, recompute):
+    """The gradient's norm in three steps that differ only in their examples' keys."""
+    model = create_generator(spec(num_layers=1, **dropout_rates(0.1)))
+    config = TrainConfig(batch_size=4, activation_checkpointing=recompute)
+    step = TrainStep(TrainState.allocate(model, config, backend), config, backend, seed=0)
+    initialise(model, 0, backend)
     norms = []
-    for recompute in (False, True):
-        with torch.device("meta"):
-            model = Transformer(TransformerConfig(32, 1, 2, **RATES), VOCABULARY)
-        config = TrainConfig(batch_size=4, activation_checkpointing=recompute)
-        step = TrainStep(TrainState.allocate(model, config, backend), config, backend, seed=0)
-        initialise(model, 0, backend)
-        batch = [backend.put((build_sequences(examples([2, 5, 0, 3]), VOCABULARY, 6),))]
-        norms.append([step(batch, 0.0)["grad_norm"].item() for _ in range(3)])
-    return {"draws": draws, "norms": norms}
+    for number in range(3):
+        rows = enumerate(examples([2, 5, 0, 3]))
+        inputs = model.inputs([replace(each, noise_key=(number, row)) for row, each in rows], 6)
+        norms.append(step([backend.put(inputs)], 0.0)["grad_norm"].item())
+    return norms
 
 
 def lowerings(folder, backend):
@@ -79,11 +84,11 @@ def lowerings(folder, backend):
 
 def odd_shapes(folder, backend):
     """Losses of three rows, which no mesh divides, with heads of 160 channels, and a CPU's."""
-    from tasks.training.state import place
-
-    batch, found = build_sequences(examples([2, 5, 1]), VOCABULARY, 6), []
+    found = []
     for each in (backend, Backend.on("cpu")):
-        place(model := transformer(width=320, num_layers=1).to("meta"), each)
+        model = create_generator(spec(width=320, num_layers=1))
+        (batch,) = model.inputs(examples([2, 5, 1]), 6)
+        place(model, each)
         initialise(model, 0, each)
         with torch.no_grad():
             moved = type(batch)(*(x if x is None else x.to(each.device) for x in batch))

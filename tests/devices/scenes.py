@@ -17,20 +17,17 @@ from unittest import mock
 
 import numpy as np
 import torch
-from models.catalogue import describe_janus
-from models.sequences import Example, Vocabulary, build_sequences
 
 from infra.devices.backends import create_backend, fsdp
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import MeshConfig
 from models.autoencoders.perceptual import PerceptualTokenizer
-from models.autoencoders.vae.model import Vae
-from models.config import LossConfig, SamplingConfig, TransformerConfig, VaeConfig
-from models.generators.flow.model import Flow
-from models.generators.transformer.model import Transformer
-from models.generators.transformer.sampling import Sampler
+from models.config import LossConfig, SamplingConfig
+from models.examples import Example, Text
+from models.generators import family_named
+from models.interfaces import Runtime, Start
 from models.io import lora
-from models.io.loading import create_image_tokenizer, trainable_generator
+from models.io.loading import create_autoencoder, create_generator, trainable_generator
 from models.io.weights import Weights
 from tasks.training import optimizers
 from tasks.training.config import TrainConfig
@@ -38,7 +35,7 @@ from tasks.training.loop import StoppedError
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep, microbatches
 from tests.devices import pallas, programs
-from tests.models.tiny import examples, transformer
+from tests.models.tiny import CONDITIONED, autoencoder, examples, spec, transformer
 from tests.training import toy
 
 
@@ -63,8 +60,12 @@ def compilations():
     return metrics.metric_data("CompileTime")[0]
 
 
+def runtime(backend):
+    return Runtime(6 if backend.fixed_shapes else None, backend.end_step, backend.fetch)
+
+
 def draw(model, backend, lengths=(2, 5, 0, 3), seed=0):
-    sampler = Sampler(model, 6 if backend.fixed_shapes else None, backend.end_step, backend.fetch)
+    sampler = model.sampler(runtime(backend))
     draws = [(seed, index) for index in range(len(lengths))]
     return sampler.images(examples(lengths), draws, SamplingConfig(top_k=20, top_p=0.9)).tolist()
 
@@ -90,21 +91,22 @@ def train(folder, backend, stop_after=None, sample=False, **options):
 
 def others(folder, backend):
     """The rest: conditions, FSQ digits, split codes, captions, scores and a Gumbel VAE."""
-    vocabulary = Vocabulary(20, 30, 3, levels=(5, 6), condition_shape=(6, 6, 4))
-    with torch.device("meta"):
-        model = Transformer(TransformerConfig(32, 1, 2, sandwich_norm=True, z_loss=0.1), vocabulary)
-        halves = Transformer(
-            TransformerConfig(32, 1, 2, split_codes=True, caption_modulation=True), vocabulary
-        )
-        vae = Vae(VaeConfig(((1, 8),), 2, "gumbel", num_codes=8, code_dim=4, kl_weight=0.1), 3)
-    rng, config = np.random.default_rng(0), TrainConfig(batch_size=4)
+    fsq = autoencoder(levels=(5, 6))
+    describe = functools.partial(spec, fsq, tasks=CONDITIONED, num_layers=1)
+    model = create_generator(describe(sandwich_norm=True, z_loss=0.1))
+    halves = create_generator(describe(split_codes=True, caption_modulation=True))
+    vae = create_autoencoder(
+        autoencoder((2, 2), stack_factor=2, num_codes=8, code_dim=4, kl_weight=0.1)
+    )
+    rng = np.random.default_rng(0)
+    config = TrainConfig(batch_size=4)
     condition = rng.integers(-99, 99, (6, 6, 4)).astype(np.int8)
     batch = [
         replace(each, condition=condition) for each in examples([0, 0, 3, 2], "edges_to_image")
     ]
     pixels = torch.from_numpy(rng.integers(256, size=(4, 8, 8, 3), dtype=np.uint8))
-    rows, length = list(backend.own_rows(range(4))), 6 if backend.fixed_shapes else None
-    sequences = build_sequences([batch[row] for row in rows], vocabulary, length)
+    rows = list(backend.own_rows(range(4)))
+    (sequences,) = model.inputs([batch[row] for row in rows], runtime(backend).text_length)
     inputs = {model: (sequences,), halves: (sequences,), vae: (pixels[rows], torch.tensor(1.0))}
     found = {}
     for each, arguments in inputs.items():
@@ -113,42 +115,44 @@ def others(folder, backend):
         each.eval()  # Without the Gumbel noise, which differs from device to device.
         step = TrainStep(state, config, backend, seed=0)([backend.put(arguments)], 0.0)
         found.setdefault("losses", []).append(step["loss"].cpu().item())
-    sampler, draws = Sampler(model, length, backend.end_step, backend.fetch), [(0, 0), (0, 1)]
-    codes = sampler.images(batch[2:], draws, SamplingConfig()).flatten(1).numpy()
-    in_halves = Sampler(halves, length, backend.end_step, backend.fetch)
-    split_codes = in_halves.images(batch[2:], draws, SamplingConfig()).flatten(1)
+    sampler = model.sampler(runtime(backend))
+    draws = [(0, 0), (0, 1)]
+    codes = sampler.images(batch[2:], draws, SamplingConfig()).numpy()
+    split_codes = halves.sampler(runtime(backend)).images(batch[2:], draws, SamplingConfig())
     with torch.no_grad():
         copies = backend.collect(vae.decode(vae.encode(backend.put(pixels[rows]))))
     return found | {
         "codes": codes.tolist() + split_codes.tolist(),
         "texts": sampler.texts(codes, draws, SamplingConfig(), 4),
-        "scores": sampler.scores(codes, [[1, 2], [3]]),
+        "scores": sampler.scores(codes, [Text([1, 2]), Text([3])]),
         "copies": copies.flatten().tolist(),
     }
 
 
 def flow(folder, backend):
-    """Three steps of a flow model with a condition, and then drawing and inpainting."""
-    vocabulary = Vocabulary(20, 30, 4, levels=(5, 6), condition_shape=(8, 8, 4))
-    with torch.device("meta"):
-        model = Flow(TransformerConfig(32, 1, 2, stages=((1, 8),), type="flow"), vocabulary)
+    """Three steps of a flow model with a condition and dropout, then drawing and inpainting."""
+    fsq = autoencoder((4, 6), levels=(5, 6))
+    rates = {"embed_dropout": 0.1, "residual_dropout": 0.1}
+    model = create_generator(
+        spec(fsq, "flow", CONDITIONED, num_layers=1, stages=((1, 8),), **rates)
+    )
     config = TrainConfig(batch_size=4, optimizer="muon", activation_checkpointing=True)
     state, rng = TrainState.allocate(model, config, backend), np.random.default_rng(0)
     initialise(model, 0, backend)
-    condition = rng.integers(-99, 99, (8, 8, 4)).astype(np.int8)
+    condition = rng.integers(-99, 99, (8, 12, 4)).astype(np.int8)
     batch = [
-        replace(each, codes=rng.integers(30, size=16), condition=condition, draw=(row,))
-        for row, each in enumerate(examples([0, 5, 3, 2], "edges_to_image"))
+        replace(each, condition=condition, noise_key=(row,))
+        for row, each in enumerate(examples([0, 5, 3, 2], "edges_to_image", grid=(4, 6)))
     ]
     length, step = 6 if backend.fixed_shapes else None, TrainStep(state, config, backend, seed=0)
     inputs = model.inputs([batch[row] for row in backend.own_rows(range(4))], length)
     losses = [step([backend.put(inputs)], 0.02)["loss"].cpu().item() for _ in range(3)]
-    sampler = model.eval().sampler(length, backend.end_step, backend.fetch)
+    sampler = model.eval().sampler(runtime(backend))
     draws, counts = [(0, 0), (0, 1)], []
     codes = sampler.images(batch[2:], draws, SamplingConfig(steps=3))
     for strength, steps in [(0.5, 3), (0.9, 5)]:
         sampling = SamplingConfig(steps=steps)
-        codes = sampler.redraw(batch[:2], draws, sampling, codes, codes < 12, strength)
+        codes = sampler.images(batch[:2], draws, sampling, Start(codes, codes < 12, strength))
         counts.append(compilations() if backend.fixed_shapes else 0)
     return {"losses": losses, "codes": codes.tolist(), "recompiled": counts[1] - counts[0]}
 
@@ -171,19 +175,18 @@ def adapters(folder, backend, **_):
     from benchmarks.published.stand_ins import janus_config
 
     base = {"name": "", "config": janus_config(num_layers=1, grid=2)}
-    _, description = describe_janus(base | {"token_ids": {"bos": 0, "boi": 1, "pad": 2}})
-    model = trainable_generator(description | {"lora": {"rank": 4, "alpha": 4}})
+    base["token_ids"] = {"bos": 0, "boi": 1, "pad": 2}
+    untuned = family_named("janus").describe(base)
+    model = trainable_generator(replace(untuned, lora={"rank": 4, "alpha": 4}))
     config = TrainConfig(batch_size=4, activation_checkpointing=True)
     state, rng = TrainState.allocate(model, config, backend), np.random.default_rng(0)
     initialise(model, 0, backend, _Drawn())
-    batch = [
-        Example("text_to_image", [0, *range(3, 3 + n), 1] if n else (), rng.integers(64, size=4))
-        for n in (0, 4, 3, 2)
-    ]
+    texts = [Text([0, *range(3, 3 + n), 1] if n else ()) for n in (0, 4, 3, 2)]
+    batch = [Example("text_to_image", text, rng.integers(64, size=(2, 2))) for text in texts]
     length, step = 6 if backend.fixed_shapes else None, TrainStep(state, config, backend, seed=0)
     inputs = model.inputs([batch[row] for row in backend.own_rows(range(4))], length)
     losses = [step([backend.put(inputs)], 0.02)["loss"].cpu().item() for _ in range(3)]
-    sampler = model.eval().sampler(length, backend.end_step, backend.fetch)
+    sampler = model.eval().sampler(runtime(backend))
     with backend.autocast():
         codes = sampler.images(batch[2:], [(0, 0), (0, 1)], SamplingConfig())
     frozen = sorted({str(each.dtype) for each in state.inherited_tensors().values()})
@@ -192,7 +195,7 @@ def adapters(folder, backend, **_):
 
 def adversarial(folder, backend):
     """Two steps of a VAE beside its discriminators, and its reconstructions by the average."""
-    vae = create_image_tokenizer(VaeConfig(((2, 8),), norm=True), 3)
+    vae = create_autoencoder(autoencoder((8, 8), stages=((2, 8),), levels=(8, 5, 5, 5), norm=True))
 
     def read(name):
         layer = name.rsplit(".", 2)[0].replace("embedder.embedder", "stem")
@@ -201,7 +204,7 @@ def adversarial(folder, backend):
             return torch.full(shape[:1], float("weight" in name or "var" in name))
         return _Drawn().read(name, (shape[0], shape[1:].numel())).view(shape)
 
-    model = PerceptualTokenizer(vae, 3, LossConfig(1, 1, enlarge=2), read)
+    model = PerceptualTokenizer(vae, LossConfig(1, 1, enlarge=2), read)
     shapes = {name: each.shape for name, each in model.network.named_parameters()}
     config = TrainConfig(batch_size=4, ema_decay=0.5)
     state = TrainState.allocate(model, config, backend)
@@ -253,7 +256,7 @@ def collectives(folder, backend, precision):
         def call(tensor=None, *arguments, **options):
             first = next(x for x in (tensor, *options.values()) if torch.is_tensor(x))
             calls[f"{name} {first.dtype}"] += first.numel() > 2
-            return real(*[tensor] * (tensor is not None), *arguments, **options)
+            return real(*([] if tensor is None else [tensor]), *arguments, **options)
 
         real = getattr(torch.distributed, name)
         return mock.patch.object(torch.distributed, name, call)

@@ -52,6 +52,7 @@ def test_noise_is_uniform_independent_and_a_function_of_the_seed(results):
 def test_replayed_steps_drop_other_values_and_recompute_with_the_same(results):
     plain, recomputed = results["noise"]["norms"]
     assert recomputed == pytest.approx(plain, rel=1e-5)
+    assert plain == pytest.approx(results["noise"]["cpu"], rel=1e-4)
     assert np.abs(np.diff(plain)).min() > 1e-4
 
 

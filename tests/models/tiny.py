@@ -8,6 +8,9 @@ from models.examples import Example, Text
 from models.generators import family_named
 from models.spec import AutoencoderSpec, ModelSpec
 
+CONDITIONED = ("text_to_image", "edges_to_image")
+"""The tasks of a model that reads conditions."""
+
 
 def autoencoder(grid=(3, 3), **settings):
     """By default it has 30 codes, with one for every 2 by 2 pixels."""

@@ -1,51 +1,60 @@
-"""The real loop and transformer on made-up tokens, with no dataset behind them."""
+"""The real loop and the real models on made-up samples, with no dataset behind them."""
 
 import functools
+from dataclasses import replace
 
 import torch
-from models.sequences import build_sequences
 from PIL import Image
 
 from infra.devices.backends import Backend
 from infra.storage.manifest import Manifest
-from models.autoencoders.vae.model import Vae
-from models.config import TransformerConfig, VaeConfig
-from models.generators.transformer.model import Transformer
+from models.io.loading import create_autoencoder, create_generator
 from tasks.training.checkpoints import Checkpoints
 from tasks.training.config import TrainConfig
 from tasks.training.journal import Journal
 from tasks.training.loop import Trainer
 from tasks.training.objective import means, sample_losses
-from tests.models.tiny import VOCABULARY, examples
+from tests.models.tiny import autoencoder, examples, spec
+
+
+def dropout_rates(rate):
+    """Set every kind of dropout that a transformer has."""
+    return dict.fromkeys(["embed_dropout", "attention_dropout", "residual_dropout"], rate)
 
 
 class ToyObjective:
-    num_samples, tokens_per_sample, flops_per_sample = 40, 12, 1e6
+    num_samples = 40
+    tokens_per_sample = 12
+    flops_per_sample = 1e6
 
-    def __init__(self, config, backend, poisoned=()):
-        self._config, self._backend, self._poisoned = config, backend, poisoned
+    def __init__(self, config, backend, poisoned=(), described=None):
+        """The steps in `poisoned` get a loss that is not finite."""
+        self._config = config
+        self._backend = backend
+        self._poisoned = poisoned
+        self._model = create_generator(described or spec())
 
     def batch(self, step, rows, progress):
-        batch = self._sequences(step % 5, rows)
+        (batch,) = self._inputs(step % 5, rows, step)
         if step in self._poisoned:
             batch.text_weight[0] = torch.nan
         return (batch,)
 
     def held_out(self, model, count):
-        return means(
-            sample_losses(
-                model, lambda rows: (self._sequences(99, rows),), 11, self._config, self._backend
-            )
-        )
+        inputs = functools.partial(self._inputs, 99)
+        return means(sample_losses(model, inputs, 11, self._config, self._backend))
 
     def preview(self, model):
         torch.rand(1)  # Training must not notice.
         return Image.new("RGB", (1, 1))
 
-    def _sequences(self, seed, rows):
-        batch = examples([(seed + 3 * row) % 7 for row in range(16)], seed=seed)
+    def _inputs(self, seed, rows, step=None):
+        lengths = [(seed + 3 * row) % 7 for row in range(16)]
+        batch = examples(lengths, seed=seed, grid=self._model.spec.grid)
+        if step is not None:
+            batch = [replace(each, noise_key=(0, step, row)) for row, each in enumerate(batch)]
         length = 6 if self._backend.fixed_shapes else None
-        return build_sequences([batch[row] for row in rows], VOCABULARY, length)
+        return self._model.inputs([batch[row] for row in rows], length)
 
 
 class ToyImages(ToyObjective):
@@ -67,21 +76,22 @@ def train(
     poisoned=(),
     should_stop=lambda: False,
     vae=False,
+    described=None,
     **changes,
 ):
+    """Train a VAE, the generator that the spec `described` gives, or else a transformer."""
     options = {"steps": 10, "batch_size": 8, "lr": 1e-2, "log_every": 1} | changes
     config = TrainConfig(**options)
     backend = backend or Backend.on("cpu", config.precision)
-    rates = dict.fromkeys(["embed_dropout", "attention_dropout", "residual_dropout"], dropout)
-    with torch.device("meta"):
-        model = Transformer(TransformerConfig(32, 2, 2, **rates), VOCABULARY)
-        if vae:
-            model = Vae(VaeConfig(((2, 6),), levels=(5, 4, 3)), channels=3)
+    described = described or spec(**dropout_rates(dropout))
+    model = create_generator(described)
+    if vae:
+        model = create_autoencoder(autoencoder((4, 4), stages=((2, 6),), levels=(5, 4, 3)))
     template = Manifest(str(folder), "dalle", "key")
     checkpoints = Checkpoints(
         str(folder), "transformer", template, config.keep_checkpoints, backend
     )
-    objective = (ToyImages if vae else ToyObjective)(config, backend, poisoned)
+    objective = (ToyImages if vae else ToyObjective)(config, backend, poisoned, described)
     return Trainer(objective, config, 0, backend, checkpoints, Journal()).train(model, should_stop)
 
 
@@ -90,6 +100,6 @@ def losses(state):
 
 
 def after(count):
-    """Asks to stop once that many steps are done."""
+    """Ask to stop once that many steps are done."""
     answers = iter([False] * (count - 1))
     return lambda: next(answers, True)
