@@ -2,11 +2,12 @@
 
 A part's name is a hash of everything that decides its content, and the file that marks it as
 finished is written last. Making a part twice is therefore harmless, and a part that is found can be
-used as it is. `complete_parts` makes the missing parts of any layout. `PartFolder` and
+used as it is. `complete_parts` makes the missing parts of any layout. `OutputFolder` and
 `commit_part` are the layout of parts under a storage root.
+
+Accelerator hosts import this module, so it knows nothing of Ray. The caller says where workers run.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -14,15 +15,12 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from infra import storage
-from infra.runtime.mapping import Mapper, map_shards
-from infra.storage.manifest import Manifest, store
+from infra.storage import fetch
+from infra.storage.manifest import DamagedError, Manifest, store
 from tasks.artifacts.kinds import KINDS
-from tasks.artifacts.outputs import discard_damaged
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
-
-map_on_gpus: Mapper = functools.partial(map_shards, use_gpu=True)
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,8 @@ def complete_parts(
     parts: Iterable[Part],
     make_worker: Callable[[], Callable[[Part], Result]],
     *,
+    spread: Callable[..., Iterator[Result]],
     find: Callable[[Part], Result | None] = lambda _: None,
-    spread: Mapper = map_on_gpus,
     on_result: Callable[[Result], None] = lambda _: None,
 ) -> Completed[Result]:
     """Have workers make the parts that are not stored. If all are, no worker is started.
@@ -46,9 +44,10 @@ def complete_parts(
     Args:
         parts: What to make. It is read only a little ahead of the workers.
         make_worker: Runs once in each worker's process. The worker stores a part and describes it.
+        spread: Runs the workers. It is a function of `infra.runtime.mapping`, such as
+            `functools.partial(map_shards, use_gpu=True)`.
         find: Describes a stored part as its worker did, or returns None. It runs in this process,
             and is not needed if `parts` holds only missing ones.
-        spread: A function like those of `infra.runtime.mapping`, which decides where workers run.
         on_result: Is told of each part as soon as it is found or made, which may be out of order.
     """
     results: dict[int, Result] = {}
@@ -78,23 +77,23 @@ def complete_parts(
     return Completed([results[number] for number in sorted(results)], len(missing_numbers))
 
 
-class PartFolder:
-    """The parts of one kind under a storage root. Each is a small output with its own manifest."""
+class OutputFolder:
+    """The outputs of one kind under a storage root. A part is a small output of its own."""
 
     def __init__(self, root: str, kind: str) -> None:
         self._kind = kind
         self._uri = storage.join(root, KINDS[kind].folder)
 
     def describe(self, key: str, inputs: dict[str, str], prefix: str = "") -> Manifest:
-        """Return the manifest of a part that has no files yet.
+        """Return the manifest of an output that has no files yet.
 
         `prefix` replaces the start of the key, so that one listing finds a group of parts.
         """
         key = prefix + key[len(prefix) :]
         return Manifest(storage.join(self._uri, key), self._kind, key, inputs)
 
-    def begun(self, prefixes: Collection[str]) -> list[str]:
-        """List the URIs of the parts, finished or not, whose keys have one of these prefixes."""
+    def begun(self, prefixes: Collection[str] = ("",)) -> list[str]:
+        """List the URIs of the outputs, finished or not, whose keys have one of these prefixes."""
         wanted = set(prefixes)
         lengths = set(map(len, wanted))
         return [
@@ -103,9 +102,17 @@ class PartFolder:
             if any(key[:length] in wanted for length in lengths)
         ]
 
-    def intact(self, prefixes: Collection[str]) -> list[Manifest]:
-        """Return the finished parts with these prefixes. Damaged ones are discarded."""
-        return discard_damaged(self.begun(prefixes))
+    def finished(self, prefixes: Collection[str] = ("",)) -> list[Manifest]:
+        """Read those that are finished, many at a time. Their files are not checked."""
+        return list(filter(None, fetch.concurrently(find_readable, self.begun(prefixes))))
+
+
+def find_readable(uri: str) -> Manifest | None:
+    """Return the output at `uri`, or None if it is unfinished or its manifest is damaged."""
+    try:
+        return Manifest.find(uri)
+    except DamagedError:
+        return None
 
 
 def commit_part(part: Manifest, contents: Mapping[str, bytes | Path], **metrics: float) -> Manifest:
