@@ -1,4 +1,7 @@
-"""Shuffled 256 px images, their Canny edges and token ids, from tars of 640 x 480 JPEGs."""
+"""Times the text-to-image loader against the `webdataset` library.
+
+Both make shuffled 256 px images, their Canny edges and token ids from tars of 640 x 480 JPEGs.
+"""
 
 import functools
 import itertools
@@ -20,8 +23,12 @@ from infra.devices.compute import num_local_cores
 from tasks.data import text_to_image_loaders
 from tasks.data.formats import webdataset
 
-_SIZE, _BATCH_SIZE, _BUFFER_SIZE = 256, 16, 200
-_NUM_IMAGES, _NUM_BATCHES, _ROUNDS = 400, 60, 3
+_SIZE = 256
+_BATCH_SIZE = 16
+_BUFFER_SIZE = 200
+_NUM_IMAGES = 400
+_NUM_BATCHES = 60
+_ROUNDS = 3
 
 
 def tokenize(captions: list[str]) -> list[list[int]]:
@@ -29,6 +36,7 @@ def tokenize(captions: list[str]) -> list[list[int]]:
 
 
 def prepare(sample: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    """Do to one of `webdataset`'s samples what our loader does."""
     pixels = np.array(ImageOps.fit(sample["jpg"], (_SIZE, _SIZE), Image.Resampling.BICUBIC))
     image = torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1
     edges = torch.from_numpy(cv2.Canny(pixels, 100, 200)).expand(3, -1, -1) / 255
@@ -36,6 +44,7 @@ def prepare(sample: dict[str, Any]) -> tuple[torch.Tensor, ...]:
 
 
 def loaders(shards: list[str], num_workers: int) -> dict[str, Iterable[Any] | None]:
+    """Return both loaders over the same shards, by name."""
     samples = wds.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(_BUFFER_SIZE)
     ours = text_to_image_loaders(
         shards,
@@ -51,6 +60,7 @@ def loaders(shards: list[str], num_workers: int) -> dict[str, Iterable[Any] | No
 
 
 def rate(loader: Any) -> float:
+    """Return the samples a second that a loader gives once it is warm."""
     batches = iter(loader)
     for _ in range(4):  # Workers start and buffers fill.
         next(batches)

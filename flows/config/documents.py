@@ -1,8 +1,8 @@
 """Reading the YAML and JSON that hold settings, within limits that no real config comes near."""
 
-import itertools
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -19,6 +19,7 @@ _JSON_STRING_OR_BRACKET = re.compile(r'"(?:\\.|[^"\\])*+"?|([\[{])|([\]}])')
 
 
 def read_file(url: str) -> bytes:
+    """Read a config file. One that is too large is refused unread, since it is likely data."""
     fs, path = storage.filesystem(url)
     if (fs.size(path) or 0) > MAX_BYTES:
         raise UserError(
@@ -29,7 +30,7 @@ def read_file(url: str) -> bytes:
 
 
 def load_yaml(content: str, where: str) -> Any:
-    """`where` names the document in error messages."""
+    """Parse YAML, which error messages call `where`."""
     try:
         _check_yaml(content, where)
         return yaml.safe_load(content)
@@ -40,8 +41,11 @@ def load_yaml(content: str, where: str) -> Any:
 
 
 def load_json(text: str, where: str) -> Any:
-    steps = (bool(m[1]) - bool(m[2]) for m in _JSON_STRING_OR_BRACKET.finditer(text))
-    check_depth(max(itertools.accumulate(steps), default=0), where)
+    """Parse JSON, which error messages call `where`."""
+    depth = 0
+    for opening, closing in _JSON_STRING_OR_BRACKET.findall(text):
+        depth += len(opening) - len(closing)
+        check_depth(depth, where)
     try:
         return json.loads(text)
     except ValueError as error:
@@ -49,36 +53,50 @@ def load_json(text: str, where: str) -> Any:
 
 
 def check_depth(depth: int, where: str) -> None:
+    """Refuse nesting so deep that parsers, which recurse, could run out of stack."""
     if depth > MAX_DEPTH:
         raise UserError(f"{where} is nested more than {MAX_DEPTH} levels deep. No setting is.")
 
 
+@dataclass
+class _Value:
+    """The measures of a YAML value with its aliases expanded."""
+
+    anchor: str | None
+    size: int
+    """One for each value in it and for each character."""
+    height: int
+    """The number of levels of collections in it."""
+
+
 def _check_yaml(content: str, where: str) -> None:
-    """Measure what the document would expand to from the parser's events, without building it."""
-    finished: dict[str | None, tuple[int, int]] = {}  # The size and the height of each anchor.
-    anchors: list[str | None] = []  # Those of the collections that are still open.
-    sizes, heights, repeated = [0], [0], 0  # For the document, then for each open collection.
+    """Measure what a document would expand to, from the parser's events and without building it."""
+    anchored: dict[str | None, _Value] = {}
+    unclosed: list[_Value] = []  # The collections around the present event, outermost first.
+    repeated = 0
     for event in yaml.parse(content, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
-            anchors.append(event.anchor)
-            sizes.append(1)
-            heights.append(0)
-            check_depth(len(anchors), where)
+            unclosed.append(_Value(event.anchor, size=1, height=1))
+            check_depth(len(unclosed), where)
             continue
         if isinstance(event, yaml.CollectionEndEvent):
-            size, height = finished[anchors.pop()] = sizes.pop(), heights.pop() + 1
+            value = unclosed.pop()
         elif isinstance(event, yaml.ScalarEvent):
-            size, height = finished[event.anchor] = 1 + len(event.value), 0
+            value = _Value(event.anchor, size=1 + len(event.value), height=0)
         elif isinstance(event, yaml.AliasEvent):
-            size, height = finished.get(event.anchor, (0, 0))  # Loading names an unknown alias.
-            repeated += size
-            if event.anchor in anchors or repeated > MAX_REPEATED:
+            value = anchored.get(event.anchor, _Value(None, 0, 0))  # Loading names an unknown one.
+            repeated += value.size
+            is_circular = any(each.anchor == event.anchor for each in unclosed)
+            if is_circular or repeated > MAX_REPEATED:
                 raise UserError(
                     f"{where} has aliases that expand to more than {MAX_REPEATED:,} characters, "
                     f"reached at *{event.anchor}. Write the values out, or repeat less."
                 )
-            check_depth(len(anchors) + height, where)
+            check_depth(len(unclosed) + value.height, where)
         else:
             continue
-        sizes[-1] += size
-        heights[-1] = max(heights[-1], height)
+        anchored[value.anchor] = value
+        if unclosed:
+            parent = unclosed[-1]
+            parent.size += value.size
+            parent.height = max(parent.height, value.height + 1)

@@ -1,4 +1,8 @@
-"""DALLE-mtf's JSON configs, as Tessera's settings. docs/dalle-mtf.md has the table of keys."""
+"""Translating DALLE-mtf's JSON configs into Tessera's settings.
+
+docs/dalle-mtf.md says what each key becomes. In the settings made here None means "not set", so
+that Tessera's own default applies.
+"""
 
 import math
 import posixpath
@@ -12,7 +16,9 @@ from infra.errors import UserError
 from infra.text import decode
 from tasks.stages.train_dalle.config import DEFAULT_PROMPTS
 
-_GPT2, _GPT2_SIZES = "openai-community/gpt2", (50257, 50258)
+_GPT2 = "openai-community/gpt2"
+_GPT2_SIZES = (50257, 50258)  # Without and with DALLE-mtf's padding token.
+# These match strings too, so that a `#` or a comma inside one is left alone.
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*+"?)|#[^\n]*')
 _STRING_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*+"?)|,(?=\s*[}\]])')
 _KINDS = {
@@ -22,15 +28,85 @@ _KINDS = {
     str: "text",
     list: "a list",
 }
+# The keys that are read, by type, with DALLE-mtf's defaults where those matter.
+_DEFAULTS: dict[type, dict[str, Any]] = {
+    bool: {
+        "bf_16": False,
+        "dataset.tfrecords": None,
+        "eval_gumbel_hard": None,
+        "recompute_grad": None,
+        "train_gumbel_hard": None,
+        "use_bf16": False,
+    },
+    int: {
+        "dataset.image_size": None,
+        "dim": None,
+        "eval_batch_size": None,
+        "eval_steps": 0,
+        "hidden_dim": 64,
+        "image_vocab_size": None,
+        "input_channels": None,
+        "iterations": None,
+        "lr_decay_end": None,
+        "max_checkpoints": 5,
+        "n_channels": None,
+        "n_embd": None,
+        "n_heads": None,
+        "n_layers": None,
+        "num_layers": 3,
+        "num_tokens": 512,
+        "predict_batch_size": None,
+        "predict_steps": None,
+        "stack_factor": 1,
+        "steps_per_checkpoint": None,
+        "temp_anneal_steps": None,
+        "text_seq_len": 256,
+        "text_vocab_size": 50258,
+        "tokens_per_mb_per_replica": None,
+        "train_batch_size": None,
+        "train_steps": None,
+        "warmup_steps": None,
+    },
+    float: {
+        "attention_dropout": None,
+        "beta_1": 0.9,
+        "beta_2": 0.999,
+        "embed_dropout": None,
+        "epsilon": 1e-6,
+        "epsilon_1": 1e-30,
+        "epsilon_2": None,
+        "gradient_clipping": 1.0,
+        "lr": None,
+        "residual_dropout": None,
+        "temp": None,
+        "temp_start": None,
+        "weight_decay": 0,
+    },
+    str: {
+        "dataset.eval_path": None,
+        "dataset.train_path": None,
+        "layout": "",
+        "lr_decay": "cosine",
+        "mesh_shape": "",
+        "model_path": None,
+        "model_type": None,
+        "optimizer": "adam",
+        "scale_type": "scale_by_depth",
+        "tokenizer": None,
+        "vae_model": None,
+    },
+    list: {"convblocks": None},
+}
+_TYPES = {key: kind for kind, defaults in _DEFAULTS.items() for key in defaults}
 
 
 def parse(content: bytes, url: str) -> dict[str, Any] | None:
-    """The values in a DALLE-mtf config, or None if the file is something else."""
+    """Return the values in a DALLE-mtf config, or None if the file is something else."""
     text = decode(content, url)
     if '"model_type"' not in text or not re.match(r"(?:\s*+#.*+)*+\s*\{", text):
         return None
-    for litter in (_STRING_OR_COMMENT, _STRING_OR_LAST_COMMA):
-        text = litter.sub(lambda match: match[1] or "", text)
+    for pattern in (_STRING_OR_COMMENT, _STRING_OR_LAST_COMMA):
+        text = pattern.sub(lambda match: match[1] or "", text)
     return documents.load_json(text, url)
 
 
@@ -38,24 +114,33 @@ class _File:
     """One config. It remembers which keys were asked for, so that the rest can be named."""
 
     def __init__(self, values: dict[str, Any], url: str, notes: list[str]) -> None:
-        self.url, self._notes, self._values = url, notes, dict(values)
-        if isinstance(dataset := values.get("dataset"), dict):
-            del self._values["dataset"]
+        self.url = url
+        self.notes = notes
+        self._values = dict(values)
+        if isinstance(values.get("dataset"), dict):
+            dataset = self._values.pop("dataset")
             self._values |= {f"dataset.{key}": value for key, value in dataset.items()}
         self._unread = dict.fromkeys(self._values)
 
-    def get(self, key: str, kind: type, default: Any = None) -> Any:
+    def __getitem__(self, key: str) -> Any:
+        """Return a key's value, or else DALLE-mtf's default."""
+        return self.get(key, _DEFAULTS[_TYPES[key]][key])
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Return a key's value, or else `default`. A value of the wrong type is refused."""
         self._unread.pop(key, None)
-        if (value := self._values.get(key)) is None:
+        value = self._values.get(key)
+        if value is None:
             return default
+        kind = _TYPES[key]
         if type(value) is not kind and (type(value), kind) != (int, float):
             raise UserError(f"{key} in {self.url} should be {_KINDS[kind]}, not {value!r}.")
         return value
 
     def note(self, message: str) -> None:
-        self._notes.append(f"{posixpath.basename(self.url)}: {message}")
+        self.notes.append(f"{posixpath.basename(self.url)}: {message}")
 
-    def close(self) -> None:
+    def note_unread_keys(self) -> None:
         if self._unread:
             self.note(f"these keys have no effect: {', '.join(self._unread)}.")
 
@@ -63,84 +148,111 @@ class _File:
 def translate(
     values: dict[str, Any], url: str, given: Collection[str], notes: list[str]
 ) -> dict[str, Any]:
-    """Settings for `RunConfig`. Whatever cannot take effect is added to `notes`.
+    """Return the settings for `RunConfig`, and add whatever cannot take effect to `notes`.
 
     `given` are the keys that the user lays on top. Their data or storage then serve the whole run.
     """
     file = _File(values, url, notes)
-    kind = file.get("model_type", str)
+    kind = file["model_type"]
     if kind not in ("vae", "dalle"):
         raise UserError(f'model_type in {url} should be "vae" or "dalle", not {kind!r}.')
-    run = {"storage": file.get("model_path", str), "data": _data(file), "compute": _compute(file)}
+    run = {"storage": file["model_path"], "data": _data(file), "compute": _compute(file)}
     if kind == "vae":
         run |= {"vae": _vae(file), "until": "train_vae"}
     else:
-        run = _with_vae(run, file, notes)
-    file.close()
+        run["vae"] = _paired_vae(file, run)
+        run["dalle"] = _dalle(file, _num_image_tokens(run))
+        run["evaluate"] = _evaluate(file)
+    file.note_unread_keys()
     if "data.source" in given:
-        run["data"]["eval_source"] = run["vae"]["source"] = run["vae"]["eval_source"] = None
+        run["data"]["eval_source"] = None
+        run["vae"] |= {"source": None, "eval_source": None}
     if "storage" in given:
         run["vae"]["storage"] = None
     return _without_unset(run)
 
 
-def _with_vae(run: dict[str, Any], file: _File, notes: list[str]) -> dict[str, Any]:
-    other = _find_vae(file, notes)
-    vae, data, ours = _vae(other), _data(other), run["data"]
-    vae["storage"] = other.get("model_path", str)
-    if (data["source"], data["eval_source"]) != (ours["source"], ours["eval_source"]):
-        vae |= {"source": data["source"], "eval_source": data["eval_source"]}
+def _paired_vae(file: _File, run: dict[str, Any]) -> dict[str, Any]:
+    """Translate the VAE that a transformer's config names. Where they differ, the latter wins.
+
+    An image size or a number of channels that only the VAE's config has is filled in in `run`.
+    """
+    vae_file = _find_vae(file)
+    vae = _vae(vae_file)
+    vae_data = _data(vae_file)
+    data = run["data"]
+    vae["storage"] = vae_file["model_path"]
+    if (vae_data["source"], vae_data["eval_source"]) != (data["source"], data["eval_source"]):
+        vae |= {"source": vae_data["source"], "eval_source": vae_data["eval_source"]}
     for name in ("image_size", "channels"):
-        ours[name] = ours[name] or data[name]
-        if data[name] not in (None, ours[name]):
-            other.note(f"its {name} of {data[name]} gives way to the transformer's {ours[name]}.")
-    if _compute(other) not in ({}, run["compute"]):
-        other.note("mesh_shape and layout give way to the transformer's.")
+        value = vae_data[name]
+        data[name] = data[name] or value
+        if value not in (None, data[name]):
+            vae_file.note(f"its {name} of {value} gives way to the transformer's {data[name]}.")
+    if _compute(vae_file) not in ({}, run["compute"]):
+        vae_file.note("mesh_shape and layout give way to the transformer's.")
     num_codes = vae["model"]["num_codes"]
-    if (stated := file.get("image_vocab_size", int, num_codes)) != num_codes:
+    stated = file["image_vocab_size"]
+    if stated not in (None, num_codes):
         file.note(
             f"image_vocab_size is {stated}, but the VAE has {num_codes} codes. Using {num_codes}."
         )
-    other.close()
-    reduction = 2 ** len(vae["model"]["stages"]) * max(1, vae["model"]["stack_factor"])
-    dalle = _dalle(file, num_cells=((ours["image_size"] or 256) // reduction) ** 2)
-    evaluate = {"batch_size": file.get("predict_batch_size", int)}
-    if steps := file.get("predict_steps", int):
-        count = steps * (evaluate["batch_size"] or 32)
-        evaluate["samples_per_prompt"] = math.ceil(count / DEFAULT_PROMPTS)
-    return run | {"vae": vae, "dalle": dalle, "evaluate": evaluate}
+    vae_file.note_unread_keys()
+    return vae
 
 
-def _find_vae(file: _File, notes: list[str]) -> _File:
-    if not (name := file.get("vae_model", str)):
+def _num_image_tokens(run: dict[str, Any]) -> int:
+    model = run["vae"]["model"]
+    downsampling = 2 ** len(model["stages"]) * max(1, model["stack_factor"])
+    return ((run["data"]["image_size"] or 256) // downsampling) ** 2
+
+
+def _evaluate(file: _File) -> dict[str, Any]:
+    """Size the sample sheet to about as many images as DALLE-mtf would predict."""
+    evaluate = {"batch_size": file["predict_batch_size"]}
+    if steps := file["predict_steps"]:
+        num_images = steps * (evaluate["batch_size"] or 32)
+        evaluate["samples_per_prompt"] = math.ceil(num_images / DEFAULT_PROMPTS)
+    return evaluate
+
+
+def _find_vae(file: _File) -> _File:
+    """Open the config that `vae_model` names: beside this one, by its path, or in `configs/`."""
+    name = file["vae_model"]
+    if not name:
         raise UserError(f"{file.url} has no vae_model, which names the config of its VAE.")
-    path, folder = name if name.endswith(".json") else f"{name}.json", storage.join(file.url, "..")
+    path = name.removesuffix(".json") + ".json"
+    folder = storage.join(file.url, "..")
     places = [path] if "://" in path else [storage.join(folder, path), path, f"configs/{path}"]
     places = list(dict.fromkeys(map(storage.absolute, places)))
-    for url in filter(storage.exists, places):
-        values = parse(documents.read_file(url), url) or {}
-        if values.pop("model_type", None) != "vae":
-            raise UserError(f'{url}, the vae_model of {file.url}, should have "model_type": "vae".')
-        return _File(values, url, notes)
-    raise UserError(f"The vae_model of {file.url} is not at {' or '.join(places)}.")
+    url = next(filter(storage.exists, places), None)
+    if url is None:
+        raise UserError(f"The vae_model of {file.url} is not at {' or '.join(places)}.")
+    values = parse(documents.read_file(url), url) or {}
+    if values.pop("model_type", None) != "vae":
+        raise UserError(f'{url}, the vae_model of {file.url}, should have "model_type": "vae".')
+    return _File(values, url, file.notes)
 
 
 def _data(file: _File) -> dict[str, Any]:
-    source, held_out = file.get("dataset.train_path", str), file.get("dataset.eval_path", str)
+    """Translate where the images are, and their size and channels."""
+    source = file["dataset.train_path"]
+    held_out = file["dataset.eval_path"]
     if source and held_out == source:
         file.note("dataset.eval_path is the training data, so a part of that is held out instead.")
         held_out = None
-    file.get("dataset.tfrecords", bool)  # The format is detected, whichever it is.
-    channels = file.get("n_channels", int, file.get("input_channels", int))
-    if file.get("input_channels", int, channels) != channels:
+    file.get("dataset.tfrecords")  # This counts as read: the format is detected, whichever it is.
+    channels = file.get("n_channels", file["input_channels"])
+    if file["input_channels"] not in (None, channels):
         file.note(f"input_channels gives way to n_channels, which is {channels}.")
-    size = file.get("dataset.image_size", int)
+    size = file["dataset.image_size"]
     return {"source": source, "eval_source": held_out, "image_size": size, "channels": channels}
 
 
 def _compute(file: _File) -> dict[str, Any]:
-    """The axis that the layout gives the batch is `data`. All others split the weights."""
-    shape, layout = _pairs(file, "mesh_shape"), _pairs(file, "layout")
+    """Translate the mesh. The axis that has the batch is `data`, and all others split weights."""
+    shape = _pairs(file["mesh_shape"])
+    layout = _pairs(file["layout"])
     if unknown := sorted(set(layout.values()) - shape.keys()):
         file.note(f"layout names {', '.join(unknown)}, which mesh_shape does not have.")
     mesh = {"data": 1, "fsdp": 1, "model": 1}
@@ -151,91 +263,99 @@ def _compute(file: _File) -> dict[str, Any]:
     return {"mesh": mesh} if shape else {}
 
 
-def _pairs(file: _File, key: str) -> dict[str, str]:
-    entries = (entry.partition(":") for entry in re.split("[,;]", file.get(key, str, "")))
+def _pairs(text: str) -> dict[str, str]:
+    """Parse a text such as "data:16,model:2"."""
+    entries = (entry.partition(":") for entry in re.split("[,;]", text))
     return {name.strip(): value.strip() for name, _, value in entries if name.strip()}
 
 
-def _train(file: _File, warmup_steps: int) -> dict[str, Any]:
-    steps, every = file.get("train_steps", int), file.get("steps_per_checkpoint", int)
-    batch_size = file.get("train_batch_size", int)
-    eval_batch_size = file.get("eval_batch_size", int, batch_size)
-    eval_steps = file.get("eval_steps", int, 0)
-    half = file.get("bf_16", bool, False) | file.get("use_bf16", bool, False)
-    optimizer = file.get("optimizer", str, "adam").lower()
+def _train(file: _File, default_warmup_steps: int) -> dict[str, Any]:
+    """Translate the settings of training, which the VAE and the transformer share."""
+    steps = file["train_steps"]
+    eval_batch_size = file.get("eval_batch_size", file["train_batch_size"])
+    optimizer = file["optimizer"].lower()
     train = {
         "steps": steps,
-        "batch_size": batch_size,
+        "batch_size": file["train_batch_size"],
         "eval_batch_size": eval_batch_size,
-        "checkpoint_every": every,
-        "log_every": file.get("iterations", int),
-        "eval_every": every if eval_steps else steps,
-        "eval_samples": eval_steps * (eval_batch_size or 64) or None,
-        "keep_checkpoints": max(2, file.get("max_checkpoints", int, 5)),
-        "precision": "bf16" if half else "fp32",
-        "activation_checkpointing": file.get("recompute_grad", bool),
-        "lr": file.get("lr", float),
-        "decay": file.get("lr_decay", str, "cosine"),
+        "checkpoint_every": file["steps_per_checkpoint"],
+        "log_every": file["iterations"],
+        "eval_every": file["steps_per_checkpoint"] if file["eval_steps"] else steps,
+        "eval_samples": file["eval_steps"] * (eval_batch_size or 64) or None,
+        "keep_checkpoints": max(2, file["max_checkpoints"]),
+        "precision": "bf16" if True in (file["bf_16"], file["use_bf16"]) else "fp32",
+        "activation_checkpointing": file["recompute_grad"],
+        "lr": file["lr"],
+        "decay": file["lr_decay"],
         "final_lr_fraction": 0.1,
-        "warmup_steps": file.get("warmup_steps", int, warmup_steps),
-        "weight_decay": file.get("weight_decay", float, 0),
-        "clip_norm": file.get("gradient_clipping", float, 1.0),
+        "warmup_steps": file.get("warmup_steps", default_warmup_steps),
+        "weight_decay": file["weight_decay"],
+        "clip_norm": file["gradient_clipping"],
         "optimizer": "adamw" if optimizer == "adam" else optimizer,
     }
-    if file.get("lr_decay_end", int, steps) != steps:
+    if file["lr_decay_end"] not in (None, steps):
         file.note("lr_decay_end has no effect: the rate falls until train_steps.")
-    if optimizer == "adafactor":  # Theirs is added to the squares, and ours to their root.
-        train["epsilon"] = abs(file.get("epsilon_1", float, 1e-30)) ** 0.5
-        return train | {"min_weight_size": file.get("epsilon_2", float)}
-    betas = {"beta1": file.get("beta_1", float, 0.9), "beta2": file.get("beta_2", float, 0.999)}
-    return train | betas | {"epsilon": file.get("epsilon", float, 1e-6)}
+    if optimizer == "adafactor":
+        # Their epsilon is added to the squared gradients, and ours to the root of those.
+        epsilon = abs(file["epsilon_1"]) ** 0.5
+        return train | {"epsilon": epsilon, "min_weight_size": file["epsilon_2"]}
+    return train | {"beta1": file["beta_1"], "beta2": file["beta_2"], "epsilon": file["epsilon"]}
 
 
 def _vae(file: _File) -> dict[str, Any]:
-    width, depth = file.get("hidden_dim", int, 64), file.get("num_layers", int, 3)
-    stages = file.get("convblocks", list, [[3, width * 2**stage] for stage in range(depth)])
+    """Translate a VAE's model and training. DALLE-mtf's VAE has a Gumbel-softmax codebook."""
+    width = file["hidden_dim"]
+    stages = file.get("convblocks", [[3, width * 2**stage] for stage in range(file["num_layers"])])
     if not stages or not all(isinstance(stage, list) and len(stage) == 2 for stage in stages):
         raise UserError(f"convblocks in {file.url} should be a list of [layers, channels] pairs.")
     for key, value in {"hidden_dim": stages[0][1], "num_layers": len(stages)}.items():
-        if file.get(key, int, value) != value:
+        if file.get(key, value) != value:
             file.note(f"{key} gives way to convblocks, which makes it {value}.")
     model = {
         "stages": stages,
-        "stack_factor": file.get("stack_factor", int, 1),
+        "stack_factor": file["stack_factor"],
         "quantizer": "gumbel",
-        "num_codes": file.get("num_tokens", int, 512),
-        "code_dim": file.get("dim", int, stages[-1][1]),
-        "hard": file.get("train_gumbel_hard", bool),
-        "eval_hard": file.get("eval_gumbel_hard", bool),
-        "temperature": file.get("temp", float),
+        "num_codes": file["num_tokens"],
+        "code_dim": file.get("dim", stages[-1][1]),
+        "hard": file["train_gumbel_hard"],
+        "eval_hard": file["eval_gumbel_hard"],
+        "temperature": file["temp"],
     }
-    if steps := file.get("temp_anneal_steps", int):
-        model |= {"anneal_steps": steps, "temperature_start": file.get("temp_start", float)}
-    file.get("predict_batch_size", int)  # A VAE predicts only in evaluation, and at that size.
-    if file.get("predict_steps", int):
+    if steps := file["temp_anneal_steps"]:
+        model |= {"anneal_steps": steps, "temperature_start": file["temp_start"]}
+    file.get("predict_batch_size")  # This counts as read: a VAE predicts only in evaluation.
+    if file["predict_steps"]:
         file.note("predict_steps has no effect on a VAE, whose reconstructions are always shown.")
-    return {"model": model, "train": _train(file, warmup_steps=0)}
+    return {"model": model, "train": _train(file, default_warmup_steps=0)}
 
 
-def _dalle(file: _File, num_cells: int) -> dict[str, Any]:
-    size, length = file.get("text_vocab_size", int, 50258), file.get("text_seq_len", int, 256)
-    tokenizer = file.get("tokenizer", str, _GPT2 if size in _GPT2_SIZES else None)
-    model = {"width": "n_embd", "num_layers": "n_layers", "num_heads": "n_heads"}
-    dropouts = ("embed_dropout", "attention_dropout", "residual_dropout")
-    train = _train(file, warmup_steps=3000)
-    if tokens := file.get("tokens_per_mb_per_replica", int):
-        train["microbatch_size"] = max(1, tokens // max(1, length + num_cells))
-    if file.get("scale_type", str, "scale_by_depth") != "scale_by_depth":
-        file.note("scale_type has no effect: first weights are always scaled by width and depth.")
-    return {
-        "model": {ours: file.get(theirs, int) for ours, theirs in model.items()}
-        | {name: file.get(name, float) for name in dropouts},
-        "text": {"tokenizer": tokenizer, "vocab_size": size, "max_tokens": length},
-        "train": train,
+def _dalle(file: _File, num_image_tokens: int) -> dict[str, Any]:
+    """Translate a transformer's model, text and training."""
+    vocab_size = file["text_vocab_size"]
+    text = {
+        "tokenizer": file.get("tokenizer", _GPT2 if vocab_size in _GPT2_SIZES else None),
+        "vocab_size": vocab_size,
+        "max_tokens": file["text_seq_len"],
     }
+    train = _train(file, default_warmup_steps=3000)
+    if tokens := file["tokens_per_mb_per_replica"]:
+        sequence_length = max(1, text["max_tokens"] + num_image_tokens)
+        train["microbatch_size"] = max(1, tokens // sequence_length)
+    if file["scale_type"] != "scale_by_depth":
+        file.note("scale_type has no effect: first weights are always scaled by width and depth.")
+    model = {
+        "width": file["n_embd"],
+        "num_layers": file["n_layers"],
+        "num_heads": file["n_heads"],
+        "embed_dropout": file["embed_dropout"],
+        "attention_dropout": file["attention_dropout"],
+        "residual_dropout": file["residual_dropout"],
+    }
+    return {"model": model, "text": text, "train": train}
 
 
 def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
+    """Drop the settings that are None, at any depth."""
     return {
         name: _without_unset(value) if isinstance(value, dict) else value
         for name, value in values.items()

@@ -1,7 +1,7 @@
 """Reading, sharding and streaming captioned images.
 
-The names below are public. Each is imported on first use, so that the rest of this package can
-be had without torch.
+The names in `__all__` are public. Each is imported on first use, so that the rest of this package
+works without importing torch.
 """
 
 import importlib

@@ -11,7 +11,9 @@ from infra.errors import UserError
 from tests.data.formats.support import pixels, png, tar_bytes
 from tests.data.support import jsonl, parquet, read, workbook, write
 
-BARN, LAKE, OTHER = png(0), png(1), png(2)
+BARN = png(0)
+LAKE = png(1)
+OTHER = png(2)
 FOLDERS = {"june/a.png": BARN, "july/b.png": LAKE}
 FLAT = {"images/a.png": BARN, "images/b.png": LAKE}
 STALE = {"june/a.txt": "old", "july/b.txt": "old"}
@@ -31,7 +33,8 @@ FAILED = [
 
 
 def arrow(rows, writer=pa.ipc.new_stream, metadata=None):
-    table, file = pa.Table.from_pylist(rows, metadata=metadata), io.BytesIO()
+    table = pa.Table.from_pylist(rows, metadata=metadata)
+    file = io.BytesIO()
     with writer(file, table.schema) as opened:
         opened.write_table(table)
     return file.getvalue()

@@ -8,6 +8,8 @@ from infra import storage
 from infra.errors import UserError
 from tasks.data.check.inspection import inspect
 from tasks.data.config import DataConfig
+from tasks.data.sources import registry
+from tasks.data.sources.base import Record
 from tests.data.formats.support import encode, pixels, png, tar_bytes
 from tests.data.support import (
     CAPTIONS,
@@ -174,3 +176,18 @@ def test_a_deployed_run_finds_a_relative_source_where_it_was_deployed(tmp_path, 
     write(tmp_path / name, images() | {"c.jsonl": jsonl(ROWS)})
     monkeypatch.setenv(storage.START_VARIABLE, str(tmp_path))
     assert read(name).samples == EXPECTED
+
+
+def test_a_new_layout_needs_only_a_line_in_the_table(tmp_path, monkeypatch):
+    class CaptionsInNames:
+        def matches(self, listing, config):
+            return listing.count(".named.png") > 0
+
+        def scan(self, listing, config):
+            for file in listing.images():
+                yield Record(file.name, file, (file.stem.removesuffix(".named"),))
+
+    monkeypatch.setattr(registry, "FORMATS", {"in-names": CaptionsInNames(), **registry.FORMATS})
+    write(tmp_path, {"a barn.named.png": png(0), "a lake.named.png": png(1)})
+    assert read(tmp_path).captions == ["a barn", "a lake"]
+    assert read(tmp_path, format="in-names").captions == ["a barn", "a lake"]

@@ -78,9 +78,10 @@ def test_a_pair_becomes_one_run(tmp_path):
         [],
     )
     assert (run.data.source, run.vae.eval_source) == ("gs://c/*.tfrecords", "gs://b/**/*.jpg")
-    assert (run.vae.model.stages, run.vae.model.vocab_size) == (((3, 12), (3, 24)), 64)
+    assert (run.vae.model.stages, run.vae.model.num_codes) == (((3, 12), (3, 24)), 64)
     assert (run.vae.model.temperature_at(15, 0), run.vae.model.hard) == (0.525, False)
-    train, mesh = run.dalle.train, run.compute.mesh
+    train = run.dalle.train
+    mesh = run.compute.mesh
     assert (train.eval_every, train.eval_samples, train.log_every, train.beta2) == (
         20,
         16,
@@ -164,7 +165,7 @@ def test_what_cannot_take_effect_is_named(tmp_path):
         "dataset": same,
     }
     run, notes = load(write(tmp_path, {"num_tokens": 2048, "convblocks": [[1, 12]]}, dalle))
-    assert (run.vae.model.vocab_size, run.data.eval_source) == (2048, None)
+    assert (run.vae.model.num_codes, run.data.eval_source) == (2048, None)
     for words in (
         "image_vocab_size is 512, but the VAE has 2048 codes. Using 2048.",
         "my_vae.json: num_layers gives way to convblocks",

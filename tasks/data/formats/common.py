@@ -1,4 +1,4 @@
-"""What the formats share: the example that writers take, and careful reading and writing."""
+"""What the formats share: the example that writers take, and whole reads and writes."""
 
 import contextlib
 import itertools
@@ -10,6 +10,7 @@ from typing import IO
 
 from infra import storage
 from infra.errors import UserError
+from tasks.data.sources.base import TOO_LARGE, Reject
 
 MAX_RECORD_BYTES = 64 * 2**20
 # The folder in which `tessera latents` and `tessera embed` record each finished shard.
@@ -45,8 +46,19 @@ class Example:
         raise UserError(f"The image of {self.key} is not JPEG, PNG or WebP. Convert it first.")
 
 
+class DamageError(Exception):
+    """The rest of a file cannot be read. The arguments are a `Reject`'s reason and detail."""
+
+
+class CutShortError(Exception):
+    """A stream ended inside a record."""
+
+
 def in_shards(examples: Iterable[Example], shard_size: int) -> Iterator[Iterator[Example]]:
-    """Cut a stream into shards of `shard_size` examples or about 1 GiB, holding none of them."""
+    """Cut a stream into shards of `shard_size` examples or about 1 GiB, holding none of them.
+
+    Each shard must be read to its end before the next is asked for.
+    """
     if shard_size < 1:
         raise UserError(f"A shard holds at least one example, not {shard_size}.")
     stream = iter(examples)
@@ -55,7 +67,8 @@ def in_shards(examples: Iterable[Example], shard_size: int) -> Iterator[Iterator
         size = 0
         for example in itertools.chain([first], itertools.islice(stream, shard_size - 1)):
             yield example
-            if (size := size + len(example.image)) >= _SHARD_BYTES:
+            size += len(example.image)
+            if size >= _SHARD_BYTES:
                 return
 
     return map(shard, stream)
@@ -63,7 +76,7 @@ def in_shards(examples: Iterable[Example], shard_size: int) -> Iterator[Iterator
 
 @contextlib.contextmanager
 def publishing(url: str) -> Iterator[IO[bytes]]:
-    """A file that appears at `url` whole if the block finishes, and otherwise not at all."""
+    """Open a file that appears at `url` whole if the block finishes, and otherwise not at all."""
     if storage.is_local(url):
         with storage.replacing(Path(storage.absolute(url))) as path, path.open("wb") as file:
             yield file
@@ -76,7 +89,7 @@ def publishing(url: str) -> Iterator[IO[bytes]]:
 
 
 def read_fully(stream: IO[bytes], size: int) -> bytes:
-    """`size` bytes, or fewer only where the stream ends: sockets return what they have."""
+    """Read `size` bytes, or fewer only where the stream ends. A socket's `read` may give less."""
     data = stream.read(size) if size else b""
     if len(data) == size or not data:
         return data
@@ -86,8 +99,19 @@ def read_fully(stream: IO[bytes], size: int) -> bytes:
     return bytes(pieces)
 
 
-def skip(stream: IO[bytes], size: int) -> bool:
-    """Pass over `size` bytes without keeping them. False if the stream ends first."""
-    while size and (data := stream.read(min(size, _CHUNK_BYTES))):
-        size -= len(data)
-    return not size
+def read_exactly(stream: IO[bytes], size: int) -> bytes:
+    """Read `size` bytes, or raise `CutShortError`."""
+    data = read_fully(stream, size)
+    if len(data) < size:
+        raise CutShortError
+    return data
+
+
+def skip(stream: IO[bytes], size: int) -> None:
+    """Pass over `size` bytes without keeping them, or raise `CutShortError`."""
+    while size:
+        size -= len(read_exactly(stream, min(size, _CHUNK_BYTES)))
+
+
+def too_large(where: str, size: int, max_bytes: int) -> Reject:
+    return Reject(where, TOO_LARGE, f"{size:,} bytes is over {max_bytes:,}")

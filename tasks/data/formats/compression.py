@@ -1,4 +1,4 @@
-"""Compressed streams, known by their first bytes whatever the file is called."""
+"""Reading compressed streams, which are known by their first bytes whatever they are called."""
 
 import bz2
 import gzip
@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
-from tasks.data.formats.common import read_fully
+from tasks.data.formats.common import DamageError, read_fully
+from tasks.data.sources.base import TRUNCATED
 
 _HEAD_BYTES = 512
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
@@ -18,25 +19,25 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
 }
 
 
-class DamagedStreamError(Exception):
-    """Compressed bytes that end early or do not decode."""
-
-
 def decompressed(stream: IO[bytes], is_plain: Callable[[bytes], bool]) -> IO[bytes]:
-    """The content of a stream that may be gzip, bzip2 or xz.
+    """Return the content of a stream that may be plain, or gzip, bzip2 or xz.
 
     `is_plain` recognises the content's own first bytes, which could pass for a signature.
     """
     head = read_fully(stream, _HEAD_BYTES)
-    whole = Watched(stream, head)
+    whole = WatchedStream(stream, head)
     for signature, opener in _OPENERS.items():
         if head.startswith(signature) and not is_plain(head):
-            return _Decompressing(opener(whole), whole)  # type: ignore[return-value]
+            return _DecompressedStream(opener(whole), whole)  # type: ignore[return-value]
     return whole  # type: ignore[return-value]
 
 
-class Watched:
-    """A stream, with any first bytes put back, which remembers whether the transport failed."""
+class WatchedStream:
+    """A stream that remembers whether a read of it failed. `head` is put back before its start.
+
+    Parsers report a broken connection and damaged bytes with the same errors. Only damage may
+    become a reject, so their callers look at `failed`.
+    """
 
     def __init__(self, rest: IO[bytes], head: bytes = b"") -> None:
         self._head = io.BytesIO(head)
@@ -54,15 +55,19 @@ class Watched:
             raise
 
 
-class _Decompressing:
-    def __init__(self, file: io.BufferedIOBase, source: Watched) -> None:
+class _DecompressedStream:
+    """A decompressor whose own errors become `DamageError`, while the transport's pass."""
+
+    def __init__(self, file: io.BufferedIOBase, source: WatchedStream) -> None:
         self._file = file
         self._source = source
 
     def read(self, size: int) -> bytes:
         try:
+            # Unlike `read`, this hands over all the good bytes before it meets the damage.
             return self._file.read1(size)
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             if self._source.failed:
                 raise
-            raise DamagedStreamError(str(error)) from None
+            detail = f"its compression is cut short or damaged ({error})"
+            raise DamageError(TRUNCATED, detail) from None

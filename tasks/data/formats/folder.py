@@ -11,7 +11,7 @@ _FILES_PER_FOLDER = 1000
 
 
 def write(examples: Iterable[Example], dest: str) -> list[str]:
-    """A row's `caption` is a list if there are several."""
+    """Write the images and their manifest, in which `caption` is a list if there are several."""
 
     def save(numbered: tuple[int, Example]) -> bytes:
         number, example = numbered
@@ -21,9 +21,8 @@ def write(examples: Iterable[Example], dest: str) -> list[str]:
         return json.dumps({"image_path": path, "caption": caption}, ensure_ascii=False).encode()
 
     url = storage.join(dest, "captions.jsonl")
+    mapper = map if storage.is_local(dest) else fetch.concurrently
     with publishing(url) as file:
-        for row in (map if storage.is_local(dest) else fetch.concurrently)(
-            save, enumerate(examples)
-        ):
+        for row in mapper(save, enumerate(examples)):
             file.write(row + b"\n")
     return [url]

@@ -1,4 +1,4 @@
-"""Text to GPT-2 ids and back, which is how DALLE-mtf's TFRecords hold captions."""
+"""Turning text into GPT-2 ids and back, which is how DALLE-mtf's TFRecords hold captions."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ def encode(text: str) -> list[int]:
 
 
 def decode(ids: Sequence[int]) -> str:
-    """The text of a caption, without padding. Raises `OverflowError` for another vocabulary."""
+    """Return a caption's text, without padding. An id of another vocabulary is `OverflowError`."""
     for each in ids:
         if not 0 <= each <= _PADDING:
             raise OverflowError(f"{each} is not a GPT-2 id")
@@ -29,6 +29,7 @@ def decode(ids: Sequence[int]) -> str:
 
 @functools.cache
 def _tokenizer(path: str | None) -> Tokenizer:
+    """Load the tokenizer from the user's file, or else from the Hugging Face Hub."""
     try:
         tokenizer = Tokenizer.from_file(path or _download())
     except Exception as error:  # `tokenizers` raises nothing narrower.
@@ -43,6 +44,7 @@ def _tokenizer(path: str | None) -> Tokenizer:
 
 
 def _download() -> str:
+    """Return the path of GPT-2's `tokenizer.json`. A cached copy costs no request."""
     from huggingface_hub import hf_hub_download
 
     try:

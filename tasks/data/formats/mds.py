@@ -1,4 +1,9 @@
-"""MosaicML's MDS: an `index.json`, and shards of rows whose columns are strings of bytes."""
+"""MosaicML's MDS: an `index.json`, and shards of rows whose columns are strings of bytes.
+
+A shard holds the number of rows, the offset of each row and of the last one's end, a JSON
+description, and the rows. A row holds the lengths of its columns of varying size, and then every
+column's bytes in the order of their names. All these numbers are little-endian uint32.
+"""
 
 import hashlib
 import itertools
@@ -14,8 +19,18 @@ import pyarrow as pa
 
 from infra import storage
 from infra.errors import UserError
-from tasks.data.formats.common import MAX_RECORD_BYTES, Example, in_shards, read_fully, skip
-from tasks.data.sources.base import BAD_CHECKSUM, MALFORMED, TOO_LARGE, TRUNCATED, Reject
+from tasks.data.formats.common import (
+    MAX_RECORD_BYTES,
+    CutShortError,
+    DamageError,
+    Example,
+    in_shards,
+    read_exactly,
+    read_fully,
+    skip,
+    too_large,
+)
+from tasks.data.sources.base import BAD_CHECKSUM, MALFORMED, TRUNCATED, Reject
 
 INDEX = "index.json"
 MAX_SHARD_BYTES = 2**32 - 1
@@ -43,7 +58,10 @@ class EncodedSample:
 
 @dataclass(frozen=True)
 class Shard:
-    """One entry of an index. Names are paths from the index's folder."""
+    """One entry of an index. Its names are paths from the index's folder.
+
+    `name`, `size` and `hashes` describe the plain file, even if only a compressed one is stored.
+    """
 
     columns: tuple[Column, ...]
     num_rows: int
@@ -56,7 +74,7 @@ class Shard:
 
     @property
     def names(self) -> list[str]:
-        """Where it may be stored: a local cache keeps only the uncompressed file."""
+        """The names that it may be stored under. A local cache keeps only the plain file."""
         return [name for name in (self.compressed_name, self.name) if name]
 
 
@@ -68,22 +86,29 @@ def write(
     compression: str | None = None,
 ) -> list[str]:
     """Write shards with `key`, `image`, the first `caption` and all `captions`, then the index."""
+    urls = []
     entries = []
     for number, shard in enumerate(in_shards(examples, shard_size)):
         rows = []
         extensions = set()
         for example in shard:
             extensions.add(example.extension)
-            captions = json.dumps(example.captions, ensure_ascii=False)
-            texts = {"key": example.key, "caption": example.captions[0], "captions": captions}
-            rows.append({"image": example.image} | {k: v.encode() for k, v in texts.items()})
+            row = {
+                "key": example.key.encode(),
+                "image": example.image,
+                "caption": example.captions[0].encode(),
+                "captions": json.dumps(example.captions, ensure_ascii=False).encode(),
+            }
+            rows.append(row)
+        # MosaicML's reader opens either encoding by its content, so `png` serves for a mixture.
         image = Column("image", "jpeg" if extensions == {"jpg"} else "png")
         columns = image, Column("key", "str"), Column("caption", "str"), Column("captions", "json")
         name, data, entry = pack(number, columns, rows, compression)
-        storage.write_bytes(storage.join(dest, name), data)
+        urls.append(storage.join(dest, name))
+        storage.write_bytes(urls[-1], data)
         entries.append(entry)
     write_index(dest, entries)
-    return [storage.join(dest, (e["zip_data"] or e["raw_data"])["basename"]) for e in entries]
+    return urls
 
 
 def pack(
@@ -92,7 +117,7 @@ def pack(
     rows: Sequence[Mapping[str, bytes | memoryview]],
     compression: str | None = None,
 ) -> tuple[str, bytes, dict[str, Any]]:
-    """A shard's file name, its content, and its entry for the index."""
+    """Make one shard, and return its file's name, its content, and its entry for the index."""
     columns = sorted(columns, key=lambda column: column.name)
     entry: dict[str, Any] = {
         "column_encodings": [column.encoding for column in columns],
@@ -116,14 +141,15 @@ def pack(
         raise UserError(f"{len(rows)} rows are over MDS's 4 GiB a shard. Lower the shard size.")
     data = b"".join([struct.pack(f"<{len(rows) + 2}I", len(rows), *offsets), description, *pieces])
     name = f"shard.{number:05}.mds"
-    entry |= {"samples": len(rows), "raw_data": _describe(name, data), "zip_data": None}
+    entry |= {"samples": len(rows), "raw_data": _describe_file(name, data), "zip_data": None}
     if compression:
         codec, level = parse_compression(compression)
         if codec == "snappy":
             data = bytes(cramjam.snappy.compress_raw(data))
         else:
             data = bytes(_CODECS[codec].compress(data, level=level))
-        entry["zip_data"] = _describe(name := f"{name}.{codec}", data)
+        name += f".{codec}"
+        entry["zip_data"] = _describe_file(name, data)
     return name, data, entry
 
 
@@ -132,7 +158,7 @@ def write_index(folder: str, entries: list[dict[str, Any]]) -> None:
 
 
 def parse_compression(compression: str) -> tuple[str, int | None]:
-    """The codec and the level in "zstd" or "zstd:7"."""
+    """Return the codec and the level that a text such as "zstd" or "zstd:7" names."""
     codec, colon, level = compression.partition(":")
     if codec in _DEFAULT_LEVELS and not colon:
         return codec, _DEFAULT_LEVELS[codec]
@@ -145,11 +171,12 @@ def parse_compression(compression: str) -> tuple[str, int | None]:
 
 
 def is_index(data: bytes) -> bool:
-    """Whether an `index.json`, even a cut one, is MDS's and not some other program's."""
+    """Return whether an `index.json`, even a cut one, is MDS's and not another program's."""
     return b'"shards"' in data and (b'"column_encodings"' in data or b'"version"' in data)
 
 
 def parse_index(data: bytes, name: str) -> list[Shard]:
+    """Return the shards of the index called `name`, or say what is wrong with it."""
     try:
         index = json.loads(data)
         for part in (index, *index["shards"]):
@@ -158,7 +185,7 @@ def parse_index(data: bytes, name: str) -> list[Shard]:
                     f"{name} describes {part.get('format', 'mds')} shards of version "
                     f"{part['version']}. Tessera reads MDS of version {_VERSION}: convert them."
                 )
-        return [_shard(entry) for entry in index["shards"]]
+        return [_parse_entry(entry) for entry in index["shards"]]
     except UserError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -171,35 +198,42 @@ def parse_index(data: bytes, name: str) -> list[Shard]:
 def read(
     stream: IO[bytes], name: str, shard: Shard, *, max_bytes: int = MAX_RECORD_BYTES
 ) -> Iterator[EncodedSample | Reject]:
-    """A row or a reject for every row that the index promises, numbered from 1.
+    """Yield a sample or a reject for every row that the index promises, numbered from 1.
 
     A plain shard streams. One that is compressed or has a checksum is held in memory.
     """
-    done = 0
+    number = 1
     try:
-        for row in _rows(_content(stream, name, shard), name, shard, max_bytes):
-            done += 1
-            yield row
-    except _ShardError as error:
-        yield from lost(name, shard, error.args[0], error.args[1], first=done + 1)
+        stream = _content(stream, name, shard)
+        for start, end in itertools.pairwise(_read_offsets(stream, shard)):
+            where = f"{name}:{number}"
+            size = end - start
+            if size > max_bytes:
+                skip(stream, size)
+                yield too_large(where, size, max_bytes)
+            else:
+                yield _split_row(where, read_exactly(stream, size), shard.columns)
+            number += 1
+    except CutShortError:
+        yield from lost(name, shard, TRUNCATED, "the shard ends before this row does", number)
+    except DamageError as error:
+        reason, detail = error.args
+        yield from lost(name, shard, reason, detail, number)
 
 
 def lost(name: str, shard: Shard, reason: str, detail: str, first: int = 1) -> Iterator[Reject]:
-    """Rejects for the rows of a shard that cannot be read."""
+    """Yield a reject for each row of a shard from the `first` on, since none can be read."""
     for number in range(first, shard.num_rows + 1):
         yield Reject(f"{name}:{number}", reason, detail)
 
 
-class _ShardError(Exception):
-    """The reason and the detail of why the rest of a shard is unreadable."""
-
-
-def _describe(name: str, data: bytes) -> dict[str, Any]:
+def _describe_file(name: str, data: bytes) -> dict[str, Any]:
     hashes = {"sha256": hashlib.sha256(data).hexdigest()}
     return {"basename": name, "bytes": len(data), "hashes": hashes}
 
 
-def _shard(entry: dict[str, Any]) -> Shard:
+def _parse_entry(entry: dict[str, Any]) -> Shard:
+    """Make a shard of an index's entry. One of the wrong form raises a built-in error."""
     described = entry["column_names"], entry["column_encodings"], entry["column_sizes"]
     raw = entry["raw_data"]
     packed = entry.get("zip_data") or {}
@@ -224,12 +258,13 @@ def _shard(entry: dict[str, Any]) -> Shard:
 
 
 def _content(stream: IO[bytes], name: str, shard: Shard) -> IO[bytes]:
+    """Return a shard's plain bytes, after any check of their hash."""
     if shard.compression and not name.endswith(shard.name):
         # Compression can enlarge a file a little, but a far longer one is not this shard.
         packed = read_fully(stream, shard.size + shard.size // 4 + 1024)
         data = _decompress(packed, shard.compression, shard.size)
         _verify(packed, shard.compressed_hashes or {})
-    elif _known(shard.hashes):
+    elif shard.hashes.keys() & hashlib.algorithms_guaranteed:
         data = memoryview(read_fully(stream, shard.size))
         if len(data) == shard.size:  # A cut shard is reported as that, where it is cut.
             _verify(data, shard.hashes)
@@ -239,7 +274,7 @@ def _content(stream: IO[bytes], name: str, shard: Shard) -> IO[bytes]:
 
 
 def _decompress(packed: bytes, compression: str, size: int) -> memoryview:
-    """Into a buffer of the size that the index states, which no bomb can outgrow."""
+    """Decompress into a buffer of the size that the index states, which no bomb can outgrow."""
     codec = parse_compression(compression)[0]
     buffer = np.empty(size, np.uint8)
     into: Callable[[Any, Any], int] = (
@@ -248,45 +283,29 @@ def _decompress(packed: bytes, compression: str, size: int) -> memoryview:
     try:
         return buffer.data[: into(packed, buffer)]
     except cramjam.DecompressionError as error:
-        raise _ShardError(TRUNCATED, f"the shard is cut short or damaged ({error})") from None
-
-
-def _known(hashes: Mapping[str, str]) -> list[str]:
-    return [each for each in hashes if each in hashlib.algorithms_guaranteed]
+        raise DamageError(TRUNCATED, f"the shard is cut short or damaged ({error})") from None
 
 
 def _verify(data: bytes | memoryview, hashes: Mapping[str, str]) -> None:
-    for algorithm in _known(hashes)[:1]:
-        if hashlib.new(algorithm, data).hexdigest() != hashes[algorithm]:
-            raise _ShardError(BAD_CHECKSUM, f"the shard does not match its {algorithm}")
+    """Check the first hash of a kind that Python has. MDS also allows xxHash."""
+    algorithm = next((each for each in hashes if each in hashlib.algorithms_guaranteed), None)
+    if algorithm and hashlib.new(algorithm, data).hexdigest() != hashes[algorithm]:
+        raise DamageError(BAD_CHECKSUM, f"the shard does not match its {algorithm}")
 
 
-def _rows(
-    stream: IO[bytes], name: str, shard: Shard, max_bytes: int
-) -> Iterator[EncodedSample | Reject]:
-    cut = _ShardError(TRUNCATED, "the shard ends before this row does")
-    header = read_fully(stream, size := 4 * (shard.num_rows + 2))
-    if len(header) < size:
-        raise cut
-    count, *offsets = np.frombuffer(header, "<u4").tolist()
-    if count != shard.num_rows or sorted(bounds := [size, *offsets, shard.size]) != bounds:
-        raise _ShardError(MALFORMED, f"the shard's table of rows does not agree with {INDEX}")
-    if not skip(stream, offsets[0] - size):
-        raise cut
-    for number, (start, end) in enumerate(itertools.pairwise(offsets), start=1):
-        where = f"{name}:{number}"
-        size = end - start
-        if size > max_bytes:
-            if not skip(stream, size):
-                raise cut
-            yield Reject(where, TOO_LARGE, f"{size:,} bytes is over {max_bytes:,}")
-        elif len(data := read_fully(stream, size)) < size:
-            raise cut
-        else:
-            yield _row(where, data, shard.columns)
+def _read_offsets(stream: IO[bytes], shard: Shard) -> list[int]:
+    """Read a shard up to its first row. Return where each row starts, and where the last ends."""
+    header_size = 4 * (shard.num_rows + 2)
+    count, *offsets = np.frombuffer(read_exactly(stream, header_size), "<u4").tolist()
+    bounds = [header_size, *offsets, shard.size]
+    if count != shard.num_rows or bounds != sorted(bounds):
+        raise DamageError(MALFORMED, f"the shard's table of rows does not agree with {INDEX}")
+    skip(stream, offsets[0] - header_size)  # The description only repeats the index.
+    return offsets
 
 
-def _row(where: str, data: bytes, columns: Sequence[Column]) -> EncodedSample | Reject:
+def _split_row(where: str, data: bytes, columns: Sequence[Column]) -> EncodedSample | Reject:
+    """Cut a row's bytes into its columns."""
     num_variable = sum(column.size is None for column in columns)
     if len(data) >= 4 * num_variable:
         lengths = iter(struct.unpack_from(f"<{num_variable}I", data))

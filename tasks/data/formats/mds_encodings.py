@@ -1,4 +1,4 @@
-"""The values in MDS columns. Nothing is ever unpickled."""
+"""Decoding the values in MDS columns. Nothing is ever unpickled."""
 
 import decimal
 import io
@@ -16,11 +16,20 @@ from infra.images import MAX_PIXELS, ImageError
 IMAGES = ("jpeg", "png", "pil")
 IMAGE_LISTS = ("list[jpeg]", "list[png]", "list[pil]", "jpeg_array", "jpegarray")
 
-_SCALARS = {"int": np.dtype("<i8")} | {
-    name: np.dtype(name).newbyteorder("<")
-    for kind in ("uint", "int", "float")
-    for name in (f"{kind}{bits}" for bits in (8, 16, 32, 64))
-    if name != "float8"
+# The little-endian NumPy type of each encoding of a number.
+_SCALARS = {
+    "int": "<i8",
+    "int8": "<i1",
+    "int16": "<i2",
+    "int32": "<i4",
+    "int64": "<i8",
+    "uint8": "<u1",
+    "uint16": "<u2",
+    "uint32": "<u4",
+    "uint64": "<u8",
+    "float16": "<f2",
+    "float32": "<f4",
+    "float64": "<f8",
 }
 _TEXTS: dict[str, Callable[[str], Any]] = {
     "str": str,
@@ -33,13 +42,13 @@ _DAMAGE = (ArithmeticError, LookupError, RecursionError, TypeError, OSError, str
 
 
 def is_readable(encoding: str) -> bool:
-    """False for `pkl`, and for encodings that someone added to their copy of the library."""
+    """Return whether `decode` knows an encoding. It knows neither `pkl` nor users' own."""
     known = ("bytes", "ndarray", *IMAGES, *IMAGE_LISTS, *_SCALARS, *_TEXTS)
     return encoding.partition(":")[0] in known
 
 
 def decode(encoding: str, data: bytes, max_pixels: int = MAX_PIXELS) -> Any:
-    """A column's value. Images come as the bytes of image files. Bad bytes raise `ValueError`."""
+    """Return a column's value, with images as image files' bytes. Bad bytes raise `ValueError`."""
     try:
         if encoding in ("bytes", "jpeg", "png"):
             return data
@@ -61,7 +70,7 @@ def decode(encoding: str, data: bytes, max_pixels: int = MAX_PIXELS) -> Any:
 
 
 def image_file(pixels: np.ndarray) -> bytes:
-    """An image file of a uint8 array with its channels last, first or absent."""
+    """Make an image file of a uint8 array with its channels last, first or absent."""
     if pixels.ndim == 3 and pixels.shape[2] > 4 >= pixels.shape[0]:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
@@ -73,6 +82,7 @@ def image_file(pixels: np.ndarray) -> bytes:
 
 
 def _raw_image(data: bytes, max_pixels: int) -> bytes:
+    """Make an image file of a `pil` value: its width, height and mode, and then its pixels."""
     width, height, mode_size = struct.unpack_from("<III", data)
     if width * height > max_pixels:
         raise ImageError("too large", f"{width}x{height} is over {max_pixels:,} pixels")
@@ -84,12 +94,14 @@ def _raw_image(data: bytes, max_pixels: int) -> bytes:
 
 
 def _uncompressed(image: Image.Image) -> bytes:
+    """Return an image as a TIFF file, which is quick to write and holds any mode."""
     file = io.BytesIO()
     image.save(file, "TIFF")
     return file.getvalue()
 
 
 def _items(data: bytes) -> list[bytes]:
+    """Split a list's bytes: the number of items, the size of each, and then the items."""
     (count,) = struct.unpack_from("<I", data)
     sizes = np.frombuffer(data, "<u4", count, offset=4).tolist()
     bounds = list(itertools.accumulate(sizes, initial=4 + 4 * count))
@@ -99,15 +111,16 @@ def _items(data: bytes) -> list[bytes]:
 
 
 def _array(data: bytes, dtype: str | None = None, dimensions: str | None = None) -> np.ndarray:
+    """Decode an `ndarray`. Its first bytes give whichever of type and shape the encoding omits."""
     start = 0
-    if dtype is None:
+    if dtype is None:  # One byte: the number of bits, plus 0, 1 or 2 for the kind.
         dtype = ("uint", "int", "float")[data[0] % 8] + str(data[0] // 8 * 8)
         start = 1
-    if dimensions is None:
+    if dimensions is None:  # One byte for the rank and the bytes of each size, and then the sizes.
         rank, log_width = divmod(data[start], 4)
         sizes = np.frombuffer(data, f"<u{2**log_width}", rank, offset=start + 1)
         shape = sizes.tolist()
-        start = start + 1 + sizes.nbytes
+        start += 1 + sizes.nbytes
     else:
         shape = [int(each) for each in dimensions.split(",")]
     return np.frombuffer(data, _SCALARS[dtype], offset=start).reshape(shape)

@@ -1,4 +1,7 @@
-"""TFRecord files of `tf.train.Example`, as DALLE-mtf writes them, without TensorFlow."""
+"""TFRecord files of `tf.train.Example`, as DALLE-mtf writes them, without TensorFlow.
+
+A record is its length in 8 bytes, a checksum of the length, its content, and a checksum of that.
+"""
 
 import functools
 import struct
@@ -7,18 +10,57 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import google_crc32c
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 
 from infra import storage
 from tasks.data.formats import common, gpt2
-from tasks.data.formats.common import MAX_RECORD_BYTES, Example, read_fully, skip
-from tasks.data.formats.compression import DamagedStreamError, decompressed
-from tasks.data.sources.base import BAD_CHECKSUM, MALFORMED, TOO_LARGE, TRUNCATED, Reject
+from tasks.data.formats.common import MAX_RECORD_BYTES, Example, read_exactly, read_fully
+from tasks.data.formats.compression import decompressed
+from tasks.data.sources.base import BAD_CHECKSUM, MALFORMED, TRUNCATED, Reject
 
 _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 4
 _HEADER_BYTES = _LENGTH_BYTES + _CHECKSUM_BYTES
+
+# The messages of `tf.train.Example`, as a file descriptor in protobuf's text format.
+_SCHEMA = """
+name: "example.proto"
+syntax: "proto3"
+message_type {
+  name: "BytesList"
+  field { name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED }
+}
+message_type {
+  name: "FloatList"
+  field { name: "value" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED }
+}
+message_type {
+  name: "Int64List"
+  field { name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED }
+}
+message_type {
+  name: "Feature"
+  oneof_decl { name: "kind" }
+  field { name: "bytes_list" number: 1 type_name: "BytesList" oneof_index: 0 }
+  field { name: "float_list" number: 2 type_name: "FloatList" oneof_index: 0 }
+  field { name: "int64_list" number: 3 type_name: "Int64List" oneof_index: 0 }
+}
+message_type {
+  name: "Features"
+  nested_type {
+    name: "FeatureEntry"
+    options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: "Feature" }
+  }
+  field { name: "feature" number: 1 type_name: "FeatureEntry" label: LABEL_REPEATED }
+}
+message_type {
+  name: "Example"
+  field { name: "features" number: 1 type_name: "Features" }
+}
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +78,8 @@ def write(examples: Iterable[Example], dest: str, *, shard_size: int = 1000) -> 
     """
     urls = []
     for number, shard in enumerate(common.in_shards(examples, shard_size)):
-        urls.append(url := storage.join(dest, f"data_{number:05}.tfrecords"))
+        url = storage.join(dest, f"data_{number:05}.tfrecords")
+        urls.append(url)
         with common.publishing(url) as file:
             for example in shard:
                 message = _example_class()()
@@ -50,6 +93,7 @@ def write(examples: Iterable[Example], dest: str, *, shard_size: int = 1000) -> 
 
 
 def frame(payload: bytes) -> bytes:
+    """Return a record's bytes as a file holds them, with their length and checksums."""
     length = struct.pack("<Q", len(payload))
     return length + _checksum(length) + payload + _checksum(payload)
 
@@ -57,39 +101,36 @@ def frame(payload: bytes) -> bytes:
 def read(
     stream: IO[bytes], name: str, *, max_bytes: int = MAX_RECORD_BYTES
 ) -> Iterator[Features | Reject]:
-    """The records of the plain or gzipped file called `name`, numbered from 1."""
-    try:
-        yield from _rows(decompressed(stream, _is_header), name, max_bytes)
-    except DamagedStreamError as error:
-        yield Reject(name, TRUNCATED, f"its compression is cut short or damaged ({error})")
-
-
-def _rows(stream: IO[bytes], name: str, max_bytes: int) -> Iterator[Features | Reject]:
+    """Yield the records of the plain or compressed file called `name`, numbered from 1."""
+    stream = decompressed(stream, _is_header)
     number = 0
-    while header := read_fully(stream, _HEADER_BYTES):
-        where = f"{name}:{(number := number + 1)}"
-        cut = Reject(where, TRUNCATED, "the file ends inside this record")
-        if len(header) < _HEADER_BYTES:
-            yield cut
-            return
-        if not _is_header(header):
-            yield Reject(where, BAD_CHECKSUM, "its length is damaged, so the rest is unreadable")
-            return
-        (size,) = struct.unpack_from("<Q", header)
-        if size > max_bytes:
-            large = Reject(where, TOO_LARGE, f"{size:,} bytes is over {max_bytes:,}")
-            yield large if skip(stream, size + _CHECKSUM_BYTES) else cut
-            continue
-        payload = read_fully(stream, size)
-        checksum = read_fully(stream, _CHECKSUM_BYTES)
-        if len(checksum) < _CHECKSUM_BYTES:
-            yield cut
-        elif checksum != _checksum(payload):
-            yield Reject(where, BAD_CHECKSUM, "its content is damaged")
-        else:
-            yield _parse(where, payload)
-    if not number:
-        yield Reject(name, TRUNCATED, "the file is empty")
+    try:
+        while header := read_fully(stream, _HEADER_BYTES):
+            number += 1
+            where = f"{name}:{number}"
+            if len(header) < _HEADER_BYTES:
+                raise common.CutShortError
+            if not _is_header(header):
+                yield Reject(
+                    where, BAD_CHECKSUM, "its length is damaged, so the rest is unreadable"
+                )
+                return
+            (size,) = struct.unpack_from("<Q", header)
+            if size > max_bytes:
+                common.skip(stream, size + _CHECKSUM_BYTES)
+                yield common.too_large(where, size, max_bytes)
+                continue
+            payload = read_exactly(stream, size)
+            if read_exactly(stream, _CHECKSUM_BYTES) == _checksum(payload):
+                yield _parse(where, payload)
+            else:
+                yield Reject(where, BAD_CHECKSUM, "its content is damaged")
+        if not number:
+            yield Reject(name, TRUNCATED, "the file is empty")
+    except common.CutShortError:
+        yield Reject(where, TRUNCATED, "the file ends inside this record")
+    except common.DamageError as error:
+        yield Reject(name, *error.args)
 
 
 def _parse(where: str, payload: bytes) -> Features | Reject:
@@ -109,29 +150,14 @@ def _is_header(data: bytes) -> bool:
 
 
 def _checksum(data: bytes) -> bytes:
+    """Return the CRC-32C of some bytes, rotated and offset as the format asks."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
 
 @functools.cache
 def _example_class() -> Any:
-    """`tf.train.Example`, in a pool of its own so that it cannot clash with TensorFlow's."""
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    feature = file.message_type.add(name="Feature")
-    feature.oneof_decl.add(name="kind")
-    kinds = {"bytes": field.TYPE_BYTES, "float": field.TYPE_FLOAT, "int64": field.TYPE_INT64}
-    for number, (kind, scalar) in enumerate(kinds.items(), start=1):
-        values = file.message_type.add(name=f"{kind.title()}List")
-        values.field.add(name="value", number=1, type=scalar, label=field.LABEL_REPEATED)
-        feature.field.add(name=f"{kind}_list", number=number, type_name=values.name, oneof_index=0)
-    features = file.message_type.add(name="Features")
-    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
-    entry.field.add(name="key", number=1, type=field.TYPE_STRING)
-    entry.field.add(name="value", number=2, type_name="Feature")
-    features.field.add(name="feature", number=1, type_name=entry.name, label=field.LABEL_REPEATED)
-    example = file.message_type.add(name="Example")
-    example.field.add(name="features", number=1, type_name="Features")
+    """Build `tf.train.Example` in a pool of its own, so that it cannot clash with TensorFlow's."""
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

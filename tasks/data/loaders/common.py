@@ -1,4 +1,4 @@
-"""What both loaders need: this process's place among the others, tokens, and DataLoader options."""
+"""What the loaders share: this process's rank, seeded randomness, tokens and options."""
 
 import os
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from infra.errors import UserError
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The given place, or else that in the process group, or else that which torchrun set."""
+    """Return the rank and world size: as given, or the process group's, or those torchrun set."""
     if rank is None and world_size is None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
@@ -28,24 +28,26 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def find_worker() -> tuple[int, int]:
-    """This DataLoader worker's number, and how many there are."""
+    """Return this DataLoader worker's number, and how many workers there are."""
     info = get_worker_info()
     return (0, 1) if info is None else (info.id, info.num_workers)
 
 
-def generator(*path: int) -> np.random.Generator:
-    """Randomness that depends on these numbers and nothing else."""
-    return np.random.default_rng([len(path), *path])
+def seeded_rng(*numbers: int) -> np.random.Generator:
+    """Return a generator that depends on these numbers and nothing else."""
+    # NumPy pads a seed with zeros, so without the length (1, 0) would be the same as (1,).
+    return np.random.default_rng([len(numbers), *numbers])
 
 
 def require_at_least(minimum: int, **values: int) -> None:
+    """Refuse, by its name, any argument that is not a whole number of at least `minimum`."""
     for name, value in values.items():
         if not isinstance(value, int | np.integer) or value < minimum:
             raise UserError(f"{name} is {value!r}. Give a whole number of at least {minimum}.")
 
 
 def loader_options(num_workers: int, pin_memory: bool, persistent_workers: bool) -> dict[str, Any]:
-    """Arguments for a DataLoader over a dataset of whole batches."""
+    """Return the arguments for a DataLoader over a dataset that yields whole batches."""
     require_at_least(0, num_workers=num_workers)
     return {
         "batch_size": None,
@@ -58,10 +60,10 @@ def loader_options(num_workers: int, pin_memory: bool, persistent_workers: bool)
 
 
 class Tokenize:
-    """Captions to int64 [batch, max_length], cut and padded.
+    """Turns captions into int64 [batch, max_length], cut and padded.
 
-    Takes a tokenizer of `transformers` or of `tokenizers`, or a function such as `clip.tokenize`,
-    which sets its own length.
+    It takes a tokenizer of `transformers` or of `tokenizers`, or a function such as
+    `clip.tokenize`, which sets its own length.
     """
 
     def __init__(self, tokenizer: Tokenizer | Callable[..., Any], max_length: int) -> None:

@@ -1,11 +1,10 @@
-"""Rows of numbered `.npy` and Parquet files, fetched by ranged reads."""
+"""Reading rows of numbered `.npy` and Parquet files, by fetching only their ranges of bytes."""
 
 import functools
 import io
 import itertools
 import posixpath
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from fsspec.spec import AbstractBufferedFile
 
 from infra import storage
 from infra.errors import UserError
@@ -23,41 +23,44 @@ _CACHED_ROW_GROUPS = 8
 
 
 @dataclass(frozen=True)
-class File:
+class _File:
     url: str
     size: int
     num_rows: int
 
     @property
     def numbers(self) -> tuple[int, ...]:
-        """What pairs `img_emb_07.npy` with `metadata_07.parquet`."""
+        """The last number in the name, which pairs `img_emb_07.npy` with `metadata_07.parquet`."""
         return tuple(map(int, re.findall(r"\d+", posixpath.basename(self.url))))[-1:]
 
 
 @dataclass(frozen=True)
-class _Array(File):
+class _Array(_File):
     width: int
     dtype: np.dtype[Any]
     offset: int
+    """The byte at which the first row starts."""
 
 
 @dataclass(frozen=True)
-class _Table(File):
+class _Table(_File):
     group_starts: tuple[int, ...]
+    """The first row of each row group, and then the number of rows."""
 
 
 class _Rows:
     """Several files as one table. Empty files keep their place, so that pairs do not shift."""
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[_File]) -> None:
         self.files = files
+        # The first row of each file, and then the number of rows.
         self.starts = np.cumsum([0, *(file.num_rows for file in files)])
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def _runs(self, rows: np.ndarray) -> Iterator[tuple[Any, int, int]]:
-        """Ascending rows as stretches of single files: the file, the start and the stop."""
+        """Cut ascending rows into runs without gaps. Yield each one's file, start and stop."""
         owners = np.searchsorted(self.starts, rows, side="right") - 1
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(owners) != 0)) + 1
         for first, stop in itertools.pairwise([0, *breaks.tolist(), len(rows)]):
@@ -66,6 +69,8 @@ class _Rows:
 
 
 class Embeddings(_Rows):
+    """The `.npy` files of a folder, as one array of [rows, width]."""
+
     files: Sequence[_Array]
 
     def __init__(self, url: str) -> None:
@@ -80,49 +85,49 @@ class Embeddings(_Rows):
                 )
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        """float32 [rows, width] for ascending rows."""
+        """Fetch ascending rows as float32 [len(rows), width]."""
         return np.concatenate(
             list(fetch.concurrently(self._read, self._runs(rows))), dtype=np.float32
         )
 
     def _read(self, run: tuple[_Array, int, int]) -> np.ndarray:
         file, start, stop = run
-        first, last = (
-            file.offset + row * self.width * file.dtype.itemsize for row in (start, stop)
+        row_bytes = self.width * file.dtype.itemsize
+        data = _read_range(
+            file.url, file.offset + start * row_bytes, file.offset + stop * row_bytes
         )
-        data = _read_range(file.url, first, last)
         return np.frombuffer(data, file.dtype).reshape(-1, self.width)
 
 
 class Captions(_Rows):
+    """One column of text in the Parquet files of a folder."""
+
     def __init__(self, url: str, column: str) -> None:
         super().__init__(_describe(url, ".parquet", functools.partial(_describe_table, column)))
-        self._column = column
-        self._groups: OrderedDict[tuple[str, int], pa.ChunkedArray] = OrderedDict()
+        self.column = column
 
     def take(self, rows: np.ndarray) -> list[str]:
-        """The captions of ascending rows. A null is an empty caption."""
+        """Fetch the captions of ascending rows. A null is an empty caption."""
         captions: list[str] = []
         for file, start, stop in self._runs(rows):
-            for group, (first, last) in enumerate(itertools.pairwise(file.group_starts)):
-                if (low := max(start, first)) < (high := min(stop, last)):
-                    values = self._group(file, group)[low - first : high - first]
+            for group, (first, end) in enumerate(itertools.pairwise(file.group_starts)):
+                if max(start, first) < min(stop, end):
+                    values = _row_group(self, file, group)[max(0, start - first) : stop - first]
                     captions += (each or "" for each in values.to_pylist())
         return captions
 
-    def _group(self, file: _Table, group: int) -> pa.ChunkedArray:
-        key = file.url, group
-        if key not in self._groups:
-            table = _parquet(file.url, file.size).read_row_group(group, [self._column], False)
-            self._groups[key] = table.column(0)
-            if len(self._groups) > _CACHED_ROW_GROUPS:
-                self._groups.popitem(last=False)
-        self._groups.move_to_end(key)
-        return self._groups[key]
+
+@functools.lru_cache(_CACHED_ROW_GROUPS)
+def _row_group(captions: Captions, file: _Table, group: int) -> pa.ChunkedArray:
+    """Fetch a row group's captions. The key has `captions`, so a new loader reads files anew."""
+    table = _parquet(file.url, file.size).read_row_group(
+        group, [captions.column], use_threads=False
+    )
+    return table.column(0)
 
 
 def check_pairs(images: Embeddings, others: Embeddings | Captions) -> None:
-    """Rows are paired by position, so the two folders must agree file by file."""
+    """Check that two folders agree file by file, since their rows are paired by position."""
     remedy = "Rows are paired by position: restore the file, or embed the data again."
     for image, other in itertools.zip_longest(images.files, others.files):
         if image is None or other is None:
@@ -136,8 +141,10 @@ def check_pairs(images: Embeddings, others: Embeddings | Captions) -> None:
             )
 
 
-def _describe(url: str, suffix: str, describe: Callable[[str, int], File]) -> list[File]:
-    fs, root = storage.filesystem(url := storage.absolute(url))
+def _describe(url: str, suffix: str, describe: Callable[[str, int], _File]) -> list[_File]:
+    """Call `describe` with the URL and the size of each file in a folder, in order."""
+    url = storage.absolute(url)
+    fs, root = storage.filesystem(url)
     sizes = {}
     for path, info in fs.find(root, detail=True).items():
         name = path[len(root) :].strip("/")
@@ -147,11 +154,14 @@ def _describe(url: str, suffix: str, describe: Callable[[str, int], File]) -> li
             sizes[storage.join(url, name) if name else url] = info["size"] or fs.size(path)
     if not sizes:
         raise UserError(f"There is no {suffix} file in {url}. Name the folder that holds them.")
-    _check_order(urls := sorted(sizes))
+    urls = sorted(sizes)
+    _check_order(urls)
     return list(fetch.concurrently(lambda each: describe(each, sizes[each]), urls))
 
 
 def _check_order(urls: list[str]) -> None:
+    """Refuse names such as `2.npy` and `10.npy`, whose order depends on who sorts them."""
+
     def by_number(url: str) -> list[str | int]:
         return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", url))]
 
@@ -164,37 +174,42 @@ def _check_order(urls: list[str]) -> None:
 
 
 def _describe_array(url: str, size: int) -> _Array:
+    """Read a `.npy` file's header, and check that the file holds whole rows of floats."""
     header = io.BytesIO(_read_range(url, 0, min(size, _NPY_HEADER_BYTES)))
     try:
-        version = np.lib.format.read_magic(header)
-        read = getattr(np.lib.format, f"read_array_header_{min(version[0], 2)}_0")
-        shape, fortran, dtype = read(header)
+        major, _ = np.lib.format.read_magic(header)
+        # Version 3 differs from version 2 only in the encoding of field names.
+        read_header = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")
+        shape, is_fortran, dtype = read_header(header)
     except (ValueError, AttributeError, SyntaxError) as error:
         raise UserError(f"{url} is not a NumPy file ({error}). Restore or remove it.") from None
-    shape = (0, 0) if shape == (0,) else shape
-    if len(shape) != 2 or dtype.kind != "f" or fortran:
+    if shape == (0,):  # An empty list of embeddings was saved.
+        shape = (0, 0)
+    if len(shape) != 2 or dtype.kind != "f" or is_fortran:
+        order = " in Fortran order" if is_fortran else ""
         raise UserError(
-            f"{url} holds {dtype} {shape}{' in Fortran order' * fortran}. Save embeddings as "
-            "floats of shape (rows, width) in C order."
+            f"{url} holds {dtype} {shape}{order}. Save embeddings as floats of shape "
+            "(rows, width) in C order."
         )
-    if size < (needed := header.tell() + shape[0] * shape[1] * dtype.itemsize):
+    num_rows, width = shape
+    needed = header.tell() + num_rows * width * dtype.itemsize
+    if size < needed:
         raise UserError(f"{url} is cut short: it has {size} of {needed} bytes. Restore it.")
-    return _Array(url, size, shape[0], shape[1], dtype, header.tell())
+    return _Array(url, size, num_rows, width, dtype, header.tell())
 
 
 def _describe_table(column: str, url: str, size: int) -> _Table:
+    """Read a Parquet file's footer, and check that the file has a column of captions."""
     try:
         file = _parquet(url, size)
     except pa.ArrowInvalid as error:
         raise UserError(f"{url} is cut short or is not Parquet ({error}). Restore it.") from None
-    schema = file.schema_arrow
     metadata = file.metadata
-    if metadata.num_rows and (
-        column not in schema.names or not _is_text(schema.field(column).type)
-    ):
+    text_columns = [field.name for field in file.schema_arrow if _is_text(field.type)]
+    if metadata.num_rows and column not in text_columns:
         raise UserError(
             f"{url} has no column of text called {column}. Set caption_column to one of: "
-            + ", ".join(field.name for field in schema if _is_text(field.type))
+            + ", ".join(text_columns)
         )
     counts = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
     return _Table(url, size, metadata.num_rows, tuple(itertools.accumulate(counts, initial=0)))
@@ -206,28 +221,14 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _parquet(url: str, size: int) -> pq.ParquetFile:
-    return pq.ParquetFile(_RangedFile(url, size), pre_buffer=False)
+    return pq.ParquetFile(_RangedFile(None, url, size=size, cache_type="none"), pre_buffer=False)
 
 
-class _RangedFile(io.RawIOBase):
-    """Fetches what is asked for and no more, and leaves nothing open across a fork."""
+class _RangedFile(AbstractBufferedFile):
+    """A file that fetches what is asked for and no more, and leaves nothing open across a fork."""
 
-    def __init__(self, url: str, size: int) -> None:
-        self._url = url
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._position
-        self._position = self._size if size < 0 else min(self._size, start + size)
-        return _read_range(self._url, start, self._position)
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return _read_range(self.path, start, min(end, self.size))
 
 
 def _read_range(url: str, start: int, stop: int) -> bytes:

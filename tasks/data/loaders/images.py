@@ -1,4 +1,4 @@
-"""From records to a batch of tensors: images, their Canny edges and their captions' tokens."""
+"""Turning records into a batch of tensors: images, their Canny edges and captions' tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,73 +26,66 @@ class Batch(NamedTuple):
     """The same from the second tokenizer, if there is one."""
 
 
-class ImageInput(NamedTuple):
+class DecodedSample(NamedTuple):
     pixels: np.ndarray  # uint8 [size, size, 3]
     caption: str
 
 
 @dataclass(frozen=True)
-class Augmentation:
-    """What is random about a training sample, beside which of its captions it gets."""
-
-    random_crop: bool
-    random_flip: bool
-    empty_prompts: float
-
-
-@dataclass(frozen=True)
 class Batcher:
+    """Decodes and augments records one by one, and then stacks them into a batch."""
+
     policy: ImagePolicy
     canny: tuple[float, float] | None
+    """The edge detector's low and high thresholds, or None for no control image."""
     tokenize: Tokenize
     tokenize_two: Tokenize | None
-    augmentation: Augmentation
+    random_crop: bool
+    random_flip: bool
+    proportion_empty_prompts: float
 
-    def image(self, record: Record, random: np.random.Generator | None) -> ImageInput | Reject:
-        """Without `random`, as for evaluation: the middle, unflipped, with the first caption."""
+    def decode(self, record: Record, rng: np.random.Generator | None) -> DecodedSample | Reject:
+        """Decode a record. Without `rng`, take the middle, unflipped, with the first caption."""
         assert isinstance(record.image, bytes)
         try:
             image = decode_image(open_image(record.image), self.policy, oversampling=1)
         except ImageError as error:
             return Reject(record.where, error.reason, error.detail)
-        if random is None:
-            return ImageInput(fit_image(image, self.policy, quick_bicubic), record.captions[0])
+        if rng is None:
+            return DecodedSample(fit_image(image, self.policy, quick_bicubic), record.captions[0])
 
-        # Always four draws, so that switching one option leaves the others' choices alone.
-        place, flip, drop, choice = random.random(4)
-        if self.augmentation.random_crop:
+        # Always draw four numbers, so that switching one option leaves the others' choices alone.
+        place, flip, drop, choice = rng.random(4)
+        if self.random_crop:
             side = min(image.size)
             left, top = (int(place * (each - side + 1)) for each in image.size)
             image = image.crop((left, top, left + side, top + side))
         pixels = fit_image(image, self.policy, quick_bicubic)
-        if self.augmentation.random_flip and flip < 0.5:
+        if self.random_flip and flip < 0.5:
             pixels = cv2.flip(pixels, 1)
         caption = record.captions[int(choice * len(record.captions))]
-        return ImageInput(pixels, "" if drop < self.augmentation.empty_prompts else caption)
+        return DecodedSample(pixels, "" if drop < self.proportion_empty_prompts else caption)
 
-    def batch(self, images: Sequence[ImageInput]) -> Batch:
-        shape = len(images), 3, self.policy.size, self.policy.size
+    def batch(self, samples: Sequence[DecodedSample]) -> Batch:
+        """Stack samples, with their edges and their captions' tokens."""
+        shape = len(samples), 3, self.policy.size, self.policy.size
         image = _empty(shape)
         control = None if self.canny is None else _empty(shape)
-        # Image by image, so that each is still in the processor's cache for the next step.
-        for number, (pixels, _) in enumerate(images):
-            planes = image.numpy()[number]
+        # Go image by image, so that each is still in the processor's cache for the next step.
+        for number, (pixels, _) in enumerate(samples):
+            planes = image.numpy()[number]  # [3, size, size], which shares the tensor's memory.
             np.divide(cv2.split(pixels), np.float32(127.5), out=planes)
             planes -= 1
             if control is not None and self.canny is not None:
-                control.numpy()[number] = canny_edges(pixels, *self.canny).astype(np.float32)
-        captions = [sample.caption for sample in images]
-        second = self.tokenize_two(captions) if self.tokenize_two else None
-        return Batch(image, control, self.tokenize(captions), second)
-
-
-def canny_edges(pixels: np.ndarray, low: float, high: float) -> np.ndarray:
-    """bool [height, width] for uint8 [height, width, channels]."""
-    return cv2.Canny(pixels, low, high) > 0
+                edges = cv2.Canny(pixels, *self.canny) > 0  # [size, size]
+                control.numpy()[number] = edges.astype(np.float32)
+        captions = [sample.caption for sample in samples]
+        input_ids_2 = self.tokenize_two(captions) if self.tokenize_two else None
+        return Batch(image, control, self.tokenize(captions), input_ids_2)
 
 
 def _empty(shape: tuple[int, ...]) -> torch.Tensor:
-    """In a worker, a tensor that is born in shared memory, which saves copying it there."""
+    """Allocate float32. A worker does so in shared memory, which saves copying it there."""
     if torch.utils.data.get_worker_info() is None:
         return torch.empty(shape, dtype=torch.float32)
     storage = torch.UntypedStorage._new_shared(4 * int(np.prod(shape)))

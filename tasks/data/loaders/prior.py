@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +18,9 @@ from tasks.data.loaders.common import (
     Tokenize,
     find_rank,
     find_worker,
-    generator,
     loader_options,
     require_at_least,
+    seeded_rng,
 )
 from tasks.data.loaders.embedding_files import Captions, Embeddings, check_pairs
 from tasks.data.loaders.splits import Share, split_rows
@@ -38,86 +39,88 @@ class PriorBatch(NamedTuple):
     """Text embeddings like the image's, int64 [batch, max_length] tokens, or bare captions."""
 
 
+@dataclass(eq=False, repr=False)
 class PriorDataset(IterableDataset[PriorBatch]):
-    """One rank's batches of one split. `rows` is the whole split, and `len` counts batches."""
+    """One rank's batches of one split. Its `len` counts batches."""
 
-    def __init__(
-        self,
-        images: Embeddings,
-        texts: Embeddings | Captions,
-        tokenize: Tokenize | None,
-        rows: range,
-        share: Share,
-        seed: int | None,
-    ) -> None:
-        self.rows = rows
-        self._images = images
-        self._texts = texts
-        self._tokenize = tokenize
-        self._share = share
-        self._seed = seed
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # For persistent workers.
+    images: Embeddings
+    texts: Embeddings | Captions
+    tokenize: Tokenize | None
+    rows: range
+    """The whole split, over all ranks."""
+    share: Share
+    seed: int | None
+    """None leaves the rows in order."""
+
+    def __post_init__(self) -> None:
+        # In shared memory, because persistent workers got their copy of the dataset long before.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def __len__(self) -> int:
-        return len(self._share)
+        return len(self.share)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)
 
     def __iter__(self) -> Iterator[PriorBatch]:
         for batches in self._windows(*find_worker()):
+            # Fetch the window's rows in ascending order. `places` says where each one then lies.
             wanted, places = np.unique(np.concatenate(batches), return_inverse=True)
-            images = self._images.take(wanted)
-            texts = self._texts.take(wanted)
+            images = self.images.take(wanted)
+            texts = self.texts.take(wanted)
             for chosen in _cut_like(places, batches):
                 text: torch.Tensor | list[str]
                 if isinstance(texts, np.ndarray):
                     text = torch.from_numpy(texts[chosen])
                 else:
                     captions = [texts[each] for each in chosen]
-                    text = self._tokenize(captions) if self._tokenize else captions
+                    text = self.tokenize(captions) if self.tokenize else captions
                 yield PriorBatch(torch.from_numpy(images[chosen]), text)
 
     def _windows(self, worker: int, num_workers: int) -> Iterator[list[np.ndarray]]:
-        """This worker's batches as row numbers, in the groups that are fetched together."""
-        size = max(1, _WINDOW_ROWS // self._share.batch_size)
+        """Yield this worker's batches of row numbers, in the groups that are fetched together."""
+        size = max(1, _WINDOW_ROWS // self.share.batch_size)
         numbers = range(len(self))
-        if self._seed is None:
+        if self.seed is None:
             own = numbers[worker::num_workers]  # A DataLoader asks in turn, so order is kept.
             for first in range(0, len(own), size):
-                yield [self.rows.start + self._share.batch(n) for n in own[first : first + size]]
+                yield [self.rows.start + self.share.batch(n) for n in own[first : first + size]]
             return
+        # Workers take whole windows in turn. A window's positions in the epoch are looked up in
+        # the shuffled stretches, and the rows found there are shuffled again among themselves.
         epoch = int(self._epoch)
-        starts, positions = self._stretches(generator(self._seed, epoch))
+        starts, positions = self._stretches(seeded_rng(self.seed, epoch))
         for first in numbers[worker * size :: num_workers * size]:
-            batches = [self._share.batch(n) for n in numbers[first : first + size]]
+            batches = [self.share.batch(n) for n in numbers[first : first + size]]
             wanted = np.concatenate(batches)
             stretch = np.searchsorted(positions, wanted, side="right") - 1
             rows = starts[stretch] + wanted - positions[stretch]
-            random = generator(self._seed, epoch, self._share.rank, first)
-            yield _cut_like(random.permutation(rows), batches)
+            rng = seeded_rng(self.seed, epoch, self.share.rank, first)
+            yield _cut_like(rng.permutation(rows), batches)
 
-    def _stretches(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The split in shuffled stretches: each one's first row, and its position in the epoch."""
-        edges = np.unique(self._images.starts.clip(self.rows.start, self.rows.stop))
-        files = random.permutation(len(edges) - 1)
-        groups = [np.empty((0, 2), np.int64)]
+    def _stretches(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Shuffle the split in stretches. Return each one's first row, and its position."""
+        edges = np.unique(self.images.starts.clip(self.rows.start, self.rows.stop))
+        files = rng.permutation(len(edges) - 1)
+        groups = [np.empty((0, 2), np.int64)]  # Each is [stretches, 2]: a first row and a length.
         for first in range(0, len(files), _FILES_AT_ONCE):
             stretches = []
             for file in files[first : first + _FILES_AT_ONCE]:
                 starts = np.arange(edges[file], edges[file + 1], _STRETCH_ROWS)
-                stretches.append(np.stack([starts, np.diff(starts, append=edges[file + 1])], 1))
-            groups.append(random.permutation(np.concatenate(stretches)))
+                lengths = np.diff(starts, append=edges[file + 1])
+                stretches.append(np.stack([starts, lengths], axis=1))
+            groups.append(rng.permutation(np.concatenate(stretches)))
         starts, lengths = np.concatenate(groups).T
         return starts, np.cumsum(lengths) - lengths
 
 
 def _cut_like(values: np.ndarray, batches: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Cut an array into pieces with the lengths of these batches."""
     return np.split(values, list(itertools.accumulate(map(len, batches[:-1]))))
 
 
 class PriorLoader(DataLoader[PriorBatch]):
-    """Each pass is the next epoch, which matters only when shuffling."""
+    """A DataLoader each of whose passes is the next epoch, which matters only when shuffling."""
 
     dataset: PriorDataset
     _next_epoch = 0
@@ -159,7 +162,7 @@ def prior_loaders(
     pin_memory: bool = False,
     persistent_workers: bool = False,
 ) -> PriorLoaders:
-    """Train, eval and test DataLoaders of `(image_embedding, text)`.
+    """Make train, eval and test DataLoaders of `(image_embedding, text)`.
 
     The URLs are folders in clip-retrieval's layout. With `text_embeddings`, `text` is an
     embedding too. With `metadata` it is the caption, as tokens if there is a `tokenizer`. The
@@ -195,8 +198,8 @@ def prior_loaders(
 
 
 def _require_finished(url: str) -> None:
+    """Refuse a folder that `tessera embed` has begun and not finished, since rows are missing."""
     root = storage.join(storage.absolute(url), "..")
-    if storage.exists(storage.join(root, PARTS)) and not storage.exists(
-        storage.join(root, MANIFEST)
-    ):
+    is_ours = storage.exists(storage.join(root, PARTS))
+    if is_ours and not storage.exists(storage.join(root, MANIFEST)):
         raise UserError(f"`tessera embed` has not finished writing {root}. Run it again first.")

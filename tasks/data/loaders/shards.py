@@ -1,4 +1,4 @@
-"""Finding WebDataset shards."""
+"""Finding the WebDataset shards that a loader's argument names."""
 
 import glob
 import os
@@ -9,27 +9,31 @@ from infra import storage
 from infra.errors import UserError
 from infra.storage import fetch, folders
 from tasks.data.sources.layouts.webdataset import SUFFIXES
-from tasks.data.sources.listing import expand
+from tasks.data.sources.listing import expand, has_forbidden_pipe
 
 Shards = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def find_shards(shards: Shards, allow_pipe: bool) -> list[str]:
-    """Shards' URLs, in the order given. Only globs and folders cost a request."""
+    """Return the shards' URLs in the order given. Only globs and folders cost a request."""
     given = [shards] if isinstance(shards, str | os.PathLike) else shards
     urls = [url for entry in expand([os.fspath(each) for each in given]) for url in _urls(entry)]
-    pipes = [url for url in urls if url.startswith(fetch.PIPE)]
-    if pipes and not (allow_pipe or os.environ.get("TESSERA_ALLOW_PIPE") == "1"):
+    if has_forbidden_pipe(urls, allow_pipe):
         raise UserError(
             "A pipe: shard runs a shell command. If you trust where it came from, pass "
             "allow_pipe=True or set TESSERA_ALLOW_PIPE=1."
         )
-    if not pipes and all(storage.is_local(url) and not storage.exists(url) for url in urls):
+    if all(_is_missing_here(url) for url in urls):
         raise UserError(f"The shard {urls[0]} does not exist, nor does any other. Check the path.")
     return urls
 
 
+def _is_missing_here(url: str) -> bool:
+    return not url.startswith(fetch.PIPE) and storage.is_local(url) and not storage.exists(url)
+
+
 def _urls(entry: str) -> list[str]:
+    """Return the tars in a folder or a glob. Any other entry is a shard itself."""
     if entry.startswith(fetch.PIPE) or fetch.is_web(entry):
         return [entry]
     fs, path = storage.filesystem(entry)

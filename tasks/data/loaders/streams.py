@@ -1,7 +1,11 @@
-"""Which records a reader gets, and in what order. Nothing here decodes an image."""
+"""Choosing which records of the shards a reader gets, and in what order. Nothing is decoded.
+
+A reader is one DataLoader worker of one rank.
+"""
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple
@@ -10,18 +14,21 @@ from infra.errors import UserError
 from infra.storage import fetch
 from tasks.data.config import DataConfig
 from tasks.data.formats import webdataset
-from tasks.data.loaders.common import generator
+from tasks.data.loaders.common import seeded_rng
 from tasks.data.sources.base import MISSING, NO_CAPTION, Record, Reject
 from tasks.data.sources.layouts.webdataset import to_record
 
 _RETRY_SECONDS = (0.2, 1.0, 4.0, 15.0, 30.0)
 _MAX_EMPTY_SHARDS = 100
-_SHARD_ORDER, _BUFFER_ORDER = range(2)
+# Each use of the seed has a number of its own, so that they draw independently.
+_SHARD_ORDER = 0
+_BUFFER_ORDER = 1
+AUGMENTATION = 2
 _CONFIG = DataConfig(caption_per_line=False)
 
 
 class Piece(NamedTuple):
-    """Every `stride`th sample of a shard: how readers share when shards are too few."""
+    """Every `stride`th sample of a shard. Readers share shards this way when those are too few."""
 
     url: str
     offset: int = 0
@@ -29,15 +36,15 @@ class Piece(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """A place from which a stream can be taken up: its `draw`th piece starts at `position`."""
+    """A place from which a stream can resume: its `draw`th piece starts at record `position`."""
 
     draw: int = 0
     position: int = 0
 
 
-def at_least(pieces: Sequence[Piece], count: int) -> list[Piece]:
-    """The same samples in `count` pieces or more."""
-    parts = -(-count // len(pieces))
+def subdivide(pieces: Sequence[Piece], count: int) -> list[Piece]:
+    """Return the same samples in at least `count` pieces."""
+    parts = math.ceil(count / len(pieces))
     return [
         Piece(url, offset + stride * part, stride * parts)
         for url, offset, stride in pieces
@@ -46,11 +53,12 @@ def at_least(pieces: Sequence[Piece], count: int) -> list[Piece]:
 
 
 def share(pieces: Sequence[Piece], reader: int, num_readers: int) -> list[Piece]:
-    """One reader's part. The readers' parts hold every sample once."""
-    return at_least(pieces, num_readers)[reader::num_readers]
+    """Return one reader's pieces. Together, the readers' pieces hold every sample once."""
+    return subdivide(pieces, num_readers)[reader::num_readers]
 
 
 def read_piece(piece: Piece) -> Iterator[Record | Reject]:
+    """Yield a piece's records and rejects. A fault of the whole shard is in every piece."""
     for number, item in enumerate(_read_shard(piece.url)):
         if number % piece.stride == piece.offset or item.where == piece.url:
             yield item if isinstance(item, Reject) else _record(item)
@@ -58,20 +66,20 @@ def read_piece(piece: Piece) -> Iterator[Record | Reject]:
 
 def _record(sample: webdataset.Sample) -> Record | Reject:
     record = to_record(sample, _CONFIG)
-    empty = isinstance(record, Reject) and record.reason == NO_CAPTION
-    if empty and webdataset.text_field(sample.files):
+    has_no_caption = isinstance(record, Reject) and record.reason == NO_CAPTION
+    if has_no_caption and webdataset.text_field(sample.files):
         # To a trainer, an empty caption file is an empty prompt.
         return Record(sample.where, sample.files[webdataset.image_field(sample.files) or ""], ("",))
     return record
 
 
 def open_shard(url: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """Like `fetch.open_stream`, which would first copy a file from the web to disk."""
+    """Open a shard. One on the web streams, where `fetch.open_stream` would copy it to disk."""
     return (fetch.open_response if fetch.is_web(url) else fetch.open_stream)(url)
 
 
 def _read_shard(url: str) -> Iterator[webdataset.Sample | Reject]:
-    """A shard's samples. If the network fails, the shard is read again up to where it was."""
+    """Yield a shard's samples. If the network fails, read it again up to where it was."""
     done = 0
 
     def rest() -> Iterator[webdataset.Sample | Reject]:
@@ -85,7 +93,7 @@ def _read_shard(url: str) -> Iterator[webdataset.Sample | Reject]:
         try:
             return next(items, None)
         except Exception:
-            items = rest()
+            items = rest()  # A generator that has raised is spent, so the retry needs a new one.
             raise
 
     try:
@@ -97,38 +105,38 @@ def _read_shard(url: str) -> Iterator[webdataset.Sample | Reject]:
 
 
 @dataclass(frozen=True)
-class Lane:
-    """One reader's endless training stream: a function of these fields and the shards' content.
+class TrainStream:
+    """One reader's endless stream of records, a function of these fields and the shards' content.
 
-    The pieces are shuffled again and again into one long row, and dealt to the lanes in turn.
+    The pieces are shuffled again and again into one long row, and dealt to the readers in turn.
     """
 
-    urls: tuple[str, ...]
+    urls: Sequence[str]
     seed: int
-    number: int
-    num_lanes: int
+    reader: int
+    num_readers: int
     buffer_size: int
 
     def shuffled(
         self, start: int, cursor: Cursor, on_reject: Callable[[Reject], None]
     ) -> Iterator[tuple[Record, Cursor]]:
-        """Records from the `start`th on, each with a cursor that serves for any later start.
+        """Yield the records from the `start`th on, each with a cursor for any later start.
 
         One block of `buffer_size` records is emptied in random order while the next is filled.
         So a record leaves within a block of coming in, and resuming reads only that far back.
         """
-        first_block, spent = divmod(start, self.buffer_size)
-        records = self._in_order(first_block * self.buffer_size, cursor, on_reject)
+        size = self.buffer_size
+        first_block, num_spent = divmod(start, size)
+        records = self._in_order(first_block * size, cursor, on_reject)
         filling: list[tuple[Record, Cursor]] = []
         for block in itertools.count(first_block):
-            filling += itertools.islice(records, self.buffer_size - len(filling))
+            filling += itertools.islice(records, size - len(filling))
             cursor = filling[0][1]
-            order = generator(self.seed, _BUFFER_ORDER, self.number, block).permutation(
-                len(filling)
-            )
-            emptying = [filling[each][0] for each in order[spent:][::-1]]
+            order = seeded_rng(self.seed, _BUFFER_ORDER, self.reader, block).permutation(size)
+            # Reversed, so that `pop` can let go of each record as it leaves.
+            emptying = [filling[each][0] for each in order[num_spent:][::-1]]
             filling = []
-            spent = 0
+            num_spent = 0
             while emptying:
                 yield emptying.pop(), cursor
                 filling.append(next(records))
@@ -136,32 +144,36 @@ class Lane:
     def _in_order(
         self, start: int, cursor: Cursor, on_reject: Callable[[Reject], None]
     ) -> Iterator[tuple[Record, Cursor]]:
+        """Yield the unshuffled records from the `start`th on, each with its piece's cursor."""
         position = cursor.position
         last_reject = None
-        pieces = at_least([Piece(url) for url in self.urls], self.num_lanes)
-        barren: set[Piece] = set()
+        pieces = subdivide([Piece(url) for url in self.urls], self.num_readers)
         num_distinct = len(set(pieces))
+        empty_pieces: set[Piece] = set()
         for draw in itertools.count(cursor.draw):
-            cycle, place = divmod(draw * self.num_lanes + self.number, len(pieces))
-            piece = pieces[
-                generator(self.seed, _SHARD_ORDER, cycle).permutation(len(pieces))[place]
-            ]
+            cycle, place = divmod(draw * self.num_readers + self.reader, len(pieces))
+            order = seeded_rng(self.seed, _SHARD_ORDER, cycle).permutation(len(pieces))
+            piece = pieces[order[place]]
             cursor = Cursor(draw, position)
-            for item in () if piece in barren else read_piece(piece):
+            for item in () if piece in empty_pieces else read_piece(piece):
                 if isinstance(item, Reject):
-                    on_reject(last_reject := item)
+                    last_reject = item
+                    on_reject(item)
                     continue
                 if position >= start:
                     yield item, cursor
                 position += 1
             if position == cursor.position:
-                barren.add(piece)
-                hopeless = not position and len({each.url for each in barren}) >= _MAX_EMPTY_SHARDS
-                if hopeless or len(barren) == num_distinct:
+                # Stop rather than loop for ever, or read a huge dataset to find nothing in it.
+                empty_pieces.add(piece)
+                num_empty_shards = len({each.url for each in empty_pieces})
+                is_hopeless = position == 0 and num_empty_shards >= _MAX_EMPTY_SHARDS
+                if is_hopeless or len(empty_pieces) == num_distinct:
                     raise nothing_usable(self.urls[0], last_reject)
 
 
 def nothing_usable(url: str, example: Reject | None) -> UserError:
+    """Return the error for shards that give no sample, with one reject as its example."""
     why = f"{example.where}: {example.reason} ({example.detail})" if example else "they are empty"
     return UserError(
         f"The shards from {url} on give no usable sample: {why}. A sample is an image such as "

@@ -1,5 +1,6 @@
 """Streaming text-to-image loaders over WebDataset shards."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,31 +11,36 @@ from infra.images import ImagePolicy
 from infra.storage.manifest import digest
 from tasks.data.loaders import streams
 from tasks.data.loaders.common import Tokenize, find_rank, loader_options, require_at_least
-from tasks.data.loaders.datasets import Batches, EvalDataset, Rejects, Report, TrainDataset
-from tasks.data.loaders.images import Augmentation, Batch, Batcher
+from tasks.data.loaders.datasets import EvalDataset, Rejects, Report, ReportingDataset, TrainDataset
+from tasks.data.loaders.images import Batch, Batcher
 from tasks.data.loaders.shards import Shards, find_shards
 from tasks.data.loaders.streams import Cursor
 
+# The settings that decide the order of training, which a resumed loader must share.
+_ORDER_SETTINGS = ("batch_size", "world_size", "seed", "shuffle_buffer_size", "num_workers")
+
 
 class _Reports(IterableDataset[Report]):
-    def __init__(self, dataset: Batches) -> None:
+    """A dataset's reports, as a dataset that a DataLoader can spread over workers."""
+
+    def __init__(self, dataset: ReportingDataset) -> None:
         self._dataset = dataset
 
     def __iter__(self) -> Iterator[Report]:
         return self._dataset.reports()
 
 
-def _unchanged(report: Any) -> Any:
-    return report
-
-
 class _Loader(DataLoader[Batch]):
-    """Gives the dataset's batches, and keeps what its workers report along with them."""
+    """A DataLoader that also keeps what its workers report along with their batches.
 
-    def __init__(self, dataset: Batches, options: dict[str, Any]) -> None:
+    An inner loader over the reports does the work. This one stays a true DataLoader over the
+    dataset of bare batches, since trainers look at its type and its attributes.
+    """
+
+    def __init__(self, dataset: ReportingDataset, options: dict[str, Any]) -> None:
         super().__init__(dataset, **options)
         self.rejects = Rejects()
-        self._reports = DataLoader(_Reports(dataset), collate_fn=_unchanged, **options)
+        self._reports = DataLoader(_Reports(dataset), **options)
 
 
 class TrainLoader(_Loader):
@@ -42,22 +48,18 @@ class TrainLoader(_Loader):
 
     dataset: TrainDataset
 
-    def __init__(
-        self,
-        dataset: TrainDataset,
-        options: dict[str, Any],
-        settings: dict[str, Any],
-        rank: int,
-    ) -> None:
+    def __init__(self, dataset: TrainDataset, options: dict[str, Any]) -> None:
         super().__init__(dataset, options)
-        self.num_batches = len(dataset)
-        self.num_samples = len(dataset) * settings["batch_size"] * settings["world_size"]
-        self._settings = settings
-        self._rank = rank
-        self._step = 0
-        self._stop = 0
+        self.num_batches = dataset.num_batches
+        self.num_samples = dataset.num_batches * dataset.batch_size * dataset.world_size
+        self._settings = {name: getattr(dataset, name) for name in _ORDER_SETTINGS}
+        # Shards count by name alone, so that they can move between a run and its resumption.
+        names = [url.rpartition("/")[2] for url in dataset.urls]
+        self._settings["shards"] = f"{len(names)}-{digest(names)[:8]}"
+        self._step = 0  # The number of batches handed out, over all passes.
+        self._stop = 0  # The step at which the present pass ends.
         self._resumed = False
-        self._cursors = [Cursor()] * max(1, self.num_workers)
+        self._cursors = [Cursor()] * dataset.num_workers
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         if not (self._resumed and self._step < self._stop):
@@ -71,13 +73,13 @@ class TrainLoader(_Loader):
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, as plain JSON values."""
+        """Return the place after the last batch handed out, as plain JSON values."""
         return {
             "format": 1,
             "settings": dict(self._settings),
             "step": self._step,
             "stop": self._stop,
-            "rank": self._rank,
+            "rank": self.dataset.rank,
             "cursors": [list(cursor) for cursor in self._cursors],
         }
 
@@ -97,16 +99,16 @@ class TrainLoader(_Loader):
         self._step = state["step"]
         self._stop = state["stop"]
         self._resumed = True
-        own = state["rank"] == self._rank
-        self._cursors = [Cursor(*cursor) if own else Cursor() for cursor in state["cursors"]]
+        is_own_rank = state["rank"] == self.dataset.rank
+        self._cursors = [
+            Cursor(*cursor) if is_own_rank else Cursor() for cursor in state["cursors"]
+        ]
 
 
 class EvalLoader(_Loader):
     """Each pass gives this rank's samples once. Ranks can differ in their number of batches."""
 
-    def __init__(self, dataset: EvalDataset, options: dict[str, Any], only_url: str | None) -> None:
-        super().__init__(dataset, options)
-        self._only_url = only_url
+    dataset: EvalDataset
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         any_batch = False
@@ -117,8 +119,8 @@ class EvalLoader(_Loader):
             if batch is not None:
                 any_batch = True
                 yield batch
-        if not any_batch and self._only_url:
-            raise streams.nothing_usable(self._only_url, last_reject)
+        if not any_batch and self.dataset.world_size == 1:  # One rank of many may have nothing.
+            raise streams.nothing_usable(self.dataset.urls[0], last_reject)
 
 
 class TextToImageLoaders(NamedTuple):
@@ -150,7 +152,7 @@ def text_to_image_loaders(
     persistent_workers: bool = False,
     allow_pipe: bool = False,
 ) -> TextToImageLoaders:
-    """Train and eval DataLoaders of `(image, control_image, input_ids, input_ids_2)`.
+    """Make train and eval DataLoaders of `(image, control_image, input_ids, input_ids_2)`.
 
     Shards are paths or URLs, folders, globs, brace ranges, lists of those, or with `allow_pipe`,
     `pipe:` commands. `batch_size` is for each rank, and `num_samples` is the length of a training
@@ -170,29 +172,30 @@ def text_to_image_loaders(
         canny,
         Tokenize(tokenizer, max_length),
         None if tokenizer_two is None else Tokenize(tokenizer_two, max_length),
-        Augmentation(not center_crop, random_flip, proportion_empty_prompts),
+        random_crop=not center_crop,
+        random_flip=random_flip,
+        proportion_empty_prompts=proportion_empty_prompts,
     )
-    shared = {"batch_size": batch_size, "world_size": world_size}
 
-    train = evaluation = None
+    train = None
     if train_shards is not None:
         if num_samples is None:
             raise UserError("Training shards are resampled without end: give num_samples an epoch.")
         require_at_least(1, num_samples=num_samples)
-        urls = find_shards(train_shards, allow_pipe)
-        order = shared | {
-            "seed": seed,
-            "shuffle_buffer_size": shuffle_buffer_size,
-            "num_workers": max(1, num_workers),
-        }
-        num_batches = -(-num_samples // (batch_size * world_size))
-        dataset = TrainDataset(urls, batcher, num_batches=num_batches, rank=rank, **order)
-        # By name alone, so that a dataset can move between a run and its resumption.
-        names = digest([url.rpartition("/")[2] for url in urls])
-        train = TrainLoader(dataset, options, order | {"shards": f"{len(urls)}-{names[:8]}"}, rank)
+        dataset = TrainDataset(
+            find_shards(train_shards, allow_pipe),
+            batcher,
+            batch_size=batch_size,
+            num_batches=math.ceil(num_samples / (batch_size * world_size)),
+            shuffle_buffer_size=shuffle_buffer_size,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            num_workers=max(1, num_workers),
+        )
+        train = TrainLoader(dataset, options)
+    evaluation = None
     if eval_shards is not None:
         urls = find_shards(eval_shards, allow_pipe)
-        # One rank of many may rightly have nothing.
-        only_url = urls[0] if world_size == 1 else None
-        evaluation = EvalLoader(EvalDataset(urls, batcher, rank=rank, **shared), options, only_url)
+        evaluation = EvalLoader(EvalDataset(urls, batcher, batch_size, rank, world_size), options)
     return TextToImageLoaders(train, evaluation)

@@ -1,19 +1,7 @@
-"""What a source format gives to the rest of the data code.
-
-A format is one module with two functions, and a line in `registry`:
-
-    def matches(listing: Listing, config: DataConfig) -> bool
-    def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject | Container]
-
-`scan` runs in the flow's own process on every run, so it is quick and opens no image. A format
-with a file per image yields a `Record` for each row. One that packs images into large files
-yields a `Container` for each file, which a worker reads, and only if it is new or has changed.
-
-Whatever is wrong with the data is yielded as a `Reject`. Whatever may be gone on the next try,
-such as a network error, is raised.
-"""
+"""The types with which a source's layout reports its images, and what is wrong with them."""
 
 import contextlib
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -39,6 +27,7 @@ IMAGE_SUFFIXES = (
 )
 # A pattern for an image's path. Flickr's token files number its captions: `a.jpg#0`.
 IMAGE_NAME = rf".*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?:#\d+)?"
+# Text files that are about a dataset, and hold no captions.
 NOTICE = re.compile(
     r"(^|/)(readme|licen[sc]e|copying|notice|credits|requirements|(md5|sha256)sums)[^/]*$", re.I
 )
@@ -51,18 +40,32 @@ class SourceFile:
     """A file as a listing saw it, or the output of a `pipe:` command."""
 
     name: str
-    """The path from the source's folder, so the same wherever that folder lies."""
+    """The path from the source's folder. It stays the same when that folder moves."""
     url: str
     size: int | None = None
     stamp: str = ""
-    """Changes when the content does: the size, with an etag or a time."""
+    """A text that changes when the content does: the size, with an etag or a time."""
+
+    @property
+    def basename(self) -> str:
+        return posixpath.basename(self.name)
+
+    @property
+    def stem(self) -> str:
+        """The name without its folders and its last suffix."""
+        return posixpath.splitext(self.basename)[0]
 
     @property
     def folders(self) -> set[str]:
+        """The names of the folders on the way to the file, in lower case."""
         return set(self.name.lower().split("/")[:-1])
 
+    def has_suffix(self, *suffixes: str) -> bool:
+        """Return whether the name, in any case, ends in one of these lower-case suffixes."""
+        return self.name.lower().endswith(suffixes)
+
     def open(self) -> contextlib.AbstractContextManager[IO[bytes]]:
-        """A stream of the content, which can seek unless it comes from a pipe."""
+        """Open the content as a stream, which can seek unless it comes from a pipe."""
         return fetch.open_stream(self.url)
 
     def read(self) -> bytes:
@@ -77,20 +80,22 @@ class Record:
     where: str
     """The place to show a person: "captions.jsonl:12", or "00003.tar:000031"."""
     image: bytes | SourceFile
-    """Bytes in a container, a file elsewhere."""
+    """The image file's bytes if it lay in a container, and otherwise where to read them."""
     captions: tuple[str, ...]
     group: str | None = None
+    """The value of `data.group_column`. Records of one group are held out together."""
     name: str | None = None
     """Records in containers that have the same name and image are one sample."""
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The whole row, for those who carry its other columns along."""
     split: int = 0
-    """1 if the captions are the lines of one file, and 2 if those also look like prose."""
+    """Whether a file was split into a caption for each line: 0 if not, 1 if so, and 2 if its lines
+    look like one piece of prose, so that the user should be told."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reject:
-    """A row, a record, or the unreadable rest of a file."""
+    """Something that cannot be used: a row, a record, or the unreadable rest of a file."""
 
     where: str
     reason: str
@@ -100,11 +105,11 @@ class Reject:
 
 @dataclass(frozen=True)
 class Container:
-    """A file with many images inside: one unit of work.
+    """A file with many images inside, such as a tar. One worker reads it.
 
-    `read(file, config)` is sent to a worker, so it is a module's function or a `partial` of one.
-    It streams, and rejects a record over `config.max_record_bytes` without loading it. If what
-    it yields depends on another file too, add that one's stamp to `file.stamp`.
+    `read(file, config)` is sent to that worker, so it must be picklable. It streams, and rejects a
+    record over `config.max_record_bytes` without loading it. If what it yields depends on another
+    file too, add that file's stamp to `file.stamp`.
     """
 
     file: SourceFile

@@ -1,4 +1,7 @@
-"""The rows of a JSON or JSON Lines file, whichever it is called."""
+"""Reading the rows of a JSON or JSON Lines file of any size, whichever of the two it is called.
+
+The usual slips of people and of Python's `json` are mended on the way.
+"""
 
 import contextlib
 import itertools
@@ -24,40 +27,49 @@ _SURROGATES = re.compile(r"(?i)(?<!\\)(?:(\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..
 _LAST_COMMA = re.compile(r",(?=\s*[\]}]\s*$)")
 _DECODER = json.JSONDecoder(strict=False)  # People type tabs inside strings.
 _SURVEYED_KEYS = 50
-_OPENED = (("start_array",), ("start_map",), ("start_map", "start_array"))  # By depth.
+_PIECE_CHARACTERS = 2**16
+# The collections that `members` steps into, each as the parser's events that lead to it. Depth 0
+# has the first of them, depth 1 the first two, and depth 2 all three.
+_ENTERED = (("start_array",), ("start_map",), ("start_map", "start_array"))
+_NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 
 
 class Member(NamedTuple):
+    """One value of a JSON document."""
+
     line: int
     key: str | None
+    """The key in the outer object under which it lies, if there is one."""
     value: Any
     is_item: bool
+    """Whether it is an item of a list."""
 
 
 def json_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
-    """(place, fields) for each row of a list, of a mapping from paths, or of a line."""
-    by_line = _has_a_row_per_line(text, name)
+    """Yield a row for each line, each item of a list, or each entry of a mapping from paths."""
+    read_rows = _line_rows if _has_a_row_per_line(text, name) else _document_rows
     text.seek(0)
-    return (_lines if by_line else _document)(text, name, config)
+    return read_rows(text, name, config)
 
 
 def members(text: IO[str], name: str, config: DataConfig, depth: int) -> Iterator[Member | Reject]:
-    """The values of a document of any size, one at a time, and a reject if it breaks off.
+    """Yield a document's values one at a time, and a reject if it breaks off.
 
     An outer list gives its items. An outer object is whole at depth 0 and gives its entries at
     depth 1. At depth 2, an entry that is a list gives its items.
     """
     text.seek(0)
-    above: list[str] = []
+    entered: list[str] = []  # The events that opened the collections around the present value.
     key = None
-    builder = None
+    builder = None  # It gathers the present value, which is whole when `nesting` is back at 0.
     nesting = 0
-    start = 0
+    first_line = 0
     line = 1
-    held = 0
+    num_characters = 0
     try:
         for line, size, events in _events(text):
-            if (held := held + size) > config.max_record_bytes + 2**16:
+            num_characters += size
+            if num_characters > config.max_record_bytes + _PIECE_CHARACTERS:
                 raise ijson.JSONError("a value is malformed or over data.max_record_bytes")
             for event, value in events:
                 if builder is None:
@@ -65,27 +77,28 @@ def members(text: IO[str], name: str, config: DataConfig, depth: int) -> Iterato
                         key = value
                         continue
                     if event.startswith("end"):
-                        above.pop()
+                        entered.pop()
                         continue
-                    if (*above, event) in _OPENED[: depth + 1]:
-                        above.append(event)
+                    if (*entered, event) in _ENTERED[: depth + 1]:
+                        entered.append(event)
                         continue
                     builder = ijson.ObjectBuilder()
-                    start = line
+                    first_line = line
                 builder.event(event, float(value) if type(value) is Decimal else value)
-                if not (nesting := nesting + (event[:3] == "sta") - (event[:3] == "end")):
-                    own = key if above[:1] == ["start_map"] else None
-                    yield Member(start, own, builder.value, above[-1:] == ["start_array"])
+                nesting += _NESTING.get(event, 0)
+                if nesting == 0:
+                    outer_key = key if "start_map" in entered else None
+                    yield Member(first_line, outer_key, builder.value, "start_array" in entered)
                     builder = None
-                    held = 0
+                    num_characters = 0
     except ijson.JSONError as error:
         problem = str(error).partition("\n")[0].rstrip(".")
         detail = f"not valid JSON ({problem}), so the rest of the file was not read"
-        yield Reject(f"{name}:{start if builder else line}", MALFORMED, detail)
+        yield Reject(f"{name}:{first_line if builder else line}", MALFORMED, detail)
 
 
 def survey(text: IO[str], config: DataConfig) -> Iterator[Member]:
-    """The first entries of an outer object, of which a list gives one item."""
+    """Yield the first entries of an outer object. An entry that is a list gives its first item."""
     found = (each for each in members(text, "", config, 2) if isinstance(each, Member))
     keyed = itertools.takewhile(lambda each: each.key is not None, found)
     firsts = (next(same) for _, same in itertools.groupby(keyed, lambda each: each.key))
@@ -93,13 +106,16 @@ def survey(text: IO[str], config: DataConfig) -> Iterator[Member]:
 
 
 def _events(text: IO[str]) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
-    """The parser gets a line at a time, so that each event has its line."""
+    """Yield a line's number, its length and the parser's events for it.
+
+    The parser gets a line at a time, since its events do not say where they came from.
+    """
     events = ijson.sendable_list()
     line = 1
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     for piece, following in itertools.pairwise(_pieces(text)):
         if piece.endswith(",\n") and following.lstrip().startswith(("]", "}")):
-            piece = piece[:-2] + "\n"
+            piece = piece[:-2] + "\n"  # JSON allows no comma after the last item.
         mended = _LAST_COMMA.sub("", _NOT_A_NUMBER.sub('":null', piece.replace("\t", " ")))
         try:
             parser.send(_SURROGATES.sub(r"\1", mended).encode())
@@ -110,21 +126,27 @@ def _events(text: IO[str]) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
             raise ijson.JSONError(error) from None
         yield line, len(piece), events
         events.clear()
-        line += piece.endswith("\n")
+        line += piece.count("\n")
 
 
 def _pieces(text: IO[str]) -> Iterator[str]:
-    """Lines, of which a long one is cut after commas, and then an empty one."""
+    """Yield the lines, and then an empty one. A long line comes in pieces that end in commas."""
     rest = ""
-    while piece := rest + (more := text.readline(2**16)):
-        end = piece.rfind(",") + 1 if len(more) == 2**16 and not more.endswith("\n") else 0
-        yield piece[: end or None]
-        rest = piece[end:] if end else ""
-    yield ""
+    while True:
+        more = text.readline(_PIECE_CHARACTERS)
+        piece = rest + more
+        rest = ""
+        if len(more) == _PIECE_CHARACTERS and not more.endswith("\n") and "," in piece:
+            piece, comma, rest = piece.rpartition(",")
+            piece += comma
+        yield piece
+        if not piece:
+            return
 
 
 def _has_a_row_per_line(text: IO[str], name: str) -> bool:
-    start = text.read(2**16)
+    """Return whether a file is JSON Lines. Its first lines count for more than its name."""
+    start = text.read(_PIECE_CHARACTERS)
     lines = [line.strip() for line in start.split("\n") if line.strip()]
     if lines and (lines[0] == "{" or re.match(r"\[\s*(\{|$)", start.lstrip())):
         return False
@@ -133,7 +155,7 @@ def _has_a_row_per_line(text: IO[str], name: str) -> bool:
     return len(lines) > 1 and lines[0].endswith("}") and lines[1].startswith("{")
 
 
-def _lines(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
+def _line_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
     for number, line in enumerate(bounded_lines(text, config.max_record_bytes), 1):
         where = f"{name}:{number}"
         if line is None:
@@ -146,33 +168,37 @@ def _lines(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | 
 
 
 def _parse_line(line: str) -> Any:
+    """Parse a line as it is, or else with quotes put around a bare path."""
     with contextlib.suppress(ValueError):
         return _DECODER.decode(line)
     return _DECODER.decode(_BARE_PATH.sub(r'\1"\2"\3', line, count=1))
 
 
-def _document(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
+def _document_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
+    """Yield the rows of one JSON document, whose first entries show where they lie."""
+
     def is_row(each: Member) -> bool:
         return each.is_item and type(each.value) is dict and bool(image_field(each.value, config))
 
-    depth = 1
-    lists: dict[str, bool] = {}
+    depth = 1  # {"a.jpg": "a cat", ...}
     for first in survey(text, config):
         if is_row(first):
-            depth = 2
+            depth = 2  # {"images": [{"file": "a.jpg", ...}, ...], "licenses": [...]}
             break
         if image_field([first.key or ""], config) and isinstance(first.value, str):
-            depth = 0
+            depth = 0  # {"file": "a.jpg", "caption": "a cat"}
+    holds_rows: dict[str, bool] = {}  # A list's first item decides this for the whole list.
     for each in members(text, name, config, depth):
         if isinstance(each, Reject):
             yield each
         elif each.key is not None and depth == 1:
             yield f"{name}:{each.line}", _keyed_row(each.key, each.value, config)
-        elif each.key is None or lists.setdefault(each.key, is_row(each)):
+        elif each.key is None or holds_rows.setdefault(each.key, is_row(each)):
             yield _row(f"{name}:{each.line}", each.value)
 
 
 def _keyed_row(key: str, value: Any, config: DataConfig) -> dict[str, Any]:
+    """Make a row of an entry whose key is a path, and whose value is a caption or fields."""
     fields = value if isinstance(value, dict) else {config.caption_column or "caption": value}
     return fields if image_field(fields, config) else {config.image_column or "file": key} | fields
 

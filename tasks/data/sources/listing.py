@@ -1,4 +1,8 @@
-"""From what the user typed to lists of files: folders, zips, globs, brace ranges and pipes."""
+"""Finding the files that a source names: folders, zips, globs, brace ranges and pipes.
+
+`expand` turns what the user typed into absolute entries, and `list_source` turns those into
+listings. Each `Listing` is then read by one layout.
+"""
 
 import functools
 import itertools
@@ -18,35 +22,42 @@ from infra.storage import fetch, folders
 from infra.storage.folders import Entry
 from tasks.data.scratch import printable
 from tasks.data.sources.base import IMAGE_SUFFIXES, MISSING, Reject, SourceFile
-from tasks.data.sources.catalog import Catalog
+from tasks.data.sources.catalog import Catalog, last_suffix
 
 DATASETS = ("cifar10", "cifar10:test", "fashion-mnist", "fashion-mnist:test")
 DATASET_PREFIX = "dataset:"
 DATASET_SUFFIX = ".dataset"
 
 _MAX_EXPANSION = 1_000_000
-_MAGIC = re.compile(r"[*?\[]")
+_GLOB_CHARACTER = re.compile(r"[*?\[]")
 _PIPE_SUFFIX = re.compile(r"\.(tar|tgz|tfrecords?)\b", re.IGNORECASE)
 _ROW_PROTOCOLS = ("file", "gs", "gcs", "s3", "az", "abfs", "hf")
 
 
 def expand(source: str | Sequence[str]) -> list[str]:
-    """The entries of a source, each absolute, after lists and braces are expanded."""
+    """Return a source's distinct entries, each absolute, after `::` lists and braces expand."""
     entries: list[str] = []
     for text in [source] if isinstance(source, str) else source:
-        for piece in [text] if _exists_here(text) else filter(None, text.split("::")):
-            entries += map(_absolute, [piece] if _exists_here(piece) else _braces(piece.strip()))
+        pieces = [text] if _exists_here(text) else text.split("::")
+        for piece in filter(None, pieces):
+            entries += [piece] if _exists_here(piece) else _braces(piece.strip())
     if not entries:
         raise UserError("The data source is empty. Name a folder, a file or a glob.")
-    return list(dict.fromkeys(entries))
+    return list(dict.fromkeys(map(_absolute, entries)))
+
+
+def has_forbidden_pipe(entries: list[str], allow_pipe: bool) -> bool:
+    """Return whether an entry is a command that neither the caller nor the environment allows."""
+    is_allowed = allow_pipe or os.environ.get("TESSERA_ALLOW_PIPE") == "1"
+    return not is_allowed and any(each.startswith(fetch.PIPE) for each in entries)
 
 
 @dataclass
 class Source:
-    """One listing for each folder, zip or glob, and one for each kind of single file."""
+    """A source's listings: one for each folder, zip or glob, and each kind of single file."""
 
-    listings: list["Listing"] = field(default_factory=list)
-    missing: list[Reject] = field(default_factory=list)
+    listings: list["Listing"]
+    missing: list[Reject]
 
 
 def list_source(
@@ -58,122 +69,149 @@ def list_source(
     version: str = "",
     skip: Collection[str] = (),
 ) -> Source:
-    """List what `expand` gave. `parts` numbers the listings; `skip` are folders to leave out."""
-    source = Source()
+    """List the entries that `expand` returned, and record their files in the catalog.
+
+    `parts` numbers the listings, and `skip` holds folders to leave out. `version` is the user's
+    own stamp for pipes and for files on the web, whose changes no listing shows.
+    """
+    if has_forbidden_pipe(entries, allow_pipe):
+        raise UserError(
+            "A pipe: source runs a shell command, so it is accepted only when typed on the "
+            "command line, or where TESSERA_ALLOW_PIPE=1 is set."
+        )
     unlisted = [each for each in entries if each.startswith((fetch.PIPE, DATASET_PREFIX))]
     paths = [each for each in entries if not each.startswith((fetch.PIPE, DATASET_PREFIX))]
-    _check_pipes(unlisted, allow_pipe)
+    # A local path that looks like a glob may be a real name, so it is looked up too.
     described = fetch.concurrently(
         lambda path: None if "://" in path and _is_glob(path) else folders.describe(path), paths
     )
     found = dict(zip(paths, described, strict=True))
     root = _common_folder([_folder_of(path, entry) for path, entry in found.items()])
-    by_kind: dict[str, Listing] = {}
+    listings: dict[str, Listing] = {}
+    missing = []
 
     def listing_for(kind: str, label: str) -> Listing:
-        if kind not in by_kind:
-            by_kind[kind] = Listing(catalog, next(parts), root, label, version)
-            source.listings.append(by_kind[kind])
-        return by_kind[kind]
+        if kind not in listings:
+            listings[kind] = Listing(catalog, next(parts), root, label, version)
+        return listings[kind]
 
     for path, entry in found.items():
         if entry is None:
             if not (_is_glob(path) and _add_glob(listing_for(path, path), path, skip)):
-                source.missing.append(Reject(_name(path, root), MISSING, "there is no such file"))
+                missing.append(Reject(_relative_name(path, root), MISSING, "there is no such file"))
         elif entry.is_folder:
             part = listing_for(path, path).part
-            walked = folders.walk(path, skip=skip)
-            catalog.add((part, Entry(posixpath.join(path, e.path), *e[1:])) for e in walked)
+            catalog.add(
+                (part, Entry(posixpath.join(path, name), size, stamp))
+                for name, size, stamp, _ in folders.walk(path, skip=skip)
+            )
         elif path.lower().endswith(".zip"):
             catalog.add([(None, entry._replace(path=path))])
             catalog.mount(path, listing_for(path, path).part)
         else:
+            # Single files share a listing by suffix. Numbered suffixes all count as one.
             suffix = posixpath.splitext(_without_query(path))[1].lower()
             listing = listing_for(suffix if suffix[1:].isalpha() else "", path)
             stamp = entry.stamp + (version if fetch.is_web(path) else "")
-            listing.named.append(SourceFile(_name(path, root), path, entry.size, stamp))
+            listing.named.append(SourceFile(_relative_name(path, root), path, entry.size, stamp))
             catalog.add([(None, Entry(path, entry.size, stamp))])
     for each in unlisted:
         name = printable(each) + (DATASET_SUFFIX if each.startswith(DATASET_PREFIX) else "")
-        file = SourceFile(name, each, None, version)
-        listing_for(_suffix_of_unlisted(name), each).named.append(file)
-    if not unlisted and len(source.missing) == len(paths):
+        listing = listing_for(_suffix_of_unlisted(name), each)
+        listing.named.append(SourceFile(name, each, None, version))
+    if len(missing) == len(entries):
         raise UserError(_nothing_there(paths))
-    return source
+    return Source(list(listings.values()), missing)
 
 
 @dataclass
 class Listing:
-    """Files that were named one by one, or a part of the catalog, without litter.
+    """Files that one layout reads: those of a folder, zip or glob, or those named one by one.
 
-    Suffixes are lower case, and match names in any case. A pipe has the suffix of the file that
-    its command names, or else ".tar".
+    Hidden files and other litter are left out. Suffixes are given in lower case, and match names in
+    any case. A pipe has the suffix of the file that its command names, or else ".tar".
     """
 
     catalog: Catalog
     part: int
+    """The number under which the catalog holds this listing's files."""
     root: str
+    """The folder from which the files' names start."""
     label: str
+    """What messages call the listing."""
     version: str
     named: list[SourceFile] = field(default_factory=list)
+    """The files that were named one by one."""
     notes: list[str] = field(default_factory=list)
     captions_from: list[str] = field(default_factory=list)
     """The first few of the `num_caption_files` files that supplied captions."""
     num_caption_files: int = 0
 
     def files(self, *suffixes: str) -> Iterator[SourceFile]:
-        for file in sorted(self.named, key=lambda file: file.name):
-            if not suffixes or _kind(file).endswith(suffixes):
-                yield file
+        """Yield the files with one of these suffixes, or all files, in the order of their names."""
+        yield from sorted(self._named(suffixes), key=lambda file: file.name)
         for row in self._select("path, size, stamp", suffixes, "ORDER BY path"):
             yield self._file(*row)
 
     def count(self, *suffixes: str) -> int:
-        num_named = sum(not suffixes or _kind(file).endswith(suffixes) for file in self.named)
-        return num_named + next(self._select("count(*)", suffixes))[0]
+        """Count the files with one of these suffixes, or all files."""
+        return len(self._named(suffixes)) + next(self._select("count(*)", suffixes))[0]
+
+    def images(self) -> Iterator[SourceFile]:
+        """Yield the files that are images by their suffix."""
+        return self.files(*IMAGE_SUFFIXES)
+
+    @functools.cached_property
+    def num_images(self) -> int:
+        return self.count(*IMAGE_SUFFIXES)
 
     def beside(self, file: SourceFile, path: str) -> SourceFile | None:
+        """Return the one file at `path` from the folder of `file`, if there is just one."""
         found = self.candidates(file, path)
         return found[0] if len(found) == 1 else None
 
     def candidates(self, file: SourceFile, path: str) -> list[SourceFile]:
-        """The file at `path` from `file`, or those that differ only in case or an image suffix."""
+        """Return the files that `path` may mean, starting from the folder of `file`.
+
+        That is the file of that very name, or else those that differ in case or an image's suffix.
+        """
         target = self._target(file, printable(path))
         if target is None:
             return []
         if fetch.is_web(target) and self.catalog.url(target) == target:
             # Nothing lists the web: whether the file is there shows when it is fetched.
-            return [SourceFile(_name(target, self.root), target, None, self.version)]
+            return [SourceFile(_relative_name(target, self.root), target, None, self.version)]
         return [self._file(*entry[:3]) for entry in self.catalog.find(target)]
 
     def has_image(self, file: SourceFile, path: str | None = None) -> bool:
-        """Whether `path` from `file`, or else the file's own name, leads to an image."""
-        path = posixpath.splitext(posixpath.basename(file.name))[0] if path is None else path
-        return any(_kind(each).endswith(IMAGE_SUFFIXES) for each in self.candidates(file, path))
+        """Return whether `path` from `file`, or else the file's own stem, leads to an image."""
+        candidates = self.candidates(file, file.stem if path is None else path)
+        return any(each.has_suffix(*IMAGE_SUFFIXES) for each in candidates)
 
     def namesakes(self, path: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[SourceFile]:
-        """The files anywhere in the listing with the name in `path`, but for its suffix."""
+        """Return the files anywhere in the listing that have a path's stem and such a suffix."""
         rows = self.catalog.namesakes(self.part, path, suffixes == IMAGE_SUFFIXES)
         return [self._file(*row) for row in rows if row[0].lower().endswith(suffixes)]
 
     def neighbours(self, file: SourceFile, suffixes: tuple[str, ...]) -> list[SourceFile]:
-        """The first few files in the folder of `file`."""
+        """Return the first few files with one of these suffixes in the folder of `file`."""
         names = [name for name in self.children(file, ".") if name.lower().endswith(suffixes)]
         return [each for name in names for each in self.candidates(file, name)]
 
     def children(self, file: SourceFile, path: str, *, are_folders: bool = False) -> list[str]:
+        """Return the names of the first few files, or folders, at `path` from `file`."""
         target = self._target(file, path)
         return [] if target is None else self.catalog.children(target, are_folders=are_folders)
 
     @functools.cached_property
     def folder_names(self) -> set[str]:
-        """Of the folders on the way to any image."""
-        return {name for file in self.files(*IMAGE_SUFFIXES) for name in file.folders}
+        """The names of the folders on the way to any image, in lower case."""
+        return {name for file in self.images() for name in file.folders}
 
     @functools.cached_property
     def has_unique_names(self) -> bool:
-        names = (posixpath.basename(each.name) for each in self.files(*IMAGE_SUFFIXES))
-        return all(len(self.namesakes(name)) == 1 for name in names)
+        """Whether no two images share a stem, so that a bare name is enough to find one."""
+        return all(len(self.namesakes(each.basename)) == 1 for each in self.images())
 
     def credit(self, *files: SourceFile) -> None:
         """Record that these files supplied captions."""
@@ -186,6 +224,7 @@ class Listing:
             self.notes.append(text)
 
     def _target(self, file: SourceFile, path: str) -> str | None:
+        """Return the absolute form of `path` from `file`, or None if a row may not name it."""
         if fetch.is_web(path):
             return path
         if "://" in path:
@@ -199,37 +238,43 @@ class Listing:
             return urljoin(folder + "/", quote(path, safe="/%"))
         return storage.join(folder or "/", path)
 
+    def _named(self, suffixes: tuple[str, ...]) -> list[SourceFile]:
+        return [file for file in self.named if _typed_name(file).endswith(suffixes or "")]
+
     def _select(self, columns: str, suffixes: tuple[str, ...], order: str = "") -> Iterator[tuple]:
+        """Query the catalog for this listing's files with one of these suffixes, or for all."""
         query = f"SELECT {columns} FROM files WHERE part = ?"
-        values = []
-        if suffixes:
-            query += " AND (" + " OR ".join(["substr(lower(path), -?) = ?"] * len(suffixes)) + ")"
-            values = [value for each in suffixes for value in (len(each), each)]
+        values = [self.part, *(f"%{each}" for each in suffixes)]
+        if suffixes:  # LIKE ignores case.
+            query += " AND (" + " OR ".join("path LIKE ?" for _ in suffixes) + ")"
             if all("." in each for each in suffixes):  # Then the index can narrow it down.
-                query += f" AND suffix IN ({','.join('?' * len(suffixes))})"
-                values += [each[each.rfind(".") :] for each in suffixes]
-        return self.catalog.db.execute(f"{query} {order}", [self.part, *values])
+                query += f" AND suffix IN ({','.join('?' for _ in suffixes)})"
+                values += map(last_suffix, suffixes)
+        return self.catalog.db.execute(f"{query} {order}", values)
 
     def _file(self, path: str, size: int | None, stamp: str) -> SourceFile:
-        return SourceFile(_name(path, self.root), self.catalog.url(path), size, stamp)
+        return SourceFile(_relative_name(path, self.root), self.catalog.url(path), size, stamp)
 
 
-def _kind(file: SourceFile) -> str:
-    """The text whose end says what kind of file this is."""
+def _typed_name(file: SourceFile) -> str:
+    """Return a text in lower case whose end says what kind of file this is, even for a pipe."""
     if file.url.startswith(fetch.PIPE):
         return _suffix_of_unlisted(file.name)
     return "/" + file.name.lower()
 
 
 def _suffix_of_unlisted(name: str) -> str:
+    """Return the suffix that a named dataset or a pipe is taken to have."""
     if name.startswith(DATASET_PREFIX):
         return DATASET_SUFFIX
     return "." + (_PIPE_SUFFIX.findall(name) or ["tar"])[-1].lower()
 
 
-def _name(path: str, root: str) -> str:
-    if root and path.startswith(prefix := root.rstrip("/") + "/"):
-        return _without_query(path)[len(prefix) :] if fetch.is_web(root) else path[len(prefix) :]
+def _relative_name(path: str, root: str) -> str:
+    """Return a path's name from the source's folder, or the whole path if it lies elsewhere."""
+    prefix = root.rstrip("/") + "/"
+    if root and path.startswith(prefix):
+        return (_without_query(path) if fetch.is_web(root) else path).removeprefix(prefix)
     return path
 
 
@@ -238,11 +283,12 @@ def _without_query(url: str) -> str:
 
 
 def _exists_here(text: str) -> bool:
-    """A real name wins over a pattern: folders have brackets and braces in their names."""
+    """Return whether a text is a local path. Real names may have brackets and braces in them."""
     return bool(text) and "://" not in text and os.path.lexists(storage.absolute(text))
 
 
 def _braces(text: str) -> list[str]:
+    """Expand ranges and lists in braces, such as `{000..127}.tar`."""
     try:
         expanded = list(itertools.islice(braceexpand(text, escape=False), _MAX_EXPANSION + 1))
     except ValueError:  # They are not balanced, so they are part of a name.
@@ -260,20 +306,12 @@ def _absolute(entry: str) -> str:
     return storage.absolute(entry)
 
 
-def _check_pipes(entries: list[str], allow_pipe: bool) -> None:
-    allowed = allow_pipe or os.environ.get("TESSERA_ALLOW_PIPE") == "1"
-    if not allowed and any(each.startswith(fetch.PIPE) for each in entries):
-        raise UserError(
-            "A pipe: source runs a shell command, so it is accepted only when typed on the "
-            "command line, or where TESSERA_ALLOW_PIPE=1 is set."
-        )
-
-
 def _is_glob(path: str) -> bool:
-    return not fetch.is_web(path) and _MAGIC.search(path) is not None
+    return not fetch.is_web(path) and _GLOB_CHARACTER.search(path) is not None
 
 
 def _folder_of(path: str, entry: Entry | None) -> str:
+    """Return the folder that an entry is, or else the one that it lies in."""
     if entry is None and _is_glob(path):
         return _split_glob(path)[0]
     if entry and (entry.is_folder or path.lower().endswith(".zip")):
@@ -288,20 +326,22 @@ def _common_folder(paths: list[str]) -> str:
 
 
 def _split_glob(pattern: str) -> tuple[str, str]:
-    """The folder to walk, and the pattern below it."""
+    """Split a glob into the folder to walk and the pattern below that folder."""
     names = pattern.split("/")
     first = next(
         place
         for place, name in enumerate(names)
-        if _MAGIC.search(name) and not _exists_here("/".join(names[: place + 1]))
+        if _GLOB_CHARACTER.search(name) and not _exists_here("/".join(names[: place + 1]))
     )
     return "/".join(names[:first]) or "/", "/".join(names[first:])
 
 
 def _add_glob(listing: Listing, pattern: str, skip: Collection[str]) -> bool:
-    """Add the files that a glob matches, and say whether there were any."""
+    """Add the files that a glob matches to a listing, and return whether there were any."""
     folder, rest = _split_glob(pattern)
-    rest = re.sub(r"\*\*(?=[^/])", "**/*", re.sub(r"\*{3,}", "**", rest))  # As in "**.jpg".
+    # fsspec accepts `**` only as a whole part of a path, and people also type "**.jpg" and "a**".
+    rest = re.sub(r"\*{3,}", "**", rest)
+    rest = re.sub(r"\*\*(?=[^/])", "**/*", rest)
     rest = re.sub(r"(?<=[^/])\*\*", "*", rest)
     match = re.compile(glob_translate(rest)).match
 

@@ -1,9 +1,13 @@
-"""From the paths that a manifest's rows give to the files that they mean."""
+"""Finding the files that the rows of a manifest name.
+
+A path may be a URL, start from the manifest's folder or from one near it, or come from another
+machine.
+"""
 
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,23 +21,26 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
 def locate_images(
-    rows: Iterable[TableRow | Reject], listing: Listing, manifest: SourceFile, config: DataConfig
+    rows: Iterator[TableRow | Reject], listing: Listing, manifest: SourceFile, config: DataConfig
 ) -> Iterator[Record | Reject]:
-    """A record for each row, with the file that the row's path names."""
-    rows = iter(rows)
+    """Yield a record for each row, with the file that the row's path names."""
+    listing.credit(manifest)
     first = list(itertools.islice(rows, _SAMPLED_ROWS))
     sampled = [row[1] for row in first if not isinstance(row, Reject)]
-    # Karpathy's files give each image's folder apart from its name.
-    base = _base(listing, manifest, [_joined(fields, config) for fields in sampled])
-    reader = path_of if base is None else _joined
+    # The first rows show how paths are written and which folder they start from.
+    base = _base_folder(
+        listing, manifest, [_path_with_folder(fields, config) for fields in sampled]
+    )
+    read_path = path_of if base is None else _path_with_folder
     if base is None:
-        base = _base(listing, manifest, [path_of(fields, config) for fields in sampled])
+        base = _base_folder(listing, manifest, [path_of(fields, config) for fields in sampled])
     for row in itertools.chain(first, rows):
         if isinstance(row, Reject):
             yield row
             continue
         where, fields = row
-        if not (path := reader(fields, config) or path_of(fields, config)):
+        path = read_path(fields, config) or path_of(fields, config)
+        if not path:
             yield Reject(where, NO_IMAGE, f"no field names an image; {describe(fields)}")
             continue
         found = _find(listing, manifest, base or "", path)
@@ -49,16 +56,20 @@ def locate_images(
 
 
 def path_of(fields: dict[str, Any], config: DataConfig) -> str:
+    """Return the path or URL of a row's image, with forward slashes, or "" if it has none."""
     value = fields.get(image_field(fields, config) or "")
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    value = value.get("path") if isinstance(value, dict) else value
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, dict):  # Hugging Face stores an image as {"bytes": ..., "path": ...}.
+        value = value.get("path")
     if isinstance(value, bool) or not isinstance(value, str | int):
         return ""
     path = re.sub(r"(\.\w+)#\d+$", r"\1", str(value).strip())  # As in Flickr's `a.jpg#0`.
     return path if "://" in path else path.replace("\\", "/")
 
 
-def _joined(fields: dict[str, Any], config: DataConfig) -> str:
+def _path_with_folder(fields: dict[str, Any], config: DataConfig) -> str:
+    """Join an image's folder to its name, if a row gives them apart as Karpathy's files do."""
     is_apart = "filepath" in fields and image_field(fields, config) == "filename"
     return f"{fields['filepath']}/{path_of(fields, config)}" if is_apart else ""
 
@@ -68,6 +79,7 @@ def _is_relative(path: str) -> bool:
 
 
 def _find(listing: Listing, manifest: SourceFile, base: str, path: str) -> list[SourceFile]:
+    """Return the files that one path may mean. A relative path starts from `base`."""
     if "://" in path:
         return listing.candidates(manifest, path)
     if _is_relative(path):
@@ -85,31 +97,43 @@ def _find(listing: Listing, manifest: SourceFile, base: str, path: str) -> list[
     return []
 
 
-def _base(listing: Listing, manifest: SourceFile, paths: list[str]) -> str | None:
-    """The folder that relative paths start from: the manifest's own, one near it, or none."""
+def _base_folder(listing: Listing, manifest: SourceFile, paths: list[str]) -> str | None:
+    """Return the folder from which relative paths start, itself relative to the manifest.
 
-    def hits(base: str) -> int:
+    That is "" for the manifest's own folder, and None if no one folder fits best.
+    """
+    paths = [path for path in paths if path and _is_relative(path)]
+    if not paths:
+        return None
+
+    def num_found(base: str) -> int:
         return sum(bool(listing.candidates(manifest, base + path)) for path in paths)
 
-    paths = [path for path in paths if path and _is_relative(path)]
-    if not paths or hits(""):
-        return "" if paths else None
-    words = set(re.split(r"[\W_]+", posixpath.basename(manifest.name).lower()))
+    if num_found(""):
+        return ""
+    # Of folders that hold as many of the paths, prefer one that is named like the manifest, as
+    # `val2017` is like `captions_val2017.json`, and then one that is not zipped.
+    words = _words(manifest.basename)
     scores = {
-        base: (count, len(words & set(re.split(r"[\W_]+", base.lower()))), -base.count(".zip"))
+        base: (count, len(words & _words(base)), -base.count(".zip"))
         for base in _folders_near(listing, manifest, words)
-        if (count := hits(base))
+        if (count := num_found(base))
     }
     best = [base for base, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1 and hits(best[0]) == len(paths):
+    if len(best) == 1:
+        listing.note(f"The paths in {manifest.name} were read from {best[0]}")
+        return best[0]
+    if best and num_found(best[0]) == len(paths):
         listing.note(f"The paths in {manifest.name} fit both {best[0]} and {best[1]}. Say which.")
-    if len(best) != 1:
-        return None
-    listing.note(f"The paths in {manifest.name} were read from {best[0]}")
-    return best[0]
+    return None
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split(r"[\W_]+", name.lower()))
 
 
 def _folders_near(listing: Listing, manifest: SourceFile, words: set[str]) -> Iterator[str]:
+    """Yield the manifest's parent folder, and those up to two levels below it or its own."""
     yield "../"
     # Above the source lie other datasets, so only a telling name counts there.
     parent_is_ours = "/" in manifest.name or "annotation" in manifest.url.lower().split("/")[-2]
@@ -117,6 +141,7 @@ def _folders_near(listing: Listing, manifest: SourceFile, words: set[str]) -> It
         for name in listing.children(manifest, start or ".", are_folders=True):
             is_telling = name.lower().removesuffix(".zip") in {"images", *words}
             if not start or parent_is_ours or is_telling:
-                yield (folder := f"{start}{name}/")
+                folder = f"{start}{name}/"
+                yield folder
                 inner = listing.children(manifest, folder, are_folders=True)
                 yield from (f"{folder}{each}/" for each in inner)

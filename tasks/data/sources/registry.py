@@ -1,39 +1,89 @@
-"""The list of source formats, and the choice among them."""
+"""The table of the layouts that a source may have, and the choice among them.
+
+To add a layout, write a module in `layouts` with the two functions of `Layout`, and give it a line
+in `FORMATS`.
+"""
 
 import collections
-import importlib
 import itertools
 import posixpath
+from collections.abc import Iterator
+from typing import Protocol
 
 from infra.errors import UserError
 from tasks.data.config import DataConfig
-from tasks.data.sources.layouts import manifests, parquet
+from tasks.data.sources.base import Container, Record, Reject
+from tasks.data.sources.layouts import (
+    class_folders,
+    coco,
+    manifests,
+    mds,
+    named,
+    parquet,
+    sidecars,
+    tfrecord,
+    webdataset,
+)
 from tasks.data.sources.listing import Listing
 
-# The first that matches is taken, so a format comes before those whose files it also has.
-_NAMES = ("named", "mds", "coco", "sidecars", "tfrecord", "webdataset", "parquet")
-_MODULES = {name: name for name in _NAMES} | {"manifest": "manifests", "folders": "class_folders"}
-FORMATS = {
-    name: importlib.import_module(f".layouts.{m}", __package__) for name, m in _MODULES.items()
+
+class Layout(Protocol):
+    """One way in which images and captions may be laid out. A module can be one."""
+
+    def matches(self, listing: Listing, config: DataConfig) -> bool:
+        """Return whether the listing's files look like this layout."""
+
+    def scan(self, listing: Listing, config: DataConfig) -> Iterator[Record | Reject | Container]:
+        """Yield a `Record` for each loose image, or a `Container` for each file of many images.
+
+        This runs in the flow's own process on every run, so it must be quick and open no image.
+        A worker reads a container later, and only if it is new or has changed. Whatever is wrong
+        with the data is yielded as a `Reject`. Whatever may be gone on the next try, such as a
+        network error, is raised.
+        """
+
+
+def _scan_unpacked_tar(listing: Listing, config: DataConfig) -> Iterator[Record | Reject] | None:
+    """Scan the files of a tar as a folder, or return None if no file there captions its images."""
+    name = detect(listing, config)
+    if name in ("manifest", "coco", "sidecars") and listing.num_images:
+        return FORMATS[name].scan(listing, config)  # type: ignore[return-value]
+    return None
+
+
+# The keys are the values of `data.format`. The first layout that matches is taken, so each comes
+# before those whose files it also has.
+FORMATS: dict[str, Layout] = {
+    "named": named,
+    "mds": mds,
+    "coco": coco,
+    "sidecars": sidecars,
+    "tfrecord": tfrecord,
+    "webdataset": webdataset.Tars(_scan_unpacked_tar),
+    "parquet": parquet,
+    "manifest": manifests,
+    "folders": class_folders,
 }
 
 
 def detect(listing: Listing, config: DataConfig) -> str:
-    """The name of a listing's format."""
+    """Return the name in `FORMATS` of the layout that reads a listing."""
     if config.format is not None:
         if config.format not in FORMATS:
             raise UserError(f"data.format is {config.format!r}. Use one of {', '.join(FORMATS)}.")
         return config.format
-    name = next((name for name, module in FORMATS.items() if module.matches(listing, config)), None)
+    name = next((name for name, layout in FORMATS.items() if layout.matches(listing, config)), None)
     if name is None:
         raise UserError(
-            f"{listing.label} holds no dataset: {_contents(listing)}. It needs images, a manifest "
-            "or a workbook, or Parquet, Arrow, WebDataset, TFRecord or MDS shards."
+            f"{listing.label} holds no dataset: {_describe_files(listing)}. It needs images, a "
+            "manifest or a workbook, or Parquet, Arrow, WebDataset, TFRecord or MDS shards."
         )
-    # Old caption files, or the archive that a folder was unpacked from, are often still in it.
+    # A table that names the images wins over the first match, since old caption files, or the
+    # archive that a folder was unpacked from, are often still in that folder.
     is_sure = name in ("manifest", "folders") or (name == "coco" and not config.image_column)
     if not is_sure and manifests.describes_the_images(listing, config, name == "coco"):
         return "manifest"
+    # A user who names a column means a table.
     if config.image_column and name in ("coco", "sidecars", "folders"):
         if parquet.has_image_column(listing, config):
             return "parquet"
@@ -42,7 +92,8 @@ def detect(listing: Listing, config: DataConfig) -> str:
     return name
 
 
-def _contents(listing: Listing) -> str:
+def _describe_files(listing: Listing) -> str:
+    """Say what kinds of file a listing has, for an error message."""
     suffixes = collections.Counter(
         posixpath.splitext(file.name)[1].lower() or "no suffix"
         for file in itertools.islice(listing.files(), 10_000)

@@ -1,4 +1,4 @@
-"""A source's text files, which may be gzipped and may end their lines in any way."""
+"""Reading a source's text files, which may be gzipped and may end their lines in any way."""
 
 import codecs
 import contextlib
@@ -14,21 +14,21 @@ from tasks.data.config import DataConfig
 from tasks.data.sources.base import SourceFile
 from tasks.data.sources.listing import Listing
 
-SETTING = "data.encoding"
+_SETTING = "data.encoding"
 
 
 @contextlib.contextmanager
 def open_text(listing: Listing, file: SourceFile, config: DataConfig) -> Iterator[IO[str]]:
-    """A file as text whose lines end in a line feed."""
+    """Open a file as text whose lines end in a line feed. Any fault in it is a `UserError`."""
     try:
         with file.open() as raw:
-            packed = file.name.lower().endswith(".gz")
-            stream: Any = gzip.GzipFile(fileobj=raw) if packed else raw
-            encoding = config.encoding or _noted(listing, stream, file.name, file.name)
+            is_gzipped = file.has_suffix(".gz")
+            stream: Any = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
+            encoding = config.encoding or _detect_encoding(listing, stream, file.name, file.name)
             is_utf8 = codecs.lookup(encoding).name == "utf-8"
             yield io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding)
     except UnicodeError:
-        raise TextError(f"{file.name} is not valid {encoding}. Mend it.", SETTING) from None
+        raise TextError(f"{file.name} is not valid {encoding}. Mend it.", _SETTING) from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{file.name} is cut short or damaged ({error}). Replace it.") from None
     except (FileNotFoundError, PermissionError) as error:
@@ -36,24 +36,28 @@ def open_text(listing: Listing, file: SourceFile, config: DataConfig) -> Iterato
 
 
 def caption_text(listing: Listing, name: str, data: bytes, config: DataConfig) -> str:
-    """The text of one of many small files."""
-    encoding = config.encoding or _noted(listing, io.BytesIO(data), name, "A caption")
-    return decode(data, name, encoding, SETTING)
+    """Decode one of many small caption files. All of them share one note about an encoding."""
+    encoding = config.encoding or _detect_encoding(listing, io.BytesIO(data), name, "A caption")
+    return decode(data, name, encoding, _SETTING)
 
 
 def bounded_lines(text: IO[str], limit: int) -> Iterator[str | None]:
-    """Each line, or None for one over the limit, which is never held whole."""
+    """Yield each line, or None for one over `limit` characters, which is never held whole."""
     while line := text.readline(limit + 1):
         if len(line) <= limit or line.endswith("\n"):
-            yield line.lstrip("\ufeff")  # Joining files leaves their marks in the middle.
+            yield line.lstrip("\ufeff")  # Joined files have byte order marks in the middle.
             continue
         while (rest := text.readline(2**20)) and not rest.endswith("\n"):
             pass
         yield None
 
 
-def _noted(listing: Listing, stream: IO[bytes], name: str, subject: str) -> str:
-    if not (encoding := encoding_of(stream, name, SETTING)).startswith("utf"):
-        remedy = f"If that is wrong, set {SETTING}."
-        listing.note(f"{subject} is not Unicode and was read as {encoding}. {remedy}")
+def _detect_encoding(listing: Listing, stream: IO[bytes], name: str, subject: str) -> str:
+    """Detect a file's encoding. Anything but Unicode is a guess, of which the user is told."""
+    encoding = encoding_of(stream, name, _SETTING)
+    if not encoding.startswith("utf"):
+        listing.note(
+            f"{subject} is not Unicode and was read as {encoding}. "
+            f"If that is wrong, set {_SETTING}."
+        )
     return encoding

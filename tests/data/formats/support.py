@@ -54,7 +54,9 @@ class Trickle:
     """Cannot seek, gives few bytes at a time, and at its end may fail like a dropped connection."""
 
     def __init__(self, data, step=700, error=None):
-        self._file, self._step, self._error = io.BytesIO(data), step, error
+        self._file = io.BytesIO(data)
+        self._step = step
+        self._error = error
         self.largest_request = 0
 
     def read(self, size):

@@ -126,7 +126,8 @@ def test_encodings(encoding, data, value):
 
 
 def test_raw_pixels_become_image_files():
-    image, policy = pixels(1), ImagePolicy(8)
+    image = pixels(1)
+    policy = ImagePolicy(8)
     raw = struct.pack("<III", 8, 8, 3) + b"RGB" + image.tobytes()
     files = [mds_encodings.image_file(each) for each in (image, image.transpose(2, 0, 1))]
     for file in [*files, mds_encodings.decode("pil", raw)]:

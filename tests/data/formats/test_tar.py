@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasks.data.formats import tar
+from tasks.data.formats.common import DamageError
 from tests.data.formats.support import Trickle, seeded, tar_bytes
 
 part = st.text("abé猫 .=-\n", min_size=1, max_size=70)
@@ -44,27 +45,27 @@ def test_a_cut_anywhere_is_reported_after_the_whole_members():
     data = tar_bytes(FILES)
     for end in [0, *range(300, 3 * 1536 + 512, 53), 1536, 3072, 4608]:
         found = []
-        with pytest.raises(tar.TarError) as caught:
+        with pytest.raises(DamageError) as caught:
             found.extend(each.name for each in tar.members(io.BytesIO(data[:end]), 2**20))
-        assert caught.value.reason == "truncated"
+        assert caught.value.args[0] == "truncated"
         assert found == [name for n, (name, _) in enumerate(FILES) if end >= n * 1536 + 1112]
 
 
 @pytest.mark.parametrize("mode", ["w:gz", "w:bz2", "w:xz"])
 def test_cut_compression_is_reported(mode):
-    with pytest.raises(tar.TarError, match="truncated"):
+    with pytest.raises(DamageError, match="truncated"):
         read(tar_bytes(FILES, mode)[:-9])
 
 
 def test_a_damaged_header_is_not_the_end():
     data = bytearray(tar_bytes(FILES))
     data[1536 + 3] ^= 1
-    with pytest.raises(tar.TarError, match=r"bad checksum.*after 0\.bin"):
+    with pytest.raises(DamageError, match=r"bad checksum.*after 0\.bin"):
         read(bytes(data))
 
 
 def test_an_error_page_is_not_a_tar():
-    with pytest.raises(tar.TarError, match=r"not a tar.*<html>"):
+    with pytest.raises(DamageError, match=r"not a tar.*<html>"):
         read(b"<html>Access denied</html>")
 
 
@@ -87,5 +88,5 @@ def test_damage_raises_nothing_else(changes):
     data = bytearray(tar_bytes([("é" * 120 + ".jpg", b"x" * 20), *FILES]))
     for position, value in changes:
         data[position] = value
-    with contextlib.suppress(tar.TarError):
+    with contextlib.suppress(DamageError):
         assert read(bytes(data))[-2:] == FILES[-2:]

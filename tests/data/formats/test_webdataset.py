@@ -131,8 +131,10 @@ def test_eager_reading_does_not_wait_for_the_end():
 
 
 def test_links_large_files_and_cuts_are_rejected_by_name():
-    hard, soft = tarfile.TarInfo("b.jpg"), tarfile.TarInfo("c.jpg")
-    hard.type, soft.type = tarfile.LNKTYPE, tarfile.SYMTYPE
+    hard = tarfile.TarInfo("b.jpg")
+    soft = tarfile.TarInfo("c.jpg")
+    hard.type = tarfile.LNKTYPE
+    soft.type = tarfile.SYMTYPE
     hard.linkname = soft.linkname = "a.jpg"
     files = [("a.jpg", "A"), hard, soft, ("d.jpg", bytes(101)), ("e.jpg", "E")]
     data = tar_bytes(files)[: 4 * 1024 - 512]

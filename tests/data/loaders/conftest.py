@@ -36,7 +36,8 @@ def web(tmp_path):
     with http.server.ThreadingHTTPServer(
         ("127.0.0.1", 0), lambda *arguments: Handler(*arguments, directory=tmp_path)
     ) as server:
-        server.drops, server.sent = 0, []
+        server.drops = 0
+        server.sent = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -88,7 +88,8 @@ def test_ranks_share_every_split(root, shuffle):
 def test_shuffling_follows_the_seed_and_the_epoch(root):
     options = {"shuffle": True, "num_workers": 2}
     persistent = loaders(root, persistent_workers=True, **options)
-    first, second = rows(persistent.train), rows(persistent.train)
+    first = rows(persistent.train)
+    second = rows(persistent.train)
     assert sorted(first) == sorted(second) == list(range(40)) != first != second
     resumed = loaders(root, **options).train
     resumed.set_epoch(1)

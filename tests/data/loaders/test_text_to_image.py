@@ -168,7 +168,8 @@ def test_resuming_is_exact_even_with_broken_images(tmp_path, num_workers, persis
     options = {"random_flip": True, "proportion_empty_prompts": 0.3, "num_samples": 20}
     options |= {"num_workers": num_workers, "persistent_workers": persistent}
     whole = loaders(shards, **options).train
-    batches, states = [], [whole.state_dict()]
+    batches = []
+    states = [whole.state_dict()]
     for _ in range(3):
         for batch in whole:
             batches += content([batch])
@@ -187,8 +188,10 @@ def test_resuming_reads_little_and_any_ranks_state_serves(tmp_path, monkeypatch)
     ranks = [loaders(shards, rank=rank, world_size=2, num_samples=16).train for rank in range(2)]
     for loader in ranks * 20:
         ids(loader)
-    states, expected = [loader.state_dict() for loader in ranks], ids(ranks[1])
-    opened, open_shard = [], streams.open_shard
+    states = [loader.state_dict() for loader in ranks]
+    expected = ids(ranks[1])
+    opened = []
+    open_shard = streams.open_shard
     monkeypatch.setattr(streams, "open_shard", lambda url: opened.append(url) or open_shard(url))
     counts = []
     for state in states:

@@ -1,9 +1,8 @@
-"""COCO's caption files, whose images lie in a folder or a zip nearby."""
+"""COCO's caption files as a source. The images lie in a folder or a zip nearby."""
 
 import contextlib
 import itertools
 import json
-import posixpath
 import re
 from collections.abc import Iterator
 
@@ -15,9 +14,10 @@ from tasks.data.sources.listing import Listing
 from tasks.data.sources.paths import locate_images
 from tasks.data.sources.text import open_text
 
+# The two lists of a caption file, and the field of each on which they are joined.
 _ID_FIELDS = {"images": "id", "annotations": "image_id"}
 _OTHER_TASKS = re.compile("instances_|person_keypoints_|stuff_|panoptic_|image_info_")
-_SMALLEST_WITH_SIDECARS = 2**16
+_SMALLEST_WITH_SIDECARS = 2**16  # Bytes.
 _MANY_FILES = 100
 
 
@@ -27,15 +27,14 @@ def matches(listing: Listing, config: DataConfig) -> bool:
 
 def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
     for file in _caption_files(listing, config):
-        listing.credit(file)
         yield from locate_images(_rows(listing, file, config), listing, file, config)
 
 
 def _caption_files(listing: Listing, config: DataConfig) -> Iterator[SourceFile]:
+    """Yield the JSON files that have both images and annotations of them."""
     count = listing.count(".json")
     for file in listing.files(".json"):
-        name = posixpath.basename(file.name).lower()
-        if count > 1 and _OTHER_TASKS.match(name):
+        if count > 1 and _OTHER_TASKS.match(file.basename.lower()):
             continue
         if count > _MANY_FILES and (file.size or 0) < _SMALLEST_WITH_SIDECARS:
             continue  # Each image has a JSON file, and opening them all would be slow.
@@ -48,7 +47,10 @@ def _caption_files(listing: Listing, config: DataConfig) -> Iterator[SourceFile]
 
 
 def _rows(listing: Listing, file: SourceFile, config: DataConfig) -> Iterator[TableRow | Reject]:
-    """A row for each annotation, and one without a caption for each image that has none."""
+    """Yield a row for each annotation, and one without a caption for each image that has none.
+
+    The two lists are joined on disk, since they may come in either order and be of any length.
+    """
     with contextlib.closing(scratch_database()) as db, open_text(listing, file, config) as text:
         for table in _ID_FIELDS:
             db.execute(f"CREATE TABLE {table} (id TEXT, line INT, fields TEXT)")
@@ -58,8 +60,9 @@ def _rows(listing: Listing, file: SourceFile, config: DataConfig) -> Iterator[Ta
             elif each.key in _ID_FIELDS:
                 fields = each.value if type(each.value) is dict else {}
                 name = _ID_FIELDS[each.key]
-                row = ascii(str(fields[name])) if name in fields else None, each.line
-                db.execute(f"INSERT INTO {each.key} VALUES (?, ?, ?)", [*row, json.dumps(fields)])
+                identifier = ascii(str(fields[name])) if name in fields else None
+                row = identifier, each.line, json.dumps(fields)
+                db.execute(f"INSERT INTO {each.key} VALUES (?, ?, ?)", row)
         db.execute("CREATE INDEX by_id ON images (id)")
         for identifier, line, annotation, image in db.execute(
             "SELECT id, a.line, a.fields, i.fields FROM annotations a LEFT JOIN images i USING (id)"

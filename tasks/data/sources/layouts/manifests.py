@@ -1,8 +1,11 @@
-"""Tables, workbooks and lists whose rows give an image's path or URL, and its caption."""
+"""Tables, workbooks and lists whose rows give an image's path or URL, and its caption.
+
+A file is proven to be a manifest if one of its first rows names an image. If none is proven, the
+likely ones are read all the same, so that their rejects tell the user which columns they have.
+"""
 
 import contextlib
 import itertools
-import posixpath
 from collections.abc import Generator, Iterator
 
 from infra.errors import UserError
@@ -22,24 +25,22 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _LISTS = (".txt", ".txt.gz", ".token", ".tab", ".lst", ".list")
 _SAMPLED_ROWS = 20
 _MANY_FILES = 200
-_SMALLEST_AMONG_MANY = 2**12
+_SMALLEST_AMONG_MANY = 2**12  # Bytes. Among many text files, the small ones are single captions.
 
 
 def matches(listing: Listing, config: DataConfig) -> bool:
-    """Whether there is a table, even one whose columns will have to be named by the user."""
+    """Return whether there is a table, even one whose columns the user will have to name."""
     return any(_unproven(listing, config)) or bool(_proven(listing, config))
 
 
 def describes_the_images(listing: Listing, config: DataConfig, with_captions: bool) -> bool:
-    """Whether images lie here and a table names them. Then nothing else in the folder counts."""
-    has_images = listing.count(*IMAGE_SUFFIXES) > 0
-    return has_images and bool(_proven(listing, config, with_captions, with_lists=False))
+    """Return whether images lie here and a table names them."""
+    return bool(listing.num_images and _proven(listing, config, with_captions, with_lists=False))
 
 
 def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
     chosen = _proven(listing, config) or list(_unproven(listing, config))
     for file in chosen:
-        listing.credit(file)
         yield from locate_images(_rows(listing, file, config), listing, file, config)
     for file in itertools.chain(_tables(listing), listing.files(*_WORKBOOKS)):
         if file not in chosen:
@@ -49,38 +50,49 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
 def _proven(
     listing: Listing, config: DataConfig, with_captions: bool = False, with_lists: bool = True
 ) -> list[SourceFile]:
-    """Workbooks and then lists count only if no table does, since they are often its draft."""
+    """Return the files whose rows name images, and with `with_captions` give captions too.
+
+    Workbooks and then lists count only if no table does, since they are often its draft.
+    """
 
     def fits(file: SourceFile) -> bool:
         with contextlib.suppress(UserError):  # If nothing else fits, the file is named later.
             return _names_images(listing, file, config, with_captions=True)
         return False
 
-    few = listing.count(*_LISTS) <= _MANY_FILES
-    lists = (f for f in listing.files(*_LISTS) if few or (f.size or 0) >= _SMALLEST_AMONG_MANY)
-    with_captions |= bool(config.caption_column)
-    return (
-        [file for file in _tables(listing) if _names_images(listing, file, config, with_captions)]
-        or list(filter(fits, listing.files(*_WORKBOOKS)))
-        or list(filter(fits, lists if with_lists or config.image_column else ()))
-    )
+    if config.caption_column:
+        with_captions = True
+    found = [
+        file for file in _tables(listing) if _names_images(listing, file, config, with_captions)
+    ]
+    found = found or list(filter(fits, listing.files(*_WORKBOOKS)))
+    if found or not (with_lists or config.image_column):
+        return found
+    smallest = _SMALLEST_AMONG_MANY if listing.count(*_LISTS) > _MANY_FILES else 0
+    return [file for file in listing.files(*_LISTS) if (file.size or 0) >= smallest and fits(file)]
 
 
 def _tables(listing: Listing) -> Iterator[SourceFile]:
-    alone = listing.count() == 1
-    for file in listing.files(*_TABLES, *(_LISTS if alone else ())):
-        is_sidecar = file.name.lower().endswith((".json", ".txt")) and listing.has_image(file)
-        if alone or not is_sidecar:
+    """Yield the files that may be tables. A list is one only if it is the whole source."""
+    if listing.count() == 1:
+        yield from listing.files(*_TABLES, *_LISTS)
+        return
+    for file in listing.files(*_TABLES):
+        is_sidecar = file.has_suffix(".json", ".txt") and listing.has_image(file)
+        if not is_sidecar:
             yield file
 
 
 def _unproven(listing: Listing, config: DataConfig) -> Iterator[SourceFile]:
-    """Class folders often have a JSON file of settings, or a table far down, among them."""
-    if not listing.count(*IMAGE_SUFFIXES) or config.format == "manifest":
+    """Yield the files that are likely to be meant as manifests, whatever their rows hold.
+
+    Class folders often have a JSON file of settings, or a table far down, and those do not count.
+    """
+    if not listing.num_images or config.format == "manifest":
         yield from itertools.chain(_tables(listing), listing.files(*_WORKBOOKS))
         return
     for file in _tables(listing):
-        name = posixpath.basename(file.name).lower()
+        name = file.basename.lower()
         on_top = "/" not in file.name
         if name.startswith(("caption", "metadata")) or (on_top and not name.endswith(".json")):
             yield file
@@ -95,23 +107,26 @@ def _unproven(listing: Listing, config: DataConfig) -> Iterator[SourceFile]:
 def _names_images(
     listing: Listing, file: SourceFile, config: DataConfig, with_captions: bool
 ) -> bool:
-    kind = file.name.lower()
-    is_list = kind.endswith(_LISTS) and not f"/{kind}".endswith(_TABLES)
+    """Return whether one of a file's first rows names an image."""
+    is_list = file.has_suffix(*_LISTS) and not f"/{file.name.lower()}".endswith(_TABLES)
     with contextlib.closing(_rows(listing, file, config)) as rows:
         for row in itertools.islice(rows, _SAMPLED_ROWS):
-            if isinstance(row, Reject) or not (field := image_field(row[1], config)):
+            if isinstance(row, Reject):
                 continue
-            if with_captions and not (caption_field(row[1], config) or config.caption_template):
+            _, fields = row
+            field = image_field(fields, config)
+            has_caption = caption_field(fields, config) or config.caption_template
+            if not field or (with_captions and not has_caption):
                 continue
             # Any JSON object or line can be read as a path with a caption, and a `target` is
             # often a class, so those take more proof.
-            if not (is_list or kind.endswith(".json") or field == "target"):
+            if not (is_list or file.has_suffix(".json") or field == "target"):
                 return True
-            path = path_of(row[1], config)
+            path = path_of(fields, config)
             is_image = "://" in path or path.lower().endswith(IMAGE_SUFFIXES)
             if not is_list and (is_image or listing.has_image(file, path)):
                 return True
-            if listing.namesakes(path) or (is_image and not listing.count(*IMAGE_SUFFIXES)):
+            if listing.namesakes(path) or (is_image and not listing.num_images):
                 return may_hold_captions(listing, file, config)
     return False
 
@@ -119,9 +134,11 @@ def _names_images(
 def _rows(
     listing: Listing, file: SourceFile, config: DataConfig
 ) -> Generator[TableRow | Reject, None, None]:
-    if file.name.lower().endswith(_WORKBOOKS):
+    """Yield a manifest's rows, with the reader that its suffix calls for."""
+    if file.has_suffix(*_WORKBOOKS):
         yield from workbook_rows(file, config)
         return
     with open_text(listing, file, config) as text:
         is_json = "json" in file.name.lower().removesuffix(".gz").rpartition(".")[2]
-        yield from (json_rows if is_json else csv_rows)(text, file.name, config)
+        read_rows = json_rows if is_json else csv_rows
+        yield from read_rows(text, file.name, config)

@@ -13,7 +13,6 @@ from infra.images import ImageError
 from infra.storage.manifest import digest
 from tasks.data.config import DataConfig
 from tasks.data.formats import mds, mds_encodings
-from tasks.data.formats.columns import image_column, with_alternatives
 from tasks.data.sources import base, fields
 from tasks.data.sources.base import MALFORMED, Container, Record, Reject, SourceFile
 from tasks.data.sources.listing import Listing
@@ -30,23 +29,25 @@ class Stored(NamedTuple):
 
 
 def matches(listing: Listing, config: DataConfig) -> bool:
-    return listing.count(*SUFFIXES) > 0 or next(_indexes(listing), None) is not None
+    return listing.count(*SUFFIXES) > 0 or any(_indexes(listing))
 
 
 def scan(listing: Listing, config: DataConfig) -> Iterator[Container | Reject]:
+    """Yield a container for each shard, and a reject for each row of a shard that is gone."""
     for stored in shards(listing):
         if isinstance(stored, Reject):
             yield stored
         elif stored.file is None:
             yield from _missing(stored)
         else:
+            # The index says how to read the shard, so a change to its entry is a change too.
             stamp = f"{stored.file.stamp}:{digest(dataclasses.asdict(stored.shard))}"
             file = dataclasses.replace(stored.file, stamp=stamp)
             yield Container(file, functools.partial(read, stored.shard))
 
 
 def shards(listing: Listing) -> Iterator[Stored | Reject]:
-    """Each shard once, though both its own index and a merged one above it may name it."""
+    """Yield each shard once, though both its own index and a merged one above may name it."""
     listed = {file.name: file for file in listing.files(*SUFFIXES)}
     indexes = list(_indexes(listing))
     only_listed = not indexes
@@ -64,7 +65,8 @@ def shards(listing: Listing) -> Iterator[Stored | Reject]:
         folder = posixpath.dirname(index.name)
         for shard in mds.parse_index(content, index.name):
             names = [posixpath.normpath(posixpath.join(folder, name)) for name in shard.names]
-            if seen.isdisjoint(names) and not (only_listed and listed.keys().isdisjoint(names)):
+            is_wanted = not only_listed or any(name in listed for name in names)
+            if is_wanted and seen.isdisjoint(names):
                 found = (
                     listed.get(name) or listing.beside(index, path)
                     for name, path in zip(names, shard.names, strict=True)
@@ -77,6 +79,7 @@ def shards(listing: Listing) -> Iterator[Stored | Reject]:
 
 
 def rows(stored: Stored, config: DataConfig) -> Iterator[mds.EncodedSample | Reject]:
+    """Yield a shard's rows as they are stored, and a reject for each row that cannot be read."""
     name, shard, file = stored
     if file is None:
         yield from _missing(stored)
@@ -89,6 +92,7 @@ def rows(stored: Stored, config: DataConfig) -> Iterator[mds.EncodedSample | Rej
 
 
 def read(shard: mds.Shard, file: SourceFile, config: DataConfig) -> Iterator[Record | Reject]:
+    """Yield a record for each image of each row in a shard."""
     for row in rows(Stored(file.name, shard, file), config):
         if isinstance(row, Reject):
             yield row
@@ -102,11 +106,11 @@ def read(shard: mds.Shard, file: SourceFile, config: DataConfig) -> Iterator[Rec
 
 
 class BadValueError(Exception):
-    """A column that is needed and cannot be decoded."""
+    """A column is needed and cannot be decoded."""
 
 
 class Values(Mapping[str, Any]):
-    """A row's values, decoded when asked for: a pickle or a latent beside them does no harm."""
+    """A row's values, each decoded only when asked for, so that an unread pickle does no harm."""
 
     def __init__(self, row: mds.EncodedSample, shard: mds.Shard, config: DataConfig) -> None:
         self.encodings = {column.name: column.encoding for column in shard.columns}
@@ -121,10 +125,13 @@ class Values(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name == "caption" and "captions" in self.encodings and not self._config.caption_column:
-            return with_alternatives(self.decode(name), self.decode("captions"), self._config)
+            return fields.with_alternatives(
+                self.decode(name), self.decode("captions"), self._config
+            )
         return self.decode(name)
 
     def decode(self, name: str) -> Any:
+        """Return one column's value as it is stored, without the alternatives to a caption."""
         encoding = self.encodings[name]
         data = self._row.values[name]
         try:
@@ -136,11 +143,13 @@ class Values(Mapping[str, Any]):
 
 
 def _missing(stored: Stored) -> Iterator[Reject]:
+    """Reject every row of a shard that is not there."""
     detail = f"{mds.INDEX} names a shard that is gone"
     return mds.lost(stored.name, stored.shard, base.MISSING, detail)
 
 
 def _records(row: mds.EncodedSample, shard: mds.Shard, config: DataConfig) -> list[Record | Reject]:
+    """Return the records of one row, whose image column may hold a list of images."""
     values = Values(row, shard, config)
     images = (*mds_encodings.IMAGES, *mds_encodings.IMAGE_LISTS)
     binary = {
@@ -149,21 +158,22 @@ def _records(row: mds.EncodedSample, shard: mds.Shard, config: DataConfig) -> li
         if encoding.partition(":")[0] in (*images, "bytes", "ndarray", "pkl")
     }
     declared = [name for name in binary if values.encodings[name] in images]
-    name = image_column(binary, config, declared)
+    name = fields.binary_image_field(binary, config, declared)
     image = [] if name is None else values[name]
     if isinstance(image, np.ndarray):
         image = mds_encodings.image_file(image)
     if isinstance(image, bytes):
         return [fields.to_record(row.where, image, values, config)]
+    if not image:
+        return [Reject(row.where, base.NO_IMAGE, fields.describe(values))]
     return [
         fields.to_record(f"{row.where}[{number}]", each, values, config)
         for number, each in enumerate(image)
-    ] or [Reject(row.where, base.NO_IMAGE, fields.describe(values))]
+    ]
 
 
 def _indexes(listing: Listing) -> Iterator[tuple[SourceFile, bytes]]:
-    """By folder, each before those inside it, so that a merged index decides the order."""
-    files = (f for f in listing.files(mds.INDEX) if posixpath.basename(f.name) == mds.INDEX)
-    for file in sorted(files, key=lambda each: each.name.split("/")[:-1]):
-        if mds.is_index(content := file.read()):
+    """Yield each index with its content, outermost first, so that a merged one sets the order."""
+    for file in sorted(listing.files(mds.INDEX), key=lambda each: each.name.split("/")[:-1]):
+        if file.basename == mds.INDEX and mds.is_index(content := file.read()):
             yield file, content

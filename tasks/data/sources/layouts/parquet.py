@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tasks.data.config import DataConfig
-from tasks.data.formats.compression import Watched
+from tasks.data.formats.compression import WatchedStream
 from tasks.data.sources import base
 from tasks.data.sources.base import Container, Record, Reject, SourceFile, TableRow
 from tasks.data.sources.fields import caption_field, describe, image_field, to_record
@@ -30,49 +30,55 @@ def matches(listing: Listing, config: DataConfig) -> bool:
 
 
 def has_image_column(listing: Listing, config: DataConfig) -> bool:
+    """Return whether the first Parquet or Arrow files have the column for images."""
     files = itertools.islice(listing.files(*_SUFFIXES), _SAMPLED_FILES)
     return any(image_field(row, config) for file in files for row in _first_rows(file, config))
 
 
 def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject | Container]:
+    """Yield a container for each file with images inside, or the records of files of paths."""
     # Hugging Face leaves the results of `map` and `filter` beside a saved dataset.
     files = [f for f in listing.files(*_SUFFIXES) if not re.search(r"\bcache-.*\.arrow", f.name)]
     first = next(filter(None, (_first_rows(file, config) for file in files[:_SAMPLED_FILES])), [])
+    # Files that give no row are left to the workers, whose rejects then say why.
+    has_images_inside = not first or any(_embedded_image(fields, config) for fields in first)
     for file in files:
         info = listing.beside(file, "dataset_info.json") if file.name.endswith(".arrow") else None
         features = info.read() if info else b""
-        if not first or any(_embedded(fields, config) for fields in first):
+        if has_images_inside:
             yield Container(file, functools.partial(read, features))
         else:
-            listing.credit(file)
             yield from locate_images(_rows(file, config, features), listing, file, config)
 
 
 def read(features: bytes, file: SourceFile, config: DataConfig) -> Iterator[Record | Reject]:
+    """Yield the records of a file with images inside. `features` is its `dataset_info.json`."""
     for row in _rows(file, config, features):
         if isinstance(row, Reject):
             yield row
-        elif image := _embedded(row[1], config):
+            continue
+        where, fields = row
+        if image := _embedded_image(fields, config):
             data, path = image
-            yield to_record(row[0], data, row[1], config, path or hashlib.sha256(data).hexdigest())
+            yield to_record(where, data, fields, config, path or hashlib.sha256(data).hexdigest())
         else:
-            detail = f"no field holds an image's bytes; {describe(row[1])}"
-            yield Reject(row[0], base.NO_IMAGE, detail)
+            yield Reject(
+                where, base.NO_IMAGE, f"no field holds an image's bytes; {describe(fields)}"
+            )
 
 
-def _embedded(fields: dict[str, Any], config: DataConfig) -> tuple[bytes, str | None] | None:
-    """An image's bytes, and the path that they came from."""
-    found = {}
+def _embedded_image(fields: dict[str, Any], config: DataConfig) -> tuple[bytes, str | None] | None:
+    """Return the bytes of a row's image and the path that they came from, if it holds one."""
+    binary: dict[str, tuple[bytes, str | None]] = {}
     for name, value in fields.items():
-        data, path = (
-            (value.get("bytes"), value.get("path")) if type(value) is dict else (value, None)
-        )
-        if isinstance(data, bytes):
-            found[name] = data, path
-    chosen = image_field(found, config)
-    if chosen is None and len(found) == 1 and not config.image_column:
-        chosen = next(iter(found)) if image_field(fields, config) is None else None
-    return found.get(chosen or "")
+        if isinstance(value, bytes):
+            binary[name] = value, None
+        elif isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
+            binary[name] = value["bytes"], value.get("path")
+    # A lone column of bytes is the image, unless the user or a usual name points elsewhere.
+    if len(binary) == 1 and not config.image_column and image_field(fields, config) is None:
+        return binary.popitem()[1]
+    return binary.get(image_field(binary, config) or "")
 
 
 def _first_rows(file: SourceFile, config: DataConfig) -> list[dict[str, Any]]:
@@ -83,22 +89,14 @@ def _first_rows(file: SourceFile, config: DataConfig) -> list[dict[str, Any]]:
 def _rows(
     file: SourceFile, config: DataConfig, features: bytes
 ) -> Generator[TableRow | Reject, None, None]:
+    """Yield a file's rows with their classes named, and a reject if the rest is unreadable."""
     number = 0
     with file.open() as stream:
         is_arrow_file = stream.read(6) == b"ARROW1"
         stream.seek(0)
-        watched = Watched(stream)  # Arrow reports a damaged file and a broken connection alike.
+        watched = WatchedStream(stream)  # Arrow reports damage and a broken connection alike.
         try:
-            if is_arrow_file:
-                table = pa.ipc.open_file(watched)
-                batches = map(table.get_batch, range(table.num_record_batches))
-            elif file.name.lower().endswith(".arrow"):
-                batches = pa.ipc.open_stream(watched)
-            else:
-                batches = pq.ParquetFile(
-                    watched, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-                ).iter_batches(_BATCH_ROWS, use_threads=False)
-            for batch in batches:
+            for batch in _batches(watched, file, is_arrow_file):
                 labels = _class_names((batch.schema.metadata or {}).get(b"huggingface", features))
                 for fields in batch.to_pylist():
                     number += 1
@@ -117,9 +115,27 @@ def _rows(
             yield Reject(file.name, reason, detail)
 
 
+def _batches(
+    stream: WatchedStream, file: SourceFile, is_arrow_file: bool
+) -> Iterator[pa.RecordBatch]:
+    """Open Parquet, or either of Arrow's formats: the one for files and the one for streams."""
+    if is_arrow_file:
+        table = pa.ipc.open_file(stream)
+        return map(table.get_batch, range(table.num_record_batches))
+    if file.has_suffix(".arrow"):
+        return pa.ipc.open_stream(stream)
+    table = pq.ParquetFile(
+        stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+    )
+    return table.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
 @functools.lru_cache(maxsize=4)
 def _class_names(described: bytes) -> dict[str, dict[Any, str]]:
-    """Hugging Face stores a class as a number, and its name in the file's metadata or beside it."""
+    """Return the name of each class number, by column, from Hugging Face's description.
+
+    That description is in a file's metadata, or in a `dataset_info.json` beside it.
+    """
     with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
         info = json.loads(described)
         return {

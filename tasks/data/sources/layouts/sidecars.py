@@ -5,7 +5,7 @@ import json
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from infra.storage import fetch
 from infra.text import TextError
@@ -20,46 +20,58 @@ _JSON = (".json",)
 _SAMPLED_FILES = 200
 _LETTER = re.compile(r"[^\W\d_]")
 
-Sample = tuple[SourceFile, list[SourceFile]]
+
+class _Sample(NamedTuple):
+    """An image with its caption files, and their contents or why those could not be read."""
+
+    image: SourceFile
+    files: list[SourceFile]
+    contents: list[bytes] | Reject
 
 
 def matches(listing: Listing, config: DataConfig) -> bool:
+    """Return whether any of the first images has a caption file."""
     if any(map(listing.has_image, itertools.islice(listing.files(*_TEXTS), _SAMPLED_FILES))):
         return True
     # A glob of images leaves their captions out of the listing.
-    for image in itertools.islice(listing.files(*IMAGE_SUFFIXES), _SAMPLED_FILES):
+    for image in itertools.islice(listing.images(), _SAMPLED_FILES):
         if _beside(listing, image, _TEXTS + _JSON):
             return True
         files = _apart(listing, image, _TEXTS) or _apart(listing, image, _JSON)
-        record = files and _record(listing, *_read((image, files), config), config)
+        record = files and _record(listing, _read(image, files, config), config)
         if isinstance(record, Record) and record.captions:
             return True
     return False
 
 
 def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
-    with_json = bool(config.caption_template or config.caption_column or config.group_column)
+    """Yield a record for each image, and then a reject for each caption file without one."""
+    needs_json = config.caption_template or config.caption_column or config.group_column
     any_apart = False
 
-    def sample(image: SourceFile) -> Sample:
+    def with_caption_files(image: SourceFile) -> tuple[SourceFile, list[SourceFile]]:
         nonlocal any_apart
-        if not (files := _beside(listing, image, _TEXTS)):
-            any_apart |= bool(files := _apart(listing, image, _TEXTS))
-        if with_json or not files:
+        files = _beside(listing, image, _TEXTS)
+        if not files and (files := _apart(listing, image, _TEXTS)):
+            any_apart = True
+        if needs_json or not files:
             files += _beside(listing, image, _JSON) or _apart(listing, image, _JSON)
         return image, files
 
-    samples = map(sample, listing.files(*IMAGE_SUFFIXES))
-    remote = any("://" in file.url for file in itertools.islice(listing.files(*IMAGE_SUFFIXES), 1))
-    mapper = fetch.concurrently if remote else map
-    for found, contents in mapper(lambda each: _read(each, config), samples):
-        if isinstance(record := _record(listing, found, contents, config), Record):
-            listing.credit(*found[1])
+    # Only the reading is done on threads, since the catalog belongs to this one.
+    pairs = map(with_caption_files, listing.images())
+    first = next(listing.images(), None)
+    mapper = fetch.concurrently if first and "://" in first.url else map
+    for sample in mapper(lambda pair: _read(pair[0], pair[1], config), pairs):
+        record = _record(listing, sample, config)
+        if isinstance(record, Record):
+            listing.credit(*sample.files)
         yield record
+
+    # Account for the caption files that no image took.
     for file in listing.files(*_TEXTS):
         if listing.has_image(file):
-            stem, suffix = posixpath.splitext(posixpath.basename(file.name))
-            if suffix.lower() == ".caption" and listing.beside(file, f"{stem}.txt"):
+            if file.has_suffix(".caption") and listing.beside(file, f"{file.stem}.txt"):
                 listing.note("Where an image has a .txt file, its .caption file was passed over.")
         elif base.NOTICE.search(file.name):
             continue
@@ -69,19 +81,21 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
             listing.note(f"{file.name} was passed over: it belongs to no one image.")
 
 
-def _read(sample: Sample, config: DataConfig) -> tuple[Sample, list[bytes] | Reject]:
+def _read(image: SourceFile, files: list[SourceFile], config: DataConfig) -> _Sample:
+    """Read an image's caption files. This may run on any thread."""
+    contents: list[bytes] | Reject
     try:
-        return sample, [fetch.read_bytes(file.url, config.max_record_bytes) for file in sample[1]]
+        contents = [fetch.read_bytes(file.url, config.max_record_bytes) for file in files]
     except fetch.TooLargeError:
-        return sample, Reject(sample[0].name, base.TOO_LARGE, "its caption's file is too large")
+        contents = Reject(image.name, base.TOO_LARGE, "its caption's file is too large")
     except (FileNotFoundError, PermissionError) as error:
-        return sample, Reject(sample[0].name, base.NO_CAPTION, str(error))
+        contents = Reject(image.name, base.NO_CAPTION, str(error))
+    return _Sample(image, files, contents)
 
 
-def _record(
-    listing: Listing, sample: Sample, contents: list[bytes] | Reject, config: DataConfig
-) -> Record | Reject:
-    image, files = sample
+def _record(listing: Listing, sample: _Sample, config: DataConfig) -> Record | Reject:
+    """Make a record whose fields are the text files' lines and the JSON files' entries."""
+    image, files, contents = sample
     if isinstance(contents, Reject):
         return contents
     if not files and not config.keep_uncaptioned:
@@ -95,11 +109,12 @@ def _record(
     for file, data in zip(files, contents, strict=True):
         try:
             text = caption_text(listing, file.name, data, config)
-            if file.name.lower().endswith(_JSON):
+            if file.has_suffix(*_JSON):
                 row = dict(json.loads(text)) | row
             elif _LETTER.search(text) or listing.has_image(file):  # YOLO's boxes are no captions.
                 lines, split = fields.caption_lines(text, json_beside, config)
-                row["caption"] = row["txt"] = row.get("caption", []) + lines
+                row["caption"] = row.get("caption", []) + lines
+                row["txt"] = row["caption"]  # A template may use either name, as for a tar.
         except TextError as error:
             return Reject(file.name, base.MALFORMED, str(error))
         except (ValueError, TypeError, RecursionError):
@@ -108,14 +123,21 @@ def _record(
 
 
 def _beside(listing: Listing, image: SourceFile, suffixes: tuple[str, ...]) -> list[SourceFile]:
-    name = posixpath.basename(image.name)
-    names = (stem + each for each in suffixes for stem in (posixpath.splitext(name)[0], name))
-    found = (listing.beside(image, each) for each in names if not fetch.is_web(image.url))
-    return list(itertools.islice(filter(None, found), 1))
+    """Return the first file like `a.txt` or `a.jpg.txt` beside an image, as a list of 0 or 1."""
+    if fetch.is_web(image.url):  # There, every name seems to exist until it is fetched.
+        return []
+    for suffix in suffixes:
+        for stem in (image.stem, image.basename):
+            if file := listing.beside(image, stem + suffix):
+                return [file]
+    return []
 
 
 def _apart(listing: Listing, image: SourceFile, suffixes: tuple[str, ...]) -> list[SourceFile]:
-    """Those of an image's files whose paths have the most folders in common with its own."""
+    """Return an image's caption files that lie in another folder or have another name.
+
+    Of several, those are taken whose paths have the most folders in common with the image's.
+    """
     near = [each for each in listing.neighbours(image, suffixes) if _is_for_its_folder(each)]
     files = dict.fromkeys(listing.namesakes(image.name, suffixes) + near)
     own = [file for file in files if _image_of(listing, file) == image]
@@ -124,10 +146,11 @@ def _apart(listing: Listing, image: SourceFile, suffixes: tuple[str, ...]) -> li
 
 
 def _image_of(listing: Listing, file: SourceFile) -> SourceFile | None:
-    """The one image that a file which lies beside no namesake can belong to."""
+    """Return the one image that a caption file with no image of its name beside it can mean."""
     if listing.has_image(file):
         return None
-    if not (images := _is_for_its_folder(file) and listing.neighbours(file, IMAGE_SUFFIXES)):
+    images = listing.neighbours(file, IMAGE_SUFFIXES) if _is_for_its_folder(file) else []
+    if not images:
         # `text/cat/1.txt` goes with `images/cat/1.jpg`, and never with `images/dog/1.jpg`.
         wanted = file.folders & listing.folder_names
         stem = posixpath.splitext(file.name)[0]
@@ -136,5 +159,11 @@ def _image_of(listing: Listing, file: SourceFile) -> SourceFile | None:
 
 
 def _is_for_its_folder(file: SourceFile) -> bool:
-    stem = fields.canonical(posixpath.splitext(posixpath.basename(file.name))[0])
-    return stem in (*fields.CAPTION_FIELDS, "meta", "metadata", "info", "data")
+    """Return whether a file has a general name, as `caption.txt` has, and not an image's."""
+    return fields.canonical(file.stem) in (
+        *fields.CAPTION_FIELDS,
+        "meta",
+        "metadata",
+        "info",
+        "data",
+    )

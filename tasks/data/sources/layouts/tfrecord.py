@@ -6,9 +6,8 @@ from typing import Any
 from infra.text import TextError
 from tasks.data.config import DataConfig
 from tasks.data.formats import gpt2, tfrecord
-from tasks.data.formats.columns import image_column, with_alternatives
 from tasks.data.sources import base, fields
-from tasks.data.sources.base import IMAGE_SUFFIXES, Container, Record, Reject, SourceFile
+from tasks.data.sources.base import Container, Record, Reject, SourceFile
 from tasks.data.sources.listing import Listing
 
 _SUFFIXES = (".tfrecords", ".tfrecord", ".tfrec")
@@ -18,7 +17,7 @@ _NUMBERED = ".tfrecord-"
 
 
 def matches(listing: Listing, config: DataConfig) -> bool:
-    return next(_files(listing), None) is not None
+    return any(_files(listing))
 
 
 def scan(listing: Listing, config: DataConfig) -> Iterator[Container]:
@@ -32,15 +31,17 @@ def read(file: SourceFile, config: DataConfig) -> Iterator[Record | Reject]:
 
 
 def _files(listing: Listing) -> Iterator[SourceFile]:
+    """Yield the files with a TFRecord's suffix, and those that end in a shard's number."""
     yield from listing.files(*SUFFIXES)
-    if not listing.count(*IMAGE_SUFFIXES):  # No index serves this search: spare large folders.
+    if not listing.num_images:  # No index serves this search: spare large folders.
         yield from (each for each in listing.files(*"0123456789") if _NUMBERED in each.name.lower())
 
 
 def _record(record: tfrecord.Features, config: DataConfig) -> Record | Reject:
+    """Make a record from a `tf.train.Example`, each of whose features is a list."""
     row: dict[str, Any] = dict(record.features)
-    binary = [name for name, values in row.items() if values and isinstance(values[0], bytes)]
-    image = image_column({name: row[name][0] for name in binary}, config)
+    binary = {name: each[0] for name, each in row.items() if each and isinstance(each[0], bytes)}
+    image = fields.binary_image_field(binary, config)
     if image is None:
         return Reject(record.where, base.NO_IMAGE, fields.describe(row))
     caption = fields.caption_field(row, config)
@@ -48,7 +49,7 @@ def _record(record: tfrecord.Features, config: DataConfig) -> Record | Reject:
         if caption and row[caption] and isinstance(row[caption][0], int):
             row[caption] = gpt2.decode(row[caption])
         if caption == "caption" and not config.caption_column:
-            row[caption] = with_alternatives(row[caption], row.get("captions"), config)
+            row[caption] = fields.with_alternatives(row[caption], row.get("captions"), config)
     except (OverflowError, TextError) as error:
         return Reject(record.where, base.MALFORMED, f"{caption} is not a caption: {error}")
-    return fields.to_record(record.where, row[image][0], row, config)
+    return fields.to_record(record.where, binary[image], row, config)
