@@ -51,7 +51,7 @@ def comparison(
 def prepare(
     models: Sequence[str], data: str, overrides: Sequence[str]
 ) -> tuple[dict[str, StoredModel], RunConfig]:
-    """The models by their URIs, and the settings. It costs nothing, and finds most mistakes."""
+    """Return the models by their URIs, and the settings. This finds most mistakes at no cost."""
     found = {each.uri: each for each in map(find_model, models)}
     if len(found) < 2:
         same = f", and these are all {next(iter(found))}" if len(models) > 1 else ""
@@ -71,16 +71,15 @@ def prepare(
     pin_extractors(run.evaluate.features, run.evaluate.clip)
     asked = dataclasses.asdict(run.sampling)
     asked = {name: value for name, value in asked.items() if f"sampling.{name}" in run.given}
-    return {
-        uri: dataclasses.replace(each, sampling=each.sampling | asked)
-        for uri, each in found.items()
-    }, run
+    for uri, model in found.items():
+        found[uri] = dataclasses.replace(model, sampling=model.sampling | asked)
+    return found, run
 
 
 def compare_on(
     run: RunConfig, models: Mapping[str, StoredModel], shards_uri: str | None, out: str
 ) -> dict[str, Any]:
-    """`models` are by their labels. Without `shards_uri`, the data are those of one of them."""
+    """Compare models, which are given by label, on these shards or else on one model's own."""
     shards = Manifest.load(shards_uri) if shards_uri else _own_shards(models)
     assert shards is not None
     subject = [[each.uri, each.sampling] for each in models.values()]
@@ -91,10 +90,10 @@ def compare_on(
 
 
 def _own_shards(models: Mapping[str, StoredModel]) -> Manifest | None:
-    """Those of the first model among the largest, since an image can be shrunk for the others."""
+    """Find the shards of the model with the largest images, which can be shrunk for the others."""
     ordered = sorted(models.values(), key=lambda each: -_size(each))
     return next(filter(None, (shards_of(each.uri) for each in ordered)), None)
 
 
 def _size(model: StoredModel) -> int:
-    return model.spec.autoencoder.image["size"]
+    return model.policy.size

@@ -120,21 +120,19 @@ def _stages(
         run = run.model_copy(update={"sampling": chosen})
     evaluation = evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
     yield "evaluate", evaluation
-    registration = _register(run, context, dalle.uri, tokens.uri, evaluation.metrics)
+    registration = _register(run, context, dalle.uri, data, evaluation.metrics)
     result |= {name: getattr(registration, name) for name in result}
     name_run_after(registration.model, outcome=registration.outcome)
     yield "register", registration.stage
 
 
 def _register(
-    run: RunConfig, context: Context, dalle_uri: str, tokens_uri: str, metrics: dict[str, float]
+    run: RunConfig, context: Context, dalle_uri: str, data: ShardSet, metrics: dict[str, float]
 ) -> Registration:
     """Judge the model and register it, and do so again if the champion changes in between."""
     context.tracking.require()
     model = dataclasses.replace(find_model(dalle_uri), sampling=run.sampling.as_json())
-    challenger = Challenger(
-        model, Manifest.load(tokens_uri), metrics, run.dalle.train, run.evaluate
-    )
+    challenger = Challenger(model, data, metrics, run.dalle.train, run.evaluate)
     bundle = bundle_for(dalle_uri, run.sampling, run.root)
     rules = rules_of(run.promote, run.evaluate)
     while True:
@@ -147,7 +145,7 @@ def _register(
 
 
 def prepare_data(run: RunConfig, root: str) -> Iterator[tuple[Stage, StageResult]]:
-    """The stages before any training. The last one's output is the dataset."""
+    """Run the stages that come before any training. The last one's output is the dataset."""
     allow_pipe = may_run_pipes(run.data, run.typed_sources)
     shards = shard(run.curate.reading(run.data), root, allow_pipe)
     yield "shard", shards
@@ -168,13 +166,15 @@ def _warn_of_epochs(run: RunConfig, stages: Sequence[Stage], num_images: int) ->
 
 
 def _tag_status(context: Context, stage: Stage, result: StageResult) -> None:
-    """MLflow gets a cached stage's curves too, so say which run they are from."""
+    """Say in MLflow whether a stage trained, since a cached one's curves are logged too."""
     status = status_in_words(stage, result.status, result.metrics)
-    tag, value = f"tessera.{stage}", "trained" if status == "ran" else status
+    tag = f"tessera.{stage}"
+    value = "trained" if status == "ran" else status
     context.tracking.send(tag, lambda run: run.tag(tag, value, replace=status == "ran"))
 
 
 def _with_parent(run: RunConfig, data: ShardSet) -> RunConfig:
+    """Resolve `dalle.init` to one stored model, and take over its VAE and its architecture."""
     request = {
         "pixels": data.pixels_digest,
         "captions": data.captions_digest,
@@ -186,8 +186,9 @@ def _with_parent(run: RunConfig, data: ShardSet) -> RunConfig:
 
 
 def _train_vae(run: RunConfig, context: Context, shards_uri: str) -> StageResult:
-    """A VAE that is trained may have data and storage of its own."""
-    data, own = run.data, run.vae
+    """Train or reuse the VAE, which may have data and storage of its own."""
+    data = run.data
+    own = run.vae
     if own.source and not own.reuse:
         data = dataclasses.replace(data, source=own.source, eval_source=own.eval_source)
     if data != run.data:

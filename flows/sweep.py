@@ -46,7 +46,8 @@ def sweep(
     name_run(model=first.name)
     for each in planned:
         check(each.run, "evaluate")
-    runs, models = [], {}
+    runs = []
+    models = {}
     with leases.running(first.root, first.name, say):  # Until the end, gc leaves every model.
         for number, each in enumerate(planned, 1):
             say(f"Run {number} of {len(planned)}: {each.label}")
@@ -68,7 +69,7 @@ def sweep(
 
 
 def _hold_to_gates(result: dict[str, Any], config: PromoteConfig) -> None:
-    """A sweep does not recommend a model that promotion would refuse."""
+    """Withdraw the recommendation if promotion would refuse that model."""
     best = next((each for each in result["runs"] if each["label"] == result["best"]), None)
     if best is None or config.when != "better":
         return
@@ -78,5 +79,5 @@ def _hold_to_gates(result: dict[str, Any], config: PromoteConfig) -> None:
 
 
 def _model_of(variant: Variant, uri: str) -> StoredModel:
-    """Runs that differ only in their sampling share one transformer."""
+    """Give a model its run's sampling settings, since several runs may share its weights."""
     return dataclasses.replace(find_model(uri), sampling=variant.run.sampling.as_json())

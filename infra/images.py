@@ -1,4 +1,4 @@
-"""The one way in which an image file becomes the square of pixels that a model sees.
+"""The one way in which an image file becomes the pixels that a model sees.
 
 Registered models carry a copy of this file, so it imports nothing from our other modules.
 """
@@ -10,7 +10,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -21,8 +21,10 @@ _PROFILE_ROUNDING = 3  # Levels of 255.
 
 # Pillow knows more, but some of those (EPS) are decoded by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
+# A file that begins like one of those and cannot be opened is damaged.
 _SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8", b"II*\0", b"MM\0*")
 _HEIC = rb"(?s)....ftyp(hei[cxms]|hev[cx]|mif1)"
+# How other kinds of file begin, and what their reject says.
 _OTHER_KINDS = {
     rb"(?is).*<(!doctype )?html": "it is a web page, perhaps an error from a download",
     rb"(?s).*<svg": "it is an SVG drawing. Convert it to PNG",
@@ -47,14 +49,16 @@ class ImageError(ValueError):
 
 @dataclass(frozen=True)
 class ImagePolicy:
-    """How any image is made square. `background` shows through transparency and pads."""
+    """How any image is given a model's shape and colours."""
 
     size: int
+    """The height in pixels, and the width too unless `width` is set."""
     channels: int = 3
     fit: Literal["crop", "pad"] = "crop"
     background: tuple[int, int, int] = (255, 255, 255)
-    width: int | None = field(default=None, metadata={"key": "unless default"})
-    """The width of an image that is not to be square. `size` is then its height."""
+    """The colour behind transparency, and of padding."""
+    width: int | None = None
+    """The width of an image that is not to be square."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "background", tuple(self.background))  # JSON gives a list.
@@ -86,7 +90,7 @@ class ImagePolicy:
 
 
 def load_image(data: bytes, policy: ImagePolicy, max_pixels: int = MAX_PIXELS) -> np.ndarray:
-    """An image file's pixels under the policy: uint8 [height, width, channels]."""
+    """Decode an image file and fit it to the policy, as uint8 [height, width, channels]."""
     return fit_image(decode_image(open_image(data, max_pixels), policy), policy)
 
 
@@ -113,26 +117,28 @@ def reads_heic() -> bool:
 
 
 def needs_srgb_conversion(image: Image.Image) -> bool:
-    """Whether an opened image has a colour profile that changes its pixels."""
+    """Say whether an opened image has a colour profile that changes its pixels."""
     return _srgb_transform(image) is not None
 
 
 def decode_image(
     image: Image.Image, policy: ImagePolicy, *, to_srgb: bool = True, oversampling: int = 2
 ) -> Image.Image:
-    """An opened image, upright and opaque, in 8-bit sRGB or grey, with its aspect ratio kept.
+    """Decode an opened image to an upright and opaque one, in 8-bit sRGB or grey, uncropped.
 
     A JPEG is decoded at the smallest scale that leaves `oversampling` times the policy's size.
     """
     transform = _srgb_transform(image) if to_srgb else None
     with _image_errors():
-        image.draft(None, (oversampling * max(policy.shape[:2]),) * 2)
+        # Both sides must be long enough, since the image may yet be rotated.
+        side = oversampling * max(policy.shape[:2])
+        image.draft(None, (side, side))
         image.load()
         with contextlib.suppress(Exception):  # Broken EXIF is common and spoils no pixel.
             ImageOps.exif_transpose(image, in_place=True)
         image = _to_eight_bits(image)
         if transform:
-            image = _apply(transform, image)
+            image = _convert_to_srgb(transform, image)
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, policy.background)
             image = Image.alpha_composite(paper, image.convert("RGBA"))
@@ -157,28 +163,33 @@ def fit_image(
         kept_height = image.height if is_wider else max(1, image.width * height // width)
         left = (image.width - kept_width) // 2
         top = (image.height - kept_height) // 2
-        fitted = resize(
-            image.crop((left, top, left + kept_width, top + kept_height)), width, height
-        )
+        middle = image.crop((left, top, left + kept_width, top + kept_height))
+        fitted = resize(middle, width, height)
     else:
-        wanted, present = (width, image.width) if is_wider else (height, image.height)
-        inner = [max(1, round(side * wanted / present)) for side in image.size]
+        inner_width = width if is_wider else max(1, round(image.width * height / image.height))
+        inner_height = max(1, round(image.height * width / image.width)) if is_wider else height
+        corner = (width - inner_width) // 2, (height - inner_height) // 2
         fitted = Image.new("RGB", (width, height), policy.background).convert(image.mode)
-        fitted.paste(resize(image, *inner), ((width - inner[0]) // 2, (height - inner[1]) // 2))
+        fitted.paste(resize(image, inner_width, inner_height), corner)
     return np.array(fitted).reshape(policy.shape)
 
 
+def to_pillow(image: np.ndarray | Image.Image) -> Image.Image:
+    """Turn uint8 [height, width] or [height, width, channels] into an image, unless it is one."""
+    if isinstance(image, Image.Image):
+        return image
+    return Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+
+
 def encode_png(image: np.ndarray | Image.Image) -> bytes:
-    """A PNG file of an image, or of uint8 [height, width] or [height, width, channels]."""
-    if isinstance(image, np.ndarray):
-        grey = image.ndim == 3 and image.shape[-1] == 1
-        image = Image.fromarray(image[..., 0] if grey else image)
+    """Make a PNG file of an image or of its pixels."""
     file = io.BytesIO()
-    image.save(file, "PNG")
+    to_pillow(image).save(file, "PNG")
     return file.getvalue()
 
 
 def _formats() -> list[str]:
+    """List those of our formats that this installation of Pillow can open."""
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
 
@@ -196,19 +207,20 @@ def _srgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
 
 @functools.lru_cache(maxsize=32)
 def _transform_of(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a damaged profile, and for the many that are sRGB but for rounding."""
+    """Make the conversion to sRGB, unless the profile is damaged or is sRGB but for rounding."""
     try:
         srgb = ImageCms.createProfile("sRGB")
         transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
     except ImageCms.PyCMSError:
         return None
+    # Try it on 4,096 colours that are spread evenly.
     grid = np.indices((16, 16, 16), np.uint8).reshape(3, 64, 64).transpose(1, 2, 0) * 17
     probe = Image.fromarray(grid).convert(mode)
     change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
     return transform if np.abs(change).max() > _PROFILE_ROUNDING else None
 
 
-def _apply(transform: ImageCms.ImageCmsTransform, image: Image.Image) -> Image.Image:
+def _convert_to_srgb(transform: ImageCms.ImageCmsTransform, image: Image.Image) -> Image.Image:
     rgba = image.convert("RGBA") if image.has_transparency_data else None
     converted = transform.apply((rgba or image).convert(transform.input_mode))
     converted.info = {}
@@ -234,7 +246,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 @contextlib.contextmanager
 def _image_errors() -> Iterator[None]:
-    """Pillow's decoders answer bad bytes with many kinds of exception, and with warnings."""
+    """Turn the many exceptions that Pillow's decoders raise for bad bytes into an `ImageError`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

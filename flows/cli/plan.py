@@ -60,18 +60,24 @@ def plan(
 def _as_json(estimate: "Estimate", notes: list[str]) -> dict[str, Any]:
     details = dataclasses.asdict(estimate)
     warnings = notes + details.pop("warnings")
-    return {"hours": estimate.hours, "cost": estimate.cost, "warnings": warnings} | {
-        "estimate": details
+    return {
+        "hours": estimate.hours,
+        "cost": estimate.cost,
+        "warnings": warnings,
+        "estimate": details,
     }
 
 
 def _fit(planned: "Plan") -> str:
     from infra.devices.accelerators import GIB
 
-    device, count = planned.device, planned.mesh.size
+    device = planned.device
+    count = planned.mesh.size
     name = "this machine's CPU" if device.name == "cpu" else device.name
-    name = f"{count:,} of the {name}" if count > 1 and device.peak_flops else name
-    name = f"a {device.name} ({count:,} chip{'s' * (count > 1)})" if device.is_tpu else name
+    if device.is_tpu:
+        name = f"a {name} ({count:,} {'chips' if count > 1 else 'chip'})"
+    elif count > 1 and device.peak_flops:
+        name = f"{count:,} of the {name}"
     if not device.memory_bytes:
         return f"Fits:  not known, since the memory of {device.name} is not."
     if not planned.fits:
@@ -79,12 +85,13 @@ def _fit(planned: "Plan") -> str:
     needed = max(each.total for each in planned.models.values())
     return (
         f"Fits:  yes, on {name}, with about {needed / GIB:.1f} of {device.memory_bytes / GIB:.0f} "
-        f"GiB{' on each' * (count > 1)}."
+        f"GiB{' on each' if count > 1 else ''}."
     )
 
 
 def _time_and_cost(estimate: "Estimate") -> str:
-    hours, cost = estimate.hours, estimate.cost
+    hours = estimate.hours
+    cost = estimate.cost
     if hours is None:
         why = (
             "the length is in epochs. Give the number of images with --set plan.images=N"
@@ -93,7 +100,8 @@ def _time_and_cost(estimate: "Estimate") -> str:
         )
         return f"Time:  not known, since {why}.\nCost:  not known."
     time = f"about {_rounded(hours)} hours" if hours >= 0.1 else "under 0.1 hours"
-    time += f" ({_rounded(hours / 24)} days)" * (hours > 72)
+    if hours > 72:
+        time += f" ({_rounded(hours / 24)} days)"
     how = f"estimated at {estimate.mfu:.0%} MFU" if estimate.mfu else "as the settings limit it"
     if cost is None:
         price = "not known. Give the dollars for a device-hour with --set plan.price=N."
@@ -112,7 +120,7 @@ def _assumptions(planned: "Plan", estimate: "Estimate") -> Iterator[str]:
         )
     if estimate.price is not None and run.plan.price is None:
         is_spot = run.compute.target == "tpu" and run.compute.tpu.capacity == "spot"
-        spot = ", and a spot slice costs less" * is_spot
+        spot = ", and a spot slice costs less" if is_spot else ""
         yield f"The price is an assumed on-demand one{spot}: set plan.price to yours."
     if estimate.hours:
         yield "Sharding, encoding, evaluation, waiting and storage are not counted."
@@ -151,5 +159,5 @@ def _settings(result: dict[str, Any]) -> str:
 
 
 def _rounded(value: float) -> str:
-    """To two digits, which is all that an estimate has."""
+    """Write a number to two significant digits, which is all that an estimate has."""
     return f"{float(f'{value:.2g}'):,.10f}".rstrip("0").rstrip(".")

@@ -29,7 +29,9 @@ def sweep(
     from flows.config.variants import variants
     from infra.services.embedded import prefect_api
 
-    data, name, overrides = data or "", name or "", overrides or []
+    data = data or ""
+    name = name or ""
+    overrides = overrides or []
     variants(config, data, name, overrides, vary)  # Before Prefect takes seconds to start.
     with prefect_api():
         from flows.reporting.tables import comparison_text

@@ -75,7 +75,8 @@ def demo(
     if as_json:
         print_json(result)
         return
-    trained, held_out = (result["correct"][pairs] for pairs in ("trained", "held_out"))
+    trained = result["correct"]["trained"]
+    held_out = result["correct"]["held_out"]
     print(
         f"\nRight colour and shape: {trained:.0%} of samples, and {held_out:.0%} for pairs never "
         f"seen in training.\nThe images are in {result['sheet']}\n\nTry next:\n"

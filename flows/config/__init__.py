@@ -64,9 +64,9 @@ class RunConfig(pydantic.BaseModel):
     curate: CurateConfig = CurateConfig()
     """Writing captions, and dropping copies and junk. Nothing is done unless it is asked for."""
     vae: VaeSettings = VaeSettings()
-    """The image tokenizer."""
+    """The autoencoder, which turns images into latents."""
     dalle: DalleSettings = DalleSettings()
-    """The transformer."""
+    """The generator."""
     sampling: SamplingConfig = SamplingConfig()
     """How the model draws in previews, in evaluation, and by default once registered."""
     evaluate: EvaluateConfig = EvaluateConfig()
@@ -176,7 +176,7 @@ class RunConfig(pydantic.BaseModel):
         return storage.absolute(str(self.vae.storage)) if own else self.root
 
     def stages(self, until: str = "register") -> tuple[Stage, ...]:
-        """Those that will be run."""
+        """Return the stages that will be run."""
         if until not in STAGES:
             raise UserError(f"There is no stage {until}. The stages are {', '.join(STAGES)}.")
         stages = STAGES[: min(STAGES.index(until), STAGES.index(self.until)) + 1]
@@ -194,11 +194,13 @@ def load_config(
     overrides: Sequence[str] = (),
     notes: list[str] | None = None,
 ) -> RunConfig:
-    """`config` is a recipe's name, a YAML file or DALLE-mtf's JSON. The rest is laid over it.
+    """Read a recipe, a YAML file or DALLE-mtf's JSON, and lay the other arguments over it.
 
     Warnings about the file are added to `notes`.
     """
-    given = [each.partition("=")[0].strip() for each in overrides] + ["data.source"] * bool(data)
+    given = [each.partition("=")[0].strip() for each in overrides]
+    if data:
+        given.append("data.source")
     values, recipe = _read(config, given, [] if notes is None else notes)
     if name:
         values["name"] = name

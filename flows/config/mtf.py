@@ -14,7 +14,7 @@ from flows.config import documents
 from infra import storage
 from infra.errors import UserError
 from infra.text import decode
-from tasks.stages.train_dalle.config import DEFAULT_PROMPTS
+from tasks.evaluation.config import DEFAULT_PROMPTS
 
 _GPT2 = "openai-community/gpt2"
 _GPT2_SIZES = (50257, 50258)  # Without and with DALLE-mtf's padding token.

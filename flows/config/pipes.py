@@ -27,7 +27,7 @@ def from_the_command_line() -> Iterator[None]:
 
 
 def typed_sources(data: str | None, overrides: Mapping[str, Any]) -> frozenset[str]:
-    """The sources in a flow's `data` and in its overrides, which are parsed and valid."""
+    """Return the sources in a flow's `data` and in its overrides, which are parsed and valid."""
     values = [
         overrides.get(group, {}).get(key)
         for group in ("data", "vae")
@@ -37,7 +37,7 @@ def typed_sources(data: str | None, overrides: Mapping[str, Any]) -> frozenset[s
 
 
 def may_run_pipes(data: DataConfig, typed: Collection[str]) -> bool:
-    """Whether every source that is a command, or expands to one, was typed."""
+    """Say whether every source that is a command, or expands to one, was typed."""
     from tasks.data.sources.listing import expand
 
     if not _is_command_line.get():
@@ -47,7 +47,7 @@ def may_run_pipes(data: DataConfig, typed: Collection[str]) -> bool:
 
 
 def _texts(source: Any) -> Iterator[str]:
-    """A source is a text, an entry with a path, or a list of those."""
+    """Yield the paths in a source, which is a text, an entry with a path, or a list of those."""
     if isinstance(source, list | tuple):
         for each in source:
             yield from _texts(each)

@@ -26,7 +26,8 @@ STRICT = pydantic.ConfigDict(
     use_attribute_docstrings=True,
 )
 _SHORT = reprlib.Repr()
-_SHORT.maxstring, _SHORT.maxlevel = 200, 2
+_SHORT.maxstring = 200
+_SHORT.maxlevel = 2
 
 
 def build(
@@ -44,7 +45,8 @@ def build(
         adapter = pydantic.TypeAdapter(wrapped, config=STRICT)
         return adapter.validate_python([merge(values, changes)])[0]
     except pydantic.ValidationError as error:
-        # Of a setting's errors the first is told, and one about an entry's own key says the most.
+        # Report one error for each setting. Prefer one that names a key inside a list entry, since
+        # it is the most specific.
         errors = sorted(error.errors(), key=_is_in_an_entry, reverse=True)
         problems = dict(_explain(each, types_by_key, place) for each in reversed(errors))
         raise UserError("\n".join(reversed(problems.values()))) from None
@@ -76,7 +78,7 @@ def merge(
 
 
 def fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The dotted key and the type of every setting and every group of settings."""
+    """Yield the dotted key and the type of every setting and every group of settings."""
     if cls is GeneratorConfig:
         classes = (family.config_class for family in families())
         hints = {
@@ -95,7 +97,7 @@ def fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def keys_of(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """The dotted key of every value in a nest of mappings."""
+    """Yield the dotted key of every value in a nest of mappings."""
     for name, value in values.items():
         nested = isinstance(value, Mapping)
         yield from keys_of(value, f"{prefix}{name}.") if nested else [prefix + name]
@@ -122,15 +124,17 @@ def _parse(override: str, types_by_key: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_in_an_entry(error: Mapping[str, Any]) -> bool:
-    """Whether it is about a group of settings in a list, and so placed by a class and a key."""
+    """Say whether an error is about a group in a list, which pydantic locates by class and key."""
     return len(error["loc"]) > 2 and str(error["loc"][-2]).endswith("Config")
 
 
 def _explain(
     error: Mapping[str, Any], types_by_key: Mapping[str, Any], place: str
 ) -> tuple[str, str]:
+    """Return the setting that one of pydantic's errors is about, and a message for the user."""
     parts = [str(part) for part in (place, *error["loc"][1:]) if part != ""]
-    key, entry = ".".join(parts), parts[-1] if _is_in_an_entry(error) else None
+    key = ".".join(parts)
+    entry = parts[-1] if _is_in_an_entry(error) else None
     is_unknown = error["type"] in ("extra_forbidden", "unexpected_keyword_argument")
     if is_unknown and not entry:
         value = error["input"]

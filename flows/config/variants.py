@@ -26,7 +26,7 @@ class Variant:
 def variants(
     config: str, data: str, name: str, overrides: Sequence[str], vary: Sequence[str]
 ) -> list[Variant]:
-    """Every one is validated, so that a mistake in the last shows before the first is trained."""
+    """List the runs. All are validated, so a mistake in the last shows before any is trained."""
     axes = [_axis(each) for each in vary]
     keys = [key for key, _ in axes]
     if twice := [key for key, count in Counter(keys).items() if count > 1]:
@@ -40,7 +40,8 @@ def variants(
     short = [end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)]
     found = []
     for values in itertools.product(*(values for _, values in axes)):
-        changes, label = (list(map("{}={}".format, names, values)) for names in (keys, short))
+        changes = [f"{key}={value}" for key, value in zip(keys, values, strict=True)]
+        label = [f"{key}={value}" for key, value in zip(short, values, strict=True)]
         run = load_config(config, data, name, [*overrides, *changes])
         if "evaluate" not in run.stages():
             raise UserError(f"A sweep compares whole models, but until is {run.until}. Remove it.")
@@ -49,9 +50,10 @@ def variants(
 
 
 def _axis(text: str) -> tuple[str, list[str]]:
-    """The values are the items of a YAML list, so a comma in brackets or quotes divides none."""
+    """Parse KEY=A,B. The values are read as a YAML list, so they may hold quoted commas."""
     key, equals, values = text.partition("=")
-    key, listed = key.strip(), f"[{values}]"
+    key = key.strip()
+    listed = f"[{values}]"
     try:
         composed = yaml.compose(listed, yaml.SafeLoader)
         nodes = composed.value if equals and composed else []

@@ -21,7 +21,7 @@ _BYTES_PER_WEIGHT = {"adamw": 16, "muon": 12, "adafactor": 8}  # With its gradie
 
 
 def check_capacity(compute: ComputeConfig, run: RunConfig, with_dalle: bool) -> None:
-    """A model that is reused or fine-tuned has its own architecture, which is not known here."""
+    """Raise if a new model cannot fit. The size of one that is reused is not known here."""
     spec = run.model_spec
     models = []
     if not run.vae.reuse and not (with_dalle and run.dalle.init not in (None, CHAMPION)):
@@ -39,7 +39,7 @@ def check_capacity(compute: ComputeConfig, run: RunConfig, with_dalle: bool) -> 
 
 
 def _memory(compute: ComputeConfig) -> tuple[str, int]:
-    """All that the job could have. A cluster may grow, so it is taken to be as large as any."""
+    """Name and count all the memory that a job could have. A cluster may grow to any size."""
     is_here = compute.target == "local" or (
         compute.target == "ray" and not os.getenv("RAY_ADDRESS")
     )
@@ -57,7 +57,7 @@ def _memory(compute: ComputeConfig) -> tuple[str, int]:
 
 
 def expected_mesh(compute: ComputeConfig) -> Mesh:
-    """The mesh of a slice or of this machine. For other devices, the smallest possible."""
+    """Return the mesh of a slice or of this machine, or else the smallest possible one."""
     count = compute.num_chips or compute.mesh.min_devices
     if compute.target == "local" and not (compute.uses_xla or compute.accelerator):
         count = compute.num_processes(num_local_gpus(), num_local_cores())

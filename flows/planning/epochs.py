@@ -11,7 +11,7 @@ _TOO_MANY = 1000
 
 
 def num_steps(config: TrainConfig, num_images: int | None) -> int | None:
-    """The shorter of its lengths in steps and in epochs, as far as they are known."""
+    """Return the shorter of its lengths in steps and in epochs, as far as they are known."""
     if not (config.steps or config.epochs or config.hours):
         return DEFAULT_STEPS
     in_epochs = config.epochs and num_images and config.epochs * num_images / config.batch_size
@@ -19,7 +19,7 @@ def num_steps(config: TrainConfig, num_images: int | None) -> int | None:
 
 
 def epochs_warnings(epochs: Mapping[str, float | None], num_images: int | None) -> list[str]:
-    """`epochs` is by the model's section of the settings."""
+    """Warn of schedules that would memorise the data. `epochs` is by "vae" and "dalle"."""
     return [
         f"The {_MODELS[name]}'s schedule is {count:,.0f} epochs of {num_images:,} images, so it "
         f"will mostly memorise them. Add data, or shorten it with --set {name}.train.epochs=100."

@@ -15,7 +15,7 @@ from tasks.training.config import TrainConfig
 
 @dataclass(frozen=True)
 class Training:
-    """Of one model. Each is None where it is not known."""
+    """The length of one model's training. A measure that is not known is None."""
 
     steps: int | None
     epochs: float | None
@@ -26,10 +26,10 @@ class Training:
 class Estimate:
     models: dict[str, Training]
     num_images: int | None
-    """To train on."""
+    """How many images there are to train on."""
     num_devices: int
     mfu: float | None
-    """None on a device whose peak is not known."""
+    """The share of peak speed that is assumed, or None if the device's peak is not known."""
     price: float | None
     """Dollars for one device for an hour."""
     warnings: list[str]
@@ -75,7 +75,7 @@ class Estimate:
 
 
 def _training(config: TrainConfig, num_images: int | None, steps_per_hour: float) -> Training:
-    """Of several lengths the shortest holds, so one that is not known leaves an upper bound."""
+    """Work out every measure of length. The shortest holds, so an unknown one leaves a bound."""
     steps = num_steps(config, num_images)
     hours = config.hours
     if steps_per_hour:

@@ -105,7 +105,7 @@ class Plan:
 
     @functools.cached_property
     def models(self) -> dict[str, Fit]:
-        """The text's vocabulary and length are taken at their limits, since no data are read."""
+        """How each model fits. No data are read, so the text is taken to be at its limits."""
         run = self.run
         fits = {}
         check_meshes(self.mesh, run.vae, run.dalle, "train_dalle" in run.stages())
@@ -134,7 +134,7 @@ class Plan:
         return Fit(cost.num_parameters, layout.mesh, size, parts, fits, flops)
 
     def remedy(self) -> str | None:
-        """The mildest change that makes it fit, as what a user would type."""
+        """Find the mildest change that makes it fit, and return what a user would type."""
         if self.fits:
             return None
         for flags, plan in self._alternatives():
@@ -146,7 +146,7 @@ class Plan:
         return None
 
     def _alternatives(self) -> Iterator[tuple[list[str], "Plan"]]:
-        """Savings first, then more devices, and only then another optimizer."""
+        """Yield other plans and their flags: savings, then more devices, then a new optimizer."""
         stages = [name for name, each in self.models.items() if not each.fits]
         frugal = {"microbatch_size": None, "activation_checkpointing": True}
         for savings in (frugal, frugal | {"optimizer": "adafactor"}):
@@ -177,21 +177,23 @@ class Plan:
         for (each, count), ways in itertools.product(choices, widths):
             if count >= size and count % ways == 0:
                 mesh = Mesh(1, count // ways, ways)
-                flags = [f"--set {key}={each.name}"] * (each != device)
-                yield flags + [mesh.flags] * (mesh != self.mesh), each, mesh
+                flags = [] if each == device else [f"--set {key}={each.name}"]
+                if mesh != self.mesh:
+                    flags.append(mesh.flags)
+                yield flags, each, mesh
 
     def shortfall(self) -> str:
         name, fit = max(self.models.items(), key=lambda item: item[1].total)
         remedy = self.remedy()
         return (
-            f"Training the {'VAE' if name == 'vae' else 'transformer'} needs about "
+            f"Training the {'VAE' if name == 'vae' else 'generator'} needs about "
             f"{fit.total / GIB:.1f} GiB on each device, and {self.device.name} has "
             f"{USABLE * self.device.memory_bytes / GIB:.1f} to use. "
             + (f"It would fit with: {remedy}" if remedy else "Make the model smaller.")
         )
 
     def places(self) -> dict[str, str]:
-        """Where each stage runs."""
+        """Say where each stage runs."""
         compute = self.run.compute
         cluster = os.environ.get("RAY_ADDRESS")
         ray = f"the Ray cluster at {cluster}" if cluster else "Ray on this machine"
@@ -203,7 +205,7 @@ class Plan:
         return {stage: places.get(stage, job) for stage in self.run.stages()}
 
     def tpu_request(self) -> dict[str, Any] | None:
-        """With stand-ins for what is not set, and for the ID that each request gets."""
+        """Return the request for a slice, with stand-ins for its ID and for what is not set."""
         run = self.run
         tpu = self.run.compute.tpu
         if run.compute.target != "tpu" or not tpu.rent:

@@ -41,7 +41,7 @@ def with_parents_images(run: RunConfig) -> RunConfig:
 
 
 def _training_policy(model: str) -> ImagePolicy:
-    """Its shards are asked first, which saves downloading it and is right for every release."""
+    """Find how a model's images were prepared. Asking its shards first saves downloading it."""
     if shards := shards_of(model):
         return ShardSet(shards).policy
     return find_model(model).policy
@@ -54,7 +54,7 @@ def with_right_codes(run: RunConfig, data: ShardSet) -> RunConfig:
 
 
 def check_starting_point(run: RunConfig, trains: bool) -> None:
-    """`trains` is whether the run gets as far as the generator."""
+    """Check the parent, the reused VAE and the text encoder. `trains` is about the generator."""
     dalle = run.dalle
     bases = []
     encoder = None

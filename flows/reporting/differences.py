@@ -19,7 +19,7 @@ UNKNOWN = "unknown"
 
 
 def differences(models: Sequence[StoredModel]) -> dict[str, list[Any]]:
-    """A value for each model, by dotted key. Two must be known to differ."""
+    """List each model's value of every setting in which two of them are known to differ."""
     settings = [dict(_flat(_settings_of(each))) for each in models]
     found = {}
     for key in sorted(set().union(*settings)):
@@ -30,7 +30,7 @@ def differences(models: Sequence[StoredModel]) -> dict[str, list[Any]]:
 
 
 def _settings_of(model: StoredModel) -> dict[str, Any]:
-    """Each group goes through its class, since what is stored leaves some defaults out."""
+    """Collect a model's settings. Each group's class fills in the defaults that are not stored."""
     spec = model.spec
     found: dict[str, Any] = {"data": {}, "vae": {}, "dalle": {"text": {}}}
     own, *parents = ancestry(model.uri)

@@ -58,7 +58,7 @@ def _parts(
 
 
 def _figures(models: Sequence[Mapping[str, float]], names: Sequence[str]) -> Table:
-    """A column for each of the metrics that any model has."""
+    """Make a column for each of the metrics that any model has."""
     models = [worth_showing(each) for each in models]
     names = [name for name in names if any(name in each for each in models)]
     rows = [[format_metric(each[n]) if n in each else "-" for n in names] for each in models]
@@ -66,13 +66,13 @@ def _figures(models: Sequence[Mapping[str, float]], names: Sequence[str]) -> Tab
 
 
 def _value(value: Any) -> str:
-    """As `--set` takes it."""
+    """Write a setting's value as `--set` takes it."""
     is_whole = isinstance(value, float) and value.is_integer()
     return value if isinstance(value, str) else json.dumps(int(value) if is_whole else value)
 
 
 def _aligned(table: Table) -> str:
-    """Never cut to the terminal's width, so that a URI can be copied and a line piped."""
+    """Pad the columns. Lines are never cut, so that a URI can be copied and a line piped."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 

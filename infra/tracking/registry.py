@@ -1,6 +1,7 @@
 """The MLflow model registry."""
 
 import functools
+import json
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ CHALLENGER = "challenger"
 BUNDLE_TAG = "tessera.bundle"
 DECISION_TAG = "tessera.decision"
 REASON_TAG = "tessera.reason"
+_EVALUATION_TAG = "tessera.evaluation"
 _REPLACED_TAG = "tessera.replaced"
 _MAX_DESCRIPTION_LENGTH = 5000
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<number>\d+))")
@@ -127,9 +129,20 @@ def tags(version: Version) -> dict[str, str]:
     return tracking.client().get_model_version(version.name, str(version.number)).tags
 
 
+def set_evaluation(version: Version, metrics: Mapping[str, float], run: tracking.Run) -> None:
+    """Keep a version's figures with it, since its run may go on to evaluate other things."""
+    method = tracking.client().get_run(run.id).data.tags.get(tracking.SCORING_TAG, "")
+    is_scored = "scored_samples" in metrics
+    if is_scored or _EVALUATION_TAG not in tags(version):
+        set_tag(version, _EVALUATION_TAG, json.dumps([metrics, method if is_scored else ""]))
+
+
 def evaluation(version: Version) -> tuple[dict[str, float], str]:
-    """Its metrics, and how those that need a pretrained model were measured."""
-    if not (run := _run_of(version)):
+    """Return its metrics, and how those that need a pretrained model were measured."""
+    if own := tags(version).get(_EVALUATION_TAG):
+        metrics, method = json.loads(own)
+        return metrics, method
+    if not (run := _run_of(version)):  # A VAE, and a version of format 1 or 2, has only its run.
         return {}, ""
     named = ((*name.partition("/"), value) for name, value in run.data.metrics.items())
     metrics = {name: value for group, _, name, value in named if group == "evaluation"}

@@ -67,7 +67,7 @@ _PLACE = re.compile(
 
 
 def folder_of(path: str) -> str | None:
-    """What is kept or removed whole with the file at `path`. Both are relative to the root."""
+    """Return the folder that is kept or removed whole with a file. Both are below the root."""
     match = _FOLDER.match(path)
     return match and match[0]
 
@@ -77,26 +77,26 @@ def kind_at(folder: str) -> Kind | None:
 
 
 def root_of(url: str) -> str | None:
-    """The storage root of an output, a checkpoint, or a file in either."""
+    """Return the storage root of an output, a checkpoint, or a file in either."""
     match = _PLACE.fullmatch(url)
     return match and match["root"]
 
 
 def source(manifest: Manifest, name: str) -> Manifest | None:
-    """An output that this one was made from, if it is still there."""
+    """Find an output that this one was made from, if it is still there."""
     path = manifest.details.get("sources", {}).get(name)
     root = root_of(manifest.uri)
     return Manifest.find(storage.join(root, path)) if path and root else None
 
 
 def path_in_root(url: str) -> str | None:
-    """The path of an output or a checkpoint below its root, which a move of the root leaves."""
+    """Return the path of an output or a checkpoint below its root."""
     match = _PLACE.fullmatch(url)
     return match and match["path"]
 
 
 def list_files(root: str) -> dict[str, dict[str, Any]]:
-    """What fsspec says of each file in the folders that hold outputs, by its path from the root."""
+    """List the files of all outputs, with what fsspec says of each, by their paths in the root."""
     fs, start = storage.filesystem(root)
     known = {kind.folder.partition("/")[0] for kind in KINDS.values()}
     found: dict[str, dict[str, Any]] = {}

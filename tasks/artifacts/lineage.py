@@ -10,6 +10,7 @@ from infra import storage
 from infra.errors import UserError
 from infra.storage.manifest import MANIFEST, Manifest
 from infra.tracking import registry
+from models.config import SamplingConfig
 from tasks.artifacts.kinds import KINDS, path_in_root, root_of, source
 from tasks.artifacts.published import is_published
 from tasks.data.shards import CURATED_KIND, DROPPED, REPORT
@@ -34,14 +35,14 @@ def _is_gone(uri: str) -> bool:
 
 
 def _nearest(uri: str, root: str | None) -> str:
-    """The same output under `root` if it is there, as it is after a root was moved or copied."""
+    """Prefer the same output under `root`, where it is after a root was moved or copied."""
     if root and (path := path_in_root(uri)) and storage.exists(storage.join(root, path, MANIFEST)):
         return storage.join(root, path)
     return uri
 
 
 def _stored_at(model: str) -> str:
-    """Where a model was stored. Empty for a published one, or a version that has been deleted."""
+    """Return where a model was stored, or "" for a published one or a deleted version."""
     if is_published(model):
         return ""
     if not registry.is_registry_uri(model):
@@ -53,7 +54,7 @@ def _stored_at(model: str) -> str:
 
 
 def training_of(model: str, root: str | None = None) -> Manifest | None:
-    """The output that holds a model's transformer. An exported folder has none."""
+    """Find the output that holds a model's generator. An exported folder has none."""
     uri = _nearest(_stored_at(model), root)
     found = Manifest.find(uri) if uri else None
     found = source(found, "dalle") if found and found.kind == "bundle" else found
@@ -69,7 +70,7 @@ class Generation:
 
 
 def ancestry(model: str, root: str | None = None) -> Iterator[Generation]:
-    """A model, then its parent, and so on for as long as they can be traced.
+    """Yield a model, then its parent, and so on for as long as they can be traced.
 
     Each is looked for first in its child's storage root, and the model itself in `root`.
     """
@@ -87,7 +88,7 @@ def ancestry(model: str, root: str | None = None) -> Iterator[Generation]:
 
 
 def evaluation_of(model: str, sampling: Mapping[str, Any]) -> Manifest | None:
-    """A model's evaluation on its own data and with these settings, from its storage root."""
+    """Find a model's evaluation on its own data, with exactly these sampling settings."""
     dalle = training_of(model)
     if dalle is None or not (root := root_of(dalle.uri)):
         return None
@@ -98,7 +99,7 @@ def evaluation_of(model: str, sampling: Mapping[str, Any]) -> Manifest | None:
             found
             and found.details["sources"]["dalle"] == path_in_root(dalle.uri)
             and found.inputs["tokens"] == dalle.inputs["tokens"]
-            and found.settings["sampling"].items() <= sampling.items()
+            and SamplingConfig(**found.settings["sampling"]) == SamplingConfig(**sampling)
         ):
             return found
     return None
@@ -122,7 +123,7 @@ def _with_own_dataset(shards: Manifest) -> Manifest:
 
 
 def describe(model: str) -> dict[str, Any]:
-    """Everything that is known of how a model was made, as JSON."""
+    """Return everything that is known of how a model was made, as JSON."""
     own, *parents = ancestry(model)
     result: dict[str, Any] = {"model": model, "parents": [each.model for each in parents]}
     if registry.is_registry_uri(model):

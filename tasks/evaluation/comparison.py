@@ -1,12 +1,13 @@
 """The flow's side of a comparison: a job for each model, and what they found together."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from infra import storage
+from infra.errors import UserError
 from infra.images import encode_png
 from infra.sheets import side_by_side
 from infra.storage.manifest import digest
@@ -15,8 +16,9 @@ from tasks.artifacts.arrays import load_array
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import DEFAULT_PROMPTS, EvaluateConfig
-from tasks.evaluation.held_out.selection import fair_images
-from tasks.evaluation.measurement import HeldOutImages, measure
+from tasks.evaluation.held_out.selection import HeldOutImages, unseen_images
+from tasks.evaluation.held_out.training_history import TrainingHistory, history_of
+from tasks.evaluation.measurement import measure
 from tasks.evaluation.ranking import findings
 from tasks.jobs.launch import Context
 from tasks.reporting import publish_image
@@ -34,11 +36,15 @@ def compare(
     margin: float,
     out: str,
 ) -> dict[str, Any]:
-    """`models` are by their labels. Of `train`, only the precision and the batch matter."""
+    """Measure and rank models, given by label. Of `train`, only precision and batch matter."""
     shards = ShardSet.open(shards_uri)
-    data = fair_images(shards, {k: each.uri for k, each in models.items()}, config.max_samples)
-    chosen = [(each.shard, each.row) for each in data.entries]
-    images = HeldOutImages.of(shards, chosen, config.max_samples)
+    histories = {label: history_of(model.uri, context.root) for label, model in models.items()}
+    images = unseen_images(shards, list(histories.values()), config.max_samples)
+    if len(images) < 2:
+        raise UserError(
+            f"Only {len(images)} of the {len(images) + images.num_left_out} held-out images are "
+            "new to every model. Add --data SOURCE, with images that none of them was trained on."
+        )
     captions = list(dict.fromkeys(images.captions))
     prompts = config.prompts or tuple(sorted(captions[:DEFAULT_PROMPTS]))
     config = dataclasses.replace(config, prompts=prompts)
@@ -69,20 +75,32 @@ def compare(
         ],
         "data": {
             "source": shards.manifest.details["config"]["source"],
-            "images": len(data.entries),
+            "images": len(images),
         },
         "best": found.best,
         "findings": found.sentences,
-        "notes": data.notes + _size_notes(models, shards),
+        "notes": list(_notes(models, histories, images)),
         "sheet": sheet,
     }
 
 
-def _size_notes(models: Mapping[str, StoredModel], shards: ShardSet) -> list[str]:
-    sizes = {label: each.policy.size for label, each in models.items()}
-    return [
-        f"{label} is measured on the images resized from {shards.policy.size} to {size} px, so its "
-        "PSNR is of other pixels."
-        for label, size in sizes.items()
-        if size != shards.policy.size
-    ]
+def _notes(
+    models: Mapping[str, StoredModel],
+    histories: Mapping[str, TrainingHistory],
+    images: HeldOutImages,
+) -> Iterator[str]:
+    for label, history in histories.items():
+        if history.unknown or not history.shards:
+            yield f"Not all that {label} was trained on is known. It may have seen these."
+    if images.num_left_out:
+        yield (
+            f"{images.num_left_out:,} more images are left out, since a model was trained on them "
+            "or on copies of them, or since they are copies of one another."
+        )
+    size = images.shards.policy.size
+    for label, model in models.items():
+        if model.policy.size != size:
+            yield (
+                f"{label} is measured on the images resized from {size} to {model.policy.size} "
+                "px, so its PSNR is of other pixels."
+            )

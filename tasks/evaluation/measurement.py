@@ -1,9 +1,8 @@
 """Measuring one model on chosen held-out images, so that it can be paired with another."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from infra.storage.manifest import Manifest, digest
+from infra.storage.manifest import Manifest
 from models.config import SamplingConfig
 from tasks.artifacts.arrays import load_array
 from tasks.artifacts.bundles import content_digest, select
@@ -11,45 +10,12 @@ from tasks.artifacts.keys import keyed
 from tasks.artifacts.kinds import root_of
 from tasks.artifacts.lineage import training_of
 from tasks.artifacts.stored_models import StoredModel
-from tasks.data.shards import ShardSet, images_of, read_index
 from tasks.evaluation.config import EvaluateConfig, MeasurementSpec
+from tasks.evaluation.held_out.selection import HeldOutImages
 from tasks.evaluation.metrics.paired import Scores
 from tasks.evaluation.scoring import score
 from tasks.jobs.launch import Context, run_job
 from tasks.training.config import TrainConfig
-from tasks.training.data.shuffle import spread
-
-MAX_COMPARED = 4096
-"""The most held-out images on which promotion compares two models."""
-
-
-@dataclass(frozen=True)
-class HeldOutImages:
-    shards: ShardSet
-    samples: list[list[int]]
-    """The (shard, row) of each image."""
-    captions: list[str]
-    digest: str
-    """Of the images and the captions, in their order."""
-
-    @classmethod
-    def of(
-        cls, shards: ShardSet, chosen: Collection[Sequence[int]], among: int = MAX_COMPARED
-    ) -> "HeldOutImages":
-        """Take the chosen (shard, row) pairs, which are among the first `among` of `spread`.
-
-        They are put in that order, which evaluation uses too. Each image therefore gets the same
-        wrong caption in both, and the two report the same caption gain.
-        """
-        held_out = shards.shards("eval")
-        wanted = set(map(tuple, chosen))
-        order = spread([shard.num_samples for shard in held_out], among).tolist()
-        samples = [each for each in order if tuple(each) in wanted]
-        indexes = {shard: read_index(held_out[shard].index) for shard, _ in wanted}
-        ids = {shard: images_of(index) for shard, index in indexes.items()}
-        images = [ids[shard][row].as_py() for shard, row in samples]
-        captions = [indexes[shard]["captions"][row].as_py()[0] for shard, row in samples]
-        return cls(shards, samples, captions, digest([shards.pixels_digest, images, captions]))
 
 
 @dataclass(frozen=True)
@@ -72,8 +38,8 @@ def measure(
     config: EvaluateConfig,
     context: Context,
 ) -> Measurement:
-    """The model draws with its own settings. Of `train`, only precision and batch matter."""
-    num_scored = min(len(images.samples), config.scored_samples) if config.is_scored else 0
+    """Measure a model with its own sampling settings. `train` gives the precision and batch."""
+    num_scored = min(len(images), config.scored_samples) if config.is_scored else 0
     sampling = SamplingConfig(**model.sampling)
     stored = _in_reach(model, context.root)
     job = context.job(
@@ -95,7 +61,7 @@ def measure(
 
 
 def _in_reach(model: StoredModel, root: str) -> Manifest:
-    """A job reads only under its storage root. A model that was trained there is not copied."""
+    """Return the model under `root`, where a job can read it. It is copied there if need be."""
     own = training_of(model.uri, root)
     is_here = own and root_of(own.uri) == root
     if own and is_here and content_digest(select(own.files)) == content_digest(select(model.files)):

@@ -16,7 +16,7 @@ _VALUES_AT_ONCE = 2**24
 
 @torch.no_grad()
 def nearest(images: np.ndarray, train: TokenDataset, vae: Autoencoder) -> tuple[np.ndarray, int]:
-    """Those training images, and how many were looked through. `vae` is on the CPU."""
+    """Return each image's nearest training image, and how many were searched, on the CPU."""
     latents = torch.cat([vae.encode(each) for each in torch.from_numpy(images).split(8)])
     queries = vae.vectors(latents.numpy()).flatten(1)
     least = torch.full([len(queries)], torch.inf)
@@ -37,5 +37,5 @@ def nearest(images: np.ndarray, train: TokenDataset, vae: Autoencoder) -> tuple[
 
 
 def median_distance(first: np.ndarray, second: np.ndarray) -> float:
-    """Of the RMS difference, out of 255, between each pair of images."""
+    """Return the median RMS difference, out of 255, between pairs of images."""
     return float(np.median(np.sqrt(np.square(first.astype(float) - second).mean((1, 2, 3)))))

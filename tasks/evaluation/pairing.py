@@ -26,7 +26,7 @@ class IncomparableError(Exception):
 
 
 def measures_for(ours: StoredModel, theirs: StoredModel, has_features: bool) -> list[str]:
-    """The measures on which two models are compared. The first decides, and the other may veto."""
+    """Choose the measures to compare two models on. The first decides, and another may veto."""
     if ours.policy != theirs.policy:
         raise IncomparableError("Their images have another size, fit or background.")
     if why := _why_losses_differ(ours, theirs):

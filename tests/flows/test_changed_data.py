@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 
 from infra.errors import UserError
-from infra.storage.manifest import Manifest
 from infra.tracking import registry
 from tasks.artifacts.lineage import ancestry, shards_of
 from tasks.data.shards import ShardSet
-from tasks.evaluation.held_out.matching import entries, unseen_samples
+from tasks.evaluation.held_out.matching import entries
+from tasks.evaluation.held_out.selection import unseen_images
 from tasks.evaluation.held_out.training_history import TrainingHistory
 from tasks.evaluation.promotion import data_change
 from tasks.evaluation.promotion.config import PromoteConfig
@@ -141,8 +141,7 @@ def test_images_that_are_saved_again_are_still_the_same_images(shop):
     def held_out(shards):
         return {e.origin for e in entries(shards.manifest, pc.scalar(True)) if e.split == "eval"}
 
-    tokens = Manifest.load(stages["encode"]["uri"])
-    unseen = unseen_samples(tokens, [TrainingHistory(champion.tokens)], champion.tokens)
+    unseen = unseen_images(now, [TrainingHistory(champion.tokens)])
     assert len(unseen) == len(held_out(before) & held_out(now)) < len(held_out(now))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pyarrow.compute as pc
 import pytest
@@ -9,10 +10,13 @@ import pytest
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tasks.artifacts.kinds import source
+from tasks.artifacts.stored_models import find_model
 from tasks.data.ingest import sharding
 from tasks.data.shards import ShardSet
-from tasks.evaluation.held_out.matching import entries, unseen_samples
-from tasks.evaluation.held_out.selection import fair_images
+from tasks.evaluation.comparison import compare
+from tasks.evaluation.config import EvaluateConfig
+from tasks.evaluation.held_out.matching import entries
+from tasks.evaluation.held_out.selection import unseen_images
 from tasks.evaluation.held_out.training_history import history_of
 from tasks.maintenance.garbage import collect
 from tests.data.test_copies import COUNT, Album
@@ -48,15 +52,13 @@ class Trainer:
         return self.stages["train_dalle"]["uri"], self.stages["encode"]["uri"]
 
     def compared(self, tokens_uri, model):
-        """List the photographs that promotion would use, which `models compare` must use too."""
-        tokens = Manifest.load(tokens_uri)
-        held_out = [each for each in entries(tokens, pc.scalar(True)) if each.split == "eval"]
-        by_place = {(each.shard, each.row): each for each in held_out}
-        samples = unseen_samples(tokens, [history_of(model, self.root)])
-        found = sorted(number_of(by_place[shard, row]) for shard, row in samples)
-        fair = fair_images(ShardSet(source(tokens, "shards")), {"model": model}, 1000)
-        assert sorted(map(number_of, fair.entries)) == found
-        return found
+        """List the photographs on which the model would be compared with another."""
+        return sorted(map(number_of, unseen(tokens_uri, model, self.root).entries))
+
+
+def unseen(tokens_uri, model, root):
+    shards = ShardSet(source(Manifest.load(tokens_uri), "shards"))
+    return unseen_images(shards, [history_of(model, root)])
 
 
 def number_of(entry):
@@ -132,8 +134,8 @@ def test_a_copy_that_only_an_ancestor_saw_counts_after_it_is_deleted(trainer, gi
     # The record that has been stored must serve after a collection, and in a root that has moved.
     collect(trainer.root, 1, True)
     moved = str(shutil.move(trainer.root, tmp_path / "moved"))
-    exposure = history_of(model.replace(trainer.root, moved), moved)
-    assert len(unseen_samples(Manifest.load(tokens.replace(trainer.root, moved)), [exposure])) == 20
+    tokens, model = (each.replace(trainer.root, moved) for each in (tokens, model))
+    assert len(unseen(tokens, model, moved)) == 20
 
 
 def test_models_compare_refuses_data_that_are_all_copies(trainer, tmp_path):
@@ -143,4 +145,6 @@ def test_models_compare_refuses_data_that_are_all_copies(trainer, tmp_path):
     other.add(numbers_in(tokens, "train"), "other.webp")
     other.shard()
     with pytest.raises(UserError, match="Only 0 of the"):
-        fair_images(ShardSet(other.output), {"model": model}, 1000)
+        context = SimpleNamespace(root=trainer.root)
+        models = {"model": find_model(model)}
+        compare.fn(context, models, other.output.uri, None, EvaluateConfig(), 2, tmp_path)

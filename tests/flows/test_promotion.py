@@ -14,11 +14,12 @@ from infra import tracking
 from infra.storage.manifest import Manifest, store
 from infra.tracking import registry
 from tasks.artifacts.kinds import root_of
-from tasks.artifacts.lineage import ancestry
+from tasks.artifacts.lineage import ancestry, evaluation_of
 from tasks.artifacts.stored_models import find_model
+from tasks.data.shards import ShardSet
 from tasks.evaluation.config import EvaluateConfig
-from tasks.evaluation.held_out import training_history as exposure
-from tasks.evaluation.held_out.matching import unseen_samples
+from tasks.evaluation.held_out import training_history
+from tasks.evaluation.held_out.selection import unseen_images
 from tasks.evaluation.held_out.training_history import TrainingHistory, history_of
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.evaluation.promotion.rule import Challenger, judge, too_few_to_compare
@@ -80,7 +81,7 @@ def test_what_any_ancestor_trained_on_is_left_out_of_a_comparison(nights):
     assert [each.model for each in line] == [f"models:/nightly/{n}" for n in (3, 2, 1)]
     sizes = tokens.details["shard_sizes"]["eval"]
     found = history_of(line[0].model, root_of(tokens.uri))
-    assert len(unseen_samples(tokens, [found])) == sum(sizes)
+    assert len(unseen_images(found.shards, [found])) == sum(sizes)
     leaky = replace(
         tokens, uri="leaky", files={"train/00000.parquet": tokens.files["eval/00000.parquet"]}
     )
@@ -88,14 +89,14 @@ def test_what_any_ancestor_trained_on_is_left_out_of_a_comparison(nights):
         TrainingHistory.extended_with, reversed(line), TrainingHistory(leaky)
     )
     assert len(after_a_leak.removed_image_ids) == len(found.removed_image_ids) + sizes[0]
-    assert len(unseen_samples(tokens, [after_a_leak])) == sum(sizes[1:])
+    assert len(unseen_images(found.shards, [after_a_leak])) == sum(sizes[1:])
 
 
 def test_a_comparison_reads_one_record_and_not_the_whole_chain(nights, monkeypatch):
     root, read = root_of(nights.better["stages"]["encode"]["uri"]), []
     made = history_of("models:/nightly/3", root)
     monkeypatch.setattr(
-        exposure, "ancestry", lambda *a: (read.append(e) or e for e in ancestry(*a))
+        training_history, "ancestry", lambda *a: (read.append(e) or e for e in ancestry(*a))
     )
     assert (history_of("models:/nightly/3", root), len(read)) == (made, 1)
 
@@ -103,12 +104,13 @@ def test_a_comparison_reads_one_record_and_not_the_whole_chain(nights, monkeypat
 def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
     stages = nights.worse["stages"]
     context = SimpleNamespace(name="nightly", root=root_of(stages["encode"]["uri"]))
-    dalle, tokens = (Manifest.load(stages[name]["uri"]) for name in ("train_dalle", "encode"))
+    dalle = Manifest.load(stages["train_dalle"]["uri"])
+    shards = ShardSet.open(stages["shard"]["uri"])
 
     def reason(dalle, **evaluate):
         model = replace(find_model(nights.worse["model"]), uri=dalle.uri, files=dalle.files)
         metrics = stages["evaluate"]["metrics"]
-        challenger = Challenger(model, tokens, metrics, None, EvaluateConfig(**evaluate))
+        challenger = Challenger(model, shards, metrics, None, EvaluateConfig(**evaluate))
         config = PromoteConfig(allow_junk=True, min_caption_gain=None, min_samples=999)
         verdict = judge.fn(context, challenger, config)
         assert not verdict.promote
@@ -119,7 +121,7 @@ def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
     assert "can no longer be found" in reason(moved)
     other = replace(moved, files=moved.files | {"vae.safetensors": dalle.files["vae.json"]})
     assert "They have different VAEs" in reason(other)
-    larger = store(moved.uri, "vae.json", b'{"image": {"size": 64}}')
+    larger = store(moved.uri, "vae.json", b'{"model": {}, "image": {"size": 64}}')
     other = replace(moved, files=moved.files | {"vae.json": larger})
     assert "another size" in reason(other, features="any")
 
@@ -267,3 +269,18 @@ def test_the_served_model_answers_a_misspelt_parameter_with_400(nights):
     with pytest.raises(MlflowException, match="Did you mean guidance") as refusal:
         ask(guidence=2.0)
     assert refusal.value.get_http_status_code() == 400
+
+
+def test_a_version_keeps_its_own_figures_whatever_its_run_logs_later(nights):
+    version = registry.resolve(nights.better["model"])
+    own = nights.better["stages"]["evaluate"]["metrics"]
+    run = tracking.client().get_model_version(version.name, str(version.number)).run_id
+    tracking.Run(run).metrics("evaluation", {"caption_gain": 123.0, "frechet_distance": 4.0})
+    assert registry.evaluation(version) == (own, "")
+
+
+def test_an_evaluation_with_other_sampling_settings_is_not_a_models_own(nights):
+    model = find_model(nights.start["model"])
+    found = evaluation_of(model.uri, model.sampling)
+    assert found.uri == nights.start["stages"]["evaluate"]["uri"]
+    assert evaluation_of(model.uri, model.sampling | {"steps": 50}) is None

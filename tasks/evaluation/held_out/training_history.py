@@ -4,6 +4,7 @@ Nightly retraining adds an ancestor each night. A model's record is made from it
 the indexes in which their data differ, and is stored, so the next night reads just that one.
 """
 
+import functools
 import json
 import tempfile
 from collections.abc import Container, Iterable, Iterator
@@ -39,7 +40,13 @@ class TrainingHistory:
     unknown: frozenset[str] = frozenset()
     """The models in the chain whose training data cannot be found."""
     removed_images: tuple[StoredImages, ...] = ()
-    """Where the retired images are stored, so that their copies can be recognised."""
+    """Where those images are stored, so that their copies can be recognised."""
+
+    @functools.cached_property
+    def shards(self) -> ShardSet | None:
+        """The images from which its `tokens` were made."""
+        found = self.tokens and source(self.tokens, "shards")
+        return ShardSet(found) if found else None
 
     def extended_with(self, child: Generation) -> "TrainingHistory":
         if child.tokens is None:
@@ -49,7 +56,7 @@ class TrainingHistory:
         gone = pc.unique(pa.concat_arrays([self.removed_image_ids, _images(old, old.keys() - new)]))
         if len(gone):
             gone = gone.filter(pc.invert(pc.is_in(gone, _images(new, new.keys() - old))))
-        stored = _locate(gone, self.tokens, old.keys() - new)
+        stored = _locate(gone, self.shards, old.keys() - new) if len(gone) and self.shards else ()
         return TrainingHistory(
             child.tokens, gone, self.unknown, _merged([*self.removed_images, *stored])
         )
@@ -60,10 +67,10 @@ def history_of(model: str, root: str) -> TrainingHistory:
     line = []
     for each in ancestry(model, root):
         if (record := _record_for(each, root)) and (stored := find_intact(record.uri)[0]):
-            retired = read_index(stored.files[_FILE])["image"].combine_chunks()
+            removed = read_index(stored.files[_FILE])["image"].combine_chunks()
             unknown = frozenset(stored.details["unknown"])
             found = TrainingHistory(
-                each.tokens, retired, unknown, _load(stored.files[_TARS_FILE], root)
+                each.tokens, removed, unknown, _load(stored.files[_TARS_FILE], root)
             )
             break
         line.append(each)
@@ -81,7 +88,7 @@ def history_of(model: str, root: str) -> TrainingHistory:
 
 
 def training_indexes(tokens: Manifest | None) -> dict[str, File]:
-    """By their hashes, since retraining keeps most of them."""
+    """Return them by their hashes, since retraining keeps most of them."""
     files = tokens.files.items() if tokens else ()
     return {f.sha256: f for n, f in files if n.startswith("train/") and n.endswith(".parquet")}
 
@@ -91,14 +98,8 @@ def _images(indexes: dict[str, File], which: Iterable[str]) -> pa.Array:
     return pa.chunked_array(chunks, pa.string()).combine_chunks()
 
 
-def _locate(
-    images: pa.Array, tokens: Manifest | None, indexes: Container[str]
-) -> Iterator[StoredImages]:
-    """Find the `images` in those of the tokens' training `indexes`, which are named by hash."""
-    shards = source(tokens, "shards") if tokens and len(images) else None
-    if shards is None:
-        return
-    dataset = ShardSet(shards)
+def _locate(images: pa.Array, dataset: ShardSet, indexes: Container[str]) -> Iterator[StoredImages]:
+    """Find the `images` in those of the dataset's training `indexes`, which are named by hash."""
     for shard in dataset.shards("train"):
         if shard.index.sha256 in indexes:
             index = read_index(shard.index)

@@ -8,7 +8,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
-    """Between Gaussians fitted to each (Heusel et al., 2017). It is larger for fewer images."""
+    """Compare Gaussians fitted to each set (Heusel et al., 2017). Fewer images give more."""
     x, y = (each.astype(np.float64) for each in (first, second))
     gap = x.mean(0) - y.mean(0)
     # Roots of the covariances, which need no matrix square root and exist for few images too.
@@ -18,7 +18,7 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def frechet_error(first: np.ndarray, second: np.ndarray) -> float:
-    """The standard error of the Fréchet distance between two sets of the same size.
+    """Estimate the standard error of the Fréchet distance between two sets of the same size.
 
     It is a jackknife, which leaves out one block of both sets at a time.
     """
@@ -34,7 +34,7 @@ def frechet_error(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def kernel_distance(first: np.ndarray, second: np.ndarray) -> float:
-    """The unbiased squared MMD under a cubic kernel (Binkowski et al., 2018)."""
+    """Return the unbiased squared MMD under a cubic kernel (Binkowski et al., 2018)."""
     x, y = (each.astype(np.float64) for each in (first, second))
 
     def kernel(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -68,7 +68,7 @@ def precision_and_recall(samples: np.ndarray, real: np.ndarray) -> tuple[float, 
 
 
 def in_blocks(features: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Kernel distances from disjoint parts of both, whose spread shows the noise."""
+    """Return kernel distances of disjoint parts of both, whose spread shows the noise."""
     count = min(_MAX_BLOCKS, len(features) // 2)
     return np.array(
         [kernel_distance(features[n::count], reference[n::count]) for n in range(count)]

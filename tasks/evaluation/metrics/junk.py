@@ -92,7 +92,7 @@ def _noise(metrics: Mapping[str, float], name: str) -> float:
 
 
 def weak_tasks(metrics: Mapping[str, float]) -> dict[str, str]:
-    """A sentence for each task that the model does no better than a baseline without it."""
+    """Write a sentence for each task that the model does no better than a baseline without it."""
     found = {}
     for task, (verb, pairs, baseline) in _BASELINES.items():
         (label, ours, theirs), *_ = pairs

@@ -28,12 +28,12 @@ class HeldOut:
     captions: Sequence[Sequence[str]]
 
 
-Findings = tuple[dict[str, float], list[SheetRow]]
+Illustrated = tuple[dict[str, float], list[SheetRow]]
 """Metrics, and rows of a sheet that shows what they were measured on."""
 
 
-def captioning(bundle: Bundle, data: HeldOut) -> Findings:
-    """Ranking is of one image among up to ten whose captions differ from its own."""
+def captioning(bundle: Bundle, data: HeldOut) -> Illustrated:
+    """Measure written captions, and the ranking of an image among up to ten with other ones."""
     written = bundle.caption(data.images)
     overlaps = [
         max(word_f1(ours, theirs) for theirs in truths)
@@ -57,7 +57,7 @@ def captioning(bundle: Bundle, data: HeldOut) -> Findings:
     return metrics, [(text, [image, None, None]) for text, image in shown]
 
 
-def upscaling(bundle: Bundle, data: HeldOut) -> Findings:
+def upscaling(bundle: Bundle, data: HeldOut) -> Illustrated:
     small = [halve(image) for image in data.images]
     ours = pixels_of(bundle.upscale(small, mode="low-level"))
     bicubic = np.stack([double(each) for each in small])
@@ -78,7 +78,7 @@ def upscaling(bundle: Bundle, data: HeldOut) -> Findings:
     return metrics, [(label, row) for row in columns]
 
 
-def tracing(bundle: Bundle, data: HeldOut) -> Findings:
+def tracing(bundle: Bundle, data: HeldOut) -> Illustrated:
     edges = np.stack([canny(image) for image in data.images])
     drawn: dict[bool, list[Image.Image]] = {True: [], False: []}
     for seed, (image, (text, *_)) in enumerate(zip(data.images, data.captions, strict=True)):
@@ -92,7 +92,7 @@ def tracing(bundle: Bundle, data: HeldOut) -> Findings:
     return metrics, [("original, its edges, with them, without", row) for row in columns]
 
 
-MEASURES: dict[str, Callable[[Bundle, HeldOut], Findings]] = {
+MEASURES: dict[str, Callable[[Bundle, HeldOut], Illustrated]] = {
     "image_to_text": captioning,
     "super_resolution": upscaling,
     "edges_to_image": tracing,
@@ -106,7 +106,7 @@ def word_f1(first: str, second: str) -> float:
 
 
 def edge_f1(edges: np.ndarray, images: np.ndarray) -> float:
-    """Of the images' Canny edges against `edges`, pixel for pixel and pooled."""
+    """Score the images' Canny edges against `edges`, pixel for pixel and pooled."""
     found = np.stack([canny(image) for image in images])
     return float(2 * (found & edges).sum() / max(1, found.sum() + edges.sum()))
 

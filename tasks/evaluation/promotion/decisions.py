@@ -21,7 +21,7 @@ _HEADING = re.compile(
 
 
 def decide(version: Version, is_promoted: bool, reason: str, rules: str, card: str) -> None:
-    """A run's decision on a version. Its tags come last, so a killed run decides again."""
+    """Carry out a run's decision. The tags come last, so a killed run decides again."""
     decision = PROMOTED if is_promoted else HELD_BACK
     _describe(version, decision, reason, card)
     if is_promoted:
@@ -52,7 +52,7 @@ def roll_back(name: str) -> Version:
 
 
 def _replace_champion(version: Version) -> Version | None:
-    """Returns the champion before."""
+    """Move the alias to `version`, and return the version that had it."""
     before = registry.holder(version.name, CHAMPION)
     registry.promote(version)
     if before and before != version:
@@ -71,7 +71,7 @@ def _revise(version: Version, decision: str, reason: str) -> None:
 
 
 def _describe(version: Version, decision: str, reason: str, card: str = "") -> None:
-    """Only the heading of an existing card is replaced, so what a person has written stays."""
+    """Head the card with the decision. The rest of it stays, since a person may have edited it."""
     stored = tracking.client().get_model_version(version.name, str(version.number))
     card = _HEADING.sub("", stored.description or "") or card
     registry.describe(version, f"**{decision.capitalize()}.** {text(reason)}\n\n{card}")

@@ -4,19 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from infra import storage
-from infra.storage.manifest import Manifest, digest
+from infra.storage.manifest import digest
 from infra.tracking import registry
 from infra.tracking.registry import CHAMPION, Version
 from tasks.artifacts.keys import keyed
-from tasks.artifacts.kinds import source
-from tasks.artifacts.lineage import ancestry
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import EvaluateConfig
-from tasks.evaluation.held_out.matching import unseen_samples
+from tasks.evaluation.held_out.selection import HeldOutImages, unseen_images
 from tasks.evaluation.held_out.training_history import history_of
-from tasks.evaluation.measurement import MAX_COMPARED, HeldOutImages, Measurement, measure
+from tasks.evaluation.measurement import Measurement, measure
 from tasks.evaluation.metrics.junk import JUNK, junk_warning
 from tasks.evaluation.pairing import DISTANCE, IncomparableError, Pairing, measures_for
 from tasks.evaluation.promotion.config import PromoteConfig
@@ -44,9 +42,10 @@ class Verdict:
 class Challenger:
     model: StoredModel
     """Its weights, with the sampling settings that it is registered with."""
-    tokens: Manifest
+    shards: ShardSet
+    """The data that it was trained on."""
     metrics: Mapping[str, float]
-    """Its evaluation's."""
+    """The figures of its evaluation."""
     train: TrainConfig
     evaluate: EvaluateConfig
 
@@ -61,12 +60,12 @@ def judge(context: Context, challenger: Challenger, config: PromoteConfig) -> Ve
 
 
 def rules_of(config: PromoteConfig, evaluate: EvaluateConfig) -> str:
-    """A digest of the settings that a user may change to have a version judged differently."""
+    """Hash the settings that a user may change to have a version judged differently."""
     return digest([keyed(config), evaluate.features])
 
 
 def too_few_to_compare(num_held_out: int, config: PromoteConfig) -> str | None:
-    """A warning for before training. Later, a larger share would hold out what was trained on."""
+    """Warn before training, since a larger share later would hold out what was trained on."""
     if config.when != "better" or num_held_out >= config.min_samples:
         return None
     return (
@@ -127,11 +126,10 @@ def _failed_on_unseen_images(
     gated = gated_metrics(config)
     if config.allow_junk and not gated:
         return []
-    tokens = challenger.tokens
-    unseen = unseen_samples(tokens, [history_of(challenger.model.uri, context.root)])
-    num_held_out = min(sum(tokens.details["shard_sizes"]["eval"]), MAX_COMPARED)
+    unseen = unseen_images(challenger.shards, [history_of(challenger.model.uri, context.root)])
+    num_held_out = len(unseen) + unseen.num_left_out
     has_errors = all(f"{name}_error" in challenger.metrics for name in gated)
-    if len(unseen) == num_held_out and (has_errors or num_held_out < _FEWEST_SAMPLES):
+    if not unseen.num_left_out and (has_errors or num_held_out < _FEWEST_SAMPLES):
         return []
     if len(unseen) < _FEWEST_SAMPLES:
         return [
@@ -141,8 +139,7 @@ def _failed_on_unseen_images(
     evaluate = _without_extras(
         challenger.evaluate, features="frechet_distance" in gated, clip="clip_score" in gated
     )
-    images = _images(tokens, unseen)
-    found = measure(_NEW_MODEL, challenger.model, images, challenger.train, evaluate, context)
+    found = measure(_NEW_MODEL, challenger.model, unseen, challenger.train, evaluate, context)
     return failed_gates({**challenger.metrics, **found.metrics}, config)
 
 
@@ -163,7 +160,7 @@ def _pairings(
 
 
 def _without_extras(config: EvaluateConfig, features: bool, clip: bool) -> EvaluateConfig:
-    """The settings for a measurement with no sheet, no further tasks and only these judges."""
+    """Return settings for a measurement with no sheet, no further tasks and only these judges."""
     return replace(
         config,
         prompts=(),
@@ -177,35 +174,30 @@ def _without_extras(config: EvaluateConfig, features: bool, clip: bool) -> Evalu
 def _held_out_sets(
     champion: Version, challenger: Challenger, context: Context, config: PromoteConfig
 ) -> list[HeldOutImages]:
-    """The images to compare on: the challenger's, and then the champion's if need be."""
+    """Choose the images to compare on: the challenger's, and then the champion's if need be."""
     theirs = history_of(champion.uri, context.root)
     ours = history_of(challenger.model.uri, context.root)
     # An untraceable model from which both descend favours neither. What a published model saw is
     # never known, and its images are taken to be other than the user's.
     if lost := sorted(each for each in ours.unknown ^ theirs.unknown if not is_published(each)):
         raise IncomparableError(f"What {lost[0]} was trained on can no longer be found.")
-    present = challenger.tokens
-    own = next(ancestry(champion.uri, context.root)).tokens
-    samples = unseen_samples(present, [ours, theirs], own)
-    if len(samples) < config.min_samples:
+    present = unseen_images(challenger.shards, [ours, theirs])
+    if len(present) < config.min_samples:
         raise IncomparableError(
-            f"Only {len(samples)} held-out images are new to both, and promote.min_samples is "
+            f"Only {len(present)} held-out images are new to both, and promote.min_samples is "
             f"{config.min_samples}. Add data, or decide yourself with `tessera models promote`."
         )
-    if config.accept_data_change or (own and own.inputs["captions"] == present.inputs["captions"]):
-        return [_images(present, samples)]
+    # If the champion's own data are lost, its history has those of an ancestor.
+    own = None if champion.uri in theirs.unknown else theirs.shards
+    is_same = own is not None and own.captions_digest == challenger.shards.captions_digest
+    if config.accept_data_change or is_same:
+        return [present]
     is_remote = context.target.compute.target == "tpu" and not storage.is_local(context.root)
-    if own is None or not source(own, "shards") or (is_remote and storage.is_local(own.uri)):
+    if own is None or (is_remote and storage.is_local(own.manifest.uri)):
         raise IncomparableError("The champion's own held-out data are not in the storage.")
-    own_samples = unseen_samples(own, [ours, theirs], present)
-    if len(own_samples) < _FEWEST_SAMPLES:
+    earlier = unseen_images(own, [ours, theirs])
+    if len(earlier) < _FEWEST_SAMPLES:
         raise IncomparableError(
-            f"Only {len(own_samples)} of the champion's own held-out images are new to both."
+            f"Only {len(earlier)} of the champion's own held-out images are new to both."
         )
-    return [_images(present, samples), _images(own, own_samples)]
-
-
-def _images(tokens: Manifest, samples: list[list[int]]) -> HeldOutImages:
-    shards = source(tokens, "shards")
-    assert shards is not None
-    return HeldOutImages.of(ShardSet(shards), samples)
+    return [present, earlier]

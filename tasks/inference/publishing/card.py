@@ -74,7 +74,7 @@ def model_card(
     has_samples: bool = False,
     is_bundle: bool = True,
 ) -> str:
-    """For the registry, or else for strangers who get the model as a `folder` of that name."""
+    """Write the card for the registry, or for strangers who get a `folder` of that name."""
     name, _ = registry.name_and_number(stored.uri) or (folder, None)
     findings = Findings.of(stored)
     is_public = folder is not None
@@ -90,18 +90,18 @@ def model_card(
         warning and f"**Warning.** {warning}",
         *(f"**Warning.** {each}" for each in weak_tasks(findings.metrics).values()),
         _introduction(stored),
-        f"![What it draws for some prompts]({SAMPLES})" * has_samples,
+        f"![What it draws for some prompts]({SAMPLES})" if has_samples else None,
         section("Example prompts", "\n".join(f"- {code(each)}" for each in prompts)),
         section("Use", *(_uses(stored, prompt, is_public) if is_bundle else [_AS_PUBLISHED])),
         section("Training", table(["", ""], _training(stored, findings.recipe, is_public))),
         section("On held-out data", metrics_table(findings.metrics), findings.method),
-        section("Built on", table(["Part", "Model", "Licence"], bases), _TERMS * bool(bases)),
+        section("Built on", table(["Part", "Model", "Licence"], bases), _TERMS if bases else ""),
         section("Limits", _LIMITS),
     )
 
 
 def with_gutters(card: str) -> str:
-    """For MLflow's page, which leaves no space between a table's columns."""
+    """Space out a card's tables for MLflow's page, which leaves nothing between columns."""
     return re.sub(r"(?m)^\| .+", lambda row: re.sub(r"(?<=[^|]) \| ", "&emsp; | ", row[0]), card)
 
 
@@ -151,7 +151,7 @@ def _uses(stored: StoredModel, prompt: str, is_public: bool) -> Iterator[str]:
 
 
 def _training(stored: StoredModel, recipe: str, is_public: bool) -> list[tuple[str, str]]:
-    """The rows that can still be found out."""
+    """List what can still be found out about a model's training."""
     rows = [("Recipe", code(recipe, in_table=True))] if recipe else []
     try:
         own, *parents = ancestry(stored.uri)
@@ -165,8 +165,9 @@ def _training(stored: StoredModel, recipe: str, is_public: bool) -> list[tuple[s
         sources = [sources] if isinstance(sources, str) else sources
         paths = [each if isinstance(each, str) else each["path"] for each in sources[:3]]
         places = [_place(each, is_public) for each in paths]
+        more = f" and {len(sources) - 3:,} more" if len(sources) > 3 else ""
         rows += [
-            ("Data", ", ".join(places) + f" and {len(sources) - 3:,} more" * (len(sources) > 3)),
+            ("Data", ", ".join(places) + more),
             ("Images", f"{counts['num_train']:,} to train on, {counts['num_eval']:,} held out"),
             *_curation(shards, is_public),
         ]
@@ -194,15 +195,15 @@ def _schedule(output: Manifest, num_images: Any) -> str:
     epochs = f" ({round(steps * batch_size / num_images, 1):,g} epochs)" if num_images else ""
     own = output.metrics.get("trained_parameters", 0)
     return (
-        f"{output.metrics['parameters']:,.0f} parameters, {f'of which {own:,.0f} ' * bool(own)}"
+        f"{output.metrics['parameters']:,.0f} parameters, {f'of which {own:,.0f} ' if own else ''}"
         f"trained for {steps:,.0f} steps of {batch_size:,} images{epochs}"
     )
 
 
 def _place(place: str, is_public: bool) -> str:
-    """Never a command, a password or a signature, and of a path only its last name.
+    """Show where something came from, without any command, password or signature.
 
-    Strangers get only that of a URL too.
+    A path is cut to its last name, and for strangers so is a URL.
     """
     if place.startswith("pipe:"):
         return "a command's output"

@@ -18,7 +18,7 @@ from tasks.inference.publishing.packaging import save_model
 
 
 def export_model(model: str, folder: Path, merge: bool = False) -> str:
-    """Returns what `model` was resolved to. With `merge`, adapters become part of the weights."""
+    """Write the folder, and return the model's URI. `merge` folds adapters into the weights."""
     from tasks.inference.publishing import adapters  # It imports torch.
 
     stored = find_model(model)
@@ -66,7 +66,7 @@ def _front_matter(stored: StoredModel, is_merged: bool) -> str:
 
 
 def _samples(stored: StoredModel) -> bytes | None:
-    """The sheet of its evaluation, so that no model is loaded here."""
+    """Fetch the sheet of its evaluation, so that no model is loaded here."""
     if registry.is_registry_uri(stored.uri):
         return registry.run_file(registry.resolve(stored.uri), "evaluation", SAMPLES)
     evaluation = evaluation_of(stored.uri, stored.sampling)
@@ -74,7 +74,7 @@ def _samples(stored: StoredModel) -> bytes | None:
 
 
 def _add_mlflow_model(stored: StoredModel, folder: Path) -> None:
-    """Without a `data` entry, MLflow gives the loader the folder itself, which is the bundle."""
+    """Make the folder an MLflow model. Without a `data` entry, its loader gets the folder."""
     from mlflow.models import Model
 
     small = {name: file for name, file in stored.files.items() if name.endswith(".json")}

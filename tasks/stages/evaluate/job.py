@@ -13,7 +13,7 @@ from models.io.weights import named_tensors
 from models.tasks import TASKS
 from tasks.artifacts.bundles import locator
 from tasks.evaluation.metrics.paired import Losses, standard_error
-from tasks.evaluation.metrics.task_metrics import MEASURES, Findings, HeldOut, pixels_of
+from tasks.evaluation.metrics.task_metrics import MEASURES, HeldOut, Illustrated, pixels_of
 from tasks.evaluation.metrics.word_gains import word_gains
 from tasks.evaluation.neighbours import median_distance, nearest
 from tasks.jobs.host.work import Work
@@ -122,8 +122,8 @@ def _copying(
     data: HeldOut,
     train: TokenDataset,
     vae: Autoencoder,
-) -> Findings:
-    """Held-out images show how near to the training data an honest new image lies."""
+) -> Illustrated:
+    """Measure how near samples lie to training images, beside how near held-out images do."""
     drawn = np.stack([pixels_of(images) for _, images in samples])
     flat = np.concatenate(drawn)
     found, count = nearest(np.concatenate([flat, data.images]), train, vae)

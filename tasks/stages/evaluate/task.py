@@ -40,7 +40,7 @@ def evaluate(
     config: EvaluateConfig,
     sampling: SamplingConfig,
 ) -> StageResult:
-    """`sources` has the URIs of the "dalle", the "vae" and the "tokens"."""
+    """Measure a model. `sources` has the URIs of the "dalle", the "vae" and the "tokens"."""
     stopwatch = Stopwatch("evaluate")
     dalle = Manifest.load(sources["dalle"])
     tokens = Manifest.load(sources["tokens"])
@@ -79,7 +79,7 @@ def choose_guidance(
     config: EvaluateConfig,
     sampling: SamplingConfig,
 ) -> SamplingConfig:
-    """The best of `config.guidances`. Evaluation then finds its images drawn and scored."""
+    """Try each of `config.guidances`. Evaluation then finds its images drawn and scored."""
     dalle = Manifest.load(sources["dalle"])
     tokens = Manifest.load(sources["tokens"])
     scoring = _scoring(context, settings, config, tokens)
@@ -103,10 +103,11 @@ def _scoring(
 
 
 def _record(scores: Manifest, config: EvaluateConfig, tokens: Manifest, context: Context) -> None:
-    """A distance means nothing without what it was measured with."""
+    """Log the scores with their method, without which a distance means nothing."""
     names = {"features": config.features, "clip": config.clip}
     extractors = [f"{n} ({scores.settings[s]['revision'][:12]})" for s, n in names.items() if n]
-    extractors += ["Inception"] * config.inception
+    if config.inception:
+        extractors.append("Inception")
     method = (
         f"Scored by {' and '.join(extractors)}, with features at {config.feature_size} px, against "
         f"{scores.metrics['scored_samples']:.0f} held-out images of tokens/{tokens.key}."

@@ -43,7 +43,7 @@ class Registration:
 
 
 def bundle_for(dalle_uri: str, sampling: SamplingConfig, root: str) -> Manifest:
-    """Not yet committed."""
+    """Describe the bundle of a model with these sampling settings, without storing it."""
     dalle = Manifest.load(dalle_uri, "dalle")
     files = select(dalle.files)
     settings = keyed(sampling)
@@ -58,9 +58,9 @@ def bundle_for(dalle_uri: str, sampling: SamplingConfig, root: str) -> Manifest:
 
 
 def is_decided(name: str, bundle: Manifest, rules: str) -> bool:
-    """A rerun must not undo a person's choice of another version.
+    """Say whether the bundle's version has been judged, under these `rules` if it was held back.
 
-    So a version is judged once, unless it was held back under other `rules` than these.
+    A version is judged only once, so that a rerun cannot undo a person's choice of another.
     """
     version = registry.find(name, bundle.key)
     if version is None:
@@ -81,7 +81,7 @@ def register(
     verdict: Verdict | None,
     metrics: Mapping[str, float],
 ) -> Registration | None:
-    """There is no `verdict` on a version that has been decided on before.
+    """Register the model, and act on the `verdict`, which one that was decided before lacks.
 
     It returns None if the champion is no longer the one that the verdict is about. The version
     must then be judged again.
@@ -102,6 +102,7 @@ def register(
             return None
         _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
         version, is_new = _version(context.name, bundle.key, bundle.files, bundle, run)
+        registry.set_evaluation(version, metrics, run)
         if verdict is None:
             outcome = "unchanged"
             headline = ""
@@ -133,7 +134,7 @@ def no_champion_yet(version: str) -> str:
 
 
 def _with_caveats(bundle: Manifest, metrics: Mapping[str, float]) -> Manifest:
-    """A bundle that exists keeps its files, since a registered version may hold them."""
+    """Add warnings about weak tasks. A stored bundle keeps its own, as its version has them."""
     with contextlib.suppress(DamagedError):
         if found := Manifest.find(bundle.uri):
             return dataclasses.replace(bundle, files=bundle.files | select(found.files, CAVEATS))

@@ -7,7 +7,6 @@ from models.config import GeneratorConfig, SamplingConfig
 from models.generators import family_named
 from models.spec import AutoencoderSpec, ModelSpec, Reference
 from tasks.artifacts.keys import UNKEYED
-from tasks.evaluation.config import DEFAULT_PROMPTS  # noqa: F401
 from tasks.jobs.job import Spec
 from tasks.training.config import TrainConfig
 
@@ -47,7 +46,7 @@ class TaskWeights:
     """Drawing along the edges of another image."""
 
     def shares(self) -> dict[str, float]:
-        """The tasks that are trained, and the share of examples that each gets."""
+        """Return the tasks that are trained, with the share of examples that each gets."""
         weights = {task: weight for task, weight in asdict(self).items() if weight > 0}
         return {task: weight / sum(weights.values()) for task, weight in weights.items()}
 
@@ -79,7 +78,7 @@ class DalleSettings:
     text: TextConfig = field(default_factory=TextConfig)
     """How captions become tokens."""
     train: TrainConfig = field(default_factory=TrainConfig)
-    """How the transformer is trained."""
+    """How the generator is trained."""
     caption_dropout: float = field(default=0.1, metadata={"ge": 0, "lt": 1})
     """The share of images shown without their caption, which guidance needs."""
     mirror: bool = False

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from infra import storage
-from infra.storage.manifest import File, Manifest, digest, stage_key
+from infra.storage.manifest import File, Manifest, digest
 from models.io.published import HubRef
 from tasks.artifacts.bundles import autoencoder_of, content_digest, keep_description, select
 from tasks.artifacts.kinds import KINDS, source
 from tasks.artifacts.migrations.commit_keys import JANUS_CODE_RULE, earlier_imports, outputs_under
+from tasks.artifacts.migrations.ignored_settings import key_under
 from tasks.artifacts.outputs import find_intact
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
@@ -108,7 +109,7 @@ def _is_trained(
             continue
         inputs = training_inputs(root, tokens, tokenizer, dalle)
         settings = inputs.key_settings | {"seed": seed}
-        key = stage_key(DalleSpec.KIND, DalleSpec.VERSION, inputs.digests, settings)
+        key = key_under(root, DalleSpec.KIND, DalleSpec.VERSION, inputs.digests, settings)
         if find_intact(storage.join(root, KINDS[DalleSpec.KIND].folder, key))[0]:
             return True
     return False

@@ -1,4 +1,4 @@
-"""Train a transformer. Its output names every file of the bundle."""
+"""Train a generator. Its output names every file of the bundle."""
 
 from dataclasses import replace
 
@@ -22,8 +22,9 @@ def make(work: Work, spec: DalleSpec) -> Manifest:
     model_spec = ModelSpec.from_json(spec.transformer, autoencoder_of(files))
     files |= Manifest.load(job.sources["tokenizer"]).files
     files |= work.describe(model_spec)
-    name = "transformer"
-    frozen = parent = None
+    name = "transformer"  # What a bundle calls its generator's files, whatever the family.
+    frozen = None
+    parent = None
     if "parent" in job.sources:
         inherited = Manifest.load(job.sources["parent"]).files
         stored = ModelFiles(locator(inherited))
@@ -48,9 +49,10 @@ def make(work: Work, spec: DalleSpec) -> Manifest:
 def objective_for(
     work: Work, model: Generator, stored: Manifest, spec: DalleSpec, longest: int = 0
 ) -> DalleObjective:
-    """`model` is on the meta device, and `stored` names the other files of its bundle.
+    """Fit the training to the devices, and make the objective that supplies its batches.
 
-    It may be evaluated on `longest` tokens, which can be more than it was trained on.
+    `model` is on the meta device, and `stored` names the other files of its bundle. It may be
+    evaluated on captions of `longest` tokens, which can be more than it was trained on.
     """
     longest = max(longest, model.spec.longest_caption)
     check_generator(work.backend.mesh, model.spec.config, bool(model.inherited_tensor_names))

@@ -33,16 +33,22 @@ class Mixture:
         pixels: Callable[[], np.ndarray],
         uniforms: np.ndarray,
     ) -> Example:
-        """`uniforms` is three numbers in [0, 1), for the caption, its dropout and the task."""
-        task = self.tasks[np.searchsorted(self._bounds, uniforms[2], "right")]
-        dropped = uniforms[1] < self._dropout.get(task, 0.0)
-        caption = None if dropped else captions[int(uniforms[0] * len(captions))]
+        """Choose a sample's task and caption, by three random numbers in [0, 1).
+
+        `pixels` reads the image, which only a task with a condition needs.
+        """
+        for_caption, for_dropout, for_task = uniforms
+        task = self.tasks[np.searchsorted(self._bounds, for_task, "right")]
+        is_dropped = for_dropout < self._dropout.get(task, 0.0)
+        caption = None if is_dropped else captions[int(for_caption * len(captions))]
         return self.example(task, latents, caption, pixels)
 
     def example(
         self, task: str, latents: np.ndarray, caption: str | None, pixels: Callable[[], np.ndarray]
     ) -> Example:
-        condition = make(pixels()) if (make := TASKS[task].condition) else None
+        """Make the example for one task. Without a caption, it teaches drawing unprompted."""
+        make_condition = TASKS[task].condition
+        condition = make_condition(pixels()) if make_condition else None
         if caption is None:
             return Example(task, Text(), latents, condition=condition)
         (text,) = self._tokenizer.encode([caption])

@@ -1,4 +1,4 @@
-"""The transformer's objective: predict latents from captions and conditions, and the reverse."""
+"""A generator's objective: its training batches, its held-out losses and its previews."""
 
 import functools
 import statistics
@@ -11,7 +11,6 @@ from infra.devices.backends import Backend
 from infra.sheets import contact_sheet
 from infra.storage.manifest import Manifest
 from models.bundle import Bundle
-from models.examples import Example, NoiseKey
 from models.interfaces import Generator
 from models.io.loading import ModelFiles
 from models.tasks import TASKS
@@ -28,7 +27,8 @@ from tasks.training.step import Inputs
 
 _CAPTIONS_LOOKED_AT = 200
 _PREVIEWS_PER_PROMPT = 2
-# The order of samples uses 0 and 1, and a generator's own noise 4.
+# Each use of randomness seeds a stream of its own, from (seed, stream, step). The order of samples
+# has streams 0 and 1, and a generator's own noise has stream 4.
 _CHOICES_STREAM = 2
 _MIRROR_STREAM = 3
 _TEXT_STREAM = 5
@@ -72,29 +72,33 @@ class DalleObjective:
         self.flops_per_sample = cost.flops
 
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
+        """Return the model's inputs for these rows of a step's batch, which all hosts share."""
         size = self.config.batch_size
         self.train_set.prefetch(self._order.upcoming_shards(step * size))
-        samples = self._order[[step * size + row for row in rows]]
-        # Drawn for the whole batch, so that a row's uniforms do not depend on who loads it.
-        batch_uniforms = np.random.default_rng([self._seed, _CHOICES_STREAM, step]).random(
-            (size, 3)
-        )[rows]
-        sides = np.random.default_rng([self._seed, _MIRROR_STREAM, step]).integers(2, size=size)
+        samples = self._order[[step * size + row for row in rows]]  # [rows, 2]: shard and row.
+        # Drawn for the whole batch, so that a row's choices do not depend on who loads it.
+        uniforms = np.random.default_rng([self._seed, _CHOICES_STREAM, step]).random((size, 3))
+        is_mirrored = np.random.default_rng([self._seed, _MIRROR_STREAM, step]).integers(
+            2, size=size
+        )
         examples = []
-        for sample, uniforms, side in zip(samples, batch_uniforms, sides[rows], strict=True):
-            tokens = self.train_set.mirror if side and self.train_set.mirror else self.train_set
-            (found,) = tokens[sample[None]]
-            pixels = functools.partial(tokens.pixels, sample)
-            examples.append(self._mixture.draw(*found, pixels, uniforms))
-        pairs = zip(examples, rows, strict=True)
-        return self._inputs([self._seeded(each, (self._seed, step, row)) for each, row in pairs])
-
-    def _seeded(self, example: Example, key: NoiseKey) -> Example:
-        text = self._tokenizer.with_noise(example.text, self._noise, (_TEXT_STREAM, *key))
-        return replace(example, text=text, noise_key=key)
+        for row, sample in zip(rows, samples, strict=True):
+            dataset = self.train_set
+            if is_mirrored[row] and dataset.mirror:
+                dataset = dataset.mirror
+            ((latents, captions),) = dataset[sample[None]]
+            pixels = functools.partial(dataset.pixels, sample)
+            example = self._mixture.draw(latents, captions, pixels, uniforms[row])
+            key = (self._seed, step, row)
+            text = self._tokenizer.with_noise(example.text, self._noise, (_TEXT_STREAM, *key))
+            examples.append(replace(example, text=text, noise_key=key))
+        return self._inputs(examples)
 
     def held_out(self, model: Generator, count: int, task: str | None = None) -> dict[str, float]:
-        """By default of drawing. A "loss" that chooses the weights is over every task."""
+        """Return the mean held-out losses of a task, which is drawing unless another is named.
+
+        Where `patience` chooses the weights by "loss", that one is averaged over all the tasks.
+        """
         if task or not self.config.patience:
             return means(self.held_out_losses(model, count, task or "text_to_image"))
         found = {each: self.held_out(model, count, each) for each in self._shares}
@@ -104,19 +108,17 @@ class DalleObjective:
     def held_out_losses(
         self, model: Generator, count: int, task: str = "text_to_image", shuffled: bool = False
     ) -> dict[str, np.ndarray]:
-        """With `shuffled`, each image gets another sample's caption."""
+        """Return each sample's losses. With `shuffled`, an image gets another one's caption."""
         dataset = self.held_out_set
         samples = dataset.spread(count)
         donors = np.roll(samples, 1, 0) if shuffled else samples
 
         def inputs(rows: np.ndarray) -> Inputs:
+            examples = []
             found = zip(samples[rows], dataset[samples[rows]], dataset[donors[rows]], strict=True)
-            examples = [
-                self._mixture.example(
-                    task, latents, texts[0], functools.partial(dataset.pixels, at)
-                )
-                for at, (latents, _), (_, texts) in found
-            ]
+            for sample, (latents, _), (_, captions) in found:
+                pixels = functools.partial(dataset.pixels, sample)
+                examples.append(self._mixture.example(task, latents, captions[0], pixels))
             return self._inputs(examples)
 
         return sample_losses(model, inputs, len(samples), self.config, self._backend)
@@ -132,6 +134,7 @@ class DalleObjective:
 
     def bundle(self, model: Generator) -> Bundle:
         if model not in self._bundles:
-            parts = self._files, self._sampling, self._tokenizer
-            self._bundles[model] = bundle_on(self._backend, model, *parts)
+            self._bundles[model] = bundle_on(
+                self._backend, model, self._files, self._sampling, self._tokenizer
+            )
         return self._bundles[model]

@@ -23,14 +23,15 @@ from tasks.stages.train_vae.config import VaeSettings
 from tasks.training.config import TrainConfig
 from tasks.training.schedule import DEFAULT_STEPS
 
-# Of the weights that are set. A task that is never practised is forgotten.
 _REHEARSAL = 0.15
+"""The weight of a parent's task that was not asked for, as a share of the weights that were set.
+A task that is never practised is forgotten."""
 
 
 def pin(
     vae: VaeSettings, dalle: DalleSettings, name: str, request: dict[str, str], root: str
 ) -> DalleSettings:
-    """The settings with an alias replaced by what it meant when this request was first made.
+    """Replace an alias in `dalle.init` by what it meant when this request was first made.
 
     `request` names the data and the seed. Each promotion moves the alias, so without this the same
     request would have a new parent every time, and retraining would never settle.
@@ -53,7 +54,7 @@ def pin(
 
 
 def likely_parent(dalle: DalleSettings, name: str) -> str | None:
-    """What `dalle.init` means now, for the checks that come before the data are known."""
+    """Say what `dalle.init` means now, for the checks that come before the data are known."""
     if dalle.init != CHAMPION:
         return dalle.init
     champion = registry.holder(name, CHAMPION)
@@ -120,9 +121,8 @@ def inherit(
     if unused:
         say(f"The parent's architecture holds, so {', '.join(unused)}.", logging.WARNING)
     tasks = TaskWeights(**weights)
-    return replace(vae, reuse=copy.uri), replace(
-        dalle, init=copy.uri, tasks=tasks, model=model, text=text, lora=lora
-    )
+    dalle = replace(dalle, init=copy.uri, tasks=tasks, model=model, text=text, lora=lora)
+    return replace(vae, reuse=copy.uri), dalle
 
 
 def inherited_architecture(

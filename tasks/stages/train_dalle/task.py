@@ -25,7 +25,10 @@ def train_dalle(
     evaluate: PreviewConfig,
     sampling: SamplingConfig,
 ) -> StageResult:
-    """`settings` are as `parents.inherit` gives them. The last two shape only the previews."""
+    """Train the generator, with `settings` as `parents.inherit` gives them.
+
+    `evaluate` and `sampling` shape only the previews.
+    """
     stopwatch = Stopwatch("train_dalle")
     tokens = Manifest.load(tokens_uri, "tokens")
     vae = Manifest.load(vae_uri, "vae")

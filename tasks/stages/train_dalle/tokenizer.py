@@ -1,4 +1,4 @@
-"""Making the text tokenizer that a transformer is trained with."""
+"""Making the text tokenizer that a generator is trained with."""
 
 import functools
 from collections import Counter
@@ -21,7 +21,7 @@ _FILE = "tokenizer.json"
 
 
 def prepare_tokenizer(config: TextConfig, tokens: Manifest, root: str) -> Manifest:
-    """The tokenizer for these captions, with how long they are in its tokens."""
+    """Train or fetch the tokenizer, and measure how long the captions are in its tokens."""
     definition = fetch_tokenizer(config.tokenizer, root) if config.tokenizer else None
     inputs = {"captions": tokens.inputs["captions"], "definition": digest(definition)}
     # What a given tokenizer holds matters, and not where it lies.
@@ -70,7 +70,7 @@ def _captions(index: File) -> list[str]:
 
 
 def fetch_tokenizer(name: str, root: str) -> str:
-    """The `tokenizer.json` of a file, a folder or a model on the Hub, which is asked once."""
+    """Read the `tokenizer.json` of a file, a folder, or a model on the Hub, which is asked once."""
     kept = storage.join(root, "tokenizers", f"hub-{digest(name)}.json")
     url = storage.absolute(name) if name.endswith(".json") else storage.join(name, _FILE)
     try:

@@ -29,7 +29,7 @@ class VaeSettings:
     train: TrainConfig = field(default_factory=TrainConfig)
     """How the VAE is trained."""
     min_code_usage: float = field(default=0.05, metadata={"ge": 0, "le": 1} | UNKEYED)
-    """Stop before the transformer if held-out images use a smaller share of the codes."""
+    """Stop before the generator if held-out images use a smaller share of the codes."""
 
     @property
     def is_trained(self) -> bool:

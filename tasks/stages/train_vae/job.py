@@ -25,9 +25,8 @@ from tasks.training.sizing.cost import Cost
 from tasks.training.state import load
 
 _RANGE_SAMPLES = 8
-# dB
-_CLEAR_GAIN = 2
-_RECOGNISABLE = 15
+_CLEAR_GAIN = 2  # dB
+_RECOGNISABLE = 15  # dB
 
 
 def make(work: Work, spec: VaeSpec) -> Manifest:
@@ -62,7 +61,7 @@ def make(work: Work, spec: VaeSpec) -> Manifest:
 
 
 def _reader(network: Manifest) -> Callable[[str], Tensor]:
-    """A classifier's checkpoint has the same tensors under a prefix."""
+    """Return a reader of the ResNet's tensors, which a classifier stores under a prefix."""
     file = safe_open(locator(network.files)(WEIGHTS), "pt")
     names = {name.removeprefix("resnet."): name for name in file.offset_keys()}
     return lambda name: file.get_tensor(names[name])
@@ -71,7 +70,7 @@ def _reader(network: Manifest) -> Callable[[str], Tensor]:
 def _check_pixel_range(
     model: Autoencoder, stored: ModelFiles, objective: VaeObjective, work: Work
 ) -> None:
-    """The range is a guess, and the wrong one would wash out every image without any error."""
+    """Try the other range of pixels, since the wrong guess would silently wash out every image."""
     base = model.spec.base
     if base is None or base["library"] != "diffusers":
         return

@@ -78,12 +78,12 @@ class VaeObjective:
 
     @torch.no_grad()
     def _round_trips(self, model: Tokenizer, count: int) -> Iterator[list[Tensor]]:
-        """Batches of held-out images, their reconstructions and their codes, on the host."""
+        """Yield batches of held-out images, reconstructions and latents, on the host."""
         backend = self._backend
         samples = self._held_out.spread(count)
         for rows, num_new in held_out_batches(len(samples), self._config, backend):
             images = backend.put(torch.from_numpy(self._held_out[samples[rows]]))
-            codes = model.encode(images)
-            copies = model.decode(codes)
+            latents = model.encode(images)
+            copies = model.decode(latents)
             backend.end_step()
-            yield [backend.collect(each)[:num_new] for each in (images, copies, codes)]
+            yield [backend.collect(each)[:num_new] for each in (images, copies, latents)]

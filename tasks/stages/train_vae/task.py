@@ -52,7 +52,7 @@ def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
 
 
 def reused_vae(settings: VaeSettings, policy: ImagePolicy, any_size: bool = True) -> StoredModel:
-    """The VAE that `settings.reuse` names, described as taking images under this policy.
+    """Find the VAE that `settings.reuse` names, and describe it as taking these images.
 
     A published one may be used at `any_size`, unless its generator is too.
     """
