@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import pytest
 
-from flows.config import load_config, settings
+from flows.config import RunConfig, load_config, settings
 from infra.storage.manifest import digest, stage_key
-from tasks.artifacts.keys import ADDED, UNKEYED, from_json, keyed
+from models.generators import FAMILIES, family_named
+from tasks.artifacts.keys import UNKEYED, from_json, keyed
 
 
 def keys(*overrides):
@@ -33,6 +35,7 @@ def test_keys_are_pinned():
         ("dalle.tasks.image_to_text=1", {"dalle"}),
         ("dalle.train.optimizer=muon", {"dalle"}),
         ("data.fit=pad", {"image"}),
+        ("data.image_width=64", {"image"}),
         ("dalle.tasks.text_to_image=1", set()),
         ("dalle.train.microbatch_size=2", set()),
         ("dalle.train.activation_checkpointing=true", set()),
@@ -52,9 +55,9 @@ class Lora:
 @dataclass(frozen=True)
 class Grown:
     lr: float = 1.0
-    nested: Lora = field(default_factory=Lora, metadata=ADDED)
-    optional: Lora | None = field(default=None, metadata=ADDED)
-    several: tuple[Lora, ...] = field(default=(), metadata=ADDED)
+    nested: Lora = field(default_factory=Lora)
+    optional: Lora | None = None
+    several: tuple[Lora, ...] = ()
 
 
 @pytest.mark.parametrize(
@@ -63,11 +66,27 @@ class Grown:
         ("lr=1", {}),
         ("nested.log_every=5", {}),
         ("nested.rank=4", {"nested": {"rank": 4}}),
-        ("optional.rank=8", {"optional": {"rank": 8}}),
+        ("lr=2", {"lr": 2}),
+        ("optional.rank=8", {"optional": {}}),
         ("several=[{rank: 2}]", {"several": [{"rank": 2}]}),
     ],
 )
 def test_a_nested_or_optional_setting_can_be_added_without_changing_old_keys(override, added):
     grown = settings.build(Grown, {}, [override])
-    assert keyed(grown) == {"lr": 1} | added
+    assert keyed(grown) == added
     assert from_json(Grown, json.loads(json.dumps(asdict(grown)))) == grown
+
+
+def test_no_default_changes():
+    """A key leaves out a setting at its default, so a new default would find another's results."""
+    now = RunConfig().model_dump(mode="json")
+    now |= {name: asdict(family_named(name).config_class()) for name in FAMILIES}
+
+    def assert_kept(before, after, place):
+        if isinstance(before, dict):
+            for name, value in before.items():
+                assert_kept(value, after[name], f"{place}.{name}")
+        else:
+            assert json.loads(json.dumps(after)) == before, place
+
+    assert_kept(json.loads(Path(__file__).with_name("defaults.json").read_text()), now, "")

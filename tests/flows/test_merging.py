@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from infra import storage
 from infra.storage.manifest import Manifest
-from models.io.loading import load_vae
+from models.io.loading import ModelFiles
 from tasks.artifacts.bundles import locator
 from tasks.demo import shapes
 from tasks.training.data.datasets import TokenDataset
@@ -27,15 +26,17 @@ def test_each_night_encodes_only_its_own_images(pair, images, in_process, tmp_pa
                 Image.fromarray(shapes.draw(*kind, 16 + night, 20, 9)).save(data / name)
                 print(json.dumps({"image_path": name, "caption": name}), file=captions)
         stages = in_process.run("smoke", data, "merging", changes, "encode")["stages"]
-        before, held_out = held_out, stages["shard"]["metrics"]["num_eval"]
+        before = held_out
+        held_out = stages["shard"]["metrics"]["num_eval"]
         if night:  # A training image is encoded mirrored too.
             assert stages["encode"]["metrics"]["encoded"] == 6 - (held_out - before)
 
     tokens = Manifest.load(stages["encode"]["uri"])
     assert len(tokens.details["shard_sizes"]["train"]) <= 4
-    vae = load_vae(locator(Manifest.load(stages["train_vae"]["uri"]).files), "cpu")
-    train = TokenDataset(tokens, "train", str(storage.home() / "storage"))
+    vae_files = Manifest.load(stages["train_vae"]["uri"]).files
+    vae = ModelFiles(locator(vae_files)).load_autoencoder("cpu")
+    train = TokenDataset(tokens, "train", vae.spec.latents)
     for each in (train, train.mirror):
         samples = each.spread(len(each))
         pixels = torch.from_numpy(np.stack([each.pixels(sample) for sample in samples]))
-        assert np.array_equal(vae.encode(pixels).flatten(1), [c for c, _ in each[samples]])
+        assert np.array_equal(vae.encode(pixels), [latents for latents, _ in each[samples]])

@@ -1,39 +1,48 @@
-"""A new image tokenizer and a new generator, each one module, go through the whole pipeline."""
+"""A family that is one module, and one line in a table, goes through the whole product."""
 
-import json
 import logging
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
-from models import autoencoders as image_tokenizers
-from models import generators
-from models.errors import ModelError
+from models.generators import FAMILIES
 from models.io.weights import StoredTensors
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
-from tests.stored.make_home import write_images
+from tests.flows import toy_family
+from tests.support import tessera_here, tessera_json_here
 
-SETTINGS = [
-    "vae.model={type: palette, stages: [[1, 1]], stack_factor: 4, levels: [4, 4]}",
-    "dalle.model.type=cells",
-    "vae.train.steps=5",
-    "dalle.train.steps=5",
-    "vae.min_code_usage=0",
-    "data.eval_fraction=0.2",
-]
+CONFIG = """
+data: {image_size: 16, image_width: 24, eval_fraction: 0.3}
+vae:
+  model: {type: blocks}
+  train: {steps: 5, batch_size: 16, lr: 0.0001}
+dalle:
+  model: {type: toy}
+  train: {steps: 60, batch_size: 16, lr: 0.02}
+"""
+COLOURS = {"red": 0, "green": 1, "blue": 2}
 
 
 @pytest.fixture(autouse=True)
-def new_modules(monkeypatch, tmp_path):
+def toy(monkeypatch, tmp_path):
+    monkeypatch.setitem(FAMILIES, "toy", toy_family.__name__)
     monkeypatch.setenv("TESSERA_HOME", str(tmp_path / "home"))
-    for package in (generators, image_tokenizers):
-        folder = Path(__file__).with_name("new_models") / package.__name__.rpartition(".")[2]
-        monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
-    write_images(tmp_path / "images")
+    monkeypatch.chdir(tmp_path)
+    Path("toy.yaml").write_text(CONFIG)
+    Path("images").mkdir()
+    random = np.random.default_rng(0)
+    for number in range(90):
+        colour = [*COLOURS][number % 3]
+        pixels = random.integers(0, 90, (4, 6, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+        pixels[:, :24, COLOURS[colour]] += 160
+        Image.fromarray(pixels).save(f"images/{number}.png")
+        Path(f"images/{number}.txt").write_text(f"{colour} on the left")
 
 
 def stored(result, name):
@@ -41,40 +50,35 @@ def stored(result, name):
     return StoredTensors("transformer", locator(files)).read(name, ())
 
 
-def test_they_are_trained_registered_fine_tuned_and_used(in_process, tmp_path, monkeypatch, caplog):
-    first = in_process.run("smoke", tmp_path / "images", overrides=SETTINGS)
-    assert [image.size for image in load_bundle(first["model"]).generate("red", 2)] == [
-        (32, 32)
-    ] * 2
+def test_it_is_trained_promoted_drawn_from_and_fine_tuned(in_process, monkeypatch, caplog):
+    first = tessera_json_here("run", "toy.yaml", "--data", "images")
+    assert first["champion"] == "models:/toy/1", first["reason"]
+
+    tessera_here("generate", "models:/toy@champion", "green on the left", "--out", "drawn")
+    drawn = np.asarray(Image.open(min(Path("drawn").glob("*green*.png"))))
+    assert drawn.shape == (16, 24, 3)
+    assert drawn[:, :12, 1].min() > 150 > max(drawn[:, 12:].max(), drawn[..., ::2].max())
+    assert load_bundle("models:/toy/1").generate("red on the left")[0].size == (24, 16)
     assert stored(first, "frozen") == 2
-    assert stored(first, "num_seen").equal(torch.tensor(2**40 + 5 * 16))
+    assert stored(first, "num_seen").equal(torch.tensor(2**40 + 60 * 16))
 
-    monkeypatch.setattr(f"{generators.__name__}.cells.Cells.GROWN", True)
-    tuning = [*SETTINGS, f"dalle.init={first['model']}"]
+    monkeypatch.setattr(toy_family.Toy, "HAS_GROWN", True)
+    tuning = [f"dalle.init={first['model']}"]
     with caplog.at_level(logging.WARNING):
-        second = in_process.run("smoke", tmp_path / "images", "tuned", tuning, "train_dalle")
+        second = in_process.run("toy.yaml", "images", "tuned", tuning, "train_dalle")
     assert "The parent lacks 1 of the model's tensors, which start anew: added." in caplog.text
-    assert stored(second, "num_seen") == 2**40 + 10 * 16
-
-    (listing,) = (
-        path
-        for path in tmp_path.rglob("artifacts/smoke/**/bundle.json")
-        if "cells" in path.read_text()
-    )
-    contents = json.loads(listing.read_text())
-    types = {name: each["type"] for name, each in contents["components"].items()}
-    assert types == {"vae": "palette", "transformer": "cells", "tokenizer": "tokenizers"}
-    assert {n for each in contents["components"].values() for n in each["files"]} == {
-        *contents["files"]
-    }
-    contents["components"]["adapter"] = {"type": "lora", "files": []}
-    listing.write_text(json.dumps(contents))
-    with pytest.raises(ModelError, match=r"component adapter.*Upgrade Tessera"):
-        load_bundle(listing.parent)
+    assert stored(second, "num_seen") == 2**40 + 120 * 16
 
 
-def test_an_unknown_type_is_refused_with_the_known_ones(in_process):
-    with pytest.raises(
-        UserError, match="type should be one of cells, flow, janus, transformer, not 'gan'"
-    ):
-        in_process.run("smoke", overrides=["dalle.model.type=gan"])
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("dalle.model.type=gan", "type should be one of flow, janus, toy, transformer, not 'gan'"),
+        ("dalle.model.width=64", "width"),
+        ("vae.model.type=pixels", "A toy needs vae.model.type=blocks"),
+    ],
+)
+def test_what_it_cannot_take_is_refused_before_any_work(in_process, setting, message):
+    with pytest.raises(UserError, match=message):
+        in_process.run("toy.yaml", "images", overrides=[setting])
+    assert not in_process.jobs

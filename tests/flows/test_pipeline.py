@@ -21,7 +21,7 @@ from infra.errors import UserError
 from infra.services.embedded import prefect_server
 from infra.storage.manifest import Manifest
 from infra.tracking import registry
-from models.io.loading import load_vae
+from models.io.loading import ModelFiles
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.stored_models import find_model
@@ -105,7 +105,9 @@ def test_a_bundle_or_a_checkpoint_draws_the_same_in_any_batch(first, drawn):
 def test_a_training_image_is_its_own_nearest(first):
     stages, root = first.result["stages"], str(storage.home() / "storage")
     train = TokenDataset(Manifest.load(stages["encode"]["uri"]), "train", root)
-    vae = load_vae(locator(Manifest.load(stages["train_vae"]["uri"]).files), "cpu")
+    vae = ModelFiles(locator(Manifest.load(stages["train_vae"]["uri"]).files)).load_autoencoder(
+        "cpu"
+    )
     images = np.stack([train.pixels(sample) for sample in train.spread(9)])
     found, count = nearest(images, train, vae)
     assert np.array_equal(found, images)
@@ -149,7 +151,9 @@ def test_mirroring_adds_the_codes_of_mirrored_images_and_trains_on_them(first, s
     train = TokenDataset(
         Manifest.load(stages["encode"]["uri"]), "train", str(storage.home() / "storage")
     )
-    vae = load_vae(locator(Manifest.load(stages["train_vae"]["uri"]).files), "cpu")
+    vae = ModelFiles(locator(Manifest.load(stages["train_vae"]["uri"]).files)).load_autoencoder(
+        "cpu"
+    )
     samples = train.spread(9)
     images = np.stack([train.mirror.pixels(sample) for sample in samples])
     assert np.array_equal(images[0], train.pixels(samples[0])[:, ::-1])
