@@ -1,20 +1,20 @@
 """The flow that answers typed prompts, or a large file of them."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from flows.execution.runs import flow, name_run_after
 from infra import storage
+from models.request import BATCH_SIZE, SETTINGS, GenerateRequest, Task, UpscaleMode
 from tasks.artifacts.stored_models import find_model
 from tasks.inference.batch_task import predict
-from tasks.inference.predictions import Request
-from tasks.inference.queries import Task
 
 Count = Annotated[int, Field(ge=1)]
 
 
+# Prefect makes its form from this signature, so it spells out every setting of `GenerateRequest`.
 @flow("batch", activity="batch")
 def batch(
     model: str,
@@ -25,13 +25,13 @@ def batch(
     seed: int = 0,
     best_of: Count | None = None,
     edges: str | None = None,
-    mode: Literal["double", "low-level"] = "double",
+    mode: UpscaleMode = "double",
     guidance: float | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
     with_id: bool = False,
-    batch_size: Count = 32,
+    batch_size: Count = BATCH_SIZE,
     part_size: Count = 128,
     negative_prompt: str | None = None,
     image: str | None = None,
@@ -65,22 +65,13 @@ def batch(
         strength: How far a flow model may depart from that image, up to 1.
         steps: A flow model's steps from noise to an image.
     """
+    arguments = locals()
+    settings = {name: arguments[name] for name in SETTINGS}
+    for name, setting in SETTINGS.items():
+        if setting.is_image:  # Workers may run in another folder, and a form may leave it empty.
+            settings[name] = storage.absolute(settings[name]) if settings[name] else None
     name_run_after(model)
-    name_run_after((stored := find_model(model)).uri)
-    sampling = {"guidance": guidance, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    edges, image, mask = (url and storage.absolute(url) for url in (edges, image, mask))
-    request = Request(
-        task,
-        n,
-        seed,
-        best_of,
-        edges,
-        mode,
-        sampling | {"steps": steps},
-        batch_size,
-        negative_prompt,
-        image,
-        mask,
-        strength,
-    )
+    request = GenerateRequest(task, **settings)
+    stored = find_model(model)
+    name_run_after(stored.uri)  # An alias has become a version.
     return dataclasses.asdict(predict(stored, prompts, out, request, with_id, part_size))

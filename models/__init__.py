@@ -1,4 +1,4 @@
-"""Tensors in, tensors out. The public name is `Bundle`, which `tasks.load_bundle` returns.
+"""The models, which compute on tensors. The public name is `Bundle`: see `tasks.load_bundle`.
 
 Imports within this package are relative, because a registered model carries it under another
 name.
@@ -13,7 +13,7 @@ __all__ = ["Bundle"]
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that reading `models.config` does not import torch.
+    """Import `Bundle` on first use, so that reading `models.config` does not import torch."""
     if name == "Bundle":
         from .bundle import Bundle
 

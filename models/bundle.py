@@ -1,4 +1,8 @@
-"""The bundle: a VAE, a generator, a text tokenizer and the image settings, as data only."""
+"""A trained model in use: it draws, edits, upscales, captions and ranks images.
+
+A bundle joins an autoencoder, a generator's sampler and a text tokenizer. It knows them only by
+their interfaces, and asks the model's family what the generator can do.
+"""
 
 import bisect
 import contextlib
@@ -7,9 +11,9 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -23,23 +27,23 @@ from .examples import Example, NoiseKey, Text
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
 from .io.loading import ModelFiles, choose_device, create_generator
 from .layers.lowering import has_bfloat16
-from .limits import check_count, check_total
+from .limits import check_total
+from .request import BATCH_SIZE, GenerateRequest, UpscaleMode
 from .tasks import TASKS
 from .text.frozen import EncodingTokenizer
 from .windows import draw_in_windows
 
 _log = logging.getLogger(__name__)
 
-BATCH_SIZE = 32
-STRENGTH = 0.6
-"""Of image-to-image, by default."""
+_DEFAULT_STRENGTH = 0.6
+"""How much noise hides an image that is drawn anew without a mask."""
 ImageInput = Image.Image | np.ndarray | bytes | str | Path
 """An image, its uint8 pixels, the content of its file, or the file's path."""
 Item = TypeVar("Item")
 
 
 class ImageReader(Protocol):
-    """Brings any image to a model's size, as its training data were. Raises `ModelError`."""
+    """Brings any image to a model's size, as its training data were, or raises `ModelError`."""
 
     def pixels(self, image: ImageInput, halved: bool = False) -> np.ndarray: ...
 
@@ -48,12 +52,13 @@ class ImageReader(Protocol):
     def mask(self, mask: ImageInput, image: ImageInput) -> np.ndarray: ...
 
 
-class _Original(NamedTuple):
-    """An image that drawing starts from."""
+class _Edit(NamedTuple):
+    """An image that drawing starts from, and how much of it may change."""
 
     pixels: np.ndarray
     latents: Tensor
-    drawn: np.ndarray  # bool [height, width]: the pixels that may change
+    mask: np.ndarray
+    """bool [height, width]: the pixels that are drawn anew."""
     strength: float
 
 
@@ -75,41 +80,40 @@ class Bundle:
         autocast: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
         self._vae = vae
+        self._vae_device = next(vae.parameters(), torch.empty(0)).device
         self._sampler = sampler
         self._tokenizer = tokenizer
-        self._reader = reader
-        self._sampling = sampling
         self._autocast = autocast
-        self._device = next(vae.parameters(), torch.empty(0)).device
-        self.tasks = sampler.spec.tasks
+        self._warned: set[str] = set()
+        self.reader = reader
+        self.sampling = sampling
+        """The settings that it draws with, unless a call gives others."""
+        self.spec = sampler.spec
+        self.tasks = self.spec.tasks
         """What it was trained for, by the names in `dalle.tasks`."""
         self.caveats: dict[str, str] = {}
-        """By task, a warning that evaluation found it no better than its baseline."""
-        self._warned: set[str] = set()
-        self.spec = sampler.spec
-        self.height, self.width, _ = self.spec.autoencoder.image_shape
+        """A warning for each task at which evaluation found it no better than a baseline."""
+        self.height, self.width, self._channels = self.spec.autoencoder.image_shape
         self.size = self.height
         """The side of its images in pixels, or their height if they are not square."""
-        self.denoises = self.spec.family.denoises
-        """Whether it is a flow model, which takes `steps` and can start from an image."""
 
     @classmethod
     def open(
         cls, files: ModelFiles, reader: ImageReader, sampling: SamplingConfig, device: str = "auto"
     ) -> "Bundle":
         """Load the whole model onto one device."""
-        where = choose_device(device)
-        in_16_bits = has_bfloat16(where)
+        chosen = choose_device(device)
+        in_16_bits = has_bfloat16(chosen)
         generator = create_generator(files.spec).requires_grad_(False)
         generator.cast_frozen_weights(torch.bfloat16 if in_16_bits else torch.float32)
-        files.weights().load_into(generator, where)
+        files.weights().load_into(generator, chosen)
         return cls(
-            files.load_autoencoder(where),
+            files.load_autoencoder(chosen),
             generator.sampler_for_inference(),
-            files.load_tokenizer(where),
+            files.load_tokenizer(chosen),
             reader,
             sampling,
-            lambda: torch.autocast(where.type, torch.bfloat16, enabled=in_16_bits),
+            lambda: torch.autocast(chosen.type, torch.bfloat16, enabled=in_16_bits),
         )
 
     def generate(
@@ -125,7 +129,7 @@ class Bundle:
         mask: ImageInput | None = None,
         strength: float | None = None,
         batch_size: int = BATCH_SIZE,
-        **sampling: float | None,
+        **sampling: Any,
     ) -> list[Image.Image]:
         """Draw `n` images for each prompt, those of the first prompt first.
 
@@ -139,78 +143,77 @@ class Bundle:
         `image` under some noise: `strength` goes from just above 0 for a copy to 1 for pure noise,
         and is 0.6 by default, or 1 with a mask.
         """
-        task = "text_to_image" if edges is None else "edges_to_image"
-        self._require(task)
-        count = check_count("n", n)
-        config = self._settings(sampling)
-        if best_of is not None:
+        request = GenerateRequest(
+            n=n,
+            seed=seed,
+            best_of=best_of,
+            edges=edges,
+            negative_prompt=negative_prompt,
+            image=image,
+            mask=mask,
+            strength=strength,
+            batch_size=batch_size,
+            **sampling,
+        )
+        if best_of:
             self._require("image_to_text")
-            if (count := check_count("best_of", best_of)) < n:
-                raise ModelError(f"Cannot keep {n} images out of {best_of}. Raise best_of.")
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        check_total(len(prompts) * count, self.height, self.width)
-        condition = None
-        if edges is not None:
-            channels = self.spec.autoencoder.image["channels"]
-            condition = conditions.from_edges(self._reader.edges(edges), channels)
-        texts = self._tokenizer.encode(prompts)
-        examples = [Example(task, text, condition=condition) for text in texts]
-        if negative_prompt and not negative_prompt.isspace():
-            if config.guidance <= 1:
-                raise ModelError("A negative prompt has no effect unless guidance is above 1.")
-            (unwanted,) = self._tokenizer.encode([negative_prompt])
-            negative = Example(task, unwanted, condition=condition)
-            examples = [replace(each, negative=negative) for each in examples]
-        draw: Callable[..., Tensor] = self._sampler.images
-        original = self._original(image, mask, strength)
-        if original is not None:
-            draw = functools.partial(self._redraw, original)
-        latents = self._draw(draw, examples, count, seed, config, batch_size)
-        readings = [self.reading(prompt) for prompt in prompts]
-        notes: list[dict[str, Any]] = [
-            {"index": index, **reading} for reading in readings for index in range(count)
-        ]
-        kept: Iterable[int] = range(len(latents))
-        if best_of is not None:
-            scores = self._scores(latents, [t for t in texts for _ in range(count)], batch_size)
-            for note, score in zip(notes, scores, strict=True):
-                note["score"] = score
-            groups = _batches(kept, count)
-            kept = [k for group in groups for k in sorted(group, key=lambda k: -scores[k])[:n]]
-        return [self._decode(latents[k], notes[k], original) for k in kept]
+        check_total(len(prompts) * request.num_drawn, self.height, self.width)
+        examples = self._examples(prompts, request)
+        edit = None if image is None else self._edit(request)
+        draw = functools.partial(self._redraw, edit) if edit else self._sampler.images
+        latents = self._draw(draw, examples, request)
+        if best_of:
+            texts = [each.text for each in examples for _ in range(best_of)]
+            scores = self._scores(latents, texts, request)
+
+        images = []
+        places_by_prompt = _batches(range(len(latents)), request.num_drawn)
+        for prompt, places in zip(prompts, places_by_prompt, strict=True):
+            reading = self.reading(prompt)
+            if best_of:  # Only those that are kept are decoded.
+                places.sort(key=lambda place: -scores[place])
+            for place in places[:n]:
+                info: dict[str, Any] = {"index": place % request.num_drawn, **reading}
+                if best_of:
+                    info["score"] = scores[place]
+                images.append(self._decode(latents[place], info, edit))
+        return images
 
     def caption(
         self, images: ImageInput | Iterable[ImageInput], *, batch_size: int = BATCH_SIZE
     ) -> list[str]:
-        """A caption for each image: the likeliest token each time, until the model ends it."""
+        """Write a caption for each image, by taking the likeliest token each time."""
+        request = GenerateRequest("caption", batch_size=batch_size)
         self._require("image_to_text")
         greedy = SamplingConfig(temperature=0)
-        limit = self._tokenizer.max_tokens
         captions: list[str] = []
-        for batch in _batches(map(self._encode, _several(images)), batch_size):
+        for batch in _batches(map(self._encode, _several(images)), request.batch_size):
+            keys = [(0, 0)] * len(batch)  # Greedy decoding uses no noise.
             with self._autocast():
-                texts = self._sampler.texts(_stacked(batch), [(0, 0)] * len(batch), greedy, limit)
+                texts = self._sampler.texts(
+                    np.stack(batch), keys, greedy, self._tokenizer.max_tokens
+                )
             captions += map(self._tokenizer.decode, texts)
         return captions
 
     def rank(
         self, text: str, images: ImageInput | Iterable[ImageInput], *, batch_size: int = BATCH_SIZE
     ) -> list[float | None]:
-        """The log-probability of `text` as the caption of each image. Higher fits better.
+        """Return the log-probability of `text` as the caption of each image. Higher fits better.
 
         An image that cannot be read keeps its place, with None.
         """
+        request = GenerateRequest("rank", batch_size=batch_size)
         self._require("image_to_text")
         given = list(_several(images))
-        latents = {}
+        readable = {}
         for place, image in enumerate(given):
             with contextlib.suppress(ModelError):
-                latents[place] = self._encode(image)
-        texts = self._tokenizer.encode([text]) * len(latents)
-        scores = dict(
-            zip(latents, self._scores([*latents.values()], texts, batch_size), strict=True)
-        )
-        return [scores.get(place) for place in range(len(given))]
+                readable[place] = self._encode(image)
+        texts = self._tokenizer.encode([text]) * len(readable)
+        scores = iter(self._scores(readable.values(), texts, request))
+        return [next(scores) if place in readable else None for place in range(len(given))]
 
     def upscale(
         self,
@@ -218,33 +221,32 @@ class Bundle:
         prompt: str = "",
         n: int = 1,
         *,
-        mode: Literal["double", "low-level"] = "double",
+        mode: UpscaleMode = "double",
         seed: int = 0,
         batch_size: int = BATCH_SIZE,
-        **sampling: float | None,
+        **sampling: Any,
     ) -> list[Image.Image]:
         """Draw each image again `n` times, with more detail.
 
         "double" goes from the model's size to twice that, and "low-level" from half the model's
         size to its size. An image of any other size is first brought to the smaller one.
         """
+        request = GenerateRequest("upscale", n, seed, mode=mode, batch_size=batch_size, **sampling)
         self._require("super_resolution")
-        if mode not in ("double", "low-level"):
-            raise ModelError(f"The mode is double or low-level, not {mode!r}.")
-        count = check_count("n", n)
-        config = self._settings(sampling)
-        scale = 2 if mode == "double" else 1
+        doubles = mode == "double"
         (text,) = self._tokenizer.encode([prompt])
-        examples = [
-            Example("super_resolution", text, condition=conditions.from_small(pixels))
-            for pixels in (self._reader.pixels(image, scale == 1) for image in _several(images))
-        ]
-        check_total(len(examples) * count, scale * self.height, scale * self.width)
-        draw = self._in_windows if mode == "double" else self._sampler.images
-        latents = self._draw(draw, examples, count, seed, config, batch_size)
+        examples = []
+        for image in _several(images):
+            condition = conditions.from_small(self.reader.pixels(image, halved=not doubles))
+            examples.append(Example("super_resolution", text, condition=condition))
+        scale = 2 if doubles else 1
+        check_total(len(examples) * n, scale * self.height, scale * self.width)
+        in_windows = functools.partial(draw_in_windows, self._sampler)
+        latents = self._draw(in_windows if doubles else self._sampler.images, examples, request)
         reading = self.reading(prompt)
         return [
-            self._decode(each, {"index": k % count, **reading}) for k, each in enumerate(latents)
+            self._decode(each, {"index": place % n, **reading})
+            for place, each in enumerate(latents)
         ]
 
     def reading(self, prompt: str) -> dict[str, str | None]:
@@ -261,135 +263,143 @@ class Bundle:
         return reading.as_json() if reading else {}
 
     def name_anchors(self, captions: Mapping[str, Sequence[str]]) -> None:
-        """Give it the captions behind its anchors, for a description that lacks them."""
+        """Give it the training captions that `reading` names, which a bundle may not record."""
         if isinstance(self._tokenizer, EncodingTokenizer):
             self._tokenizer.anchor_captions = captions
 
     def overflow(self, prompt: str) -> str:
-        """The end of a prompt that lies beyond the model's limit and is ignored. Often none."""
+        """Return the end of a prompt that lies beyond the model's limit, and so is ignored."""
         read = self._tokenizer.read
         ids, is_cut = read(prompt)
         if not is_cut:
             return ""
+        # Find the shortest beginning of the prompt that already gives all of those tokens.
         ends = range(len(prompt) + 1)
         end = bisect.bisect_left(ends, True, key=lambda end: read(prompt[:end])[0] == ids)
         return prompt[end:].strip()
 
     def _require(self, task: str) -> None:
+        """Refuse a task that the model has not learned, and warn once of one that it does badly."""
         if task not in self.tasks:
             raise ModelError(
                 f"This model was not trained to {TASKS[task].verb}. Train it with --set "
                 f"dalle.tasks.{task}=1, and add --set dalle.init=MODEL to keep what it knows."
             )
-        if task in self.caveats.keys() - self._warned:
+        if task in self.caveats and task not in self._warned:
             self._warned.add(task)
             _log.warning(self.caveats[task])
 
-    def _settings(self, changes: dict[str, Any]) -> SamplingConfig:
-        config = replace(self._sampling, **{k: v for k, v in changes.items() if v is not None})
+    def _sampling_for(self, request: GenerateRequest) -> SamplingConfig:
+        """Apply a request's sampling settings, and refuse any that the family would ignore."""
         family = self.spec.family
-        for name in (each.name for each in fields(config)):
-            is_changed = getattr(config, name) != getattr(self._sampling, name)
-            if is_changed and name not in family.sampling_settings:
-                raise ModelError(f"A {family.noun} has no use for {name}. Leave it out.")
-        return config
+        changes = {}
+        for name, default in asdict(self.sampling).items():
+            value = getattr(request, name)
+            if value not in (None, default):
+                if name not in family.sampling_settings:
+                    raise ModelError(f"A {family.noun} has no use for {name}. Leave it out.")
+                changes[name] = value
+        return replace(self.sampling, **changes)
 
-    def _original(
-        self, image: ImageInput | None, mask: ImageInput | None, strength: float | None
-    ) -> _Original | None:
-        if image is None:
-            if mask is not None or strength is not None:
-                raise ModelError("A mask or a strength needs an image to start from.")
-            return None
-        if strength is None:
-            strength = STRENGTH if mask is None else 1.0
-        if not 0 < strength <= 1:
-            raise ModelError(f"strength must be above 0 and at most 1, not {strength}.")
-        if not self.denoises and (mask is None or strength < 1):
+    def _examples(self, prompts: Sequence[str], request: GenerateRequest) -> list[Example]:
+        """Encode each prompt, with the request's edges and its negative prompt."""
+        task = "text_to_image" if request.edges is None else "edges_to_image"
+        self._require(task)
+        condition = None
+        if request.edges is not None:
+            condition = conditions.from_edges(self.reader.edges(request.edges), self._channels)
+        negative = None
+        if request.negative_prompt and not request.negative_prompt.isspace():
+            if self._sampling_for(request).guidance <= 1:
+                raise ModelError("A negative prompt has no effect unless guidance is above 1.")
+            (unwanted,) = self._tokenizer.encode([request.negative_prompt])
+            negative = Example(task, unwanted, condition=condition)
+        return [
+            Example(task, text, condition=condition, negative=negative)
+            for text in self._tokenizer.encode(prompts)
+        ]
+
+    def _edit(self, request: GenerateRequest) -> _Edit:
+        """Read the image that a request starts from, and its mask."""
+        has_mask = request.mask is not None
+        strength = request.strength or (1.0 if has_mask else _DEFAULT_STRENGTH)
+        family = self.spec.family
+        if not family.denoises and (not has_mask or strength < 1):
             raise ModelError(
-                "Only a flow model can start from a noisy image. This one draws token by token: "
-                "give it a mask of the part to draw anew, and no strength."
+                f"Only a flow model can start from a noisy image, and this is a {family.noun}. "
+                "Give it a mask of the part to draw anew, and no strength."
             )
-        pixels = self._reader.pixels(image)
-        drawn = np.ones(pixels.shape[:2], bool) if mask is None else self._reader.mask(mask, image)
-        return _Original(pixels, self._encode(pixels), drawn, strength)
+        pixels = self.reader.pixels(request.image)
+        if has_mask:
+            mask = self.reader.mask(request.mask, request.image)
+        else:
+            mask = np.ones(pixels.shape[:2], bool)
+        return _Edit(pixels, self._encode(pixels), mask, strength)
 
     def _redraw(
         self,
-        original: _Original,
+        edit: _Edit,
         examples: Sequence[Example],
         keys: Sequence[NoiseKey],
         config: SamplingConfig,
     ) -> Tensor:
-        """A cell is drawn if any of its pixels is."""
+        """Draw a batch that starts from an image. A cell is drawn anew if any of its pixels is."""
         rows, columns = self.spec.grid
-        cells = original.drawn.reshape(rows, self.height // rows, columns, -1).any((1, 3))
-        kept = torch.from_numpy(~cells).expand(len(examples), -1, -1)
-        latents = original.latents.expand(len(examples), *original.latents.shape)
-        return self._sampler.images(examples, keys, config, Start(latents, kept, original.strength))
-
-    def _in_windows(self, *arguments: Any) -> Tensor:
-        return draw_in_windows(self._sampler, *arguments)
+        masked_cells = edit.mask.reshape(rows, self.height // rows, columns, -1).any((1, 3))
+        kept = torch.from_numpy(~masked_cells).expand(len(examples), -1, -1)
+        latents = edit.latents.expand(len(examples), *edit.latents.shape)
+        return self._sampler.images(examples, keys, config, Start(latents, kept, edit.strength))
 
     def _draw(
-        self,
-        draw: Callable[..., Tensor],
-        examples: Sequence[Example],
-        count: int,
-        seed: int,
-        config: SamplingConfig,
-        batch_size: int,
+        self, draw: Callable[..., Tensor], examples: Sequence[Example], request: GenerateRequest
     ) -> list[Tensor]:
-        """Draw latents `count` times for each example."""
+        """Draw all the latents of each example in turn, with a function like `Sampler.images`."""
+        config = self._sampling_for(request)
+        wanted = itertools.product(examples, range(request.num_drawn))
         latents: list[Tensor] = []
-        for batch in _batches(itertools.product(examples, range(count)), batch_size):
+        for batch in _batches(wanted, request.batch_size):
+            keys = [(request.seed, index) for _, index in batch]
             with self._autocast():
-                latents += draw([each for each, _ in batch], [(seed, k) for _, k in batch], config)
+                latents += draw([example for example, _ in batch], keys, config)
         return latents
 
     def _scores(
-        self, latents: Sequence[Tensor], texts: Sequence[Text], batch_size: int
+        self, latents: Iterable[Tensor], texts: Sequence[Text], request: GenerateRequest
     ) -> list[float]:
+        """Return the log-probability of each text as the caption of the image at its place."""
         scores = []
-        for batch in _batches(range(len(latents)), batch_size):
+        for batch in _batches(zip(latents, texts, strict=True), request.batch_size):
+            batch_latents, batch_texts = zip(*batch, strict=True)
             with self._autocast():
-                cells = _stacked([latents[k] for k in batch])
-                scores += self._sampler.scores(cells, [texts[k] for k in batch])
+                scores += self._sampler.scores(np.stack(batch_latents), batch_texts)
         return scores
 
-    # The VAE takes one image at a time: convolutions round differently for each batch size.
+    # The VAE takes one image at a time, since convolutions round differently for each batch size.
 
     @torch.no_grad()
     def _encode(self, image: ImageInput) -> Tensor:
-        pixels = torch.tensor(self._reader.pixels(image))
-        return self._vae.encode(pixels[None].to(self._device)).cpu()[0]
+        pixels = torch.tensor(self.reader.pixels(image), device=self._vae_device)
+        return self._vae.encode(pixels[None]).cpu()[0]
 
     @torch.no_grad()
     def _decode(
-        self, latents: Tensor, note: dict[str, Any], original: _Original | None = None
+        self, latents: Tensor, info: dict[Any, Any], edit: _Edit | None = None
     ) -> Image.Image:
-        pixels = self._vae.decode(latents[None].to(self._device)).cpu().numpy()[0]
-        if original is not None:  # What is kept is spared the VAE's losses.
-            pixels = np.where(original.drawn[..., None], pixels, original.pixels)
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-        for name, value in note.items():
-            image.info[name] = value
+        pixels = self._vae.decode(latents[None].to(self._vae_device)).cpu().numpy()[0]
+        if edit:  # The pixels that are kept are spared the VAE's losses.
+            pixels = np.where(edit.mask[..., None], pixels, edit.pixels)
+        image = Image.fromarray(pixels[..., 0] if self._channels == 1 else pixels)
+        image.info.update(info)
         return image
 
 
 def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    if size < 1:
-        raise ModelError(f"batch_size must be at least 1, not {size}.")
     items = iter(items)
     while batch := list(itertools.islice(items, size)):
         yield batch
 
 
 def _several(images: Any) -> Iterable[ImageInput]:
-    """One image is taken for a list of one. A path is iterable, but not as images."""
+    """Take one image for a list of one. A path or an array is iterable, but not as images."""
     is_one = images.ndim < 4 if isinstance(images, np.ndarray) else isinstance(images, ImageInput)
     return [images] if is_one else images
-
-
-def _stacked(latents: Sequence[Tensor]) -> np.ndarray:
-    return torch.stack(list(latents)).numpy()

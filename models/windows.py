@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,18 +29,20 @@ def draw_in_windows(
 ) -> Tensor:
     """Draw twice the rows and the columns, for examples whose conditions have twice the size."""
     rows, columns = sampler.spec.grid
-    cell = sampler.spec.latents.reduction
+    cell_side = sampler.spec.latents.reduction  # In pixels.
     latents = torch.from_numpy(sampler.spec.latents.zeros(len(examples), 2 * rows, 2 * columns))
     is_drawn = torch.zeros(latents.shape[:3], dtype=torch.bool)
     windows = itertools.product(spans(rows), spans(columns))
     for number, ((top, bottom), (left, right)) in enumerate(windows, 1):
-        pixels = slice(top * cell, (top + rows) * cell), slice(left * cell, (left + columns) * cell)
+        pixel_rows = slice(top * cell_side, (top + rows) * cell_side)
+        pixel_columns = slice(left * cell_side, (left + columns) * cell_side)
         crops = [
-            replace(each, condition=each.condition[pixels])
+            replace(each, condition=each.condition[pixel_rows, pixel_columns])
             for each in examples
             if each.condition is not None
         ]
-        window = slice(None), slice(top, top + rows), slice(left, left + columns)
+        # A window goes on from the cells that earlier ones drew, and has noise of its own.
+        window = np.s_[:, top : top + rows, left : left + columns]
         start = Start(latents[window], is_drawn[window])
         drawn = sampler.images(crops, [(*key, number) for key in keys], config, start)
         latents[:, top:bottom, left:right] = drawn[:, : bottom - top, : right - left]

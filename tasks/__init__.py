@@ -12,7 +12,7 @@ __all__ = ["load_bundle"]
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that `tasks.data` imports beside a user's own `models.py`.
+    """Import `load_bundle` on first use, so that `tasks.data` works beside a user's `models.py`."""
     if name == "load_bundle":
         from tasks.inference.loading import load_bundle
 

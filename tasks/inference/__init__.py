@@ -1,6 +1,1 @@
-"""Using a trained model: from Python, files, a prompt, a web page or an MLflow server."""
-
-from typing import Literal
-
-Task = Literal["generate", "caption", "rank", "upscale"]
-"""What a query may ask of a bundle."""
+"""Using a trained model: from Python, the command line, a batch, a web page or a server."""

@@ -1,4 +1,8 @@
-"""The captions behind the anchors of a model that reads every prompt in terms of a few of them."""
+"""Naming the training captions in terms of which a model reads its prompts.
+
+A model with a frozen text encoder and few captions moves each prompt's states towards those of its
+captions, which are called anchors. A bundle needs the captions' text to say which one it drew.
+"""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""The stage of the batch flow: a file of queries becomes a folder of answers."""
+"""The batch flow's Prefect task, which reads the queries and reports on their answers."""
 
 import dataclasses
 import io
@@ -13,11 +13,11 @@ from infra import storage
 from infra.errors import UserError
 from infra.images import encode_png
 from infra.storage.manifest import Manifest
+from models.request import GenerateRequest, Task
 from tasks.artifacts.stored_models import StoredModel
 from tasks.inference.batches import predict_in_parts
 from tasks.inference.gallery import LISTING
-from tasks.inference.predictions import Request
-from tasks.inference.queries import Query, Task, parse_query, read_queries
+from tasks.inference.queries import Query, parse_query, read_queries
 from tasks.reporting import format_metric, log, publish_image, publish_markdown, say, stage_progress
 from tasks.reporting.markdown import code, join, section, table
 from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
@@ -31,11 +31,19 @@ _IMAGE = re.compile(r".*\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic)", re.IGNORECA
 
 @stage_task
 def predict(
-    model: StoredModel, prompts: str, out: str, request: Request, with_id: bool, part_size: int
+    model: StoredModel,
+    prompts: str,
+    out: str,
+    request: GenerateRequest,
+    with_id: bool,
+    part_size: int,
 ) -> StageResult:
+    """Answer `prompts`, which is a file of queries or the lines themselves, into `out`."""
     stopwatch = Stopwatch(request.task)
     queries = queries_in(prompts, request.task, with_id)
-    _check_writable(out)
+    if not out:
+        raise UserError("Name a folder or a URL for the answers, in `out`.")
+    storage.check_writable(out, "Choose another folder.")
     if not storage.is_local(out):  # Workers that share no disk with us can read the bucket.
         model = dataclasses.replace(model, files=model.copy_to(out).files)
     with stage_progress("Answering") as progress:
@@ -53,14 +61,19 @@ def predict(
 
 
 def queries_in(prompts: str, task: Task, with_id: bool) -> list[Query]:
-    """`prompts` names a file of lines, or is the lines. A mistyped path is never drawn."""
+    """Read the file that `prompts` names, or else parse it. A mistyped path is never drawn."""
     if not prompts.strip():
         raise UserError("There are no prompts. Type one on each line, or name a file of them.")
-    if not (task == "caption" and _IMAGE.fullmatch(prompts)) and _names_a_file(prompts):
+    is_one_image = task == "caption" and _IMAGE.fullmatch(prompts)
+    if not is_one_image and _names_a_file(prompts):
         return read_queries(prompts, task, with_id)
     typed = [parse_query(line, task, with_id) for line in prompts.split("\n") if line.strip()]
     log(f"Taking what was typed as {len(typed):,} {'line' if len(typed) == 1 else 'lines'}.")
-    return [dataclasses.replace(q, images=tuple(map(storage.absolute, q.images))) for q in typed]
+    # Workers may run in another folder.
+    return [
+        dataclasses.replace(query, images=tuple(map(storage.absolute, query.images)))
+        for query in typed
+    ]
 
 
 def _names_a_file(prompts: str) -> bool:
@@ -69,19 +82,14 @@ def _names_a_file(prompts: str) -> bool:
     return bool(_PATH.fullmatch(prompts)) or storage.exists(storage.absolute(f"./{prompts}"))
 
 
-def _check_writable(out: str) -> None:
-    if not out:
-        raise UserError("Name a folder or a URL for the answers, in `out`.")
-    storage.check_writable(out, "Choose another folder.")
-
-
 def _show(output: Manifest, model: str) -> None:
     """Put where the answers are, and the first of them, on the run's page."""
     log(f"The answers are in {output.uri}")
-    part = storage.join(output.uri, output.details["first_part"])
+    part_name = output.details["first_part"]
+    part = storage.join(output.uri, part_name)
     counts = output.metrics
     lines = storage.read_bytes(storage.join(part, LISTING)).splitlines()[:_ROWS_SHOWN]
-    rows = [_row(json.loads(line), output.details["first_part"]) for line in lines]
+    rows = [_table_row(json.loads(line), part_name) for line in lines]
     report = join(
         f"The answers of {code(model)} are in {code(output.uri)}, and {code(LISTING)} there lists "
         f"them all. Lines: {counts['queries']:,}. Images: {counts['images']:,}.",
@@ -89,16 +97,17 @@ def _show(output: Manifest, model: str) -> None:
     )
     publish_markdown("answers", report)
     if sheets := [name for name in storage.list_names(part) if name.endswith("-sheet.png")]:
-        # The last, since an image for the prompt "sheet" has such a name too.
+        # The sheet is the last of them. An image for the prompt "sheet" has such a name too.
         sheet = Image.open(io.BytesIO(storage.read_bytes(storage.join(part, max(sheets)))))
         sheet.thumbnail((_LARGEST_SHEET, _LARGEST_SHEET))
         publish_image("images", encode_png(sheet), "The first images")
 
 
-def _row(answer: dict[str, Any], part: str) -> list[str]:
+def _table_row(answer: dict[str, Any], part_name: str) -> list[str]:
+    """Turn a row of a part's listing into two cells: what was asked, and what was answered."""
     inputs = [url.rpartition("/")[2] for url in answer.get("inputs", ())]
-    scores = ["none" if s is None else format_metric(s) for s in answer.get("scores", ())]
-    file = f"{part}/{answer['file']}" if "file" in answer else None
+    scores = ["none" if each is None else format_metric(each) for each in answer.get("scores", ())]
+    file = f"{part_name}/{answer['file']}" if "file" in answer else None
     asked = [answer["prompt"], *inputs]
     drawn = answer.get("drawn_caption") and f"drawn as: {answer['drawn_caption']}"
     given = [file, drawn, answer.get("caption"), *scores, *answer.get("errors", ())]

@@ -1,4 +1,4 @@
-"""Writing answers into a folder, beside those already there."""
+"""Writing a model's answers into a folder: the images, a listing and a contact sheet."""
 
 import io
 import itertools
@@ -22,6 +22,7 @@ _MAX_SHEET_COLUMNS = 12
 
 
 def png_with_origin(image: Image.Image, origin: dict[str, Any]) -> bytes:
+    """Encode an image as a PNG file that records how it was drawn."""
     info = PngInfo()
     buffer = io.BytesIO()
     info.add_text("tessera", json.dumps(origin))
@@ -30,7 +31,7 @@ def png_with_origin(image: Image.Image, origin: dict[str, Any]) -> bytes:
 
 
 def origin_of(file: Path) -> dict[str, Any]:
-    """What a gallery wrote into an image: its model, prompt and seed."""
+    """Read the model, the prompt and the settings that `png_with_origin` wrote into an image."""
     try:
         with Image.open(file) as image:
             return json.loads(image.info["tessera"])
@@ -44,37 +45,38 @@ def origin_of(file: Path) -> dict[str, Any]:
 
 
 class Gallery:
-    """Nothing is overwritten, and no prompt or id can name a place outside the folder."""
+    """A folder of answers. Nothing is overwritten, and no prompt or id can lead outside it."""
 
     def __init__(self, folder: Path, model: str) -> None:
-        self.folder = _made(folder)
+        self.folder = _make_folder(folder)
         self._model = model
         self._sheet: list[SheetRow] = []
         self._numbers: dict[Path, itertools.count[int]] = {}
+        """The numbers that are still free for files, in each folder that has been written to."""
 
     def add(self, prediction: Prediction, seed: int) -> list[dict[str, Any]]:
         """Save an answer's images, and return the rows that it adds to the listing."""
         query = prediction.query
+        common = describe(prediction, self._model)
         rows = []
         folder = self.folder if query.id is None else self._subfolder(query.id)
         for image in prediction.images:
-            row = describe(prediction, self._model) | {"seed": seed}
-            row |= {name: image.info[name] for name in ("index", "score") if name in image.info}
+            row: dict[Any, Any] = {**common, "seed": seed, **image.info}
             file = self._write(folder, slug(query.text.lower()), image, row)
             rows.append(row | {"file": file.relative_to(self.folder).as_posix()})
-        rows = rows or [describe(prediction, self._model)]
+        rows = rows or [common]
         with (self.folder / LISTING).open("a") as listing:
             listing.writelines(json.dumps(row) + "\n" for row in rows)
         self._show_prediction(prediction)
         return rows
 
     def show(self, label: str, images: Sequence[Image.Image | np.ndarray | None]) -> None:
-        """Put images on the sheet alone."""
+        """Put a row of images on the next contact sheet, without saving or listing them."""
         if len(self._sheet) < _MAX_SHEET_ROWS and any(each is not None for each in images):
             self._sheet.append((label, images[:_MAX_SHEET_COLUMNS]))
 
     def write_sheet(self) -> Path | None:
-        """A contact sheet of the first images added since the last one, if there are any."""
+        """Save a contact sheet of the first images added since the last one, if there are any."""
         rows = self._sheet
         self._sheet = []
         if not rows:
@@ -86,21 +88,24 @@ class Gallery:
     def _show_prediction(self, prediction: Prediction) -> None:
         label = prediction.caption or prediction.query.text
         images = [*prediction.inputs, *prediction.images]
-        if drawn := prediction.reading.get("drawn_caption"):
+        if prediction.images and (drawn := prediction.images[0].info.get("drawn_caption")):
             label = f"{label} (drawn as: {drawn})"
         if prediction.scores:
-            ranked = sorted((-s, k) for k, s in enumerate(prediction.scores) if s is not None)
+            scored = enumerate(prediction.scores)
+            ranked = sorted((-score, place) for place, score in scored if score is not None)
             label = f"{label} (best first)"
-            images = [images[k] for _, k in ranked]
-        self.show(label, images + [None] * (2 - len(images)))  # Room for the label.
+            images = [images[place] for _, place in ranked]
+        # A row is at least two images wide, which leaves room for its label.
+        self.show(label, images + [None] * (2 - len(images)))
 
     def _subfolder(self, name: str) -> Path:
         folder = self.folder / slug(name)
         if folder.is_symlink():
             raise UserError(f"{folder} is a link, and nothing is written through one.")
-        return _made(folder)
+        return _make_folder(folder)
 
     def _write(self, folder: Path, name: str, image: Image.Image, origin: dict[str, Any]) -> Path:
+        """Save an image under the next free number, and return its path."""
         content = png_with_origin(image, origin)
         if folder not in self._numbers:
             taken = (re.match(r"(\d+)-.*\.png", path.name) for path in folder.iterdir())
@@ -117,23 +122,26 @@ class Gallery:
 
 
 def describe(prediction: Prediction, model: str) -> dict[str, Any]:
+    """Return the fields that all of a prediction's rows in the listing share."""
     query = prediction.query
-    optional = {
+    fields = {
+        "prompt": query.text,
+        "model": model,
         "id": query.id,
         "inputs": list(query.images) or None,
         "caption": prediction.caption,
         "scores": prediction.scores,
         "errors": prediction.errors or None,
     }
-    given = {name: value for name, value in optional.items() if value is not None}
-    return {"prompt": query.text, **prediction.reading, "model": model} | given
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def slug(text: str) -> str:
+    """Turn any text into a short name that is safe for a file."""
     return "-".join(re.findall(r"\w+", text))[:40].strip("-") or "untitled"
 
 
-def _made(folder: Path) -> Path:
+def _make_folder(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -18,6 +18,7 @@ def load_bundle(model: str | os.PathLike[str], device: str = "auto") -> "Bundle"
 
 
 def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
+    """Load a model that has been found. On "xla" it is split over all of this host's chips."""
     from infra.devices.backends import create_backend
     from models.bundle import Bundle
     from models.io.loading import ModelFiles, create_generator

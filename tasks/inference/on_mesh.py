@@ -15,6 +15,7 @@ def bundle_on(
     sampling: SamplingConfig,
     tokenizer: TextEncoder | None = None,
 ) -> Bundle:
+    """Join a placed generator with the autoencoder, and by default the tokenizer, in `files`."""
     text_length = model.spec.longest_caption if backend.fixed_shapes else None
     return Bundle(
         files.load_autoencoder(backend.device),

@@ -3,9 +3,7 @@
 Registered models carry a copy of this file, beside `models/` and `infra/images.py`.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,11 +18,13 @@ else:
     from .infra import images
     from .models import bundle, conditions, errors, spec
 
-# A drawing is judged at no more than this many times the model's size.
 _MAX_DRAWING_SCALE = 4
+"""A drawing's lines are measured at no more than this many times the model's size."""
 
 
 class Reader:
+    """Crops or pads images, drawings and masks to a model's size, or raises `ModelError`."""
+
     def __init__(self, policy: images.ImagePolicy) -> None:
         self._policy = policy
 
@@ -38,28 +38,35 @@ class Reader:
         return images.fit_image(_decode(source, policy), policy)
 
     def edges(self, source: bundle.ImageInput) -> np.ndarray:
-        """bool [height, width]: the lines of a line drawing, or else the image's Canny edges."""
-        lines = _lines(_decode(source, replace(self._policy, channels=3)), self._policy)
+        """Return bool [height, width]: the lines of a drawing, or else an image's Canny edges."""
+        in_colour = _decode(source, replace(self._policy, channels=3))
+        lines = _lines(in_colour, self._policy)
         return conditions.canny(self.pixels(source)) if lines is None else lines
 
     def mask(self, source: bundle.ImageInput, image: bundle.ImageInput) -> np.ndarray:
-        """bool [height, width]: where a mask is white. It is cropped or padded as its image is."""
+        """Return bool [height, width]: where a mask is white, once it is fitted as its image is."""
         policy = replace(self._policy, channels=1, background=(0, 0, 0))
         mask = _decode(source, policy)
-        (width, height) = _decode(image, policy).size
+        width, height = _decode(image, policy).size
         if not math.isclose(mask.width / mask.height, width / height, rel_tol=0.02):
             raise errors.ModelError("The mask must have the same proportions as its image.")
         white = images.fit_image(mask, policy)[..., 0] > 127
         if not white.any():
             raise errors.ModelError(
-                f"The mask marks nothing at the model's size of {policy.size} px. Make it white "
-                "where the image is to be drawn anew."
+                f"The mask marks nothing at the model's size of {size_in_words(white.shape)}. Make "
+                "it white where the image is to be drawn anew."
             )
         return white
 
 
+def size_in_words(shape: tuple[int, ...]) -> str:
+    """Say the size of [height, width, ...] pixels, as in "64 px" or "96 by 64 px"."""
+    height, width = shape[:2]
+    return f"{height} px" if height == width else f"{width} by {height} px"
+
+
 def _lines(image: Image.Image, policy: images.ImagePolicy) -> np.ndarray | None:
-    """Thin white lines on black, or black ones on white, if that is all there is."""
+    """Return the thin lines of a black and white drawing, or None if it is any other image."""
     pixels = np.asarray(image)
     white = pixels.min(-1) > 191
     black = pixels.max(-1) < 64
@@ -67,6 +74,7 @@ def _lines(image: Image.Image, policy: images.ImagePolicy) -> np.ndarray | None:
     # Smoothed lines have grey rims, but a photograph is grey far more than it is either.
     if (~white & ~black).sum() > ink.sum() or not ink.any():
         return None
+    # Fit the ink to a whole multiple of the model's size, at which thin lines still show.
     height, width, _ = policy.shape
     ratios = image.height / height, image.width / width
     ratio = min(ratios) if policy.fit == "crop" else max(ratios)
@@ -74,6 +82,7 @@ def _lines(image: Image.Image, policy: images.ImagePolicy) -> np.ndarray | None:
     on_black = replace(policy.scaled(scale), channels=1, background=(0, 0, 0))
     shrink = max(1.0, ratio / scale)  # A line fades by this much as it is shrunk.
     fine = images.fit_image(Image.fromarray(ink).convert("L"), on_black)[..., 0] > 127 / shrink
+    # Eroding by a model's pixel on each side removes a line, but leaves most of a filled shape.
     thick = Image.fromarray(fine).convert("L").filter(ImageFilter.MinFilter(2 * scale + 1))
     if np.count_nonzero(np.asarray(thick)) > 0.1 * fine.sum():
         return None
@@ -81,21 +90,15 @@ def _lines(image: Image.Image, policy: images.ImagePolicy) -> np.ndarray | None:
 
 
 def _decode(source: bundle.ImageInput, policy: images.ImagePolicy) -> Image.Image:
-    with _naming(source):
+    name = "the image"
+    try:
         if isinstance(source, str | Path):
+            name = str(source)
             source = Path(source).expanduser().read_bytes()
         elif isinstance(source, np.ndarray):
             source = images.encode_png(source)
         image = images.open_image(source) if isinstance(source, bytes) else source.copy()
         return images.decode_image(image, policy)
-
-
-@contextlib.contextmanager
-def _naming(source: bundle.ImageInput) -> Iterator[None]:
-    name = source if isinstance(source, str | Path) else "the image"
-    try:
-        yield
-    except (images.ImageError, OSError, ValueError) as error:
-        raise errors.ModelError(
-            f"Cannot read {name}: {getattr(error, 'strerror', None) or error}."
-        ) from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise errors.ModelError(f"Cannot read {name}: {reason}.") from None

@@ -26,8 +26,10 @@ PROMPT = "a red circle"
 
 @pytest.fixture(scope="module")
 def browser(pair, images, tmp_path_factory):
+    changes = [*BRIEF, "sampling.steps=2", "data.image_width=48"]
+    changes += ["dalle.tasks.edges_to_image=1", "evaluate.task_samples=2"]
     with pytest.MonkeyPatch.context() as patch:
-        InProcess(patch).run("flow", images, "pair-flow", [*BRIEF, "sampling.steps=2"])
+        InProcess(patch).run("flow", images, "pair-flow", changes)
     command, folder = [TESSERA, "playground", MODEL, FLOW], tmp_path_factory.mktemp("playground")
     with chromium() as page, serving(command, "/", folder / "log", cwd=folder) as url:
         page.goto(re.search(r"http://\S+", (folder / "log").read_text())[0])
@@ -247,6 +249,20 @@ def test_edges_are_shown_and_come_from_an_image_or_the_sketch_pad(page, images):
     page.locator("#sketch-undo").click()
     ((edges, _),) = go(page)
     assert set(np.nonzero(edges)[0]) == {16}
+
+
+def test_the_page_and_its_sketch_pad_follow_the_shape_of_an_oblong_model(page):
+    choose(page, "Version", FLOW)
+    expect(page.locator("#about-version")).to_contain_text("at 48 by 32 px")
+    page.get_by_role("tab", name="Follow edges").click()
+    page.get_by_label("A sketch").check()
+    fill(page, prompt=PROMPT, n=1)
+    stroke(page, "#sketch", (0.52, 0.1), (0.52, 0.9))
+    box = page.locator("#sketch").bounding_box()
+    assert box["width"] / box["height"] == pytest.approx(1.5, abs=0.01)
+    ((edges, drawn),) = go(page)
+    assert set(np.nonzero(edges)[1]) == {24}
+    assert drawn.shape == (32, 48, 3)
 
 
 def test_editing_redraws_what_is_painted_or_with_a_flow_model_everything(page, images):

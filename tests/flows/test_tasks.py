@@ -32,8 +32,8 @@ def test_fine_tuning_keeps_the_parents_parts_and_goes_on_from_its_weights(first,
     parent, child = (find_model(f"models:/multi/{n}") for n in (1, 2))
     for name in ("vae-00000.safetensors", "tokenizer.json"):
         assert child.files[name].sha256 == parent.files[name].sha256
-    assert child.describe("transformer")["model"]["width"] == 64
-    assert child.describe("transformer")["model"]["condition_norm"]
+    assert child.spec.config.width == 64
+    assert child.spec.config.condition_norm
 
     def first_loss(result):
         return json.loads(

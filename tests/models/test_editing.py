@@ -2,33 +2,37 @@
 
 import numpy as np
 import pytest
-from models.sequences import Vocabulary
+import torch
 from PIL import Image
 
 from infra.images import ImagePolicy
-from models.autoencoders.pixels import Pixels
-from models.autoencoders.vae.model import Vae
-from models.bundle import Bundle
-from models.config import SamplingConfig, VaeConfig
 from models.errors import ModelError
 from tasks.inference.preprocessing import Reader
-from tests.models.test_bundle import IMAGES, PROMPTS, SIZE, TOKENIZER, VOCABULARY
-from tests.models.tiny import flow, randomised, transformer
+from tests.models import test_bundle, tiny
+from tests.models.test_bundle import FSQ, HEIGHT, IMAGES, PROMPTS, WIDTH
 
 KINDS = ["transformer", "latents", "pixels"]
-MASK = np.zeros((SIZE, SIZE), np.uint8)
+MASK = np.zeros((HEIGHT, WIDTH), np.uint8)
 MASK[6:, 3:13] = 255  # Its edges cut through cells.
 
 
 def bundle_of(kind):
-    vae = randomised(Vae(VaeConfig(stages=((1, 8), (1, 8)), levels=(5, 3, 2)), 3))
-    model = transformer(VOCABULARY) if kind == "transformer" else flow(VOCABULARY)
-    if kind == "pixels":
-        vocabulary = Vocabulary(TOKENIZER.vocab_size, 256**3, SIZE, (256,) * 3, (SIZE, SIZE, 4))
-        vae, model = Pixels(VaeConfig(type="pixels"), 3), flow(vocabulary, patch_size=2)
-    tasks = ["text_to_image", "super_resolution", "edges_to_image"]
-    parts = vae, model.sampler(), TOKENIZER, Reader(ImagePolicy(SIZE))
-    return Bundle(*parts, tasks, SamplingConfig(steps=4))
+    if kind == "transformer":
+        return test_bundle.bundle_of(test_bundle.transformer())
+    pixels = tiny.autoencoder((HEIGHT, WIDTH), type="pixels")
+    described = tiny.spec(
+        pixels if kind == "pixels" else FSQ,
+        "flow",
+        ["text_to_image", "super_resolution", "edges_to_image"],
+        num_layers=1,
+        stages=((1, 8),),
+        patch_size=2 if kind == "pixels" else 1,
+    )
+    model = test_bundle.create(described)
+    generator = torch.Generator().manual_seed(0)
+    for each in model.parameters():  # Its blocks would start as the identity.
+        each.data.copy_(torch.randn(each.shape, generator=generator) / each[0].numel() ** 0.5)
+    return test_bundle.bundle_of(model.eval())
 
 
 def distance(first, second):
@@ -82,15 +86,15 @@ def test_a_flow_models_image_depends_on_its_neighbours_by_rounding_alone(options
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_a_flow_model_upscales_in_windows(kind):
     first, second = bundle_of(kind).upscale(IMAGES[:2])
-    assert first.size == (2 * SIZE, 2 * SIZE) and first != second
+    assert first.size == (2 * WIDTH, 2 * HEIGHT) and first != second
 
 
 def test_a_mask_is_fitted_as_its_image_is_and_transparency_is_kept():
-    strokes = Image.new("RGBA", (8 * SIZE, 4 * SIZE), (255, 255, 255, 0))
-    strokes.paste("white", (0, 0, 4 * SIZE, 4 * SIZE))
-    image = Image.new("RGB", (2 * SIZE, SIZE))
+    strokes = Image.new("RGBA", (8 * HEIGHT, 4 * HEIGHT), (255, 255, 255, 0))
+    strokes.paste("white", (0, 0, 4 * HEIGHT, 4 * HEIGHT))
+    image = Image.new("RGB", (2 * HEIGHT, HEIGHT))
     cropped, padded = (
-        Reader(ImagePolicy(SIZE, fit=fit)).mask(strokes, image) for fit in ("crop", "pad")
+        Reader(ImagePolicy(HEIGHT, fit=fit)).mask(strokes, image) for fit in ("crop", "pad")
     )
     assert cropped[:, :8].all() and cropped.sum() == 16 * 8
     assert padded[4:12, :8].all() and padded.sum() == 8 * 8
@@ -109,6 +113,8 @@ def test_a_mask_is_fitted_as_its_image_is_and_transparency_is_kept():
         ("pixels", {"negative_prompt": "a", "guidance": 1}, "guidance is above 1"),
         ("pixels", {"top_k": 5}, "no use for top_k"),
         ("pixels", {"steps": 0}, "steps must be between"),
+        ("transformer", {"mode": "low-level"}, "mode is for upscale alone"),
+        ("transformer", {"batch_size": 0}, "batch_size must be at least 1"),
         ("transformer", {"steps": 5}, "no use for steps"),
         ("transformer", {"image": IMAGES[0]}, "Only a flow model"),
         ("transformer", {"image": IMAGES[0], "mask": MASK, "strength": 0.5}, "Only a flow model"),

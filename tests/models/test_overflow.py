@@ -2,15 +2,14 @@
 
 import pytest
 
-from tests.models.test_bundle import TOKENIZER, VOCABULARY, bundle_of
-from tests.models.tiny import transformer
+from tests.models.test_bundle import TOKENIZER, bundle_of, transformer
 
 FULL = "a red circle " * 4  # The limit is 12 tokens, and each of these words is one.
 
 
 @pytest.fixture(scope="module")
 def bundle():
-    return bundle_of(transformer(VOCABULARY))
+    return bundle_of(transformer())
 
 
 @pytest.mark.parametrize("prompt", ["", "a red circle", FULL, FULL + " \n "])
@@ -20,5 +19,5 @@ def test_a_prompt_within_the_limit_loses_nothing(bundle, prompt):
 
 @pytest.mark.parametrize("prompt", [FULL + "a blue square", "a red circle xyzxyzxyzxyz", "x" * 999])
 def test_what_is_ignored_is_the_tokens_beyond_the_limit(bundle, prompt):
-    (ids,) = TOKENIZER.encode([prompt], cut=False)
-    assert bundle.overflow(prompt) == TOKENIZER.decode(ids[TOKENIZER.max_tokens :]) != ""
+    (text,) = TOKENIZER.encode([prompt], cut=False)
+    assert bundle.overflow(prompt) == TOKENIZER.decode(text.ids[TOKENIZER.max_tokens :]) != ""

@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from flows.batch import batch
@@ -83,6 +85,37 @@ def test_a_batch_lists_and_counts_them(caption, tmp_path):
     rows = map(json.loads, Path(result["uri"], "manifest.jsonl").read_text().splitlines())
     assert [row.get("drawn_caption") for row in rows] == [caption] * 2 + [None] * 2
     assert result["metrics"]["replaced"] == 2
+
+
+def test_a_served_model_says_it_in_a_column_that_is_otherwise_absent(
+    caption, tmp_path, monkeypatch
+):
+    import mlflow.pyfunc
+
+    export_model(MODEL, tmp_path)
+    served = mlflow.pyfunc.load_model(str(tmp_path))
+    assert {"drawn_caption", "nearest_caption"} <= set(
+        served.metadata.get_output_schema().input_names()
+    )
+
+    def predict(*prompts):
+        return served.predict(pd.DataFrame({"prompt": prompts}))
+
+    assert list(predict(PROMPT, LABELS[0])["drawn_caption"]) == [caption, None]
+    assert list(predict(LABELS[0]).columns) == ["prompt", "seed", "image"]
+
+    # No prompt is sure to lie between the labels of a random encoder, so its states are put there.
+    frozen = sys.modules[served.loader_module.replace(".pyfunc", ".models.text.frozen")]
+    encode = frozen.FrozenEncoder.__call__
+
+    def between_labels(encoder, texts):
+        first, second = encode(encoder, LABELS[:2])
+        return [0.7 * first + 0.3 * second]
+
+    monkeypatch.setattr(frozen.FrozenEncoder, "__call__", between_labels)
+    reply = predict("a blend", PROMPT)  # The states of the second are remembered.
+    assert list(reply["nearest_caption"]) == [LABELS[0], None]
+    assert list(reply["drawn_caption"]) == [None, caption]
 
 
 def test_the_playground_says_it(caption):

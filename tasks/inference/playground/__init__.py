@@ -1,5 +1,5 @@
 """A web page for trying models, alone or two side by side.
 
-`static/` is the page, which needs no build and fetches nothing from elsewhere. `server` gives it
-the models in a `Shelf`, and `answers` does what it asks.
+`static/` is the page, which needs no build and fetches nothing from elsewhere. `server` has its
+routes, `model_cache` keeps its models open, and `handlers` does what each of its tabs asks.
 """

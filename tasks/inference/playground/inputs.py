@@ -11,7 +11,7 @@ from infra import images
 from infra.errors import UserError
 
 _PREVIEW = images.ImagePolicy(512)
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Upload(BaseModel):
@@ -20,7 +20,7 @@ class Upload(BaseModel):
     """The file as it is, to be read under each model's own policy."""
 
     def upright(self) -> Image.Image:
-        """The whole image, no larger than the page shows it."""
+        """Decode the whole image, at no larger a size than the page shows it."""
         try:
             image = images.decode_image(images.open_image(self.content), _PREVIEW)
         except images.ImageError as error:
@@ -29,40 +29,43 @@ class Upload(BaseModel):
         return image
 
     def preview(self) -> str:
-        """A browser cannot show every format that a model can read."""
+        """Convert it to PNG, since a browser cannot show every format that a model can read."""
         return data_url(images.encode_png(self.upright()))
 
 
 class Stroke(BaseModel):
-    points: Annotated[list[tuple[Share, Share]], Field(min_length=1)]
-    """Each as shares of the image's width and height."""
-    width: Share
-    """As a share of the image's longer side."""
+    """One line that the user drew with the pen or the brush."""
 
-    def on(self, image: Image.Image) -> list[tuple[float, float]]:
+    points: Annotated[list[tuple[Fraction, Fraction]], Field(min_length=1)]
+    """The x and y of each, as fractions of the image's width and height."""
+    width: Fraction
+    """The pen's, as a fraction of the image's longer side."""
+
+    def points_on(self, image: Image.Image) -> list[tuple[float, float]]:
         return [(x * image.width, y * image.height) for x, y in self.points]
 
 
-def sketch(strokes: Sequence[Stroke], side: int) -> Image.Image:
-    """White lines on black, one pixel wide like the edges that a model has learned from."""
-    image = Image.new("L", (side, side))
+def sketch(strokes: Sequence[Stroke], width: int, height: int) -> Image.Image:
+    """Draw white lines on black, one pixel wide like the edges that a model has learned from."""
+    image = Image.new("L", (width, height))
     pen = ImageDraw.Draw(image)
     for stroke in strokes:
-        pen.line(stroke.on(image), 255)
-        pen.point(stroke.on(image), 255)
+        points = stroke.points_on(image)
+        pen.line(points, 255)
+        pen.point(points, 255)  # A click has one point, and so no line.
     return image
 
 
-def mask(strokes: Sequence[Stroke], upload: Upload) -> Image.Image:
-    """White where the brush went. It has the upload's shape, so a model crops the two alike."""
-    shape = upload.upright()
-    scale = _PREVIEW.size / max(shape.size)
-    image = Image.new("L", (round(scale * shape.width), round(scale * shape.height)))
+def mask(strokes: Sequence[Stroke], painted: Image.Image) -> Image.Image:
+    """Draw white where the brush went, in the painted image's shape so that both crop alike."""
+    scale = _PREVIEW.size / max(painted.size)
+    image = Image.new("L", (round(scale * painted.width), round(scale * painted.height)))
     brush = ImageDraw.Draw(image)
     for stroke in strokes:
         width = stroke.width * _PREVIEW.size
-        brush.line(stroke.on(image), 255, round(width))
-        for point in stroke.on(image):
+        points = stroke.points_on(image)
+        brush.line(points, 255, round(width))
+        for point in points:  # These round off the line's ends and corners.
             brush.circle(point, width / 2, 255)
     return image
 

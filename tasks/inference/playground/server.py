@@ -17,7 +17,7 @@ from infra.services import login_links, secret
 from models.errors import ModelError
 from tasks.inference.playground.handlers import Answer, Question, Tab, answer
 from tasks.inference.playground.inputs import Upload
-from tasks.inference.playground.model_cache import Shelf
+from tasks.inference.playground.model_cache import ModelCache
 
 _HOST = "127.0.0.1"
 _HEADERS = {
@@ -27,6 +27,7 @@ _HEADERS = {
 
 
 def serve(models: Sequence[str], port: int, device: str) -> None:
+    """Serve until interrupted. The port is taken first, since loading the models takes long."""
     try:
         listener = socket.create_server((_HOST, port))
     except OSError as error:
@@ -35,29 +36,26 @@ def serve(models: Sequence[str], port: int, device: str) -> None:
         ) from None
     with listener:
         token = login_links.new_token()
-        server = create_server(Shelf(models, device), token)
+        routes = _routes(ModelCache(models, device))
+        app = login_links.protected(routes, secret.credentials(), token)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
         link = login_links.link(f"http://{_HOST}:{port}", token)
         print(f"The playground is at {link}\nCtrl-C stops it.", flush=True)
         server.run([listener])
 
 
-def create_server(shelf: Shelf, token: str) -> uvicorn.Server:
-    app = login_links.protected(_routes(shelf), secret.credentials(), token)
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
-
-
-def _routes(shelf: Shelf) -> FastAPI:
+def _routes(cache: ModelCache) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    in_turn = threading.Lock()  # A bundle serves one caller at a time.
+    lock = threading.Lock()  # A bundle serves one caller at a time.
 
     @app.get("/api/models")
     def models() -> dict[str, Any]:
-        return {"given": shelf.given, "offered": shelf.menu()}
+        return {"given": cache.given, "offered": cache.menu()}
 
     @app.get("/api/model")
     def model(uri: str) -> dict[str, Any]:
-        with in_turn:
-            return shelf.open(uri).describe()
+        with lock:
+            return cache.open(uri).describe()
 
     @app.post("/api/preview")
     def preview(upload: Upload) -> dict[str, str]:
@@ -65,8 +63,8 @@ def _routes(shelf: Shelf) -> FastAPI:
 
     @app.post("/api/answer/{tab}")
     def respond(tab: Tab, question: Question) -> Answer:
-        with in_turn:
-            return answer(tab, shelf.open(question.model), question)
+        with lock:
+            return answer(tab, cache.open(question.model), question)
 
     @app.middleware("http")
     async def add_headers(
@@ -83,6 +81,7 @@ def _routes(shelf: Shelf) -> FastAPI:
 
 
 def _refusal(_: Request, error: Exception) -> Response:
+    """Answer a user's mistake with status 400, and a message that the page shows."""
     message = str(error)
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]

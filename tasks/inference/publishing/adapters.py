@@ -24,21 +24,26 @@ from tasks.artifacts.stored_models import StoredModel
 
 
 def write_peft_adapter(stored: StoredModel, folder: Path) -> None:
-    """For `PeftModel.from_pretrained`, over the published base."""
+    """Write the files that `PeftModel.from_pretrained` reads, to go over the published base."""
     spec = stored.spec
     assert spec.base and spec.lora
     base = HubRef.of(spec.base)
     tensors, layers = lora.for_peft(ModelFiles(locator(stored.files)).adapters())
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    config = {"peft_type": "LORA", "r": spec.lora["rank"], "lora_alpha": spec.lora["alpha"]}
-    config |= {"target_modules": layers, "base_model_name_or_path": base.name}
-    config["revision"] = None if base.is_folder else base.revision
+    config = {
+        "peft_type": "LORA",
+        "r": spec.lora["rank"],
+        "lora_alpha": spec.lora["alpha"],
+        "target_modules": layers,
+        "base_model_name_or_path": base.name,
+        "revision": None if base.is_folder else base.revision,
+    }
     storage.write_json(str(folder / "adapter_config.json"), config)
 
 
 @torch.no_grad()
 def write_published(stored: StoredModel, folder: Path) -> None:
-    """The whole base with the tuned weights in it, as its own library saves it."""
+    """Write the whole base with the tuned weights in it, as its own library saves it."""
     assert stored.spec.base
     base = HubRef.of(stored.spec.base)
     model = base.load_model()
@@ -52,9 +57,10 @@ def write_published(stored: StoredModel, folder: Path) -> None:
 
 
 def merged_files(stored: StoredModel, scratch: Path) -> dict[str, File]:
-    """The files of one of Tessera's own models, as if it had been fine-tuned without adapters."""
+    """Return the files of one of Tessera's own models, with its adapters merged in."""
     weights = ModelFiles(locator(stored.files)).weights()
     piece = scratch / piece_name("transformer", 0)
+    # Each tensor is stored whole, as one part that starts at the origin.
     tensors: dict[str, Parts] = {
         name: (meta.shape, [([0] * meta.ndim, weights.read(name, meta.shape))])
         for name, meta in named_tensors(create_generator(stored.spec)).items()

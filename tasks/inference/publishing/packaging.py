@@ -2,9 +2,10 @@
 
 import base64
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -12,15 +13,30 @@ from infra.images import encode_png
 from infra.storage.manifest import File, digest
 from infra.tracking.serving_guard import PACKAGE_PREFIX, guard_files
 from models.config import SamplingConfig
+from models.request import SETTINGS
 from tasks.artifacts.bundles import BUNDLE_IN_MODEL, autoencoder_of, spec_of, write_bundle
 
 _REQUIREMENTS = ("mlflow", "numpy", "pandas", "pillow", "safetensors", "tokenizers", "torch")
-_COPIED = ("infra/images.py",)
 _ROOT = Path(__file__).parents[3]
+_COPIED = {
+    "infra/images.py": "infra/images.py",
+    "preprocessing.py": "tasks/inference/preprocessing.py",
+    "pyfunc.py": "tasks/inference/publishing/pyfunc.py",
+}
+"""Where each file of a saved model's code comes from, besides those of `models`."""
+_OUTPUTS = {
+    "prompt": "string",
+    "seed": "long",
+    "image": "string",
+    "caption": "string",
+    "score": "double",
+    "drawn_caption": "string",
+    "nearest_caption": "string",
+}
 
 
 def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: Path) -> Path:
-    """Returns the model's folder, inside `scratch`. No weights are loaded and nothing pickled."""
+    """Save the model inside `scratch`, and return its folder. Nothing is loaded or pickled."""
     import mlflow.pyfunc
 
     bundle = scratch / Path(BUNDLE_IN_MODEL).name
@@ -43,7 +59,7 @@ def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: 
 
 
 def _libraries(files: Mapping[str, File]) -> Iterator[str]:
-    """Those that only some models need."""
+    """Name the requirements that only some models have."""
     if base := autoencoder_of(files).base:
         yield base["library"]
     if "transformer.json" not in files:
@@ -61,68 +77,58 @@ def _write_code(scratch: Path) -> Path:
 
     It then clashes neither with a user's `models.py` nor with another version in one process.
     """
-    paths = [*(_ROOT / "models").rglob("*.py"), *(_ROOT / name for name in _COPIED)]
-    code = {path.relative_to(_ROOT).as_posix(): path.read_text("utf-8") for path in paths}
-    for path in (Path(__file__).with_name("pyfunc.py"), _ROOT / "tasks/inference/preprocessing.py"):
-        code[path.name] = path.read_text("utf-8")
+    code = {name: (_ROOT / source).read_text("utf-8") for name, source in _COPIED.items()}
+    for path in _ROOT.glob("models/**/*.py"):
+        code[path.relative_to(_ROOT).as_posix()] = path.read_text("utf-8")
     code["infra/__init__.py"] = ""
     code |= guard_files()
     package = scratch / f"{PACKAGE_PREFIX}{digest(code)[:12]}"
     for name, text in code.items():
-        (package / name).parent.mkdir(parents=True, exist_ok=True)
-        (package / name).write_text(text, "utf-8")
+        path = package / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
     return package
 
 
 def _interface(sampling: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return the signature of a whole model, and an example of its input."""
     import pandas as pd
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-    def columns(**types: str) -> Schema:
-        return Schema([ColSpec(kind, name, required=False) for name, kind in types.items()])
+    def optional(columns: Mapping[str, str]) -> Schema:
+        return Schema([ColSpec(kind, name, required=False) for name, kind in columns.items()])
 
-    signature = ModelSignature(
-        columns(
-            prompt="string",
-            input_image="string",
-            seed="long",
-            negative_prompt="string",
-            init_image="string",
-            mask_image="string",
-        ),
-        columns(
-            prompt="string",
-            seed="long",
-            image="string",
-            caption="string",
-            score="double",
-            drawn_caption="string",
-            nearest_caption="string",
-        ),
-        ParamSchema(
-            [
-                ParamSpec("task", "string", "generate"),
-                ParamSpec("count", "long", 1),
-                ParamSpec("best_of", "long", 0),
-                ParamSpec("mode", "string", "double"),
-                ParamSpec("guidance", "double", float(sampling["guidance"])),
-                ParamSpec("temperature", "double", float(sampling["temperature"])),
-                ParamSpec("top_k", "long", sampling["top_k"]),
-                ParamSpec("top_p", "double", float(sampling["top_p"])),
-                ParamSpec("steps", "long", SamplingConfig(**sampling).steps),
-                ParamSpec("strength", "double", 0.0),
-            ]
-        ),
-    )
+    own_defaults = asdict(SamplingConfig(**sampling))
+    inputs = {"prompt": "string", "input_image": "string"}
+    parameters = [ParamSpec("task", "string", "generate")]
+    for name, setting in SETTINGS.items():
+        if setting.column:
+            inputs[setting.column] = _mlflow_type(setting.type)
+        elif name != "batch_size":
+            # A signature cannot say None, so 0 stands for it.
+            default = own_defaults.get(name, setting.default) or 0
+            kind = _mlflow_type(setting.type)
+            parameters.append(ParamSpec(setting.parameter or name, kind, default))
+    signature = ModelSignature(optional(inputs), optional(_OUTPUTS), ParamSchema(parameters))
     return signature, pd.DataFrame({"prompt": ["a red circle"], "seed": [0]})
 
 
+def _mlflow_type(annotation: Any) -> str:
+    """Name a setting's type, which may be optional. Images travel as text, in base64."""
+    types = get_args(annotation) or [annotation]
+    if int in types:
+        return "long"
+    return "double" if float in types else "string"
+
+
 def _vae_interface() -> tuple[Any, Any]:
+    """Return the signature of a VAE alone, and an example of its input."""
     import pandas as pd
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema
 
-    inputs, outputs = (Schema([ColSpec("string", name)]) for name in ("input_image", "image"))
+    inputs = Schema([ColSpec("string", "input_image")])
+    outputs = Schema([ColSpec("string", "image")])
     black = base64.b64encode(encode_png(np.zeros((8, 8, 3), np.uint8))).decode()
     return ModelSignature(inputs, outputs), pd.DataFrame({"input_image": [black]})

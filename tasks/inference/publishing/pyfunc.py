@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # It runs only as a copy, beside copies of these.
     from models.config import CAVEATS, SamplingConfig
     from models.errors import ModelError
     from models.io import loading
+    from models.request import GenerateRequest, settings_of
     from tasks.inference.preprocessing import Reader
 else:
     from .infra.images import encode_png
@@ -31,27 +32,29 @@ else:
     from .models.config import CAVEATS, SamplingConfig
     from .models.errors import ModelError
     from .models.io import loading
+    from .models.request import GenerateRequest, settings_of
     from .preprocessing import Reader
 
 MAX_IMAGES = 256
-"""Read or drawn in one request."""
+"""The most that one request may have read or drawn."""
 MAX_PROMPT_LENGTH = 100_000
 
-_COLUMNS = {
-    "generate": ["prompt", "seed", "image"],
-    "upscale": ["prompt", "seed", "image"],
-    "caption": ["caption"],
-    "rank": ["prompt", "score"],
-}
-_NOTES = ("score", "drawn_caption", "nearest_caption")
-_IMAGES = {"edges": "input_image", "image": "init_image", "mask": "mask_image"}
-"""The column for each image that `Bundle.generate` takes."""
+_OPTIONAL_COLUMNS = ("score", "drawn_caption", "nearest_caption")
+"""A reply has one of these only if the `info` of some image in it does."""
 
 
 def _load_pyfunc(folder: str) -> "WholeModel | VaeAlone":
+    """Load the bundle in a folder. MLflow calls this function by its name."""
     _refuse_unknown_parameters()
-    whole = Path(folder, "transformer.json").exists()
-    return WholeModel(Path(folder)) if whole else VaeAlone(Path(folder))
+    locate, contents = loading.checked_folder(Path(folder))
+    files = loading.ModelFiles(locate)
+    if not Path(folder, "transformer.json").exists():
+        return VaeAlone(files)
+    sampling = SamplingConfig(**contents["sampling"])
+    bundle = Bundle.open(files, Reader.of(files.autoencoder_spec), sampling)
+    if CAVEATS in contents["files"]:
+        bundle.caveats = json.loads(locate(CAVEATS).read_bytes())
+    return WholeModel(bundle)
 
 
 @functools.cache
@@ -66,113 +69,108 @@ def _refuse_unknown_parameters() -> None:
     @functools.wraps(predict)
     def checked(self: PyFuncModel, data: Any, params: Any = None) -> Any:
         if self.loader_module == __name__ and isinstance(params, dict):
-            with _refusing():
-                _check_names(
-                    params, [each.name for each in self.metadata.get_params_schema() or ()]
-                )
+            known = [each.name for each in self.metadata.get_params_schema() or ()]
+            _check_names(params, known)
         return predict(self, data, params)
 
     PyFuncModel.predict = checked  # type: ignore[method-assign]
 
 
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """Turn a user's mistake into the exception that MLflow's server answers with status 400."""
+    try:
+        yield
+    except ModelError as error:
+        raise MlflowException.invalid_parameter_value(str(error)) from None
+
+
+@_refusing()
 def _check_names(params: dict[str, Any], known: list[str]) -> None:
-    if unknown := [str(name) for name in params if name not in known]:
-        near = difflib.get_close_matches(unknown[0], known, 1)
-        hint = f"Did you mean {near[0]}?" if near else f"It takes {', '.join(known) or 'none'}."
-        raise ModelError(f"This model has no parameter {unknown[0]}. {hint}")
+    for name in params:
+        if name not in known:
+            near = difflib.get_close_matches(str(name), known, 1)
+            hint = f"Did you mean {near[0]}?" if near else f"It takes {', '.join(known) or 'none'}."
+            raise ModelError(f"This model has no parameter {name}. {hint}")
 
 
 class WholeModel:
     """Answers each row with one row, or with `count` rows if it draws."""
 
-    def __init__(self, folder: Path) -> None:
-        locate, contents = loading.checked_folder(folder)
-        sampling = SamplingConfig(**contents["sampling"])
-        files = loading.ModelFiles(locate)
-        self._bundle = Bundle.open(files, Reader.of(files.autoencoder_spec), sampling)
-        if CAVEATS in contents["files"]:
-            self._bundle.caveats = json.loads(locate(CAVEATS).read_bytes())
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
 
+    @_refusing()
     def predict(self, table: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        options = dict(params or {})
-        task = options.pop("task", "generate")
-        count = options.pop("count", 1)
-        best_of = options.pop("best_of", 0)
-        mode = options.pop("mode", "double")
-        strength = options.pop("strength", 0)  # A signature has no way to say None.
-        with _refusing():
-            if task not in _COLUMNS:
-                raise ModelError(f"The task is one of {', '.join(_COLUMNS)}, not {task!r}.")
-            if table.empty:  # MLflow drops the columns that it does not know.
-                raise ModelError("Give at least one row, with a prompt or an input_image.")
-            _check_size(len(table) * max(1, count, best_of))
-            drawing = {"best_of": best_of or None, "strength": strength or None}
-            options |= {"mode": mode} if task == "upscale" else drawing
-            rows = [
-                prediction
-                for row in table.to_dict("records")
-                for prediction in self._answer(task, _given(row), count, options)
-            ]
-        # These are there only if some image has them.
-        extras = [name for name in _NOTES if any(name in row for row in rows)]
-        predictions = pd.DataFrame(rows, columns=list(dict.fromkeys(_COLUMNS[task] + extras)))
-        if predictions.notna().all(axis=None):
-            return predictions
-        return predictions.astype(object).where(predictions.notna(), None)  # NaN is not JSON.
+        params = params or {}
+        if table.empty:  # MLflow drops the columns that it does not know.
+            raise ModelError("Give at least one row, with a prompt or an input_image.")
+        _check_size(len(table) * max(1, params.get("count", 1), params.get("best_of", 0)))
+        answers = [answer for row in _rows(table) for answer in self._answer(row, params)]
+        reply = pd.DataFrame(answers)
+        if reply.notna().all(axis=None):
+            return reply
+        return reply.astype(object).where(reply.notna(), None)  # NaN is not JSON.
 
-    def _answer(
-        self, task: str, row: dict[str, Any], count: int, options: dict[str, Any]
-    ) -> list[dict[str, Any]]:
+    def _answer(self, row: dict[str, Any], params: dict[str, Any]) -> list[dict[str, Any]]:
         bundle = self._bundle
-        seed = int(row.get("seed", 0))
-        if task == "caption":
+        request = _request(row, params)
+        if request.task == "caption":
             return [{"caption": bundle.caption(_image(row))[0]}]
-        prompt = row.get("prompt", "") if task == "upscale" else _needed(row, "prompt")
-        negative = row.get("negative_prompt", "")
-        if max(len(prompt), len(negative)) > MAX_PROMPT_LENGTH:
+        prompt = row.get("prompt", "") if request.task == "upscale" else _text(row, "prompt")
+        if max(len(prompt), len(request.negative_prompt or "")) > MAX_PROMPT_LENGTH:
             raise ModelError(f"A prompt may have at most {MAX_PROMPT_LENGTH:,} characters.")
-        if task == "rank":
-            image = b""  # Which cannot be read, and so has no score.
+        if request.task == "rank":
+            file = b""  # This cannot be read either, so a bad image gets no score.
             with contextlib.suppress(ModelError):
-                image = _image(row)
-            return [{"prompt": prompt, "score": bundle.rank(prompt, image)[0]}]
-        if task == "upscale":
-            images = bundle.upscale(_image(row), prompt, count, seed=seed, **options)
+                file = _image(row)
+            return [{"prompt": prompt, "score": bundle.rank(prompt, file)[0]}]
+        if request.task == "upscale":
+            images = bundle.upscale(_image(row), prompt, **request.arguments())
         else:
-            given = {name: _image(row, each) for name, each in _IMAGES.items() if row.get(each)}
-            options = options | given | {"negative_prompt": negative}
-            images = bundle.generate(prompt, count, seed=seed, **options)
-        common = {"prompt": prompt, "seed": seed}
-        return [dict(common, image=_to_text(each), **each.info) for each in images]
+            images = bundle.generate(prompt, **request.arguments())
+        return [
+            {"prompt": prompt, "seed": request.seed, "image": _to_base64(image)}
+            | {name: image.info[name] for name in _OPTIONAL_COLUMNS if name in image.info}
+            for image in images
+        ]
 
 
 class VaeAlone:
-    """Answers each `input_image` with the `image` that its codes give back."""
+    """Answers each `input_image` with the `image` that its latents give back."""
 
-    def __init__(self, folder: Path) -> None:
-        locate, _ = loading.checked_folder(folder)
+    def __init__(self, files: loading.ModelFiles) -> None:
         self._device = loading.choose_device("auto")
-        self._vae = loading.ModelFiles(locate).load_autoencoder(self._device)
-        self._reader = Reader.of(self._vae.spec)
+        self._vae = files.load_autoencoder(self._device)
+        self._reader = Reader.of(files.autoencoder_spec)
 
+    @_refusing()
     def predict(self, table: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        _check_size(len(table))
         images = []
-        with _refusing():
-            _check_size(len(table))
-            for row in table.to_dict("records"):
-                pixels = self._reader.pixels(_image(_given(row)))
-                codes = self._vae.encode(torch.tensor(pixels, device=self._device)[None])
-                images.append(_to_text(self._vae.decode(codes)[0].cpu().numpy()))
+        for row in _rows(table):
+            pixels = torch.tensor(self._reader.pixels(_image(row)), device=self._device)
+            decoded = self._vae.decode(self._vae.encode(pixels[None]))
+            images.append(_to_base64(decoded[0].cpu().numpy()))
         return pd.DataFrame({"image": images})
 
 
-@contextlib.contextmanager
-def _refusing() -> Iterator[None]:
-    """MLflow's server answers this kind of exception with status 400."""
-    try:
-        yield
-    except ModelError as error:
-        raise MlflowException.invalid_parameter_value(str(error)) from None
+def _request(row: dict[str, Any], params: dict[str, Any]) -> GenerateRequest:
+    """Gather the settings of the task from a row's columns and the parameters of the whole call."""
+    task = params.get("task", "generate")
+    settings = {}
+    for setting in settings_of(task):
+        name = setting.name
+        if setting.column is None:
+            value = params.get(setting.parameter or name, setting.default)
+            # In the signature, 0 stands for None. Only for a sampling setting is it a value.
+            is_unset = value == 0 and setting.default is None and not hasattr(SamplingConfig, name)
+            settings[name] = None if is_unset else value
+        elif row.get(setting.column):
+            value = _image(row, setting.column) if setting.is_image else row[setting.column]
+            # A column of whole numbers becomes one of floats if it has a gap.
+            settings[name] = int(value) if setting.type is int else value
+    return GenerateRequest(task, **settings)
 
 
 def _check_size(num_images: int) -> None:
@@ -180,24 +178,26 @@ def _check_size(num_images: int) -> None:
         raise ModelError(f"A request may ask for at most {MAX_IMAGES} images, not {num_images}.")
 
 
-def _given(row: dict[Any, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if pd.isna(value) is not True}
+def _rows(table: pd.DataFrame) -> Iterator[dict[Any, Any]]:
+    """Yield each row, without the columns in which it has a gap."""
+    for row in table.to_dict("records"):
+        yield {name: value for name, value in row.items() if pd.isna(value) is not True}
 
 
-def _needed(row: dict[str, Any], column: str) -> str:
+def _text(row: dict[str, Any], column: str) -> str:
     if not isinstance(row.get(column), str):
         raise ModelError(f"For this task, every row needs text in the column {column}.")
     return row[column]
 
 
 def _image(row: dict[str, Any], column: str = "input_image") -> bytes:
-    """Always bytes: a bundle would take text for a path."""
-    text = _needed(row, column)
+    """Decode an image's file from base64. It never stays text, which a bundle takes for a path."""
+    encoded = _text(row, column).rpartition(";base64,")[2]  # It may be a data URL.
     try:
-        return base64.b64decode("".join(text.rpartition(";base64,")[2].split()), validate=True)
+        return base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:
         raise ModelError(f"{column} must be the content of an image file, in base64.") from None
 
 
-def _to_text(image: Any) -> str:
+def _to_base64(image: Any) -> str:
     return base64.b64encode(encode_png(image)).decode()

@@ -1,5 +1,7 @@
 // A canvas to draw on. It keeps the strokes, which the server draws again at each model's size.
 
+const LONGER_SIDE = 512; // Pixels.
+
 export class Pad {
   strokes = [];
 
@@ -16,6 +18,13 @@ export class Pad {
     };
     document.getElementById(`${canvas.id}-undo`).onclick = () => this.keep(-1);
     document.getElementById(`${canvas.id}-clear`).onclick = () => this.keep(0);
+  }
+
+  /** Give the canvas the proportions of an image. Its strokes stretch with it. */
+  reshape(width, height) {
+    const scale = LONGER_SIDE / Math.max(width, height);
+    Object.assign(this.canvas, { width: scale * width, height: scale * height });
+    this.#paint();
   }
 
   keep(count) {

@@ -5,14 +5,20 @@ import * as results from "./results.js";
 import { addCandidate, given, mask, setImage, sketch } from "./uploads.js";
 
 const form = $("form");
-const NEEDS = {
-  denoises: (model) => model.denoises,
-  tokens: (model) => !model.denoises,
-  scores: (model) => model.tasks.includes("image_to_text"),
-};
 let tab = "draw";
 let chosen = []; // The descriptions of one model or two.
 let choosing = Promise.resolve();
+
+/** Whether any chosen model has a use for a setting. */
+function isUsable(setting) {
+  if (setting === "best_of") return chosen.some((model) => model.tasks.includes("image_to_text"));
+  return chosen.some((model) => !model.unusable_settings.includes(setting));
+}
+
+/** A model's size, or a multiple of it, as in "64" or "96 by 64". */
+function size({ width, height }, scale = 1) {
+  return width === height ? `${scale * width}` : `${scale * width} by ${scale * height}`;
+}
 
 function about(model) {
   const day = model.created && new Date(model.created).toLocaleDateString([], { dateStyle: "medium" });
@@ -20,7 +26,7 @@ function about(model) {
   const verbs = new Intl.ListFormat("en-GB").format(new Set(tasks.map((each) => each.verb)));
   const data = model.num_images ? `, from ${model.num_images.toLocaleString("en")} images` : "";
   return [
-    make("p", {}, `Trained to ${verbs} at ${model.size} px${data}.`),
+    make("p", {}, `Trained to ${verbs} at ${size(model)} px${data}.`),
     model.decision && make(
       "details", {}, make("summary", {}, `Registered ${day}, ${model.decision}`), model.reason,
     ),
@@ -54,6 +60,7 @@ function choose() {
     const [first, second] = [await describe($("#version")), await describe($("#rival"))];
     chosen = [first, second?.uri !== first?.uri && second].filter(Boolean);
     document.title = `${chosen.map((model) => model.name).join(" and ")} · Tessera playground`;
+    if (chosen.length) sketch.reshape(chosen[0].width, chosen[0].height);
     layOut();
     for (const model of chosen) results.latest(tab)?.ask(model);
   });
@@ -69,12 +76,12 @@ function layOut() {
   const source = tab === "edges" ? form.elements.source.value : "image";
   for (const part of form.querySelectorAll("[data-tabs], [data-needs]")) {
     const { tabs = tab, needs, source: own = source } = part.dataset;
-    const isOffered = !needs || chosen.some(NEEDS[needs]);
+    const isOffered = !needs || isUsable(needs);
     part.hidden = !(tabs.split(" ").includes(tab) && isOffered && own === source);
   }
   // What is not shown is neither checked nor sent.
   for (const field of form.querySelectorAll("[name]")) field.disabled = !!field.closest("[hidden]");
-  const whole = tab === "edit" && chosen.some(NEEDS.denoises);
+  const whole = tab === "edit" && isUsable("strength");
   $("#purpose").textContent = shown.purpose + (whole ? " With nothing painted, it redraws all." : "");
   $("label[for=prompt]").textContent = shown.prompt;
   $("#count").value = $("#n").value;
@@ -88,11 +95,12 @@ function layOut() {
 
 function showDefaults() {
   const each = (value) => [...new Set(chosen.map(value))].filter((v) => v != null).join(" and ");
-  for (const name of ["guidance", "temperature", "top_k", "top_p", "steps"]) {
-    $(`#${name}`).placeholder = `${each((model) => model.sampling[name])} (default)`;
+  for (const name of Object.keys(chosen[0]?.sampling ?? {})) {
+    const field = $(`#${name}`);
+    if (field) field.placeholder = `${each((model) => model.sampling[name])} (default)`;
   }
-  $("#double").textContent = each(({ size }) => `${size} to ${2 * size} px`);
-  $("#low-level").textContent = each(({ size }) => `${size / 2} to ${size} px`);
+  $("#double").textContent = each((model) => `${size(model)} to ${size(model, 2)} px`);
+  $("#low-level").textContent = each((model) => `${size(model, 0.5)} to ${size(model)} px`);
   const examples = chosen.find((model) => model.examples.length)?.examples ?? [];
   $("#prompt").placeholder = examples.length ? "Type, or pick a training caption" : "";
   $("#examples").replaceChildren(
@@ -122,7 +130,7 @@ function question() {
     asked.files = [given.image.file];
   }
   if (tab === "edit") {
-    if (!mask.strokes.length && !chosen.some(NEEDS.denoises)) {
+    if (!mask.strokes.length && !isUsable("strength")) {
       throw new Error("Paint over the part to redraw first.");
     }
     asked.strokes = mask.strokes;

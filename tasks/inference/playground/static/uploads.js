@@ -5,7 +5,6 @@ import { Pad } from "./pad.js";
 
 const MAX_MEGABYTES = 64;
 const MAX_CANDIDATES = 64;
-const CANVAS_SIDE = 512;
 
 export const given = { image: null, candidates: [] };
 export const mask = new Pad($("#mask"), "magenta", () => $("#brush").valueAsNumber);
@@ -34,8 +33,7 @@ export async function setImage(name, url) {
   const image = Object.assign($("#upload img"), { src: upload.preview });
   await image.decode();
   const { naturalWidth: width, naturalHeight: height } = image;
-  const scale = CANVAS_SIDE / Math.max(width, height);
-  Object.assign(mask.canvas, { width: scale * width, height: scale * height });
+  mask.reshape(width, height);
   $("#upload").style.setProperty("--aspect", width / height);
   $("#upload figcaption").textContent = name;
   showImage(upload);
