@@ -47,7 +47,9 @@ def tessera_here(*arguments, env=None, status=0):
     It is for further calls of a command that some test also runs with `tessera`, since only a new
     process shows a missing import. What its children print is not in the result.
     """
-    stdout, stderr, handler = io.StringIO(), io.StringIO(), signal.getsignal(signal.SIGTERM)
+    stdout = io.StringIO()
+    stderr = io.StringIO()
+    handler = signal.getsignal(signal.SIGTERM)
     try:
         with (
             mock.patch.object(sys, "argv", [TESSERA, *map(str, arguments)]),

@@ -1,7 +1,4 @@
-"""Tuning of memory, for processes that are ours alone.
-
-Most of it spares page faults, which can be a third of the time on a virtual machine.
-"""
+"""Settings of the garbage collector and the allocator, for processes that are ours alone."""
 
 import atexit
 import ctypes
@@ -9,6 +6,7 @@ import gc
 import platform
 import sys
 
+# The numbers of the options of `mallopt` and `madvise`, from the system's headers.
 _TRIM_THRESHOLD = -1
 _TOP_PAD = -2
 _MMAP_MAX = -4
@@ -16,7 +14,10 @@ _POPULATE_FOR_WRITING = 23
 
 
 def collect_garbage_seldom() -> None:
-    """Walking the objects of torch, Prefect and MLflow is a third of starting and ending."""
+    """Collect garbage less often, and not at exit.
+
+    Walking the many objects of torch, Prefect and MLflow is a third of starting and ending.
+    """
     gc.set_threshold(50_000)
     atexit.register(_skip_the_last_collection)
 
@@ -27,7 +28,10 @@ def _skip_the_last_collection() -> None:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands large blocks back to the kernel, and the next ones start cold."""
+    """Have glibc keep the blocks that are freed.
+
+    By default it hands large ones back to the kernel, so every training step faults them in again.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_MAX, 0)
@@ -44,6 +48,7 @@ def populate(address: int, size: int) -> None:
 
 
 def tune_for_compute() -> None:
+    """Prepare this process for long work on tensors."""
     import torch
 
     # Denormal numbers turn up in Adam's running squares, and are many times slower.

@@ -240,7 +240,8 @@ def prefect_server(
             listener.close()
             if watched is not None:
                 watched[log] = process
-            for module in _SLOW_IMPORTS:  # While the server is busy with its own.
+            # The flow will need these, and has nothing else to do while the server starts.
+            for module in _SLOW_IMPORTS:
                 importlib.import_module(module)
             wait_until_healthy(f"{address}/api/health", process, log)
             if not their_database:

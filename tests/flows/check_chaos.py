@@ -47,9 +47,12 @@ def unbroken(images, services, tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_killed_run_ends_like_the_unbroken_one(seed, unbroken, images, tmp_path):
-    uniforms, victim, name = random.Random(seed), _VICTIMS[seed % len(_VICTIMS)], f"chaos-{seed}"
+    uniforms = random.Random(seed)
+    victim = _VICTIMS[seed % len(_VICTIMS)]
+    name = f"chaos-{seed}"
     place = uniforms.choice(sorted(key for key in unbroken.moments if victim in ("flow", key[0])))
-    moment, mark = uniforms.choice(sorted(unbroken.moments[place])), f"MARK_{uuid.uuid4().hex}"
+    moment = uniforms.choice(sorted(unbroken.moments[place]))
+    mark = f"MARK_{uuid.uuid4().hex}"
     fault = {
         "TESSERA_TEST_FAULT": f"{'SIGKILL' if victim == 'flow' else 'DIE'} {moment}",
         "TESSERA_TEST_DELAY": uniforms.choice([0, uniforms.uniform(0, 0.05)]),

@@ -44,7 +44,8 @@ def databases():
 
 @pytest.fixture(scope="module")
 def up(tmp_path_factory, databases):
-    home, mark = tmp_path_factory.mktemp("up"), f"MARK_{uuid.uuid4().hex}"
+    home = tmp_path_factory.mktemp("up")
+    mark = f"MARK_{uuid.uuid4().hex}"
     env = {"TESSERA_HOME": str(home), "PREFECT_HOME": str(home / "prefect"), "PREFECT_API_URL": ""}
     env |= databases
     home.chmod(0o755)  # As earlier releases left it.

@@ -81,7 +81,8 @@ def started(arguments, env, log):
             assert run.poll() is None, log.read_text()
             time.sleep(0.05)
 
-    line, options = [TESSERA, *map(str, arguments), "--json"], {"stdout": subprocess.PIPE}
+    line = [TESSERA, *map(str, arguments), "--json"]
+    options = {"stdout": subprocess.PIPE}
     with (
         log.open("w") as stderr,
         subprocess.Popen(line, env=environment(env), stderr=stderr, **options) as run,
@@ -107,7 +108,8 @@ def check_record(mlflow, bucket, name):
 
 
 def test_on_s3_with_mlflow_down_at_the_start_and_at_the_end(images, services, mlflow, s3, tmp_path):
-    arguments, mlflow.is_down = in_bucket(images, s3, "late"), True
+    arguments = in_bucket(images, s3, "late")
+    mlflow.is_down = True
     with started(arguments, mlflow.env, tmp_path / "log") as wait_for:
         wait_for("train_vae ")
         mlflow.is_down = False
@@ -125,8 +127,10 @@ def test_on_gs_with_a_failing_bucket_and_mlflow_lost_in_the_middle(
 ):
     from gcp_storage_emulator.server import RequestHandler
 
-    arguments, mlflow.is_down = in_bucket(images, gs, "lost"), False
-    upload, statuses = RequestHandler.do_POST, [503, 429, 200, 200, 403]
+    arguments = in_bucket(images, gs, "lost")
+    mlflow.is_down = False
+    upload = RequestHandler.do_POST
+    statuses = [503, 429, 200, 200, 403]
 
     def failing(handler):
         is_big = int(handler.headers.get("Content-Length", 0)) > 250_000  # A checkpoint's.

@@ -51,7 +51,8 @@ def test_it_shows_first_and_then_removes_only_what_nothing_needs(root, nights):
     shown = tessera_here("gc", root, "--keep-days", 0).stdout
     assert f"dalle/{UNREGISTERED}" in shown
     assert collect(root, 1, True)["garbage"].keys().isdisjoint([f"dalle/{UNREGISTERED}"])
-    before, sizes = files(root), {path: path.stat().st_size for path in files(root)}
+    before = files(root)
+    sizes = {path: path.stat().st_size for path in files(root)}
     result = tessera_json("gc", root, "--keep-days", 0, "--remove")
     assert result["bytes"] == sum(sizes[path] for path in before - files(root))
     assert {f"dalle/{UNREGISTERED}", f"vae/{ABANDONED}"} <= result["garbage"].keys()
@@ -93,7 +94,8 @@ def test_a_stopped_job_keeps_the_files_that_it_stored_when_it_began(tmp_path):
 
 
 def test_a_run_waits_until_nothing_is_being_deleted(tmp_path):
-    said, root = [], str(tmp_path)
+    said = []
+    root = str(tmp_path)
 
     def run():
         with leases.running(root, "birds", said.append):

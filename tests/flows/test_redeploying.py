@@ -15,7 +15,8 @@ from infra.services import secret
 from tests.flows.support import assert_refuses_foreign_pages
 from tests.support import tessera
 
-TWO, FOUR = "0 2 * * *", "0 4 * * *"
+TWO = "0 2 * * *"
+FOUR = "0 4 * * *"
 
 
 def api(method, path, body=None):
@@ -29,7 +30,8 @@ class Nightly:
     """A nightly deployment of a test's own, which the test edits as Prefect's UI does."""
 
     def __init__(self, folder):
-        self.name, self.folder = f"m{uuid.uuid4().hex[:8]}", folder
+        self.name = f"m{uuid.uuid4().hex[:8]}"
+        self.folder = folder
         self.path = f"deployments/{self.deploy()['id']}"
 
     def deploy(self, cron=TWO, file="a.yaml", pool="tessera"):

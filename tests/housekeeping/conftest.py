@@ -32,7 +32,9 @@ class Workspace:
     """A home with three versions. The second is tuned from a path, the third from a version."""
 
     def __init__(self, home, config, runner):
-        self.home, self.config, self.runner = home, config, runner
+        self.home = home
+        self.config = config
+        self.runner = runner
         self.root = home / "storage"
         self.results = []
 

@@ -5,7 +5,8 @@ from infra.storage.manifest import Manifest
 
 def flip(path):
     """Change one bit, and leave the size and the modification time as they were."""
-    before, content = path.stat(), bytearray(path.read_bytes())
+    before = path.stat()
+    content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -153,7 +153,9 @@ def test_a_damaged_record_of_what_was_checked_stops_one_run_only(workspace):
 def test_a_check_of_a_bucket_lists_it_and_downloads_only_what_changed(bucket, monkeypatch):
     files = [store(f"{bucket}/codes/{n:024}", "codes.npy", b"%9d" % n) for n in range(40)]
     integrity.trust(files[:2])  # These are asked for singly, and must get the listing's stamps.
-    asked, stat, sha256 = [], integrity._stat, integrity._sha256
+    asked = []
+    stat = integrity._stat
+    sha256 = integrity._sha256
     monkeypatch.setattr(integrity, "_stat", lambda url: asked.append(url) or stat(url))
     monkeypatch.setattr(integrity, "_sha256", lambda url: asked.append(url) or sha256(url))
     assert (integrity.damaged(files), asked) == ({}, [])

@@ -16,7 +16,7 @@ from tests.housekeeping.support import flip
 def test_the_table_has_every_kind_of_job_and_all_that_a_run_stores(original):
     for name, kind in KINDS.items():
         if kind.job:
-            make = importlib.import_module(f"tasks.stages.{kind.job}").make
+            make = importlib.import_module(f"tasks.{kind.job}").make
             assert make.__annotations__["spec"].KIND == name == kind.folder
     for path in original.root.rglob("manifest.json"):
         manifest = Manifest.load(str(path.parent))

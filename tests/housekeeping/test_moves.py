@@ -104,7 +104,7 @@ def test_the_demos_images_move_with_the_root(workspace):
 
 
 @pytest.mark.parametrize("is_moved", [True, False], ids=["moved", "copied"])
-def test_the_first_releases_home_works_elsewhere_and_heals_there(
+def test_a_home_of_format_1_works_elsewhere_and_heals_there(
     released,  # noqa: F811
     in_process,
     tmp_path,

@@ -36,21 +36,24 @@ def ask(app, heard):
 
 
 def test_each_attempt_gets_the_whole_request_and_only_the_last_is_heard():
-    (app, requests), heard = app_that_answers(503, 503, 201), []
+    (app, requests) = app_that_answers(503, 503, 201)
+    heard = []
     ask(repeating(app), heard)
     assert requests == [("/api", PARTS)] * 3
     assert heard == [201, "201"]
 
 
 def test_another_error_is_not_repeated_or_hidden():
-    (app, requests), heard = app_that_answers(500, 201), []
+    (app, requests) = app_that_answers(500, 201)
+    heard = []
     with pytest.raises(RuntimeError, match="500"):
         ask(repeating(app), heard)
     assert (len(requests), heard) == (1, [500, "500"])
 
 
 def test_a_503_after_the_deadline_is_passed_on():
-    (app, requests), heard = app_that_answers(503, 201), []
+    (app, requests) = app_that_answers(503, 201)
+    heard = []
     with pytest.raises(RuntimeError, match="503"):
         ask(repeating(app, seconds=0), heard)
     assert (len(requests), heard) == (1, [503, "503"])

@@ -16,7 +16,8 @@ def downloads(monkeypatch, tmp_path):
     """How often each URL is downloaded into an empty cache. A download takes a moment."""
     monkeypatch.setenv("TESSERA_HOME", str(tmp_path))
     monkeypatch.setattr(cache, "_GRACE_SECONDS", -1)
-    counts, download = collections.Counter(), storage.download
+    counts = collections.Counter()
+    download = storage.download
 
     def slowly(url, path):
         counts[url] += 1

@@ -7,7 +7,9 @@ from infra.tracking import outbox
 
 
 def test_writes_wait_out_an_outage_in_order_and_it_is_told_of_once(monkeypatch):
-    server, written, warnings = SimpleNamespace(is_up=False, calls=0), [], []
+    server = SimpleNamespace(is_up=False, calls=0)
+    written = []
+    warnings = []
 
     def call(value=None):
         server.calls += 1

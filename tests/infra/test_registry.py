@@ -16,7 +16,8 @@ def test_two_first_downloads_of_a_model_both_get_it_and_fetch_it_once(monkeypatc
     monkeypatch.setenv("TESSERA_HOME", str(tmp_path))
     client = SimpleNamespace(get_model_version_download_uri=lambda *_: "s3://bucket/model")
     monkeypatch.setattr(tracking, "client", lambda: client)
-    fetches, both_fetch = [], threading.Event()
+    fetches = []
+    both_fetch = threading.Event()
 
     def download_artifacts(source, dst_path, tracking_uri):
         fetches.append(source)

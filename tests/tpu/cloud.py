@@ -83,7 +83,8 @@ class Resource:
         return self.spec["node"]
 
     def as_json(self):
-        body, state = self.body, {"state": self.state}
+        body = self.body
+        state = {"state": self.state}
         if self.state == "FAILED":
             state["failedData"] = {"error": _status(self.fate.fail)}
         if self.state.startswith("SUSPEND"):  # The reference gives these two states an initiator.
@@ -111,16 +112,24 @@ def _timestamp(seconds):
 
 class Cloud:
     def __init__(self, folder):
-        self.fates, self.resources, self.history = [], {}, []
-        self.deleted_by, self.num_refused_deletions = [], 0
-        self.denied, self.routers = set(), []
+        self.fates = []
+        self.resources = {}
+        self.history = []
+        self.deleted_by = []
+        self.num_refused_deletions = 0
+        self.denied = set()
+        self.routers = []
         self.answering = threading.Event()
         """While it is clear, whoever asks for a slice's state is kept waiting."""
         self.answering.set()
-        self._operations, self._requests, self._has_asked_for_peers = {}, {}, set()
-        self._folder, self._lock = folder, threading.RLock()
+        self._operations = {}
+        self._requests = {}
+        self._has_asked_for_peers = set()
+        self._folder = folder
+        self._lock = threading.RLock()
         self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.cloud, self._closed = self, threading.Event()
+        self._server.cloud = self
+        self._closed = threading.Event()
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
         threading.Thread(target=self._advance, daemon=True).start()
@@ -190,7 +199,8 @@ class Cloud:
     def _create(self, collection, query, body):
         parsed = tpu_v2.QueuedResource.from_json(json.dumps(body))  # Unknown fields are refused.
         body = json.loads(tpu_v2.QueuedResource.to_json(parsed))
-        name, fate = f"{collection}/{query['queuedResourceId']}", Fate()
+        name = f"{collection}/{query['queuedResourceId']}"
+        fate = Fate()
         with self._lock:
             if query["requestId"] not in self._requests:
                 if name in self.resources:
@@ -263,29 +273,34 @@ class Cloud:
                         self._step(resource)
 
     def _step(self, resource):
-        fate, state = resource.fate, _PATH[_PATH.index(resource.state) + 1]
+        fate = resource.fate
+        state = _PATH[_PATH.index(resource.state) + 1]
         if state == "ACTIVE" and fate.fail:
             state = "SUSPENDING"
         if state == "PROVISIONING":
             self._boot(resource, fate.num_early_hosts)
         if state == "ACTIVE":
             self._boot(resource, fate.num_hosts)
-        resource.state, resource.was_active = state, state == "ACTIVE"
+        resource.state = state
+        resource.was_active = state == "ACTIVE"
 
     def _boot(self, resource, num_hosts):
-        number, script = self.history.index(resource), resource.node["metadata"]["startup-script"]
+        number = self.history.index(resource)
+        script = resource.node["metadata"]["startup-script"]
         num_chips = resource.node["acceleratorType"].rpartition("-")[2]
         variables = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": num_chips, "OMP_NUM_THREADS": "1"}
         variables["MASTER_PORT"] = str(resource.port)
         for host in range(len(resource.machines), num_hosts):
-            folder, identity = self._folder / f"{number}-{host}", f"{number}/{host}"
+            folder = self._folder / f"{number}-{host}"
+            identity = f"{number}/{host}"
             resource.machines.append(Machine(folder, identity, script, resource.fate, variables))
             resource.machines[-1].boot()
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        url, status = urlsplit(self.path), 200
+        url = urlsplit(self.path)
+        status = 200
         query = {name: values[0] for name, values in parse_qs(url.query).items()}
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         try:

@@ -21,7 +21,8 @@ def bucket():
 @pytest.fixture
 def cloud(bucket, tmp_path, monkeypatch):
     """Whatever a test does, it must leave no slice and no process."""
-    cloud, mark = Cloud(tmp_path / "machines"), f"MARK_{uuid.uuid4().hex}"
+    cloud = Cloud(tmp_path / "machines")
+    mark = f"MARK_{uuid.uuid4().hex}"
     monkeypatch.setenv("TESSERA_TPU_EMULATOR", cloud.url)
     monkeypatch.setenv("TESSERA_TPU_TIMING", json.dumps(TIMING))
     monkeypatch.setenv(mark, "1")

@@ -42,7 +42,9 @@ raise SystemExit(status)
 class Machine:
     def __init__(self, folder, identity, script, fate, variables):
         """With `fate.install` None, the script installs for real."""
-        self.folder, self._process, install = folder, None, fate.install
+        self.folder = folder
+        self._process = None
+        install = fate.install
         (tools := folder / "bin").mkdir(parents=True)
         if not fate.is_real:
             (tools / "job.py").write_text(_IDLE_JOB)

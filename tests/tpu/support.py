@@ -62,7 +62,8 @@ class Bench:
 
     def _follow(self, context, events):
         """`events` are (condition, action) pairs. Each is done once, in turn, while it runs."""
-        waiting, run = list(events), context.target.run
+        waiting = list(events)
+        run = context.target.run
 
         def meddle(poll):
             poll()

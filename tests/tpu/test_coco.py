@@ -45,7 +45,8 @@ def photographs(tmp_path):
     for name in ("astronaut", "cat", "coffee", "rocket"):
         whole = Image.fromarray(getattr(data, name)())
         for number in range(20):
-            left, top = 12 * number, 5 * number
+            left = 12 * number
+            top = 5 * number
             whole.crop((left, top, left + 200, top + 200)).save(folder / f"{name}-{number}.jpg")
             (folder / f"{name}-{number}.txt").write_text(f"a photograph of the {name}")
     return folder

@@ -139,7 +139,8 @@ def test_the_vms_get_pinned_packages_and_none_of_the_flows():
 
 
 def test_the_archive_holds_this_code_and_changes_only_with_it(monkeypatch):
-    archive, root = payload.archive(), Path(__file__).parents[2]
+    archive = payload.archive()
+    root = Path(__file__).parents[2]
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         files = {each.name: tar.extractfile(each).read() for each in tar}
     assert files.pop("requirements.txt").decode().split() == payload.requirements()
@@ -157,7 +158,8 @@ def test_the_archive_holds_this_code_and_changes_only_with_it(monkeypatch):
 def test_listing_and_reaping_touch_only_what_is_ours_and_stale(cloud, bucket, in_process):
     from flows.reaper import reaper
 
-    api, config = TpuApi("my-project"), TpuConfig("my-project", "us-west4-a", "v5e-4")
+    api = TpuApi("my-project")
+    config = TpuConfig("my-project", "us-west4-a", "v5e-4")
     states = {
         "foreign": "SUSPENDED",
         "namesake": "SUSPENDED",
@@ -168,12 +170,14 @@ def test_listing_and_reaping_touch_only_what_is_ours_and_stale(cloud, bucket, in
     for name, state in states.items():
         cloud.fates = [Fate(hold="CREATING")]
         api.create(build_request(config, bucket, name, uuid.uuid4(), 3600))
-        cloud.history[-1].state, cloud.history[-1].was_active = state, name != "namesake"
+        cloud.history[-1].state = state
+        cloud.history[-1].was_active = name != "namesake"
     foreign, namesake, _, overdue, _ = cloud.history
     del cloud.resources[foreign.body["name"]]
     foreign.body["name"] = f"{config.parent}/queuedResources/theirs"
     cloud.resources[foreign.body["name"]] = foreign
-    namesake.node["labels"], overdue.created = {"managed-by": "another"}, time.time() - 3 * 3600
+    namesake.node["labels"] = {"managed-by": "another"}
+    overdue.created = time.time() - 3 * 3600
     project = ["--project", "my-project"]
     listed = {each["name"]: each for each in tessera_json("tpu", "list", *project)["slices"]}
     stale = {name: each["stale"] for name, each in listed.items()}
