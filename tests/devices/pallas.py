@@ -37,7 +37,8 @@ def attach():
 
 
 def _run(args, payload, shapes, dtypes):
-    (name, scale), (query, key, value, *rest) = payload, (each.float() for each in args)
+    name, scale = payload
+    query, key, value, *rest = (each.float() for each in args)
     with torch.autocast("xla", enabled=False):
         places = torch.arange(key.shape[2], device=key.device)
         scores = (query @ key.mT * scale).masked_fill(places > places[:, None], -math.inf)

@@ -44,7 +44,8 @@ def partitioned(folder, backend, vae):
 def noise(folder, backend):
     """Uniform noise from two seeds, twice each, and gradients with and without recomputation."""
     like = backend.put(torch.zeros(64, 8, 16))
-    draw, draws = backend.program(lambda x: [torch.rand_like(x) for _ in "ab"], []), []
+    draw = backend.program(lambda x: [torch.rand_like(x) for _ in "ab"], [])
+    draws = []
     for seed in (0, 1, 0):
         backend.seed(seed)
         draws += [backend.fetch(each).tolist() for each in draw(like)]
@@ -68,7 +69,8 @@ def _dropout_norms(backend, recompute):
 
 def lowerings(folder, backend):
     """Whether each operation with a form of its own for XLA gives what the CPU's does."""
-    codes, x = torch.arange(4096), torch.arange(2 * 12 * 4 * 6.0).view(2, 12, 4, 6)
+    codes = torch.arange(4096)
+    x = torch.arange(2 * 12 * 4 * 6.0).view(2, 12, 4, 6)
     same = []
     for operation, tensor, numbers in [
         (floor_divide, codes, (5, 41, 125)),

@@ -99,7 +99,6 @@ def others(folder, backend):
         autoencoder((2, 2), stack_factor=2, num_codes=8, code_dim=4, kl_weight=0.1)
     )
     rng = np.random.default_rng(0)
-    config = TrainConfig(batch_size=4)
     condition = rng.integers(-99, 99, (6, 6, 4)).astype(np.int8)
     batch = [
         replace(each, condition=condition) for each in examples([0, 0, 3, 2], "edges_to_image")
@@ -110,11 +109,13 @@ def others(folder, backend):
     inputs = {model: (sequences,), halves: (sequences,), vae: (pixels[rows], torch.tensor(1.0))}
     found = {}
     for each, arguments in inputs.items():
+        config = TrainConfig(batch_size=4, activation_checkpointing=each is halves)
         state = TrainState.allocate(each, config, backend)
         initialise(each, 0, backend)
         each.eval()  # Without the Gumbel noise, which differs from device to device.
         step = TrainStep(state, config, backend, seed=0)([backend.put(arguments)], 0.0)
         found.setdefault("losses", []).append(step["loss"].cpu().item())
+        found.setdefault("norms", []).append(step["grad_norm"].cpu().item())
     sampler = model.sampler(runtime(backend))
     draws = [(0, 0), (0, 1)]
     codes = sampler.images(batch[2:], draws, SamplingConfig()).numpy()
@@ -137,18 +138,21 @@ def flow(folder, backend):
         spec(fsq, "flow", CONDITIONED, num_layers=1, stages=((1, 8),), **rates)
     )
     config = TrainConfig(batch_size=4, optimizer="muon", activation_checkpointing=True)
-    state, rng = TrainState.allocate(model, config, backend), np.random.default_rng(0)
+    state = TrainState.allocate(model, config, backend)
+    rng = np.random.default_rng(0)
     initialise(model, 0, backend)
     condition = rng.integers(-99, 99, (8, 12, 4)).astype(np.int8)
     batch = [
         replace(each, condition=condition, noise_key=(row,))
         for row, each in enumerate(examples([0, 5, 3, 2], "edges_to_image", grid=(4, 6)))
     ]
-    length, step = 6 if backend.fixed_shapes else None, TrainStep(state, config, backend, seed=0)
+    length = 6 if backend.fixed_shapes else None
+    step = TrainStep(state, config, backend, seed=0)
     inputs = model.inputs([batch[row] for row in backend.own_rows(range(4))], length)
     losses = [step([backend.put(inputs)], 0.02)["loss"].cpu().item() for _ in range(3)]
     sampler = model.eval().sampler(runtime(backend))
-    draws, counts = [(0, 0), (0, 1)], []
+    draws = [(0, 0), (0, 1)]
+    counts = []
     codes = sampler.images(batch[2:], draws, SamplingConfig(steps=3))
     for strength, steps in [(0.5, 3), (0.9, 5)]:
         sampling = SamplingConfig(steps=steps)
@@ -179,11 +183,13 @@ def adapters(folder, backend, **_):
     untuned = family_named("janus").describe(base)
     model = trainable_generator(replace(untuned, lora={"rank": 4, "alpha": 4}))
     config = TrainConfig(batch_size=4, activation_checkpointing=True)
-    state, rng = TrainState.allocate(model, config, backend), np.random.default_rng(0)
+    state = TrainState.allocate(model, config, backend)
+    rng = np.random.default_rng(0)
     initialise(model, 0, backend, _Drawn())
     texts = [Text([0, *range(3, 3 + n), 1] if n else ()) for n in (0, 4, 3, 2)]
     batch = [Example("text_to_image", text, rng.integers(64, size=(2, 2))) for text in texts]
-    length, step = 6 if backend.fixed_shapes else None, TrainStep(state, config, backend, seed=0)
+    length = 6 if backend.fixed_shapes else None
+    step = TrainStep(state, config, backend, seed=0)
     inputs = model.inputs([batch[row] for row in backend.own_rows(range(4))], length)
     losses = [step([backend.put(inputs)], 0.02)["loss"].cpu().item() for _ in range(3)]
     sampler = model.eval().sampler(runtime(backend))
@@ -211,10 +217,8 @@ def adversarial(folder, backend):
     initialise(model, 0, backend)
     pixels = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
     pixels = torch.from_numpy(pixels[list(backend.own_rows(range(4)))])
-    inputs, step = (
-        (pixels, torch.tensor(1.0), torch.tensor(1.0)),
-        TrainStep(state, config, backend, 0),
-    )
+    inputs = (pixels, torch.tensor(1.0), torch.tensor(1.0))
+    step = TrainStep(state, config, backend, 0)
     found = [step([backend.put(inputs)], 1e-3) for _ in range(2)]
     with torch.no_grad(), state.average.applied():
         copies = model.decode(model.encode(backend.put(pixels)))
@@ -294,7 +298,8 @@ def main(device, folder):
         device = "xla"
     for name, (scene, mesh, options) in json.loads((folder / "scenes.json").read_text()).items():
         compute = ComputeConfig(device=device, mesh=MeshConfig(*mesh))
-        precision, divisible = options.get("precision", "auto"), not options.get("vae")
+        precision = options.get("precision", "auto")
+        divisible = not options.get("vae")
         backend = create_backend(compute, precision, divisible)
         result = (vars(programs) | globals())[scene](
             folder / options.pop("folder", name), backend, **options

@@ -31,7 +31,8 @@ def hosts(count, *arguments, **variables):
     """Processes with the variables that torchrun would give them."""
     env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1", "WORLD_SIZE": str(count)} | variables
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command, root = [sys.executable, "-m", *map(str, arguments)], Path(__file__).parents[2]
+    command = [sys.executable, "-m", *map(str, arguments)]
+    root = Path(__file__).parents[2]
     ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
     processes = [subprocess.Popen(command, env=env | each, cwd=root) for each in ranks]
     try:
@@ -79,6 +80,7 @@ def assert_others_follow_one_device(results):
     wanted = scenes.others(None, Backend.on("cpu"))
     for found in results:
         assert found["losses"] == pytest.approx(wanted["losses"], abs=1e-4)
+        assert found["norms"] == pytest.approx(wanted["norms"], rel=1e-3)
         assert (found["codes"], found["texts"]) == (wanted["codes"], wanted["texts"])
         assert found["scores"] == pytest.approx(wanted["scores"], abs=1e-4)
         assert found["copies"] == pytest.approx(wanted["copies"], abs=1)
@@ -113,7 +115,8 @@ def assert_split_as_planned(results, mesh, options, xla=False):
     mesh = Mesh(*mesh)
     planned = Cost(transformer(), 6).memory(config, mesh, half=False, xla=xla)
     assert (results[0]["weights"], results[0]["optimizer"]) == (planned.weights, planned.optimizer)
-    whole, ways = alone(options), mesh.fsdp * mesh.model
+    whole = alone(options)
+    ways = mesh.fsdp * mesh.model
     # Norms and the cell table are not divided by the model axis.
     for found in results:
         assert 1 / ways <= found["weights"] / whole["weights"] <= 1.12 / ways

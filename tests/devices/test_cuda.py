@@ -11,7 +11,8 @@ import torch
 from infra.devices.backends import Backend, create_backend
 from infra.devices.compute import ComputeConfig
 from models.config import SamplingConfig
-from models.generators.transformer.sampling import Sampler
+from models.generators.transformer.sampling import TransformerSampler
+from models.interfaces import Runtime
 from models.layers.decoding import cuda_graph
 from tests.devices import scenes
 from tests.devices.support import assert_others_follow_one_device, play
@@ -53,9 +54,12 @@ def test_a_compiled_model_learns_as_a_plain_one_does(tmp_path):
 
 @pytest.mark.skipif(not NUM_GPUS, reason="needs a CUDA GPU")
 def test_a_cuda_graph_draws_what_plain_decoding_does():
-    model, asked = transformer().cuda(), (examples([6, 0, 3]), [(7, n) for n in range(3)])
-    plain = Sampler(model).images(*asked, SamplingConfig(top_k=9, top_p=0.8))
-    graphed = Sampler(model, capture=cuda_graph).images(*asked, SamplingConfig(top_k=9, top_p=0.8))
+    model = transformer().cuda()
+    asked = (examples([6, 0, 3]), [(7, n) for n in range(3)])
+    plain = model.sampler(Runtime()).images(*asked, SamplingConfig(top_k=9, top_p=0.8))
+    graphed = TransformerSampler(model, Runtime(), cuda_graph).images(
+        *asked, SamplingConfig(top_k=9, top_p=0.8)
+    )
     assert torch.equal(plain, graphed)
 
 

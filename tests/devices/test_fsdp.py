@@ -26,6 +26,7 @@ RUNS = {
     "data_model": ("train", (2, 1, 2), {"sample": True}),
     "fsdp_model": ("train", (1, 2, 2), {"activation_checkpointing": True, "sample": True}),
     "average": ("train", (1, 2, 2), {"ema_decay": 0.9, "eval_every": 4, "sample": True}),
+    "dropout": ("train", (1, 2, 2), {"dropout": 0.2, "microbatch_size": 2}),
     "adafactor": ("train", (1, 2, 2), {"optimizer": "adafactor"}),
     "muon": ("train", (1, 2, 2), {"optimizer": "muon"}),
     "vae": ("train", (1, 2, 2), {"vae": True}),  # Its 3 and 6 channels split unevenly.
@@ -83,7 +84,8 @@ def test_a_vae_with_discriminators_follows_one_device(results):
 
 
 def test_bfloat16_follows_float32(results):
-    found, wanted = results["bf16"][0]["losses"], alone({"optimizer": "muon"})["losses"]
+    found = results["bf16"][0]["losses"]
+    wanted = alone({"optimizer": "muon"})["losses"]
     assert found == pytest.approx(wanted, abs=0.03)
 
 

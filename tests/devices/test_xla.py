@@ -72,7 +72,8 @@ def test_a_vae_with_discriminators_follows_one_device(results):
 
 
 def test_bfloat16_follows_float32(results):
-    found, wanted = results["bf16"][0]["losses"], alone({"optimizer": "muon"})["losses"]
+    found = results["bf16"][0]["losses"]
+    wanted = alone({"optimizer": "muon"})["losses"]
     assert found == pytest.approx(wanted, abs=0.03)
     assert found != pytest.approx(wanted, abs=1e-4)
 

@@ -19,6 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from infra import storage
 from infra.storage.manifest import Manifest
+from models.spec import AutoencoderSpec
 from tasks.training.data.datasets import TokenDataset
 from tests.buckets import empty_bucket
 from tests.devices.support import LOOPBACK, needs_xla
@@ -90,7 +91,8 @@ def worker_of(node):
 def test_a_run_on_two_nodes_outlives_a_killed_worker_and_a_frozen_one(
     images, services, cluster, tmp_path
 ):
-    (variables, node), mark = cluster, f"MARK_{uuid.uuid4().hex}"
+    variables, node = cluster
+    mark = f"MARK_{uuid.uuid4().hex}"
     changes = ["compute.target=ray", "compute.stall_minutes=0.4", f"storage={tmp_path}"]
     changes += ["vae.train.steps=60", "vae.min_code_usage=0", "dalle.train.steps=60"]
     changes += ["evaluate.prompts=a red circle", "evaluate.samples_per_prompt=1"]
@@ -144,7 +146,8 @@ def test_a_mesh_that_the_cluster_cannot_hold_names_one_that_it_can(
 
 
 def test_two_nodes_shard_and_encode_from_a_bucket(first, services, cluster, s3_of_the_cluster):
-    bucket, (variables, node) = s3_of_the_cluster, cluster
+    bucket = s3_of_the_cluster
+    variables, node = cluster
     storage.filesystem(bucket)[0].put(str(first.data), f"{bucket}/data", recursive=True)
     changes = ["data.shard_size=10", "data.codec=lossless", "vae.reuse=models:/spine/1"]
     arguments = command(
@@ -165,8 +168,11 @@ def test_two_nodes_shard_and_encode_from_a_bucket(first, services, cluster, s3_o
         result = json.loads(run.stdout.read())
     assert sorted(on_second for _, on_second in busy) == [False, False, True, True]
 
-    def samples(result, root):
-        train = TokenDataset(Manifest.load(result["stages"]["encode"]["uri"]), "train", str(root))
+    def samples(result):
+        tokens = Manifest.load(result["stages"]["encode"]["uri"])
+        vae = Manifest.load(result["stages"]["train_vae"]["uri"])
+        latents = AutoencoderSpec.read(lambda name: vae.files[name].read()).latents
+        train = TokenDataset(tokens, "train", latents)
         return sorted((texts, codes.tolist()) for codes, texts in train[train.spread(len(train))])
 
-    assert samples(result, f"{bucket}/root") == samples(first.result, storage.home() / "storage")
+    assert samples(result) == samples(first.result)

@@ -1,16 +1,19 @@
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
-from models.sequences import build_prompts
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from models.config import SamplingConfig
 from models.errors import ModelError
-from models.generators.transformer.sampling import Sampler, choose, guide, noise_keys
-from tests.models.tiny import VOCABULARY, examples, transformer
+from models.examples import Text
+from models.generators.autoregressive import choose, token_keys
+from models.generators.common import text_table_size
+from models.generators.transformer.sampling import TransformerSampler, guide
+from models.generators.transformer.sequences import build_prompts, cell_positions
+from models.interfaces import Runtime
+from tests.models.tiny import autoencoder, examples, transformer
 
 PROBABILITIES = torch.tensor([0.05, 0.5, 0.15, 0.3])
 
@@ -18,17 +21,18 @@ PROBABILITIES = torch.tensor([0.05, 0.5, 0.15, 0.3])
 @torch.no_grad()
 def decode_plainly(model, example, draw, config):
     """One image, with no cache and no batch: every token reads the whole sequence again."""
-    cells, codes = torch.from_numpy(VOCABULARY.cell_positions()), torch.zeros(0, dtype=torch.long)
+    cells = torch.from_numpy(cell_positions(model.spec))
+    codes = torch.zeros(0, dtype=torch.long)
 
     def logits(example):
-        ids, positions, *_ = build_prompts([example], VOCABULARY, "image")
-        ids = torch.cat([ids, codes[None] + VOCABULARY.image_offset], 1)
+        ids, positions, *_ = build_prompts([example], model.spec, "image")
+        ids = torch.cat([ids, codes[None] + text_table_size(model.spec)], 1)
         return model.next_logits(ids, torch.cat([positions, cells[None, : len(codes)]], 1), "image")
 
-    for key in noise_keys([draw], len(cells)):
-        guided = guide(logits(example), logits(replace(example, text=())), config.guidance)
+    for key in token_keys([draw], len(cells)):
+        guided = guide(logits(example), logits(replace(example, text=Text())), config.guidance)
         codes = torch.cat([codes, choose(guided, key, config)])
-    return codes.view(3, 3)
+    return codes.view(model.spec.grid)
 
 
 def replaying(step):
@@ -54,14 +58,8 @@ def replaying(step):
     return replay
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        Sampler,
-        partial(Sampler, fixed_text_length=9),
-        partial(Sampler, capture=replaying),
-    ],
-)
+@pytest.mark.parametrize("grid", [(3, 3), (2, 4)])
+@pytest.mark.parametrize(("text_length", "capture"), [(None, None), (9, None), (None, replaying)])
 @pytest.mark.parametrize(
     "config",
     [
@@ -70,17 +68,18 @@ def replaying(step):
         SamplingConfig(guidance=5.0, temperature=0.5, top_k=9, top_p=0.8),
     ],
 )
-def test_cached_batched_decoding_equals_uncached(config, make):
-    model, batch = transformer(caption_modulation=config.guidance > 3), examples([6, 0, 1, 3])
+def test_cached_batched_decoding_equals_uncached(config, text_length, capture, grid):
+    model = transformer(autoencoder(grid), caption_modulation=config.guidance > 3)
+    batch = examples([6, 0, 1, 3])
     draws = [(7, index) for index in range(4)]
     expected = [decode_plainly(model, *each, config) for each in zip(batch, draws, strict=True)]
-    found = make(model).images(batch, draws, config)
+    found = TransformerSampler(model, Runtime(text_length), capture).images(batch, draws, config)
     assert torch.equal(found, torch.stack(expected))
 
 
 def test_weights_that_are_laid_out_for_decoding_draw_the_same():
     asked = examples([6, 0, 3]), [(7, n) for n in range(3)], SamplingConfig()
-    plain = Sampler(transformer(width=512)).images(*asked)
+    plain = transformer(width=512).sampler(Runtime()).images(*asked)
     assert torch.equal(transformer(width=512).sampler_for_inference().images(*asked), plain)
 
 
@@ -94,7 +93,7 @@ def test_guidance_sharpens_what_the_text_adds_but_never_raises_a_wild_token():
 
 def test_seed_and_index_each_change_the_image():
     draws = [(0, 0), (0, 0), (0, 1), (1, 0), (-1, 0)]
-    codes = Sampler(transformer()).images(examples([3]) * 5, draws, SamplingConfig())
+    codes = transformer().sampler(Runtime()).images(examples([3]) * 5, draws, SamplingConfig())
     assert torch.equal(codes[0], codes[1])
     assert len(codes.unique(dim=0)) == 4
 
@@ -114,7 +113,8 @@ def test_seed_and_index_each_change_the_image():
     ],
 )
 def test_tokens_are_drawn_with_the_right_frequencies(options, weights):
-    keys, weights = noise_keys([(0, 0)], 40_000)[:, 0], torch.as_tensor(weights)
+    keys = token_keys([(0, 0)], 40_000)[:, 0]
+    weights = torch.as_tensor(weights)
     tokens = choose(PROBABILITIES.log().expand(len(keys), 4), keys, SamplingConfig(**options))
     shares = tokens.bincount(minlength=4) / len(keys)
     torch.testing.assert_close(shares, weights / weights.sum(), atol=0.01, rtol=0)

@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from models.sequences import build_prompts, build_sequences
 
-from models.config import TransformerConfig
 from models.errors import ModelError
-from models.layers.attention import apply_rope, apply_rope_plainly
+from models.generators.transformer.config import TransformerConfig
+from models.generators.transformer.sequences import build_prompts, build_sequences
+from models.layers.attention import apply_rope, rope_table
 from models.tasks import TASKS
-from tests.models.tiny import VOCABULARY, examples, transformer
+from tests.models.tiny import CONDITIONED, autoencoder, examples, spec, transformer
 
 
 def gradients(model, batch):
@@ -23,20 +23,21 @@ def gradients(model, batch):
 def test_padding_changes_neither_losses_nor_gradients(options):
     model = transformer(**options)
     batch = examples([5, 0, 2]) + examples([1, 6], "image_to_text")
-    packed = gradients(model, build_sequences(batch, VOCABULARY))
-    padded = gradients(model, build_sequences(batch, VOCABULARY, fixed_text_length=11))
+    packed = gradients(model, build_sequences(batch, model.spec))
+    padded = gradients(model, build_sequences(batch, model.spec, fixed_text_length=11))
     torch.testing.assert_close(packed, padded)
-    alone = [model(build_sequences([each], VOCABULARY))["loss"] for each in batch]
+    alone = [model(build_sequences([each], model.spec))["loss"] for each in batch]
     torch.testing.assert_close(torch.cat(alone), packed[0]["loss"])
 
 
 def test_padding_is_not_computed():
-    model, rows = transformer(), {}
+    model = transformer()
+    rows = {}
     for name in ("layers.0.mlp", "text_head"):
         model.get_submodule(name).register_forward_hook(
             lambda _, inputs, __, name=name: rows.update({name: inputs[0].shape[:-1].numel()})
         )
-    model(build_sequences(examples([7, 1]), VOCABULARY))
+    model(build_sequences(examples([7, 1]), model.spec))
     assert rows == {"layers.0.mlp": (7 + 11) + (1 + 11), "text_head": 8 + 2}
 
 
@@ -45,13 +46,16 @@ def test_padding_is_not_computed():
 def test_each_loss_is_that_of_predicting_a_token_from_those_before_it(task, split_codes):
     """Fails if attention can see ahead, or if any target is off by one."""
     model = transformer(
-        replace(VOCABULARY, levels=(3, 2, 5)),
+        autoencoder(levels=(3, 2, 5)),
         split_codes=split_codes,
         caption_modulation=split_codes,
     )
     (example,) = examples([4], task)
-    batch = build_sequences([example], VOCABULARY)
-    targets = {"image": example.codes.tolist(), "text": [*example.text, VOCABULARY.text_size]}
+    batch = build_sequences([example], model.spec)
+    targets = {
+        "image": example.latents.ravel().tolist(),
+        "text": [*example.text.ids, model.spec.text_size],
+    }
     for part, wanted in targets.items():
         start = ([2, 12] if task == "image_to_text" else [6, 1])[part == "text"]
         logits = [
@@ -63,24 +67,26 @@ def test_each_loss_is_that_of_predicting_a_token_from_those_before_it(task, spli
 
 
 def test_ids_that_pad_the_tables_have_no_logits():
-    model, prompts = transformer(), build_prompts(examples([3]), VOCABULARY, "image")
+    model = transformer()
+    prompts = build_prompts(examples([3]), spec(), "image")
     assert model.image_head.out_features == 128
     assert model.next_logits(prompts.ids, prompts.positions, "image").shape == (1, 30)
     assert model.next_logits(prompts.ids, prompts.positions, "text").shape == (1, 21)
 
 
-def test_the_complex_rotation_equals_the_plain_one():
-    x, angles = torch.randn(5, 8), torch.randn(5, 4)
-    rope_cos_sin = torch.stack([angles.cos(), angles.sin()], -1)
-    torch.testing.assert_close(
-        apply_rope(x, rope_cos_sin), apply_rope_plainly(x.view(5, 4, 2), rope_cos_sin).flatten(1)
-    )
+def test_rope_rotates_each_pair_as_a_product_of_complex_numbers_does():
+    """Of a head's six pairs, two each follow time, the row and the column."""
+    x = torch.randn(1, 1, 12)
+    angles = torch.tensor([-3, -3 / 1000**0.5, 2, 2 / 10, 5, 5 / 10])
+    wanted = torch.view_as_complex(x.view(6, 2)) * torch.polar(torch.ones(6), angles)
+    found = apply_rope(x, rope_table(torch.tensor([-3, 2, 5]), head_dim=12))
+    torch.testing.assert_close(found.view(6, 2), torch.view_as_real(wanted))
 
 
 def test_codes_out_of_range_are_refused():
     (example,) = examples([3])
     with pytest.raises(ValueError, match="below 30"):
-        build_sequences([replace(example, codes=example.codes + 30)], VOCABULARY)
+        build_sequences([replace(example, latents=example.latents + 30)], spec())
 
 
 def test_heads_must_divide_the_width():
@@ -89,8 +95,7 @@ def test_heads_must_divide_the_width():
 
 
 def test_an_added_condition_starts_with_no_effect_and_cannot_be_silenced():
-    vocabulary = replace(VOCABULARY, condition_shape=(6, 6, 4))
-    stem = transformer(vocabulary, condition_norm=True).stem
+    stem = transformer(tasks=CONDITIONED, condition_norm=True).stem
     conditions = torch.randint(-128, 128, (2, 6, 6, 4), generator=torch.Generator().manual_seed(0))
     assert not stem(conditions).any()
     torch.nn.init.eye_(stem.mix.weight)

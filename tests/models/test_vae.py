@@ -6,6 +6,7 @@ import torch
 from models.autoencoders.vae.model import Vae
 from models.autoencoders.vae.quantizers.fsq import Fsq
 from models.config import VaeConfig
+from models.spec import AutoencoderSpec
 from tests.models.tiny import randomised
 
 ONE = torch.tensor(1.0)
@@ -15,7 +16,8 @@ QUANTIZERS = get_args(get_type_hints(VaeConfig)["quantizer"])
 
 def vae(channels=3, **changes):
     options = {"stages": ((2, 24),), "stack_factor": 2, "num_codes": 32, "code_dim": 8} | changes
-    return randomised(Vae(VaeConfig(**options), channels))
+    described = AutoencoderSpec(VaeConfig(**options), {"size": 16, "channels": channels})
+    return randomised(Vae(described))
 
 
 def blocks(count=8, side=16, channels=3):
@@ -27,7 +29,8 @@ def blocks(count=8, side=16, channels=3):
 @pytest.mark.parametrize("quantizer", QUANTIZERS)
 @pytest.mark.parametrize(("side", "channels"), [(16, 3), (24, 1)])
 def test_any_divisible_size_makes_the_round_trip(quantizer, side, channels):
-    model, pixels = vae(channels, quantizer=quantizer), blocks(2, side, channels)
+    model = vae(channels, quantizer=quantizer)
+    pixels = blocks(2, side, channels)
     codes = model.encode(pixels)
     assert codes.shape == (2, side // 4, side // 4)
     assert (model.decode(codes).shape, model.decode(codes).dtype) == (pixels.shape, torch.uint8)
@@ -52,7 +55,8 @@ def test_fsq_reaches_every_code_and_no_other():
 )
 def test_it_learns(options):
     torch.manual_seed(0)
-    model, pixels = vae(**options).train(), blocks()
+    model = vae(**options).train()
+    pixels = blocks()
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for step in range(120):
         model(pixels, ONE * 0.98**step)["loss"].mean().backward()
@@ -63,7 +67,8 @@ def test_it_learns(options):
 
 
 def test_the_kl_term_is_zero_for_a_uniform_choice_and_log_n_for_a_certain_one():
-    gumbel, features = vae(quantizer="gumbel", kl_weight=1.0).quantizer, torch.zeros(2, 32, 1, 1)
+    gumbel = vae(quantizer="gumbel", kl_weight=1.0).quantizer
+    features = torch.zeros(2, 32, 1, 1)
     features[1, 0] = 100
     torch.testing.assert_close(gumbel(features, ONE)[1], torch.tensor([1.0, 32]).log())
 

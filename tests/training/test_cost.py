@@ -1,12 +1,11 @@
 """The estimates, against what torch itself counts."""
 
-import dataclasses
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from models.sequences import Example, Vocabulary, build_sequences
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,13 +14,13 @@ from infra.devices.backends import Backend
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import Mesh, MeshConfig
 from models.autoencoders.vae.model import Vae
-from models.config import TransformerConfig, VaeConfig
-from models.generators.transformer.model import Transformer
+from models.examples import Example, Text
+from models.io.loading import create_generator
 from tasks.jobs.host.work import Work
 from tasks.training import loop
 from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import Cost
-from tests.models.tiny import randomised, transformer
+from tests.models.tiny import autoencoder, randomised, spec
 from tests.training.toy import train
 
 
@@ -29,26 +28,29 @@ from tests.training.toy import train
 def case(request):
     """A model's cost, and two samples for it."""
     if request.param == "vae":
-        model = randomised(Vae(VaeConfig(((2, 32), (3, 64))), 3))
-        return Cost(model, 32), (torch.zeros(2, 32, 32, 3, dtype=torch.uint8), torch.tensor(1.0))
-    vocabulary = Vocabulary(text_size=240, image_size=256, grid=8)
-    example = Example("text_to_image", [1] * 10, np.zeros(64, int), 1.0)
-    model = transformer(vocabulary, width=128, num_layers=6)
-    return Cost(model, 10), (build_sequences([example] * 2, vocabulary),)
+        model = randomised(Vae(autoencoder((8, 8), stages=((2, 32), (3, 64)), levels=(8, 5, 5, 5))))
+        return Cost(model), (torch.zeros(2, 32, 32, 3, dtype=torch.uint8), torch.tensor(1.0))
+    described = replace(
+        spec(autoencoder((8, 8), num_codes=256), width=128, num_layers=6), text_size=240
+    )
+    model = randomised(described.family.create(described))
+    example = Example("text_to_image", Text([1] * 10), np.zeros((8, 8), int), 1.0)
+    return Cost(model, 10), model.inputs([example] * 2, None)
 
 
 def test_arithmetic(case):
     cost, inputs = case
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         cost.model(*inputs)["loss"].sum().backward()
-    assert cost.model.estimate(cost.size).flops == pytest.approx(
+    assert cost.model.estimate(cost.text_length).flops == pytest.approx(
         counter.get_total_flops() / 2, rel=0.01
     )
 
 
 @pytest.mark.parametrize("half", [False, True])
 def test_activations_cover_what_is_kept_for_the_backward_pass(case, half):
-    (cost, inputs), kept = case, {}
+    cost, inputs = case
+    kept = {}
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor
@@ -67,14 +69,14 @@ def test_activations_cover_what_is_kept_for_the_backward_pass(case, half):
 
 def fitted(config, gibibytes, mesh=(1, 1, 1), compute=None):
     """The mesh and the microbatch for a model of 0.2 billion parameters, which take 3.4 GiB."""
-    with torch.device("meta"):
-        model = Transformer(TransformerConfig(1024, 16, 8), Vocabulary(8192, 4096, 16))
+    described = spec(autoencoder((16, 16), num_codes=4096), width=1024, num_layers=16, num_heads=8)
+    model = create_generator(replace(described, text_size=8192))
     backend = Backend(torch.device("cpu"), "bf16", Mesh(*mesh))
     backend.accelerator = Accelerator("gpu", gibibytes * GIB, 0)
     work = Work(
         SimpleNamespace(kind="dalle", compute=ComputeConfig(**compute or {})), backend, None, None
     )
-    config = dataclasses.replace(config, precision="bf16")
+    config = replace(config, precision="bf16")
     return work.fit(config, Cost(model, 64)).microbatch_size, backend.mesh.shape
 
 
@@ -99,14 +101,17 @@ def test_gpus_do_not_shard_a_model_that_fits_unless_asked_to(gibibytes, compute,
 
 def test_the_lower_bound_of_the_parameters_is_near(case):
     model = case[0].model
-    bound = model.config.min_parameters
-    bound = bound if isinstance(model, Vae) else bound(model.vocabulary.image_size)
+    if isinstance(model, Vae):
+        bound = model.spec.kind.min_parameters(model.config)
+    else:
+        bound = model.spec.family.min_parameters(model.spec)
     assert 0.9 * case[0].num_parameters < bound <= case[0].num_parameters
 
 
 def test_speed_is_logged_by_the_clock_and_mfu_where_the_peak_is_known(tmp_path, monkeypatch):
     assert "mfu" not in train(tmp_path / "a", steps=1).record.curves[0]
-    backend, clock = Backend.on("cpu"), [0.0]
+    backend = Backend.on("cpu")
+    clock = [0.0]
     backend.accelerator = Accelerator("known", 0, 1e8)
     monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 

@@ -27,7 +27,8 @@ def features(count, seed, shift=0.0):
 
 @pytest.mark.parametrize("count", [8, 200])
 def test_distances_equal_those_of_torchmetrics(count):
-    real, fake = features(count, 0), features(count, 1, shift=1)
+    real = features(count, 0)
+    fake = features(count, 1, shift=1)
     frechet = FrechetInceptionDistance(AsTheyAre())
     kernel = KernelInceptionDistance(AsTheyAre(), subsets=1, subset_size=count)
     for metric in (frechet, kernel):

@@ -11,35 +11,37 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models.sequences import Vocabulary, build_sequences
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from infra.devices.backends import Backend
 from models.autoencoders.vae.model import Vae
-from models.config import SamplingConfig, TransformerConfig, VaeConfig
+from models.config import SamplingConfig
+from models.examples import Text
 from models.generators.flow.model import Flow
 from models.generators.transformer.model import Transformer
-from models.generators.transformer.sampling import Sampler
+from models.interfaces import Runtime, Start
 from models.layers.lowering import pixel_shuffle, pixel_unshuffle
 from models.tasks import TASKS
 from tasks.training.config import TrainConfig
 from tasks.training.state import TrainState, place
 from tasks.training.step import TrainStep
-from tests.models.tiny import examples
+from tests.models.tiny import CONDITIONED, autoencoder, examples, spec
+from tests.training.toy import dropout_rates
 
 DEVICE = torch.device("meta")
-VOCABULARY = Vocabulary(20, 30, 3, levels=(5, 6), condition_shape=(6, 6, 4))
-RATES = dict.fromkeys(["embed_dropout", "attention_dropout", "residual_dropout"], 0.1)
+FSQ = autoencoder(levels=(5, 6))
 MODELS = {
-    "fsq": lambda: Vae(VaeConfig(((2, 8), (1, 8)), 2), 3),
-    "gumbel": lambda: Vae(VaeConfig(((1, 8),), 1, "gumbel", num_codes=8, kl_weight=0.1), 3),
-    "transformer": lambda: Transformer(
-        TransformerConfig(32, 1, 2, sandwich_norm=True, z_loss=0.1, **RATES), VOCABULARY
-    ),
-    "split_codes": lambda: Transformer(TransformerConfig(32, 1, 2, split_codes=True), VOCABULARY),
+    "fsq": lambda: Vae(autoencoder(stages=((2, 8), (1, 8)), stack_factor=2, levels=(8, 5, 5, 5))),
+    "gumbel": lambda: Vae(autoencoder(num_codes=8, kl_weight=0.1)),
+    "transformer": lambda: transformer(sandwich_norm=True, z_loss=0.1, **dropout_rates(0.1)),
+    "split_codes": lambda: transformer(split_codes=True),
 }
+
+
+def transformer(**settings):
+    return Transformer(spec(FSQ, tasks=TASKS, num_layers=1, **settings))
 
 
 class NoCopiesFromTheHost(TorchFunctionMode):
@@ -71,7 +73,7 @@ class FakeBackend(Backend):
 
 
 def every_task():
-    condition = np.zeros(VOCABULARY.condition_shape, np.int8)
+    condition = np.zeros((6, 6, 4), np.int8)
     found = [examples([n], task)[0] for n, task in enumerate(TASKS)]
     return [*found[:2], *(replace(each, condition=condition) for each in found[2:])]
 
@@ -79,7 +81,7 @@ def every_task():
 def inputs_for(model):
     if isinstance(model, Vae):
         return torch.zeros(4, 16, 16, 3, dtype=torch.uint8), torch.tensor(1.0)
-    return (build_sequences(every_task(), VOCABULARY),)
+    return model.inputs(every_task(), None)
 
 
 def placed(name):
@@ -102,7 +104,8 @@ def fetch(tensor):
     ],
 )
 def test_a_training_step_stays_on_the_device(name, precision, options):
-    config, backend = TrainConfig(**{"batch_size": 4} | options), FakeBackend(precision)
+    config = TrainConfig(**{"batch_size": 4} | options)
+    backend = FakeBackend(precision)
     state = TrainState.allocate(MODELS[name](), config, backend)
     batch = [backend.put(inputs_for(state.model))] * (config.batch_size // 4)
     with NoCopiesFromTheHost():
@@ -113,13 +116,15 @@ def test_a_training_step_stays_on_the_device(name, precision, options):
 @pytest.mark.parametrize("name", ["transformer", "split_codes"])
 @pytest.mark.parametrize("length", [None, 6])
 def test_sampling_and_scoring_stay_on_the_device(name, length):
-    sampler, draws = Sampler(placed(name), length, fetch=fetch), [(0, 0), (0, 1)]
-    config, codes = SamplingConfig(top_k=9, top_p=0.8), np.zeros((2, 9), int)
-    given = torch.full((2, 3, 3), -1)
+    sampler = placed(name).sampler(Runtime(length, fetch=fetch))
+    draws = [(0, 0), (0, 1)]
+    config = SamplingConfig(top_k=9, top_p=0.8)
+    codes = np.zeros((2, 3, 3), int)
+    given = Start(torch.zeros(2, 3, 3, dtype=torch.long), torch.zeros(2, 3, 3, dtype=torch.bool))
     assert sampler.images(examples([2, 0]), draws, config, given).shape == (2, 3, 3)
     assert sampler.images(every_task()[2:], draws, config).shape == (2, 3, 3)
     assert sampler.texts(codes, draws, config, 2) == [[0, 0], [0, 0]]
-    assert len(sampler.scores(codes, [[1, 2], [3]])) == 2
+    assert len(sampler.scores(codes, [Text([1, 2]), Text([3])])) == 2
 
 
 @pytest.mark.parametrize("name", ["fsq", "gumbel"])
@@ -132,11 +137,13 @@ def test_encoding_and_decoding_stay_on_the_device(name):
 
 
 def test_a_flow_model_trains_and_denoises_on_the_device():
-    shape = TransformerConfig(32, 1, 2, stages=((1, 8),), type="flow", **RATES)
-    vocabulary = Vocabulary(20, 30, 4, (5, 6), (8, 8, 4), (3, 5))
-    model, config, backend = Flow(shape, vocabulary), TrainConfig(batch_size=2), FakeBackend()
+    settings = {"num_layers": 1, "stages": ((1, 8),), "embed_dropout": 0.1, "residual_dropout": 0.1}
+    vae = autoencoder((4, 4), levels=(5, 6))
+    model = Flow(spec(vae, "flow", CONDITIONED, {"shape": [3, 5]}, **settings))
+    config = TrainConfig(batch_size=2)
+    backend = FakeBackend()
     with unset_fake_temporarily():  # The host makes a batch from real values.
-        inputs = model.inputs([replace(e, codes=np.zeros(16, int)) for e in examples([2, 0])], None)
+        inputs = model.inputs(examples([2, 0], grid=(4, 4)), None)
     step = TrainStep(TrainState.allocate(model, config, backend), config, backend, seed=0)
     (batch,) = backend.put(inputs)
     with NoCopiesFromTheHost():

@@ -32,7 +32,8 @@ def test_the_average_is_what_is_evaluated_stored_and_kept(tmp_path):
     assert losses(state) == losses(plain)  # Training does not notice.
     wanted = stored(tmp_path / "plain", 1, plain)
     for step in range(2, 11):
-        decay, now = min(0.4, (step - 1) / (step + 8)), stored(tmp_path / "plain", step, plain)
+        decay = min(0.4, (step - 1) / (step + 8))
+        now = stored(tmp_path / "plain", step, plain)
         wanted = {name: decay * each + (1 - decay) * now[name] for name, each in wanted.items()}
     torch.testing.assert_close(named_tensors(state.model), wanted)
     torch.testing.assert_close(stored(tmp_path, 10, state), wanted)
@@ -43,7 +44,8 @@ def test_the_average_is_what_is_evaluated_stored_and_kept(tmp_path):
 def test_it_stops_when_held_out_loss_turns_upward_and_keeps_the_best(tmp_path, ema_decay):
     options = OVERFITS | {"ema_decay": ema_decay}
     state = train(tmp_path, patience=3, checkpoint_every=1, **options)
-    best, curve = state.best_step, held_out(state)
+    best = state.best_step
+    curve = held_out(state)
     assert curve[best] == min(curve.values())
     assert state.record.step == best + 3 * 2 < 60
     assert saved_steps(tmp_path) == [best, best + 5, best + 6]

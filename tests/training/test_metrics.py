@@ -12,12 +12,14 @@ def test_psnr_and_ssim_agree_with_scikit_image():
     images = torch.randint(256, (5, 20, 20, 3)).to(torch.uint8)
     noise = torch.randn(5, 20, 20, 3) * torch.tensor([1, 5, 20, 40, 80]).view(5, 1, 1, 1)
     copies = (images + noise).clamp(0, 255).to(torch.uint8)
-    metrics = ReconstructionMetrics(vocab_size=8)
+    metrics = ReconstructionMetrics(num_codes=8)
     metrics.add(images[:2], copies[:2], torch.tensor([0, 0, 0, 0, 1, 1]))
     metrics.add(images[2:], copies[2:], torch.tensor([1, 1, 5, 5, 5, 5]))
     options = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": -1}
     pairs = zip(images.numpy(), copies.numpy(), strict=True)
-    assert metrics.result() == pytest.approx(
+    found = metrics.result()
+    assert found.pop("psnr_error") > 0
+    assert found == pytest.approx(
         {
             "psnr": peak_signal_noise_ratio(images.numpy(), copies.numpy()),
             "ssim": sum(structural_similarity(*pair, **options) for pair in pairs) / 5,
@@ -30,6 +32,7 @@ def test_psnr_and_ssim_agree_with_scikit_image():
 
 
 def test_a_perfect_copy_of_a_tiny_image_has_finite_figures():
-    metrics, image = ReconstructionMetrics(8), torch.zeros(1, 4, 4, 1, dtype=torch.uint8)
+    metrics = ReconstructionMetrics(8)
+    image = torch.zeros(1, 4, 4, 1, dtype=torch.uint8)
     metrics.add(image, image, torch.tensor([2]))
     assert all(map(math.isfinite, metrics.result().values()))

@@ -10,8 +10,10 @@ from tests.training.toy import ToyObjective
 
 
 def test_the_fused_step_equals_plain_clipping_and_adamw():
-    config, backend = TrainConfig(batch_size=8, clip_norm=0.3, weight_decay=0.2), Backend.on("cpu")
-    state, model = TrainState.allocate(transformer(), config, backend), transformer()
+    config = TrainConfig(batch_size=8, clip_norm=0.3, weight_decay=0.2)
+    backend = Backend.on("cpu")
+    state = TrainState.allocate(transformer(), config, backend)
+    model = transformer()
     randomised(state.model)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.2},
@@ -29,7 +31,8 @@ def test_the_fused_step_equals_plain_clipping_and_adamw():
 
 
 def test_muon_equals_torchs_and_a_skipped_step_changes_nothing():
-    config, model = TrainConfig(weight_decay=0.2), transformer()
+    config = TrainConfig(weight_decay=0.2)
+    model = transformer()
     parameters = dict(model.named_parameters())
     copies = {n: p.detach().clone() for n, p in parameters.items() if "layers" in n and p.ndim == 2}
     before = {name: copy.clone() for name, copy in copies.items()}

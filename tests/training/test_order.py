@@ -14,7 +14,8 @@ def test_every_epoch_visits_every_sample_once(sizes, epoch):
 
 
 def test_a_position_does_not_depend_on_those_asked_before_it():
-    sizes, positions = [7] * 150, np.random.default_rng(0).permutation(5000)[:300]
+    sizes = [7] * 150
+    positions = np.random.default_rng(0).permutation(5000)[:300]
     assert np.array_equal(Shuffle(sizes, 3)[positions], Shuffle(sizes, 3)[range(5000)][positions])
 
 
@@ -32,7 +33,8 @@ def test_data_sorted_by_class_give_mixed_batches_from_few_shards():
 def test_the_upcoming_shards_are_those_of_this_window_and_the_next():
     order = Shuffle([2] * 192, seed=3)  # Three windows of 128 samples.
     for position in (0, 127, 128, 383):
-        start, upcoming = position // 128 * 128, order.upcoming_shards(position)
+        start = position // 128 * 128
+        upcoming = order.upcoming_shards(position)
         for window in range(2):
             read = order[range(start + 128 * window, start + 128 * (window + 1))][:, 0]
             assert set(upcoming[64 * window : 64 * (window + 1)]) == set(read)
