@@ -12,20 +12,22 @@ from tasks.data.config import DataConfig
 from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import SPLITS, ShardSet, read_images
 
-_COUNT, _BATCH_SIZE = 512, 64
+_COUNT = 512
+_BATCH_SIZE = 64
 
 
 def measure() -> dict[str, Any]:
     found: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for size in [(640, 480), (256, 256)]:
-            folder = Path(scratch, name := "{}x{}".format(*size))
+            name = "{}x{}".format(*size)
+            folder = Path(scratch, name)
             source = str(write_folder(folder, photographs(_COUNT, size)))
             given = sum(each.stat().st_size for each in folder.glob("*.jpg"))
             for codec in ("raw", "lossless", "jpeg"):
                 config = DataConfig(source, image_column="image_path", codec=codec)
                 shards = ShardSet(shard_dataset(config, f"{scratch}/out")[0])
-                stored = sum(each.tar.size for split in SPLITS for each in shards.shards(split))
+                stored = sum(each.tar.size for each in shards.shards(*SPLITS))
                 found[f"{codec} from {name}"] = {
                     "kilobytes": round(stored / _COUNT / 1000, 1),
                     "of_the_source": round(stored / given, 2),
@@ -37,4 +39,4 @@ def measure() -> dict[str, Any]:
 def _rate(shards: ShardSet) -> float:
     shard = shards.shards("train")[0]
     rows = np.random.default_rng(0).integers(shard.num_samples, size=(8, _BATCH_SIZE))
-    return rows.size / timed(lambda: [read_images(shard, each, shards.policy) for each in rows])
+    return rows.size / timed(lambda: [read_images(shard, each) for each in rows])

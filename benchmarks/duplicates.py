@@ -6,6 +6,7 @@ Each image is a mosaic of four pieces of the JPEGs in FOLDER, and one in fifty g
 """
 
 import json
+import math
 import random
 import resource
 import sys
@@ -19,20 +20,24 @@ from tasks.data.dedup.duplicates import find_copies
 from tasks.data.dedup.fingerprints import SIDE, fingerprint
 from tasks.data.scratch import insert, scratch_database
 
-_PHOTOS, _COPIED_EVERY = 1000, 50
+_PHOTOS = 1000
+_COPIED_EVERY = 50
 
 
 def mosaics(folder: Path, count: int) -> Iterator[tuple[int, bytes, int]]:
-    chance, half = random.Random(0), SIDE // 2
+    chance = random.Random(0)
+    half = SIDE // 2
     paths = sorted(folder.rglob("*.jpg"))
-    photos = [Image.open(each).resize((96, 96)) for each in paths[:: -(-len(paths) // _PHOTOS)]]
+    step = math.ceil(len(paths) / _PHOTOS)
+    photos = [Image.open(each).resize((96, 96)) for each in paths[::step]]
     image = Image.new("RGB", (SIDE, SIDE))
     for number in range(count):
         if number % _COPIED_EVERY == 1:
             yield number, fingerprint(image.crop((2, 1, SIDE - 1, SIDE - 3))), SIDE - 4
             continue
         for corner in [(0, 0), (half, 0), (0, half), (half, half)]:
-            x, y = chance.randrange(96 - half), chance.randrange(96 - half)
+            x = chance.randrange(96 - half)
+            y = chance.randrange(96 - half)
             image.paste(chance.choice(photos).crop((x, y, x + half, y + half)), corner)
         yield number, fingerprint(image), SIDE
 

@@ -42,8 +42,9 @@ def write_dataset(folder: Path, numbers: range, prefix: str = "") -> None:
 
 
 def shard_once(source: str, root: str) -> None:
-    """Prints how the time divides, and the size of the output's manifest."""
-    started, reached = time.monotonic(), dict[str, float]()
+    """Print how the time divides, and the size of the output's manifest."""
+    started = time.monotonic()
+    reached: dict[str, float] = {}
 
     def progress(done: int, total: int | None, note: str = "") -> None:
         reached.setdefault(note, time.monotonic())
@@ -66,7 +67,8 @@ def from_disk(count: int) -> dict[str, dict[str, float]]:
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name, numbers in {"first": range(count), "added": range(count, count + _ADDED)}.items():
-            write_dataset(data := Path(scratch, "data"), numbers)
+            data = Path(scratch, "data")
+            write_dataset(data, numbers)
             line = [*measured, str(data), f"{scratch}/out"]
             done = subprocess.run(line, capture_output=True, check=True)
             found[name] = json.loads(done.stdout) | json.loads(done.stderr.splitlines()[-1])
@@ -83,7 +85,7 @@ class _SlowHandler(http.server.SimpleHTTPRequestHandler):
 
 
 def from_urls() -> dict[str, float]:
-    """One worker, in this process, which the server shares."""
+    """Shard from a slow server with one worker, in this process, which the server shares."""
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "data")
         handler = functools.partial(_SlowHandler, directory=str(data))
@@ -91,10 +93,8 @@ def from_urls() -> dict[str, float]:
             server.socket.listen(128)
             threading.Thread(target=server.serve_forever, daemon=True).start()
             write_dataset(data, range(_NUM_URLS), f"http://127.0.0.1:{server.server_port}/")
-            config, started = (
-                DataConfig(str(data / "captions.jsonl"), image_size=8),
-                time.monotonic(),
-            )
+            config = DataConfig(str(data / "captions.jsonl"), image_size=8)
+            started = time.monotonic()
             kept = shard_dataset(config, f"{scratch}/out", mapper=map_here)[0].metrics["kept"]
             rate = kept / (time.monotonic() - started)
             server.shutdown()

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from infra.images import to_pillow
+
 SheetRow = tuple[str, Sequence[np.ndarray | Image.Image | None]]
 _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
@@ -29,34 +31,32 @@ def contact_sheet(rows: Sequence[SheetRow], columns: int = 1, side: int = 0) -> 
     Arrays are uint8 [height, width, channels], and None is a gap. A long label is cut. Every
     image is enlarged as one of `side` pixels is, by default the largest.
     """
-    images = [[None if p is None else _to_image(p) for p in row] for _, row in rows]
     side = side or _largest_side(rows)
     cell = side * math.ceil(_MIN_CELL / side)
-    row_width = max(map(len, images)) * (cell + _GAP) + 2 * _GAP
+    row_width = max(len(images) for _, images in rows) * (cell + _GAP) + 2 * _GAP
     row_height = _LABEL_HEIGHT + cell + _GAP
     columns = min(columns, len(rows))
     size = (columns * row_width + _GAP, math.ceil(len(rows) / columns) * row_height + _GAP)
     sheet = Image.new("RGB", size, _PAPER)
     draw = ImageDraw.Draw(sheet)
-    for number, ((label, _), row) in enumerate(zip(rows, images, strict=True)):
+    for number, (label, images) in enumerate(rows):
         left = number % columns * row_width + 2 * _GAP
         top = number // columns * row_height
         font = _font(east_asian=any("\u2e80" <= each <= "\ud7af" for each in label))
-        draw.text((left, top + _GAP), _fit(label, font, row_width - 3 * _GAP), _INK, font)
-        for place, image in enumerate(row):
-            if image is None:
+        draw.text((left, top + _GAP), _shorten(label, font, row_width - 3 * _GAP), _INK, font)
+        for place, pixels in enumerate(images):
+            if pixels is None:
                 continue
+            image = to_pillow(pixels).convert("RGB")
             scale = cell / max(image.size)
             scaled = (round(image.width * scale), round(image.height * scale))
-            sheet.paste(
-                image.resize(scaled, Image.Resampling.NEAREST),
-                (left + place * (cell + _GAP), top + _LABEL_HEIGHT),
-            )
+            corner = (left + place * (cell + _GAP), top + _LABEL_HEIGHT)
+            sheet.paste(image.resize(scaled, Image.Resampling.NEAREST), corner)
     return sheet
 
 
 def side_by_side(blocks: Mapping[str, Sequence[SheetRow]]) -> Image.Image:
-    """A contact sheet under each title, all of one size, so that their rows line up."""
+    """Put a contact sheet under each title, all of one size, so that their rows line up."""
     side = max(map(_largest_side, blocks.values()))
     sheets = [contact_sheet(rows, side=side) for rows in blocks.values()]
     width = sheets[0].width + 2 * _GAP
@@ -70,35 +70,31 @@ def side_by_side(blocks: Mapping[str, Sequence[SheetRow]]) -> Image.Image:
         left = number % across * width
         top = number // across * height
         # Paths differ at their ends, so a long title loses its beginning.
-        title = _fit(title[::-1], font, sheet.width - 4 * _GAP)[::-1]
+        title = _shorten(title[::-1], font, sheet.width - 4 * _GAP)[::-1]
         draw.text((left + 2 * _GAP, top + 2 * _GAP), title, _PAPER, font)
         whole.paste(sheet, (left, top + height - sheet.height))
     return whole
 
 
 def _largest_side(rows: Sequence[SheetRow]) -> int:
-    return max(max(_to_image(each).size) for _, row in rows for each in row if each is not None)
+    return max(max(to_pillow(each).size) for _, row in rows for each in row if each is not None)
 
 
 @functools.cache
 def _font(east_asian: bool) -> _Font:
-    """Pillow's own has not even accents. Matplotlib, which MLflow brings, has DejaVu."""
-    names = [*_EAST_ASIAN_FONTS * east_asian, "DejaVuSans.ttf"]
-    if (spec := importlib.util.find_spec("matplotlib")) and spec.origin:
-        names.insert(-1, str(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"))
-    for name in names:
+    """Find a font with many scripts, since Pillow's own has not even accents."""
+    names = list(_EAST_ASIAN_FONTS) if east_asian else []
+    spec = importlib.util.find_spec("matplotlib")  # MLflow brings it, and it brings DejaVu.
+    if spec and spec.origin:
+        names.append(str(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"))
+    for name in [*names, "DejaVuSans.ttf"]:
         with contextlib.suppress(OSError):
             return ImageFont.truetype(name, _FONT_SIZE)
     return ImageFont.load_default(_FONT_SIZE)
 
 
-def _to_image(image: np.ndarray | Image.Image) -> Image.Image:
-    if isinstance(image, np.ndarray):
-        image = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    return image.convert("RGB")
-
-
-def _fit(label: str, font: _Font, width: int) -> str:
+def _shorten(label: str, font: _Font, width: int) -> str:
+    """Put a label on one line, and cut it to a width in pixels."""
     text = " ".join(label.split())[:width]
     if font.getlength(text) <= width:
         return text

@@ -1,4 +1,7 @@
-"""Commands that look at data and convert it."""
+"""The commands `check`, `curate` and `export`, which work on data without training.
+
+Each imports what it needs when it runs, so that `tessera --help` stays quick.
+"""
 
 import contextlib
 import dataclasses
@@ -18,7 +21,17 @@ if TYPE_CHECKING:
     from tasks.data.config import DataConfig
     from tasks.stages.curate.config import CurateConfig
 
-_GROUPS_SHOWN, _COPIES_SHOWN = 20, 5
+_GROUPS_SHOWN = 20
+_COPIES_SHOWN = 5
+# The details of the report that `check --json` prints.
+_CHECK_DETAILS = (
+    *("formats", "notes", "reasons", "spreads"),
+    *("captions_from", "split_files", "by_source"),
+)
+# Setting one of these asks an export for the images as a model would see them.
+_POLICY_KEYS = {
+    f"data.{name}" for name in ("image_size", "image_width", "channels", "fit", "background")
+}
 
 app = typer.Typer()
 
@@ -57,12 +70,13 @@ def check(
     from infra.storage.manifest import digest
     from tasks.data.check.inspection import inspect
     from tasks.data.check.report import one_line, plain_report
-    from tasks.data.shards.identity import ids_under
+    from tasks.data.check.survey import Survey
+    from tasks.data.shards.format1 import resolve_image_ids
 
     settings = _settings(overrides, source, eval_source=eval_source, image_size=image_size)
-    config = settings.curate.reading(settings.data)
-    ids = ids_under(storage.root_or_default(settings.storage), config, claim=False)
-    config = dataclasses.replace(config, image_ids=ids)  # So that its split is that of a run.
+    # With the ids that a run would have, the split is that of the run too.
+    root = storage.root_or_default(settings.storage)
+    config = resolve_image_ids(settings.curate.reading(settings.data), root, claim=False)
     name = digest(" ".join(map(storage.absolute, source)))[:8]
     sheet = sheet or storage.home() / "checks" / f"{name}.png"
     with contextlib.ExitStack() as stack:
@@ -70,25 +84,29 @@ def check(
             found = stack.enter_context(
                 inspect(config, "preview", allow_pipe=True, progress=progress)
             )
-            survey = found.survey(progress)
-        counts, details = found.summary.counts, found.summary.details
+            survey = Survey(found.ledger.db, progress)
+        counts = found.summary.counts
+        details = found.summary.details
         if image := found.sheet():
             storage.write_bytes(storage.absolute(str(sheet)), encode_png(image))
         if as_json:
             print_json(
-                counts
-                | {name: details[name] for name in ("formats", "notes", "reasons", "spreads")}
-                | {name: details[name] for name in ("captions_from", "split_files", "by_source")}
-                | {"duplicate_groups": list(survey.duplicate_groups())}
-                | {"warnings": list(survey.warnings())}
-                | {"rejects": [dataclasses.asdict(each) for each in found.rejects()]}
-                | {"problem": found.problem, "sheet": str(sheet) if image else None}
+                {
+                    **counts,
+                    **{name: details[name] for name in _CHECK_DETAILS},
+                    "duplicate_groups": list(survey.duplicate_groups()),
+                    "warnings": list(survey.warnings()),
+                    "rejects": [dataclasses.asdict(each) for each in found.rejects()],
+                    "problem": found.problem,
+                    "sheet": str(sheet) if image else None,
+                }
             )
         else:
             for each in found.rejects():
                 print(one_line(f"{each.where}: {each.reason}: {each.detail}"))
             for group in itertools.islice(survey.duplicate_groups(), _GROUPS_SHOWN):
-                more = f", and {len(group) - _COPIES_SHOWN:,} more" * (len(group) > _COPIES_SHOWN)
+                num_hidden = len(group) - _COPIES_SHOWN
+                more = f", and {num_hidden:,} more" if num_hidden > 0 else ""
                 print(one_line(f"Copies: {' = '.join(group[:_COPIES_SHOWN])}{more}"))
             print(plain_report(counts, details))
             for warning in survey.warnings():
@@ -124,7 +142,8 @@ def curate(
         )
     with progress_bar("Curating") as progress:
         curated = _curate(settings, progress)
-    report, details = curated.files[REPORT].url, curated.details
+    report = curated.files[REPORT].url
+    details = curated.details
     if as_json:
         counts = ("read", "kept", "rejected", "model_labelled")
         print_json(
@@ -161,10 +180,7 @@ def export(
     settings = _settings(overrides, [source], image_size=image_size)
     curates = settings.curate.is_asked_for(settings.data)
     keys = {override.partition("=")[0].strip() for override in overrides or []}
-    shaped = keys & {
-        f"data.{name}" for name in ("image_size", "image_width", "channels", "fit", "background")
-    }
-    resize = format == "folder" or bool(image_size or shaped)
+    resize = format == "folder" or bool(image_size or keys & _POLICY_KEYS)
     with progress_bar("Exporting") as progress:
         summary = export_dataset(
             settings.curate.reading(settings.data),
@@ -179,7 +195,8 @@ def export(
     num_samples = counts["num_train"] + counts["num_eval"]
     if as_json:
         totals = {name: counts[name] for name in ("read", "kept", "rejected")}
-        totals |= {"dropped": counts["dropped"]} if curates else {}
+        if curates:
+            totals["dropped"] = counts["dropped"]
         totals |= {name: summary.details[name] for name in ("captions_from", "notes")}
         print_json(totals | {"samples": num_samples, "uri": storage.absolute(dest)})
         return
@@ -196,7 +213,7 @@ class _Settings(Protocol):
 
 
 def _settings(overrides: list[str] | None, sources: list[str], **options: object) -> _Settings:
-    """The keys of a run that concern its data."""
+    """Build those of a run's settings that concern its data, from a command's options."""
     from flows.config import settings
     from tasks.data.config import DataConfig
     from tasks.stages.curate.config import CurateConfig
@@ -209,7 +226,7 @@ def _settings(overrides: list[str] | None, sources: list[str], **options: object
 
 
 def _curate(settings: _Settings, progress: "Progress") -> "Manifest":
-    """In the storage that runs use, so that a run finds what has been computed here."""
+    """Curate in the storage that runs use, so that a run finds what has been computed here."""
     from infra import storage
     from infra.progress import console
     from infra.storage import leases

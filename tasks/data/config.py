@@ -1,4 +1,4 @@
-"""The settings of the data stage."""
+"""The settings under `data`: where the images and captions are, and what is made of them."""
 
 import posixpath
 from dataclasses import dataclass, field, replace
@@ -8,8 +8,9 @@ from infra.images import MAX_PIXELS, ImagePolicy
 
 _MAX_SHARD_SAMPLES = 2048
 _MAX_SHARD_BYTES = 192 * 2**20
-_COMPRESSION = {"raw": 1, "lossless": 2, "jpeg": 6}  # Of photographs, roughly.
+_COMPRESSION = {"raw": 1, "lossless": 2, "jpeg": 6}  # Rough ratios for photographs.
 _MAX_WEIGHT_RATIO = 100
+# The settings that a `SourceConfig` may have in place of the run's.
 _OVERRIDABLE = (
     *("format", "image_column", "caption_column", "caption_template", "group_column"),
     *("encoding", "caption_per_line"),
@@ -156,7 +157,7 @@ class DataConfig:
 
     @property
     def named_sources(self) -> list[SourceConfig]:
-        """Every entry of the source if any has settings of its own, and otherwise none."""
+        """The source's entries if any has settings of its own, and otherwise none."""
         entries = self.source if isinstance(self.source, tuple) else ()
         if all(isinstance(each, str) for each in entries):
             return []
@@ -169,7 +170,7 @@ class DataConfig:
         return {each.name: each.weight / lightest for each in self.named_sources}
 
     def for_source(self, source: SourceConfig) -> "DataConfig":
-        """The settings with which one source is read."""
+        """Return the settings with which one source is read."""
         own = {name: value for name in _OVERRIDABLE if (value := getattr(source, name)) is not None}
         if "caption_template" in own:  # It is then meant for this source and no other.
             own["source"] = source.path
@@ -179,6 +180,7 @@ class DataConfig:
 
     @property
     def policy(self) -> ImagePolicy:
+        """How an image file becomes the pixels that the model sees."""
         return ImagePolicy(
             self.image_size, self.channels, self.fit, self.background, self.image_width
         )
@@ -188,9 +190,3 @@ class DataConfig:
         raw_bytes = self.image_size * (self.image_width or self.image_size) * self.channels
         fitting = _COMPRESSION[self.codec] * _MAX_SHARD_BYTES // raw_bytes
         return self.shard_size or max(1, min(_MAX_SHARD_SAMPLES, fitting))
-
-    @property
-    def newer_settings(self) -> dict[str, str]:
-        """Those that shards of format 1 cannot have. Without any, keys are as they were in it."""
-        codec = {"codec": self.codec} if self.codec != "raw" else {}
-        return codec | ({"image_ids": self.image_ids} if self.image_ids == "original" else {})

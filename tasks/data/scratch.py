@@ -1,4 +1,7 @@
-"""Tables with a row per sample live on disk, so that memory stays flat as the data grow."""
+"""Tables with a row for each sample, kept on disk so that memory stays flat as the data grow.
+
+SQLite holds them while they are worked on, and Parquet holds them in storage.
+"""
 
 import hashlib
 import sqlite3
@@ -9,12 +12,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+Rows = Iterable[Sequence[Any]]
+
 _BATCH_ROWS = 8192
 _CACHE_KIB = 32 * 1024
 
 
 def scratch_database() -> sqlite3.Connection:
-    """A database in a temporary file, which is gone when it is closed or the process is killed."""
+    """Open a database in a temporary file, which goes when it is closed or the process dies."""
     # The first write opens a transaction that is never committed. Commits would dominate the time.
     db = sqlite3.connect("")
     db.execute("PRAGMA journal_mode = OFF")
@@ -22,19 +27,20 @@ def scratch_database() -> sqlite3.Connection:
     return db
 
 
-def insert(db: sqlite3.Connection, table: str, rows: Iterable[Sequence[Any]]) -> None:
-    """Add whole rows. Of rows with the same primary key, the first stays."""
-    num_columns = len(db.execute(f"SELECT * FROM {table} LIMIT 0").description)
-    db.executemany(f"INSERT OR IGNORE INTO {table} VALUES ({','.join('?' * num_columns)})", rows)
+def insert(db: sqlite3.Connection, table: str, rows: Rows) -> None:
+    """Add whole rows to a table. Of rows with the same primary key, the first stays."""
+    columns = db.execute(f"SELECT * FROM {table} LIMIT 0").description
+    placeholders = ",".join("?" for _ in columns)
+    db.executemany(f"INSERT OR IGNORE INTO {table} VALUES ({placeholders})", rows)
 
 
 def rank(text: str) -> int:
-    """A stable, evenly spread number below 2**60, for drawing and mixing without a seed."""
+    """Hash a text to an evenly spread number below 2**60, to sample and shuffle without a seed."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 4
 
 
 def printable(text: str) -> str:
-    """Text that can be stored, from a name that may hold bytes that are not UTF-8."""
+    """Escape the bytes of a file's name that are not UTF-8, so that the name can be stored."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
@@ -42,50 +48,55 @@ class ParquetRows:
     """Writes a Parquet file row by row."""
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self._path = path
-        self._schema = schema
         self._writer = pq.ParquetWriter(path, schema, compression="zstd")
-        self._rows: list[Sequence[Any]] = []
-        self.count = 0
+        self._pending: list[Sequence[Any]] = []
+        self.path = path
+        self.is_empty = True
 
-    def add(self, *row: Any) -> None:
-        self._rows.append(row)
-        self.count += 1
-        if len(self._rows) == _BATCH_ROWS:
+    def add(self, row: Sequence[Any]) -> None:
+        self._pending.append(row)
+        self.is_empty = False
+        if len(self._pending) == _BATCH_ROWS:
             self._flush()
 
-    def close(self) -> Path:
+    def close(self) -> None:
         self._flush()
         self._writer.close()
-        return self._path
 
     def _flush(self) -> None:
-        if self._rows:
-            columns = list(zip(*self._rows, strict=True))
-            self._writer.write_batch(pa.record_batch(columns, schema=self._schema))
-            self._rows = []
+        if self._pending:
+            self._writer.write_table(table_of(self._pending, self._writer.schema))
+            self._pending = []
 
 
-def write_rows(path: Path, schema: pa.Schema, rows: Iterable[Sequence[Any]]) -> Path:
+def write_rows(path: Path, schema: pa.Schema, rows: Rows) -> Path:
+    """Write rows to a Parquet file, holding only a batch of them in memory."""
     writer = ParquetRows(path, schema)
     for row in rows:
-        writer.add(*row)
-    return writer.close()
-
-
-def read_rows(path: Path) -> Iterator[tuple[Any, ...]]:
-    with pq.ParquetFile(path, pre_buffer=False) as file:
-        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-            yield from rows_of(batch)
+        writer.add(row)
+    writer.close()
+    return path
 
 
 def write_table(path: Path, table: pa.Table) -> Path:
-    """The same bytes as `write_rows` makes of the same rows."""
+    """Write a table to a Parquet file, with the bytes that `write_rows` makes of the same rows."""
     with pq.ParquetWriter(path, table.schema, compression="zstd") as writer:
         for batch in table.combine_chunks().to_batches(_BATCH_ROWS):
             writer.write_batch(batch)
     return path
 
 
+def read_rows(path: Path) -> Iterator[tuple[Any, ...]]:
+    """Yield the rows of a Parquet file, holding only a batch of them in memory."""
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+            yield from rows_of(batch)
+
+
 def rows_of(table: pa.Table | pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
     return zip(*(column.to_pylist() for column in table.columns), strict=True)
+
+
+def table_of(rows: Rows, schema: pa.Schema) -> pa.Table:
+    columns = list(zip(*rows, strict=True))
+    return pa.table(columns, schema=schema) if columns else schema.empty_table()

@@ -1,4 +1,4 @@
-"""Captioned shapes, drawn on the spot.
+"""The demo's datasets of captioned shapes, which are drawn on the spot.
 
 `demo:shapes` has a few hundred, in few colours, places and sizes: enough to try every stage.
 `demo:free-shapes` has thousands, anywhere and of any size, so that a model cannot get by on copies.
@@ -16,7 +16,8 @@ from PIL import Image, ImageDraw
 from infra import storage
 from infra.images import encode_png
 
-SOURCE, FREE_SOURCE = "demo:shapes", "demo:free-shapes"
+SOURCE = "demo:shapes"
+FREE_SOURCE = "demo:free-shapes"
 SOURCES = (SOURCE, FREE_SOURCE)
 SIDE = 48
 COLOURS = {
@@ -31,17 +32,18 @@ COLOURS = {
     "lime": (140, 220, 30),
     "black": (30, 30, 30),
 }
-_ARM = 0.36
-_CROSS_CORNER = [(1, -_ARM), (1, _ARM), (_ARM, _ARM)]
+_ARM = 0.36  # Half the width of an arm of the cross.
+# The corners of each shape, from -1 to 1 across and down.
 OUTLINES: dict[str, list[tuple[float, float]]] = {
     "circle": [(math.cos(n * math.tau / 96), math.sin(n * math.tau / 96)) for n in range(96)],
     "square": [(-1, -1), (1, -1), (1, 1), (-1, 1)],
     "triangle": [(0, -1), (1, 1), (-1, 1)],
     "diamond": [(0, -1), (1, 0), (0, 1), (-1, 0)],
     "cross": [
-        ((turned := complex(x, y) * 1j**quarter).real, turned.imag)
-        for quarter in range(4)
-        for x, y in _CROSS_CORNER
+        *[(1, -_ARM), (1, _ARM), (_ARM, _ARM)],
+        *[(_ARM, 1), (-_ARM, 1), (-_ARM, _ARM)],
+        *[(-1, _ARM), (-1, -_ARM), (-_ARM, -_ARM)],
+        *[(-_ARM, -1), (_ARM, -1), (_ARM, -_ARM)],
     ],
 }
 HELD_OUT = (("red", "triangle"), ("green", "circle"), ("blue", "cross"))
@@ -51,7 +53,8 @@ TRAINED = tuple(pair for pair in FREE_TRAINED if pair[0] in list(COLOURS)[:6])
 
 _CENTRES = (16, 24, 32)
 _RADII = (11, 15)
-_FREE_PER_PAIR, _FREE_RADII = 170, (10, 17)
+_FREE_PER_PAIR = 170
+_FREE_RADII = (10, 17)  # The least and the greatest.
 _VERSION = 1  # Raise it when the images change.
 _OVERSAMPLING = 4
 
@@ -61,7 +64,7 @@ def caption(colour: str, shape: str) -> str:
 
 
 def coverage(shape: str, x: float, y: float, radius: float, side: int = SIDE) -> np.ndarray:
-    """[side, side]: how much of each pixel the shape covers, from 0 to 1."""
+    """Say how much of each pixel a shape covers, from 0 to 1, as [side, side]."""
     scale = _OVERSAMPLING
     mask = Image.new("L", (side * scale, side * scale))
     reach = radius * scale - 0.5  # Pillow's coordinates name pixel centres.
@@ -72,24 +75,28 @@ def coverage(shape: str, x: float, y: float, radius: float, side: int = SIDE) ->
 
 
 def draw(colour: str, shape: str, x: float, y: float, radius: float) -> np.ndarray:
+    """Draw a shape on white, as uint8 [SIDE, SIDE, 3]."""
     cover = coverage(shape, x, y, radius)[..., None]
     return (cover * COLOURS[colour] + (1 - cover) * 255).round().astype(np.uint8)
 
 
 def _scenes(source: str) -> Iterator[tuple[tuple[str, str], float, float, float]]:
+    """Yield each image's colour and shape, and then its x, y and radius in pixels."""
     if source == SOURCE:
         yield from itertools.product(TRAINED, _CENTRES, _CENTRES, _RADII)
         return
     random = Random(0)  # Its `random` gives the same numbers in every version of Python.
     for pair in FREE_TRAINED * _FREE_PER_PAIR:
         radius = random.uniform(*_FREE_RADII)
-        x, y = (round(random.uniform(radius + 1, SIDE - radius - 1), 2) for _ in "xy")
-        yield pair, x, y, round(radius, 2)
+        x = random.uniform(radius + 1, SIDE - radius - 1)
+        y = random.uniform(radius + 1, SIDE - radius - 1)
+        yield pair, round(x, 2), round(y, 2), round(radius, 2)
 
 
 def write_dataset(parent: str, source: str = SOURCE) -> str:
     """Write the images into a folder under `parent`, unless they are there, and return it."""
-    folder = storage.join(parent, f"shapes-{'free-' * (source == FREE_SOURCE)}{_VERSION}")
+    stem = "shapes-free" if source == FREE_SOURCE else "shapes"
+    folder = storage.join(parent, f"{stem}-{_VERSION}")
     captions = storage.join(folder, "captions.jsonl")
     if not storage.exists(captions):
         lines = []

@@ -15,6 +15,7 @@ from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 
 @stage_task
 def shard(config: DataConfig, root: str, allow_pipe: bool) -> StageResult:
+    """Shard the data under a storage root, and publish the report on them."""
     stopwatch = Stopwatch("shard")
     if config.source in shapes.SOURCES:
         folder = shapes.write_dataset(storage.join(root, "datasets"), str(config.source))

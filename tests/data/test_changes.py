@@ -1,4 +1,4 @@
-"""A pass over what has changed gives what a pass over every row gives."""
+"""An incremental scan gives what a full scan gives."""
 
 import random
 import shutil
@@ -10,8 +10,7 @@ from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tasks.data.formats import webdataset
 from tasks.data.formats.common import Example
-from tasks.data.ingest import history, samples
-from tasks.data.ingest import scans as passes
+from tasks.data.ingest import history, samples, scans
 from tasks.data.shards import SPLITS, read_index
 from tests.data.formats.support import pixels, png
 from tests.data.support import write
@@ -23,13 +22,14 @@ _REPORTED = ("reasons", "spreads", "by_source", "notes", "split_files")
 @pytest.fixture(autouse=True)
 def counted(monkeypatch):
     """Small datasets count as large here. Gives the size of each ledger that samples come from."""
-    monkeypatch.setattr(passes, "_LARGE", 1)
+    monkeypatch.setattr(scans, "_LARGE", 1)
     monkeypatch.setattr(history, "_PIECE_ROWS", 16)
     monkeypatch.setattr(history, "_SMALL_PIECE_BYTES", 4096)
-    sizes, make_samples = [], samples.make_samples
+    sizes = []
+    make_samples = samples.make_samples
 
     def counting(ledger, cutoff):
-        sizes.append(ledger.one("SELECT count(*) FROM rows"))
+        sizes.append(ledger.scalar("SELECT count(*) FROM rows"))
         return make_samples(ledger, cutoff)
 
     monkeypatch.setattr(samples, "make_samples", counting)
@@ -53,42 +53,44 @@ def facts(shards):
     }
 
 
-def change(data, uniforms, number):
-    row, name = uniforms.choice(data.rows), f"new-{number}.png"
-    kind = uniforms.choice(
+def change(data, chance, number):
+    row = chance.choice(data.rows)
+    name = f"new-{number}.png"
+    kind = chance.choice(
         ["add", "add", "add", "copy", "remove", "edit", "repeat", "overwrite", "spoil", "miss"]
     )
     if kind in ("add", "copy", "miss"):
-        files = {name: png(1000 + number if kind == "add" else uniforms.randrange(COUNT))}
+        files = {name: png(1000 + number if kind == "add" else chance.randrange(COUNT))}
         write(data.folder, {} if kind == "miss" else files)
-        new = {"image_path": name, "caption": f"n{number}", "set": uniforms.randrange(12)}
-        data.rows.insert(uniforms.randrange(len(data.rows)), new)
+        new = {"image_path": name, "caption": f"n{number}", "set": chance.randrange(12)}
+        data.rows.insert(chance.randrange(len(data.rows)), new)
     elif kind == "remove":
         data.rows.remove(row)
     elif kind == "edit":
         row["caption"] += "!"
     elif kind == "repeat":
-        data.rows.append(row | uniforms.choice([{}, {"caption": "another"}]))
+        data.rows.append(row | chance.choice([{}, {"caption": "another"}]))
     else:
         write(data.folder, {row["image_path"]: png(2000 + number) if kind == "overwrite" else b"?"})
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_nights_of_random_changes_end_as_a_first_run_does(tmp_path, counted, monkeypatch, seed):
-    data, uniforms = Dataset(tmp_path), random.Random(seed)
+    data = Dataset(tmp_path)
+    chance = random.Random(seed)
     settings = {"max_reject_rate": 0.5, "shard_size": 16, "eval_fraction": 0.3}
     settings |= [{}, {"group_column": "set"}, {"codec": "lossless"}][seed]
     data.shard(**settings)
     for night in range(10):
         for number in range(3):
-            change(data, uniforms, 3 * night + number)
+            change(data, chance, 3 * night + number)
         data.save()
         counted.clear()
         found, _ = data.shard(**settings)
         assert len(counted) == 2 and max(counted) < COUNT / 2
         assert facts(found) == facts(shard(data.folder, tmp_path / f"{night}", **settings)[0])
 
-    monkeypatch.setattr(passes, "_MOST_CHANGED", -1)
+    monkeypatch.setattr(scans, "_MOST_CHANGED", -1)
     data.save()
     whole, ran = data.shard(mapper=None, **settings)
     assert (whole.manifest.uri, ran, counted[-1]) == (found.manifest.uri, False, len(data.rows))
@@ -121,7 +123,7 @@ def test_containers_come_and_go(tmp_path, counted, monkeypatch):
         found, _ = run("root")
         assert len(counted) == 2 and max(counted) < 25
         assert facts(found) == facts(run(f"{night}")[0])
-    monkeypatch.setattr(passes, "_MOST_CHANGED", -1)
+    monkeypatch.setattr(scans, "_MOST_CHANGED", -1)
     write(tmp_path / "data", {"notes.md": "A change that no sample shows."})
     assert facts(run("root", mapper=None)[0]) == facts(found)
 
@@ -173,7 +175,7 @@ def test_the_share_of_rejects_is_of_all_rows(tmp_path):
 
 @pytest.mark.parametrize("large", [1, 10**6])
 def test_twenty_nights_leave_few_small_shards(tmp_path, monkeypatch, large):
-    monkeypatch.setattr(passes, "_LARGE", large)
+    monkeypatch.setattr(scans, "_LARGE", large)
     data = Dataset(tmp_path)
     for night in range(20):
         for number in range(COUNT + 5 * night, COUNT + 5 * night + 5):

@@ -16,8 +16,7 @@ from tasks.data.config import DataConfig
 from tasks.data.dedup import neighbours
 from tasks.data.dedup.search import first_copies
 from tasks.data.dedup.thumbnails import UNKNOWN, from_bytes, shrink
-from tasks.data.ingest import scans as passes
-from tasks.data.ingest import sharding
+from tasks.data.ingest import scans, sharding
 from tasks.data.ingest.rows import RANKS, split_score
 from tasks.data.shards import SPLITS, ShardSet, read_index
 from tasks.demo import shapes
@@ -97,11 +96,11 @@ def album(tmp_path):
     return Album(tmp_path)
 
 
-@pytest.fixture(params=["whole", "partial"])
-def either_pass(request, monkeypatch):
-    if request.param == "partial":
-        monkeypatch.setattr(passes, "_LARGE", 1)
-        monkeypatch.setattr(passes, "_MOST_CHANGED", 100)
+@pytest.fixture(params=["full", "incremental"])
+def either_scan(request, monkeypatch):
+    if request.param == "incremental":
+        monkeypatch.setattr(scans, "_LARGE", 1)
+        monkeypatch.setattr(scans, "_MOST_CHANGED", 100)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +121,7 @@ def test_data_without_copies_are_split_by_their_ids_and_have_no_further_input(al
     assert album.output.inputs.keys() == {"pixels", "captions", "layout", "rejects", "source"}
 
 
-def test_later_copies_join_their_images_and_stay_when_those_are_deleted(album, either_pass):
+def test_later_copies_join_their_images_and_stay_when_those_are_deleted(album, either_scan):
     album.add(range(COUNT), "smaller.jpg")
     placed = album.shard()
     for kind in ("original.jpg", "other.webp"):  # The first is larger than the image that it joins.
@@ -135,7 +134,7 @@ def test_later_copies_join_their_images_and_stay_when_those_are_deleted(album, e
     assert album.shard().items() <= placed.items()
 
 
-def test_a_copy_that_replaces_its_image_takes_its_side(album, either_pass):
+def test_a_copy_that_replaces_its_image_takes_its_side(album, either_scan):
     album.add(range(COUNT), "original.jpg")
     before = album.shard()
     album.remove("*")
@@ -143,7 +142,7 @@ def test_a_copy_that_replaces_its_image_takes_its_side(album, either_pass):
     assert not on_both_sides(before | album.shard())
 
 
-def test_small_nights_whose_tars_are_merged_keep_copies_together(album, either_pass):
+def test_small_nights_whose_tars_are_merged_keep_copies_together(album, either_scan):
     album.add(range(COUNT - 12), "original.jpg")
     album.shard()
     for number in range(COUNT - 12, COUNT):
@@ -162,15 +161,14 @@ def test_the_split_outlives_a_move_another_size_and_a_lost_history(album):
     assert album.shard(image_size=24) == placed
     shutil.rmtree(album.root / "shards/sources")
     assert album.shard() == placed
-    album.remove(
-        "*[05]-[so][mt]*"
-    )  # These originals are left with no copy to remind of their side.
+    # These originals are left with no copy to remind of their side.
+    album.remove("*[05]-[so][mt]*")
     album.source = album.source.rename(album.source.with_name("moved"))
     assert album.shard().items() <= placed.items()
 
 
 def test_shards_of_an_earlier_release_keep_their_split_and_new_copies_go_to_training(
-    album, monkeypatch, either_pass
+    album, monkeypatch, either_scan
 ):
     album.add(range(COUNT), "original.jpg", "smaller.jpg")
     with monkeypatch.context() as earlier:

@@ -23,7 +23,8 @@ COUNT = 60
 
 class Dataset:
     def __init__(self, folder):
-        self.folder, self.root = folder / "data", str(folder / "storage")
+        self.folder = folder / "data"
+        self.root = str(folder / "storage")
         self.rows = [
             {"image_path": f"{n}.png", "caption": f"c{n}", "set": n // 6} for n in range(COUNT)
         ]
@@ -47,8 +48,8 @@ def shard(source, root, mapper=map_here, **settings):
 
 def contents(shards, splits=SPLITS):
     found = {}
-    for each in (each for split in splits for each in shards.shards(split)):
-        images = read_images(each, range(each.num_samples), shards.policy)
+    for each in shards.shards(*splits):
+        images = read_images(each, range(each.num_samples))
         captions = read_index(each.index)["captions"].to_pylist()
         found |= {image.tobytes(): texts for image, texts in zip(images, captions, strict=True)}
     return found

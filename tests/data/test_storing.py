@@ -11,8 +11,8 @@ from PIL import Image
 from infra.images import ImagePolicy, bicubic, load_image
 from infra.storage.manifest import DamagedError
 from tasks.data.config import DataConfig
+from tasks.data.ingest.decoding import decode
 from tasks.data.shards import SPLITS, iter_records, read_images, read_index
-from tasks.data.shards.pixels import read_picture
 from tasks.data.shards.resizing import quick_bicubic
 from tests.data.support import jsonl, write
 from tests.data.test_sharding import Dataset, digests, shard
@@ -38,10 +38,10 @@ def photos(folder, side, **options):
 def by_caption(shards):
     return {
         captions[0]: image
-        for each in (each for split in SPLITS for each in shards.shards(split))
+        for each in shards.shards(*SPLITS)
         for captions, image in zip(
             read_index(each.index)["captions"].to_pylist(),
-            read_images(each, range(each.num_samples), shards.policy),
+            read_images(each, range(each.num_samples)),
             strict=True,
         )
     }
@@ -52,7 +52,7 @@ def psnr(first, second):
 
 
 def id_of(data, **settings):
-    return read_picture(data, DataConfig(image_ids="original", **settings), "pixels").id
+    return decode(data, DataConfig(image_ids="original", **settings), "pixels").id
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -64,14 +64,16 @@ def test_the_quick_resize_is_pillows_to_a_fraction_of_a_level(mode, size):
 
 def test_a_jpeg_decoded_at_a_reduced_scale_looks_the_same():
     data = saved(PHOTO, quality=90)
-    quick = read_picture(data, DataConfig(image_size=100, image_ids="original"), "pixels")
+    quick = decode(data, DataConfig(image_size=100, image_ids="original"), "pixels")
     assert quick.whole.size == (128, 128)
     assert psnr(quick.pixels, load_image(data, ImagePolicy(100))) > 32
 
 
-def test_an_id_depends_on_the_picture_and_not_on_its_size_or_its_tags():
-    tags, turned = Image.Exif(), Image.Exif()
-    tags[0x010E], turned[0x0112] = "a description", 6
+def test_an_id_depends_on_the_image_and_not_on_its_size_or_its_tags():
+    tags = Image.Exif()
+    tags[0x010E] = "a description"
+    turned = Image.Exif()
+    turned[0x0112] = 6
     plain = id_of(saved(PHOTO))
     assert plain == id_of(saved(PHOTO, exif=tags, comment="mine"), image_size=32, fit="pad")
     assert len({plain, id_of(saved(PHOTO, exif=turned)), id_of(saved(PHOTO, quality=50))}) == 3
@@ -128,7 +130,7 @@ def test_each_codec_gives_the_images_back(tmp_path, channels, ids):
     assert raw.pixels_digest != jpeg.pixels_digest and lossless.manifest.format == 2
     first = jpeg.shards("train")[0]
     in_order = np.concatenate(list(iter_records(first.tar, jpeg.policy, 3)))
-    assert np.array_equal(in_order, read_images(first, range(first.num_samples), jpeg.policy))
+    assert np.array_equal(in_order, read_images(first, range(first.num_samples)))
     with pytest.raises(DamagedError, match="has no 64x64 image"):
         read_images(dataclasses.replace(first, policy=ImagePolicy(64)), [0])
 
@@ -146,10 +148,12 @@ def test_an_image_in_a_bucket_costs_one_request(tmp_path, s3, monkeypatch):
     import s3fs
 
     files = photos(f"{s3}/data", 16)
-    calls, call = [], s3fs.S3FileSystem._call_s3
+    calls = []
+    call = s3fs.S3FileSystem._call_s3
 
     async def recording(self, method, *arguments, **options):
-        calls.extend([method] * options.get("Key", "").endswith(".jpg"))
+        if options.get("Key", "").endswith(".jpg"):
+            calls.append(method)
         return await call(self, method, *arguments, **options)
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", recording)

@@ -1,26 +1,21 @@
-"""How many images a source has, where its listing alone tells."""
-
-import tempfile
+"""Counting a source's images from its listing alone, for the estimates of `tessera plan`."""
 
 from infra import storage
 from tasks.data.config import DataConfig
-from tasks.data.ingest.reading import entries_of, open_reading
+from tasks.data.ingest.reading import open_dataset, source_entries
 
 
 def count_images(config: DataConfig) -> int | None:
-    """Before rejects and the held-out split. No image is opened, and no network used.
+    """Count the images, before rejects and the held-out split, without opening any.
 
-    None for a source that is not on this machine, or whose images lie inside tars or tables.
+    Return None for a source that is not on this machine, or whose images lie inside containers.
     """
-    entries = [entry for source in entries_of(config) for entry in source]
+    entries = [entry for source in source_entries(config) for entry in source]
     if any(entry.startswith("pipe:") or not storage.is_local(entry) for entry in entries):
         return None
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        open_reading(config, storage.join(scratch, "shards"), allow_pipe=False) as reading,
-    ):
-        reading.scan()
-        if reading.ledger.containers:
+    with open_dataset(config, None, allow_pipe=False) as reader:
+        reader.scan()
+        if reader.ledger.containers:
             return None
         query = "SELECT count(DISTINCT url) FROM rows WHERE NOT held_out AND reason IS NULL"
-        return reading.ledger.one(query) or None
+        return reader.ledger.scalar(query) or None

@@ -1,7 +1,8 @@
-"""Converting a dataset to another format."""
+"""Converting a dataset to another format, for `tessera export`."""
 
 import dataclasses
 import json
+import sqlite3
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from tasks.data.config import DataConfig
 from tasks.data.formats import folder, gpt2, mds, tfrecord, webdataset
 from tasks.data.formats.common import Example, publishing
 from tasks.data.ingest.dataset_counts import Summary
-from tasks.data.shards import REPORT, ShardSet
-from tasks.data.shards.pixels import Payload
+from tasks.data.scratch import insert, rows_of
+from tasks.data.shards import REPORT, SPLITS, ShardSet, read_index
 
 WRITERS: dict[str, Callable[[Iterable[Example], str], list[str]]] = {
     "folder": folder.write,
@@ -23,7 +24,7 @@ WRITERS: dict[str, Callable[[Iterable[Example], str], list[str]]] = {
     "tfrecord": tfrecord.write,
     "mds": mds.write,
 }
-# Not .jsonl, which a reader of the folder would take for a manifest.
+# It holds JSON lines, but a reader of the folder would take a .jsonl file for a manifest.
 REJECTS = "rejects.log"
 
 
@@ -37,8 +38,9 @@ def export_dataset(
     progress: Progress = no_progress,
     curate: Callable[[], Manifest] | None = None,
 ) -> Summary:
-    """With `resize` the images are PNGs under the policy. Otherwise the files are copied.
+    """Write a dataset into the empty folder `dest`, in one of the formats of `WRITERS`.
 
+    With `resize` the images are PNGs as a model would see them. Otherwise the files are copied.
     `curate` is called once the destination is known to be usable, and chooses the samples.
     """
     dest = storage.absolute(dest)
@@ -50,14 +52,16 @@ def export_dataset(
         )
     if format == "tfrecord":
         gpt2.encode("")  # Fails now, if the tokenizer cannot be had.
-    payload: Payload = "png" if resize else "original"
-    curated = curate and curate()
-    with inspect(config, payload, allow_pipe=allow_pipe, progress=progress) as found:
+    curated = curate() if curate else None
+
+    with inspect(
+        config, "png" if resize else "original", allow_pipe=allow_pipe, progress=progress
+    ) as found:
         if found.problem:
             raise UserError(found.problem)
         counts = found.summary.counts
         if curated:
-            found.keep_only(ShardSet(curated))
+            _keep_curated(found.ledger.db, ShardSet(curated))
             counts = counts | {name: int(value) for name, value in curated.metrics.items()}
             if not counts["kept"]:
                 raise UserError("Curation drops every image. `tessera curate` says why.")
@@ -77,4 +81,20 @@ def export_dataset(
                     file.write(json.dumps(dataclasses.asdict(reject)).encode() + b"\n")
         if curated:  # It says what was dropped, and that captions are model-labelled.
             storage.write_bytes(storage.join(dest, "curation.html"), curated.files[REPORT].read())
-        return dataclasses.replace(found.summary, counts=counts)
+        return Summary(counts, found.summary.details)
+
+
+def _keep_curated(db: sqlite3.Connection, curated: ShardSet) -> None:
+    """Leave in a ledger the samples that curation kept, with the captions that it gave them."""
+    query = "SELECT origin FROM samples GROUP BY origin HAVING count(*) > 1"
+    if repeated := db.execute(query).fetchone():
+        raise UserError(f"Two different images are both called {repeated[0]}. Rename one.")
+    db.execute("CREATE TABLE curated (origin TEXT PRIMARY KEY, captions TEXT)")
+    for shard in curated.shards(*SPLITS):
+        rows = rows_of(read_index(shard.index).select(["origin", "captions"]))
+        insert(db, "curated", ((origin, json.dumps(captions)) for origin, captions in rows))
+    db.execute("DELETE FROM samples WHERE origin NOT IN (SELECT origin FROM curated)")
+    db.execute(
+        "UPDATE samples SET captions = curated.captions FROM curated "
+        "WHERE curated.origin = samples.origin"
+    )

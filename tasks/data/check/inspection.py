@@ -1,105 +1,75 @@
-"""Reading a dataset once, to report on it or to convert it. Nothing is kept afterwards."""
+"""Reading a dataset as the shard stage does, to report on it or convert it. Nothing is kept."""
 
 import contextlib
 import functools
 import json
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from infra import storage
-from infra.errors import UserError
 from infra.images import load_image
 from infra.progress import Progress, no_progress
 from infra.runtime.mapping import map_once_it_pays
 from infra.sheets import SheetRow, contact_sheet
 from tasks.data.config import DataConfig
 from tasks.data.formats.common import Example
-from tasks.data.ingest import rejects, samples
-from tasks.data.ingest.dataset_counts import Summary
-from tasks.data.ingest.decoding import NUM_PREVIEWS
+from tasks.data.ingest import samples
+from tasks.data.ingest.dataset_counts import Summary, too_many_rejects
+from tasks.data.ingest.decoding import Payload
 from tasks.data.ingest.ledger import Ledger
-from tasks.data.ingest.reading import open_reading
-from tasks.data.scratch import insert
-from tasks.data.shards import SPLITS, ShardSet, read_index
-from tasks.data.shards.pixels import Payload
+from tasks.data.ingest.reading import open_dataset
+from tasks.data.ingest.worker import NUM_PREVIEWS
 from tasks.data.sources.base import Reject
 
-if TYPE_CHECKING:
-    from tasks.data.check.survey import Survey
-
-_STORED = "SELECT id, captions, tar, offset, size FROM samples WHERE tar IS NOT NULL"
+_STORED_SAMPLES = "SELECT id, captions, tar, offset, size FROM samples WHERE tar IS NOT NULL"
+_WIDTH_OF_A_CAPTION = 200  # Pixels.
 
 
 @dataclass(frozen=True)
 class Inspection:
-    _ledger: Ledger
+    """A dataset that has been read."""
+
+    ledger: Ledger
     summary: Summary
     problem: str | None
-    """Why the shard stage would refuse these data."""
+    """Why the shard stage would refuse these data, if it would."""
 
     def rejects(self) -> Iterator[Reject]:
-        return (Reject(*row) for row in rejects.all_rejects(self._ledger))
+        return (Reject(*row) for row in self.ledger.rejects())
 
     def examples(self) -> Iterator[Example]:
-        """In the source's order."""
-        return self._examples(f"{_STORED} ORDER BY number")
-
-    def survey(self, progress: Progress = no_progress) -> "Survey":
-        from tasks.data.check.survey import (
-            Survey,  # The loaders import this module, and need no index.
-        )
-
-        return Survey(self._ledger, progress)
-
-    def keep_only(self, curated: ShardSet) -> None:
-        """Leave the samples that curation kept, with the captions that it gave them."""
-        db = self._ledger.db
-        db.execute("CREATE TABLE curated (origin TEXT PRIMARY KEY, captions TEXT)")
-        for shard in (shard for split in SPLITS for shard in curated.shards(split)):
-            rows = read_index(shard.index).select(["origin", "captions"]).to_pylist()
-            insert(db, "curated", ((row["origin"], json.dumps(row["captions"])) for row in rows))
-        query = "SELECT origin FROM samples GROUP BY origin HAVING count(*) > 1"
-        if repeated := db.execute(query).fetchone():
-            raise UserError(f"Two different images are both called {repeated[0]}. Rename one.")
-        db.execute("DELETE FROM samples WHERE origin NOT IN (SELECT origin FROM curated)")
-        db.execute(
-            "UPDATE samples SET captions = curated.captions FROM curated "
-            "WHERE curated.origin = samples.origin"
-        )
+        """Yield the samples with their images, in the source's order."""
+        return self._examples(f"{_STORED_SAMPLES} ORDER BY number")
 
     def sheet(self) -> Image.Image | None:
-        """Some images as a model would get them, under their first captions."""
-        policy = self._ledger.config.policy
+        """Draw some images as a model would get them, each under its first caption."""
+        policy = self.ledger.config.policy
+        _, width, _ = policy.shape
+        gap = [None] if width < _WIDTH_OF_A_CAPTION else []
         rows: list[SheetRow] = [
-            (
-                "".join(each.captions[:1]),
-                [load_image(each.image, policy), *[None] * (policy.size < 200)],
-            )
-            for each in self._examples(f"{_STORED} ORDER BY id LIMIT {NUM_PREVIEWS}")
+            ("".join(example.captions[:1]), [load_image(example.image, policy), *gap])
+            for example in self._examples(f"{_STORED_SAMPLES} ORDER BY id LIMIT {NUM_PREVIEWS}")
         ]
         return contact_sheet(rows, columns=6) if rows else None
 
     def _examples(self, query: str) -> Iterator[Example]:
-        for key, captions, tar, offset, size in self._ledger.db.execute(query):
-            image = storage.read_bytes(self._ledger.tars[tar].file.url, offset, offset + size)
-            yield Example(key, image, tuple(json.loads(captions)))
+        for sample_id, captions, tar, offset, size in self.ledger.db.execute(query):
+            image = storage.read_bytes(self.ledger.tars[tar].file.url, offset, offset + size)
+            yield Example(sample_id, image, tuple(json.loads(captions)))
 
 
 @contextlib.contextmanager
 def inspect(
     config: DataConfig, payload: Payload, *, allow_pipe: bool, progress: Progress = no_progress
 ) -> Iterator[Inspection]:
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        open_reading(config, storage.join(scratch, "shards"), allow_pipe=allow_pipe) as reading,
-    ):
-        reading.scan(progress)
-        reading.decode(payload, functools.partial(map_once_it_pays, stay_local=True), progress)
-        ledger = reading.ledger
-        tally, _ = samples.make_samples(ledger, samples.cutoff_for(ledger))
-        summary = tally.summary(ledger, resized=payload != "original")
-        yield Inspection(ledger, summary, rejects.too_many_rejects(ledger))
+    """Read a dataset into temporary tars, which last as long as the context."""
+    with open_dataset(config, None, allow_pipe=allow_pipe) as reader:
+        reader.scan(progress)
+        # A cluster's machines could not reach the temporary folder.
+        reader.decode(payload, functools.partial(map_once_it_pays, stay_local=True), progress)
+        ledger = reader.ledger
+        totals = samples.make_samples(ledger, samples.cutoff_for(ledger))
+        summary = totals.summary(ledger, resized=payload != "original")
+        yield Inspection(ledger, summary, too_many_rejects(ledger))

@@ -1,4 +1,4 @@
-"""What was read, in words: Markdown for a run's page, and plain text for a terminal."""
+"""The report on a dataset: Markdown for a run's page, and plain text for a terminal."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,11 +16,10 @@ _SPREADS = {
 
 
 def data_report(manifest: Manifest) -> str:
-    """Markdown about the shard stage's output, in which names and captions stay text."""
-    counts = manifest.metrics
+    """Describe the shard stage's output in Markdown, in which names and captions stay text."""
     details = manifest.details
     lines = ["## Data", "", "| | |", "|---|---|"]
-    lines += [f"| {name} | {escape(value)} |" for name, value in _facts(counts, details)]
+    lines += [f"| {name} | {escape(value)} |" for name, value in _facts(manifest.metrics, details)]
     if details["notes"]:
         lines += ["", *(f"- {escape(note)}" for note in details["notes"])]
     if details["rejects"]:
@@ -31,31 +30,35 @@ def data_report(manifest: Manifest) -> str:
 
 
 def plain_report(counts: Mapping[str, float], details: Mapping[str, Any]) -> str:
+    """Describe a dataset for a terminal."""
     return aligned(list(_facts(counts, details)), details["notes"])
 
 
 def aligned(facts: Sequence[tuple[str, str]], notes: Iterable[str]) -> str:
+    """Lay out named facts in two columns, with some notes below them."""
     width = max(len(name) for name, _ in facts)
     lines = [f"{name:<{width}}  {value}" for name, value in facts]
     return "\n".join(map(one_line, [*lines, *(f"Note: {note}" for note in notes)]))
 
 
 def counted(reasons: Iterable[tuple[str, int]]) -> str:
+    """Put counts into words, as in "3 missing, 1 truncated"."""
     return ", ".join(f"{count:,} {reason}" for reason, count in reasons)
 
 
 def sources_shown(details: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A single source's figures would only repeat the totals."""
+    """Pick the sources to list. A single one is left out, as it would only repeat the totals."""
     sources = details.get("by_source", [])
     return sources[:_MAX_SOURCES] if len(sources) > 1 else []
 
 
 def one_line(text: str) -> str:
-    """A file's name can hold line ends, and the codes that steer a terminal."""
+    """Blank out line ends and the codes that steer a terminal, which a file's name can hold."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
 
 
 def _facts(counts: Mapping[str, float], details: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the report's lines, each as a name and a value. Format 1 lacks some details."""
     reasons = counted(details["reasons"].items())
     yield "Format", ", ".join(details["formats"])
     if details.get("captions_from"):
@@ -80,16 +83,11 @@ def _facts(counts: Mapping[str, float], details: Mapping[str, Any]) -> Iterator[
     for name, label in _SPREADS.items():
         if name in details["spreads"]:
             least, median, most = details["spreads"][name]
-            yield (
-                label,
-                f"{least:,} to {most:,}, median {median:,}" if least < most else f"{most:,}",
-            )
+            spread = f"{least:,} to {most:,}, median {median:,}" if least < most else f"{most:,}"
+            yield label, spread
 
 
 def escape(text: str) -> str:
-    """Entities, which no dialect of Markdown or HTML takes for markup or for a link."""
-    return re.sub(r"[\\`*_\[\]<>&|~#!$@]|:(?=\S)|(?<=www)\.", _entity, one_line(text)[:500])
-
-
-def _entity(match: re.Match[str]) -> str:
-    return f"&#{ord(match[0])};"
+    """Write as an entity whatever a dialect of Markdown or HTML could take for markup or a link."""
+    special = r"[\\`*_\[\]<>&|~#!$@]|:(?=\S)|(?<=www)\."
+    return re.sub(special, lambda match: f"&#{ord(match[0])};", one_line(text)[:500])

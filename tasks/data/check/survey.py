@@ -2,79 +2,75 @@
 
 import itertools
 import posixpath
+import sqlite3
 from collections.abc import Iterator
 
 from infra.progress import Progress, no_progress
-from infra.storage.cache import local_path
 from tasks.data.dedup import fingerprints
 from tasks.data.dedup.duplicates import find_copies
-from tasks.data.ingest.ledger import Ledger
-from tasks.data.scratch import insert, read_rows
+from tasks.data.scratch import insert
 
-_TINY = 16
-_EXTREME = 5
+# For each kind of junk, the SQL that finds it and the setting of curation that drops it.
 _JUNK = {
     "Blank images": ("is_blank(fingerprint)", "blank=true"),
-    f"Images under {_TINY} pixels on a side": (
-        f"min(width, height) < {_TINY}",
-        f"min_side={_TINY}",
-    ),
-    f"Images over {_EXTREME} times as long as wide": (
-        f"max(width, height) > {_EXTREME} * min(width, height)",
-        f"max_aspect={_EXTREME}",
+    "Images under 16 pixels on a side": ("min(width, height) < 16", "min_side=16"),
+    "Images over 5 times as long as wide": (
+        "max(width, height) > 5 * min(width, height)",
+        "max_aspect=5",
     ),
 }
-_SAMPLES = "FROM samples JOIN prints USING (picture)"
+_FROM_SAMPLES = "FROM samples JOIN fingerprints USING (picture)"
+# One folder stands out if it has a large share of the images, and three times the average.
 _MANY_FOLDERS = 10
 _LARGE_SHARE = 0.1
 
 
 class Survey:
-    def __init__(self, ledger: Ledger, progress: Progress = no_progress) -> None:
-        """The ledger must have been read for previews, and have its samples."""
-        self._db = db = ledger.db
-        db.execute("CREATE TABLE prints (picture TEXT PRIMARY KEY, fingerprint BLOB)")
-        for file in ledger.fingerprints:
-            insert(db, "prints", read_rows(local_path(file)))
-        images = db.execute(
-            f"SELECT samples.rowid, fingerprint, min(width, height) {_SAMPLES} "
+    """The copies and the junk in a ledger's database, which was read with the payload `preview`."""
+
+    def __init__(self, db: sqlite3.Connection, progress: Progress = no_progress) -> None:
+        self._db = db
+        best_first = db.execute(
+            f"SELECT samples.rowid, fingerprint, min(width, height) {_FROM_SAMPLES} "
             "ORDER BY width * height DESC, file_size DESC, length(origin), origin"
         )
         db.execute("CREATE TABLE copies (copy INT PRIMARY KEY, original INT)")
-        insert(db, "copies", find_copies(db, images, progress, quick=True))
+        insert(db, "copies", find_copies(db, best_first, progress, quick=True))
 
     def duplicate_groups(self) -> Iterator[list[str]]:
-        """The largest first, each with the image that curation would keep at its head."""
+        """Yield the groups of copies, largest first, each headed by the one that curation keeps."""
         rows = self._db.execute(
             "SELECT original, first.origin, other.origin FROM copies "
             "JOIN samples AS first ON first.rowid = original "
             "JOIN samples AS other ON other.rowid = copy "
             "ORDER BY count(*) OVER (PARTITION BY original) DESC, 2, 1, 3"
         )
-        for (_, first), group in itertools.groupby(rows, lambda row: row[:2]):
-            yield [first, *(row[2] for row in group)]
+        for (_, original), group in itertools.groupby(rows, lambda row: row[:2]):
+            yield [original, *(copy for *_, copy in group)]
 
     def warnings(self) -> Iterator[str]:
         db = self._db
-        db.create_function("is_blank", 1, fingerprints.is_blank)
-        db.create_function("folder_of", 1, posixpath.dirname)
-        copies, groups = db.execute(
-            "SELECT count(*), count(DISTINCT original) FROM copies"
-        ).fetchone()
-        if copies:
+        query = "SELECT count(*), count(DISTINCT original) FROM copies"
+        num_copies, num_originals = db.execute(query).fetchone()
+        if num_copies:
             yield (
-                f"Images that are copies of others: at least {copies:,}, of {groups:,} originals. "
-                "curate.near_duplicates=true drops them."
+                f"Images that are copies of others: at least {num_copies:,}, of "
+                f"{num_originals:,} originals. curate.near_duplicates=true drops them."
             )
+
+        db.create_function("is_blank", 1, fingerprints.is_blank)
         for name, (condition, setting) in _JUNK.items():
-            query = f"SELECT count(*), min(origin) {_SAMPLES} WHERE {condition}"
+            query = f"SELECT count(*), min(origin) {_FROM_SAMPLES} WHERE {condition}"
             count, example = db.execute(query).fetchone()
             if count:
                 yield f"{name}: {count:,}, such as {example}. curate.{setting} drops them."
-        for folder, share, num_folders in db.execute(
+
+        db.create_function("folder_of", 1, posixpath.dirname)
+        largest_folder = db.execute(
             "SELECT folder_of(origin), 1.0 * count(*) / sum(count(*)) OVER (), count(*) OVER () "
             "FROM samples GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 1"
-        ):
+        )
+        for folder, share, num_folders in largest_folder:
             if num_folders >= _MANY_FOLDERS and share >= max(_LARGE_SHARE, 3 / num_folders):
                 yield (
                     f"{share:.0%} of the images are in {folder or '.'}, one of {num_folders:,} "

@@ -1,4 +1,4 @@
-"""Finding the images that are copies of one another: resized, recompressed or slightly cropped.
+"""Curation's search for images that are resized, recompressed or slightly cropped copies.
 
 An index of small descriptors proposes a few neighbours for each image. A pair counts only if its
 thumbnails, once aligned, agree everywhere. Another photograph of the same scene does not.
@@ -15,7 +15,7 @@ import numpy as np
 from usearch.index import Index
 
 from infra.progress import Progress, no_progress
-from tasks.data.dedup import fingerprints
+from tasks.data.dedup import chain_ends, fingerprints
 from tasks.data.dedup.fingerprints import NUM_WINDOWS, SIDE, WIDTH, WINDOWS
 from tasks.data.scratch import insert
 
@@ -23,9 +23,11 @@ VERSION = 2
 _BATCH = 4096
 _PAIRS_PER_REPORT = 256
 _NEIGHBOURS = 4
-_MIN_COSINE = 0.9
-_EQUAL_COSINE = 0.999
+_MIN_COSINE = 0.9  # Descriptors that are less alike are not compared.
+# A quick search compares the nearest pairs up to this number, and all that are nearly equal.
 _QUICK_PAIRS = 2000
+_EQUAL_COSINE = 0.999
+# What an alignment must reach, and how much it may distort.
 _MIN_CORRELATION = 0.9
 _MIN_OVERLAP = 0.6
 _MAX_SHEAR = 0.02
@@ -48,7 +50,7 @@ def find_copies(
     progress: Progress = no_progress,
     quick: bool = False,
 ) -> Iterator[tuple[int, int]]:
-    """The number of each copy, with that of its original.
+    """Yield the number of each copy, with that of its original.
 
     `images` are (number, fingerprint, shorter side). Of those that are alike, the first is the
     original. They are held in a table of `db`, so that memory has only their descriptors.
@@ -67,17 +69,19 @@ def find_copies(
         ((number, _hash(each), not fingerprints.is_blank(each)) for number, each in rows),
         [("number", np.int64), ("hash", np.uint64), ("has_content", bool)],
     )
+    # `originals` has the place of each image's original. Equal fingerprints need no search.
     _, first, same = np.unique(table["hash"], return_index=True, return_inverse=True)
     originals = first[same]
     places = np.arange(len(table))
     searched = places[(originals == places) & table["has_content"]]
     while len(searched) > 1:
-        searched = _search(_candidates(searched, read, progress, quick), originals, read, progress)
+        pairs = _candidates(searched, read, progress, quick)
+        searched = _search(pairs, originals, read, progress)
     db.execute("DROP TABLE compared")
-    while not np.array_equal(originals, originals[originals]):
-        originals = originals[originals]
-    copies = np.flatnonzero(originals != places)
-    return ((int(table["number"][n]), int(table["number"][originals[n]])) for n in copies)
+    is_copied = originals != places
+    copy_numbers = table["number"][is_copied]
+    original_numbers = table["number"][chain_ends(originals)[is_copied]]
+    return zip(copy_numbers.tolist(), original_numbers.tolist(), strict=True)
 
 
 def _hash(fingerprint: bytes) -> int:
@@ -109,7 +113,10 @@ def _search(
 def _candidates(
     places: np.ndarray, read: Callable[[int], Fingerprinted], progress: Progress, quick: bool
 ) -> np.ndarray:
-    """Pairs of a later and an earlier place, in the order of the later and then nearest first."""
+    """Pair each image with its neighbours, as a later and an earlier place, [pairs, 2].
+
+    They are in the order of the later place, and then nearest first.
+    """
 
     def batches(note: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(places), _BATCH):
@@ -125,17 +132,20 @@ def _candidates(
     distances = []
     for some, vectors in batches("searching"):
         found: Any = index.search(vectors.reshape(-1, WIDTH), _NEIGHBOURS + 1)
+        # `others` and their distances, `apart`, are [images, windows * neighbours].
         others = found.keys.astype(np.int64).reshape(len(some), -1)
         is_filled = np.arange(_NEIGHBOURS + 1) < found.counts[:, None]
         apart = np.where(is_filled, found.distances, np.inf).reshape(len(some), -1)
         apart[others == some[:, None]] = np.inf
-        # The windows of one image tend to find the same neighbours.
+        # The windows of one image tend to find the same neighbours, so only the nearest
+        # mention of each is kept.
         order = np.lexsort((apart, others))
-        others, apart = (np.take_along_axis(each, order, 1) for each in (others, apart))
+        others = np.take_along_axis(others, order, 1)
+        apart = np.take_along_axis(apart, order, 1)
         apart[:, 1:][others[:, 1:] == others[:, :-1]] = np.inf
         nearest = np.argsort(apart, axis=1, kind="stable")[:, :_NEIGHBOURS]
-        others, apart = (np.take_along_axis(each, nearest, 1) for each in (others, apart))
-        rows, columns = np.nonzero(apart <= 1 - _MIN_COSINE)
+        rows, ranks = np.nonzero(np.take_along_axis(apart, nearest, 1) <= 1 - _MIN_COSINE)
+        columns = nearest[rows, ranks]
         pairs.append(np.sort([some[rows], others[rows, columns]], axis=0)[::-1].T)
         distances.append(apart[rows, columns])
     every = np.concatenate(pairs)
@@ -148,13 +158,17 @@ def _candidates(
 
 
 def is_copy(one: Fingerprinted, other: Fingerprinted) -> bool:
-    ours, theirs = (fingerprints.descriptors(each).astype(np.float32) for each, _ in (one, other))
+    """Align two images' thumbnails, and say whether they then agree everywhere."""
+    # The window of either that is most like the whole of the other is the first guess at a crop.
+    ours = fingerprints.descriptors(one[0]).astype(np.float32)
+    theirs = fingerprints.descriptors(other[0]).astype(np.float32)
     best = int(np.argmax([*ours @ theirs[0], *theirs @ ours[0]]))
-    whole, part = (one, other) if best < NUM_WINDOWS else (other, one)
-    large, small = (_pixels(each) for each, _ in (whole, part))
-    warp = _align(large, small, WINDOWS[best % NUM_WINDOWS])
+    whole = _pixels(one if best < NUM_WINDOWS else other)
+    part = _pixels(other if best < NUM_WINDOWS else one)
+    warp = _align(whole, part, WINDOWS[best % NUM_WINDOWS])
     if warp is None:
         return False
+
     # They are compared at the detail that the smaller file has.
     coarseness = max(1, SIDE / min(one[1], other[1]))
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
@@ -162,25 +176,26 @@ def is_copy(one: Fingerprinted, other: Fingerprinted) -> bool:
     inside = cv2.warpAffine(np.ones(size, np.float32), warp, size, flags=flags) > 0.5
     if min(inside.mean(), inside.mean() * np.linalg.det(warp[:, :2])) < _MIN_OVERLAP:
         return False
-    moved = cv2.warpAffine(large, warp, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    difference = (moved - small) * inside[..., None]
+    moved = cv2.warpAffine(whole, warp, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    difference = (moved - part) * inside[..., None]
     errors = np.abs(cv2.GaussianBlur(difference, (0, 0), 0.8 * coarseness))
     # Resampling and compression change a strong edge, and leave flat colour as it is.
-    edges = cv2.morphologyEx(small, cv2.MORPH_GRADIENT, np.ones((3, 3))).max(axis=2, keepdims=True)
+    edges = cv2.morphologyEx(part, cv2.MORPH_GRADIENT, np.ones((3, 3))).max(axis=2, keepdims=True)
     errors = np.maximum(errors - _EDGE_ALLOWANCE * edges, 0)[inside]
-    contrast = np.sqrt(small[inside].var(axis=0).mean())
+    contrast = np.sqrt(part[inside].var(axis=0).mean())
     limit = min(_MAX_RMS, _MAX_RMS_OF_CONTRAST * contrast)
     if np.sqrt(np.mean(errors**2)) > limit or errors.max() > _MAX_PEAK:
         return False
+
     # A part that differs pulls the alignment a little, which would pass for noise.
-    unaligned = (large - small) * inside[..., None]
+    unaligned = (whole - part) * inside[..., None]
     if np.abs(unaligned).mean() < np.abs(difference).mean():
         difference = unaligned
     return not _differs_in_a_part(difference, edges[..., 0] * inside, coarseness)
 
 
 def _differs_in_a_part(difference: np.ndarray, edges: np.ndarray, coarseness: float) -> bool:
-    """Whether one place differs far more than the edges do, as a face in another skin tone does.
+    """Say whether one place differs far more than the edges, as a face in another skin tone does.
 
     Compression and resampling disturb all the edges of an image, so those show what to allow for.
     """
@@ -190,13 +205,14 @@ def _differs_in_a_part(difference: np.ndarray, edges: np.ndarray, coarseness: fl
     return bool(errors.max() > _MAX_PEAK_TO_NOISE * noise)
 
 
-def _pixels(fingerprint: bytes) -> np.ndarray:
-    jpeg = np.frombuffer(fingerprints.thumbnail(fingerprint), np.uint8)
+def _pixels(image: Fingerprinted) -> np.ndarray:
+    """Decode an image's thumbnail to float32 [SIDE, SIDE, 3], in OpenCV's order of colours."""
+    jpeg = np.frombuffer(fingerprints.thumbnail(image[0]), np.uint8)
     return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR), np.float32)
 
 
 def _align(whole: np.ndarray, part: np.ndarray, window: tuple[float, ...]) -> np.ndarray | None:
-    """The map from the pixels of `part` to those of `whole`, if cropping and scaling give one."""
+    """Find the map from the pixels of `part` to those of `whole`, if it is a crop and a scaling."""
     left, top, right, bottom = window
     warp = np.array([[right - left, 0, left * SIDE], [0, bottom - top, top * SIDE]], np.float32)
     greys = [cv2.cvtColor(each, cv2.COLOR_BGR2GRAY) for each in (part, whole)]

@@ -1,8 +1,7 @@
-"""What is kept of an image to tell whether it is blank, and whether another is a copy of it."""
+"""An image's fingerprint, from which curation tells whether it is blank or a copy of another."""
 
 import functools
 import io
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -15,8 +14,9 @@ SIDE = 64
 _LUMA_FREQUENCIES = 6
 _CHROMA_FREQUENCIES = 2
 WIDTH = 40
-"""Of a descriptor: the lowest DCT coefficients of brightness, and a few of colour."""
-# As (left, top, right, bottom). A cropped copy is nearer to one of these than to the whole.
+"""The length of a descriptor: the lowest DCT coefficients of brightness, and a few of colour."""
+# The parts of an image that are described, as (left, top, right, bottom). A cropped copy is nearer
+# to one of these than to the whole.
 WINDOWS = (
     (0, 0, 1, 1),
     (0.07, 0.07, 0.93, 0.93),
@@ -27,13 +27,15 @@ _HEADER_BYTES = 2 * (1 + NUM_WINDOWS * WIDTH)
 
 
 def fingerprint(image: Image.Image) -> bytes:
-    """The contrast and the descriptors in float16, and then a square thumbnail as a JPEG."""
+    """Pack an image's contrast and descriptors, in float16, and then a square JPEG thumbnail."""
     small = image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BICUBIC, reducing_gap=3.0)
     pixels = np.asarray(small).reshape(-1, 3)
-    # The fifth largest deviation, so that a speck of dust does not make a picture.
     deviations = np.abs(pixels - np.median(pixels[::7], axis=0)).max(axis=1)
-    header = np.append(np.partition(deviations, -5)[-5], _describe(small))
-    small.save(file := io.BytesIO(), "JPEG", quality=92, subsampling=0)
+    # The fifth largest is taken, so that an image with only a speck of dust is still blank.
+    contrast = np.partition(deviations, -5)[-5]
+    header = np.append(contrast, _describe(small))
+    file = io.BytesIO()
+    small.save(file, "JPEG", quality=92, subsampling=0)
     return header.astype("<f2").tobytes() + file.getvalue()
 
 
@@ -42,11 +44,12 @@ def is_blank(stored: bytes) -> bool:
 
 
 def descriptors(stored: bytes) -> np.ndarray:
-    """Unit vectors, [NUM_WINDOWS, WIDTH]. The first is of the whole image."""
+    """Unpack the unit vectors, [NUM_WINDOWS, WIDTH]. The first is that of the whole image."""
     return np.frombuffer(stored, "<f2", NUM_WINDOWS * WIDTH, 2).reshape(NUM_WINDOWS, WIDTH)
 
 
 def thumbnail(stored: bytes) -> bytes:
+    """Unpack the JPEG file."""
     return stored[_HEADER_BYTES:]
 
 
@@ -54,6 +57,7 @@ def _describe(small: Image.Image) -> np.ndarray:
     planes = np.asarray(small.convert("YCbCr"), np.float32).transpose(2, 0, 1) - 128
     down, across, weights = _bases()
     spectra = down[:, None] @ planes @ across[:, None]  # [windows, 3, frequencies, frequencies]
+    # The mean brightness and the three highest frequencies are left out.
     luma = (spectra[:, 0] * weights).reshape(NUM_WINDOWS, -1)[:, 1:-3]
     chroma = spectra[:, 1:, :_CHROMA_FREQUENCIES, :_CHROMA_FREQUENCIES].reshape(NUM_WINDOWS, -1)
     vectors = np.concatenate([luma, chroma], axis=1)
@@ -61,8 +65,8 @@ def _describe(small: Image.Image) -> np.ndarray:
 
 
 @functools.cache
-def _bases() -> tuple[Any, Any, Any]:
-    """The cosines of each window, and weights that offset the fall of a picture's spectrum."""
+def _bases() -> tuple[np.ndarray, ...]:
+    """Make each window's cosines down and across, and weights that level an image's spectrum."""
     frequencies = np.arange(_LUMA_FREQUENCIES)
 
     def cosines(start: float, end: float) -> np.ndarray:

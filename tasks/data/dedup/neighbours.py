@@ -10,10 +10,11 @@ import numpy as np
 
 _RADIUS = 10.0  # Levels of 255, as a root mean square.
 _MARGIN = 4.0  # No single coordinate of a copy's descriptor is expected to move further.
-_CELL_PAIRS = 2**17
+_CELL_PAIRS = 2**17  # A cell with no more pairs than this is searched whole.
+# A crowd is more references than this, of which halving would keep most on both sides.
 _MAX_CROWD = 4096
-_SHARED = 16
 _MAX_SHARE_KEPT = 0.85
+_SHARED = 16
 _ROWS_SAMPLED = 256
 
 
@@ -30,6 +31,7 @@ def nearest_pairs(
         centre = queries[rows[0]]  # Small numbers keep float32 exact enough.
         ours = queries[rows] - centre
         theirs = references[columns] - centre
+        # These are squared distances, less the term that is the same all along a row.
         distances = ours @ (-2 * theirs.T)
         distances += (theirs**2).sum(axis=1)
         is_close = distances <= (_RADIUS**2 - (ours**2).sum(axis=1))[:, None]
@@ -60,6 +62,7 @@ def _cells(queries: np.ndarray, references: np.ndarray) -> Iterator[tuple[np.nda
         if num_pairs <= _CELL_PAIRS or len(rows) == 1:
             yield rows, columns
             continue
+        # Halve the queries along the axis on which they vary most.
         axis = queries[rows[:: 1 + len(rows) // _ROWS_SAMPLED]].var(axis=0).argmax()
         half = len(rows) // 2
         rows = rows[np.argpartition(queries[rows, axis], half)]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from infra.images import to_pillow
+
 SIDE = 16
 SHAPE = (SIDE, SIDE, 3)
 _FREQUENCIES = 4
@@ -42,6 +44,8 @@ _MAX_ROUNDING = 3
 
 @dataclass(frozen=True)
 class Thumbnails:
+    """Some images at 16 pixels on a side, with what is known of their files."""
+
     pixels: np.ndarray
     """uint8 [count, SIDE, SIDE, 3]."""
     originals: np.ndarray
@@ -62,7 +66,7 @@ class Thumbnails:
 
 def shrink(image: np.ndarray) -> bytes:
     """Reduce uint8 [height, width, channels] pixels to those of an RGB thumbnail."""
-    whole = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+    whole = to_pillow(image)
     if whole.width % SIDE == whole.height % SIDE == 0:
         # These are the same averages, several times as fast.
         small = whole.reduce((whole.width // SIDE, whole.height // SIDE))
@@ -103,6 +107,7 @@ def are_copies(
 
 
 def _match(ours: Thumbnails, theirs: Thumbnails, leniency: float) -> np.ndarray:
+    """Say of each image in `ours` whether the one at its place in `theirs` is a copy of it."""
     count = len(ours)
     our_pixels = ours.pixels.astype(np.float32)
     difference = theirs.pixels - our_pixels
@@ -114,6 +119,7 @@ def _match(ours: Thumbnails, theirs: Thumbnails, leniency: float) -> np.ndarray:
     edges = np.sqrt(slopes[0] ** 2 + slopes[1] ** 2)
     slack, max_shift, max_error = _allowances(ours.originals, theirs.originals)
 
+    # What a small shift does not explain must be small, both on the whole and at its worst place.
     errors = np.abs(errors - _explained_by_motion(errors, slopes, max_shift)) / leniency
 
     # The contrast bounds it too, or any two nearly empty pages would pass for copies.
@@ -124,7 +130,7 @@ def _match(ours: Thumbnails, theirs: Thumbnails, leniency: float) -> np.ndarray:
     # A shift brings new content in at the border, which no fit explains.
     peaks = (errors - 1.5 * slack[:, None] * edges).max(axis=1)
     matches &= peaks <= _MAX_PEAK * (1 + 1.5 * max_shift)
-    for weights in _TO_YCBCR[1:]:
+    for weights in _TO_YCBCR[1:]:  # The two axes of colour.
         colour = (difference.reshape(-1, 3) @ weights).reshape(count, -1) @ _blur(_COLOUR_BLUR)
         matches &= np.abs(colour).max(axis=1) <= leniency * _MAX_COLOUR_PEAK
 
@@ -152,7 +158,7 @@ def _explained_by_motion(
 def _allowances(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, ...]:
     """Give the slack for blurred edges, the largest shift, and the largest error in levels.
 
-    A smaller copy has less detail, and rounding its size moves the square that is cut from it.
+    A smaller copy has less detail, and rounding its size moves the part that is cut from it.
     """
     side = np.minimum.reduce([ours["width"], ours["height"], theirs["width"], theirs["height"]])
     is_same = (ours["width"] == theirs["width"]) & (ours["height"] == theirs["height"])
@@ -168,7 +174,7 @@ def _allowances(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _is_drawing(pixels: np.ndarray) -> np.ndarray:
-    """Unlike a photograph, a drawing or a cut-out has areas of exactly one colour."""
+    """Say of each thumbnail whether it has areas of exactly one colour, as no photograph has."""
     differs = pixels[:, 1:] != pixels[:, :-1]
     is_flat = ~(differs[..., 0] | differs[..., 1] | differs[..., 2])
     return is_flat.mean(axis=(1, 2)) >= _MIN_FLAT_SHARE
@@ -184,7 +190,7 @@ def _root_mean_square(rows: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _blur(sigma: float) -> np.ndarray:
-    """A Gaussian blur of flattened planes, as a matrix to multiply them by."""
+    """Make the matrix that applies a Gaussian blur to flattened planes."""
     places = np.arange(SIDE)
     weights = np.exp(-0.5 * ((places[:, None] - places) / sigma) ** 2)
     weights[weights < 1e-4] = 0  # Products of smaller ones are denormal, and so very slow.
@@ -194,7 +200,7 @@ def _blur(sigma: float) -> np.ndarray:
 
 @functools.cache
 def _projection() -> np.ndarray:
-    """The matrix from a flattened thumbnail to its descriptor."""
+    """Make the matrix that leads from a flattened thumbnail to its descriptor."""
     cosines = np.cos(np.pi * np.outer(np.arange(SIDE) + 0.5, np.arange(_FREQUENCIES)) / SIDE)
     cosines /= np.linalg.norm(cosines, axis=0)
     waves = np.kron(cosines, cosines) / SIDE

@@ -1,58 +1,63 @@
-"""Counts of a dataset that add up, so that a change is counted without counting the rest again."""
+"""Counting what a dataset holds and what was rejected, and judging whether it can be used.
 
+Every count is a sum over samples or rows, so a change is counted without counting the rest again.
+"""
+
+import bisect
+import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tasks.data.ingest.ledger import Ledger
-from tasks.data.ingest.rejects import count_reasons, example_rejects
 
+NUM_EXAMPLES = 3
 DIGESTS = ("pixels", "captions")
-_COUNTS = ("num_train", "num_eval", "pictures", "duplicates", "overlap", "read", "captions_cut")
+_TOTALS = ("num_train", "num_eval", "pictures", "duplicates", "overlap", "read", "captions_cut")
 _SPREADS = ("width", "height", "caption_length", "captions_per_sample")
-_NUM_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
 class Summary:
-    """`read` and `kept` count rows. Rows that name the same image are one sample."""
+    """The figures of a dataset's report, as a manifest's metrics and details hold them."""
 
     counts: dict[str, int]
+    """`read` and `kept` count rows. Rows that name the same image are one sample."""
     details: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Tally:
+class DatasetCounts:
     counts: Counter[str] = field(default_factory=Counter)
-    """Those of `DIGESTS` are sums of hashes. A name such as "width 640" is one of a group."""
+    """A name with a space, such as "width 640", is one bin of a histogram."""
     examples: dict[str, list[Any]] = field(default_factory=dict)
 
-    def add_sample(self, width: int, height: int, captions: Sequence[str]) -> None:
-        self.counts[f"width {width}"] += 1
-        self.counts[f"height {height}"] += 1
-        self.counts[f"captions_per_sample {len(captions)}"] += 1
-        for text in captions:
-            self.counts[f"caption_length {len(text)}"] += 1
+    def add_to_digest(self, name: str, text: str) -> None:
+        """Add a text to one of the `DIGESTS`, which are sums of hashes and so have no order."""
+        self.counts[name] += int.from_bytes(hashlib.sha256(text.encode()).digest()[:16])
 
-    def replacing(self, before: "Tally", after: "Tally") -> "Tally":
-        """This one, with the rows of some images exchanged. Both must have all rows of those."""
-        examples = {
-            name: [*after.examples[name], *(e for e in own if e not in before.examples[name])]
-            for name, own in self.examples.items()
-        }
-        few = {name: each[:_NUM_EXAMPLES] for name, each in examples.items()}
-        return Tally(self.counts + after.counts - before.counts, few)
+    def replacing(self, before: "DatasetCounts", after: "DatasetCounts") -> "DatasetCounts":
+        """Exchange the rows of some images. Both arguments must count all the rows of those."""
+        examples = {}
+        for name, own in self.examples.items():
+            untouched = [each for each in own if each not in before.examples[name]]
+            examples[name] = [*after.examples[name], *untouched][:NUM_EXAMPLES]
+        return DatasetCounts(self.counts + after.counts - before.counts, examples)
 
-    def group(self, name: str) -> dict[str, int]:
-        pairs = ((key.partition(" "), count) for key, count in self.counts.items())
-        return {member: count for (first, _, member), count in pairs if first == name and member}
+    def histogram(self, name: str) -> dict[str, int]:
+        prefix = f"{name} "
+        bins = self.counts.items()
+        return {key.removeprefix(prefix): count for key, count in bins if key.startswith(prefix)}
 
     def summary(self, ledger: Ledger, resized: bool = True) -> Summary:
-        """`ledger` must hold every reject. Unless `resized`, files are taken as they are."""
-        reasons = count_reasons(ledger)
-        counts = {name: self.counts[name] for name in _COUNTS} | {"rejected": sum(reasons.values())}
+        """Gather the report. The ledger must hold every reject.
+
+        `resized` is False if files are taken as they are, so that cropping costs nothing.
+        """
+        reasons = _count_reasons(ledger)
+        counts = {name: self.counts[name] for name in _TOTALS}
+        counts["rejected"] = sum(reasons.values())
         counts["kept"] = counts["read"] - counts["rejected"]
         details = {
             "formats": ledger.formats,
@@ -62,53 +67,99 @@ class Tally:
             "split_files": self.counts["split_files"],
             "captions": next(iter(self.examples["captions"]), []),
             "reasons": reasons,
-            "rejects": [[e.where, e.reason, e.detail] for e in example_rejects(ledger, reasons)],
+            "rejects": _example_rejects(ledger, reasons),
             "duplicates": self.examples["duplicates"],
-            "spreads": {name: _spread(each) for name in _SPREADS if (each := self.group(name))},
+            "spreads": {name: _spread(bins) for name in _SPREADS if (bins := self.histogram(name))},
         }
         return Summary(counts, details)
 
     def _by_source(self, ledger: Ledger) -> list[dict[str, Any]]:
         query = "SELECT source, count(*) FROM rejects WHERE reason NOT NULL GROUP BY 1"
-        rejected = Counter(dict(ledger.db.execute(query)))
-        found = []
+        num_rejected = dict(ledger.db.execute(query))
+        figures = []
         for number, source in enumerate(ledger.sources):
             read = self.counts[f"source {number}"]
-            lost = rejected[number]
-            found.append({"name": source.name, "read": read, "kept": read - lost, "rejected": lost})
-        return found
+            rejected = num_rejected.get(number, 0)
+            figures.append(
+                {"name": source.name, "read": read, "kept": read - rejected, "rejected": rejected}
+            )
+        return figures
 
     def _notes(self, ledger: Ledger, resized: bool) -> list[str]:
         config = ledger.config
+        counts = self.counts
         notes = []
 
-        def counted(name: str, words: str) -> str:
-            examples = (f", such as {words}{each}" for each in self.examples[name][:1])
-            return f"{self.counts[name]:,}{''.join(examples)}"
+        def with_example(name: str, lead_in: str) -> str:
+            examples = (f", {lead_in} {each}" for each in self.examples[name][:1])
+            return f"{counts[name]:,}{''.join(examples)}"
 
-        if self.counts["prose"] and config.caption_per_line is None:
+        if counts["prose"] and config.caption_per_line is None:
             notes.append(
                 "Caption files that were split into lines and look like one text: "
-                f"{counted('prose', 'that of ')}. data.caption_per_line=false keeps each whole."
+                f"{with_example('prose', 'such as that of')}. "
+                "data.caption_per_line=false keeps each whole."
             )
-        if self.counts["copies"] and config.eval_source is None:
+        if counts["copies"] and config.eval_source is None:
             notes.append(
                 "Images that look like copies of others, and lie on the same side of the split: "
-                f"{self.counts['copies']:,}. curate.near_duplicates=true drops copies."
+                f"{counts['copies']:,}. curate.near_duplicates=true drops copies."
             )
-        if self.counts["uncaptioned"]:
-            notes.append(f"Images that have no caption yet: {counted('uncaptioned', '')}.")
-        # Photographs of up to 16:9 bear cropping, but a long subject is left unrecognisable.
-        if (long := self.counts["long"]) and resized and config.fit == "crop":
+        if counts["uncaptioned"]:
             notes.append(
-                f"Images that lose half or more to cropping: {long:,}. data.fit=pad keeps it all."
+                f"Images that have no caption yet: {with_example('uncaptioned', 'such as')}."
+            )
+        # Photographs of up to 16:9 bear cropping, but a long subject is left unrecognisable.
+        if counts["long"] and resized and config.fit == "crop":
+            notes.append(
+                f"Images that lose half or more to cropping: {counts['long']:,}. "
+                "data.fit=pad keeps it all."
             )
         return notes
 
 
-def _spread(group: dict[str, int]) -> list[int]:
-    """The least value, the median and the greatest."""
-    values = sorted(map(int, group))
-    half = sum(group.values()) / 2
-    below = itertools.accumulate(group[str(value)] for value in values)
-    return [values[0], next(v for v, n in zip(values, below, strict=True) if n >= half), values[-1]]
+def too_many_rejects(ledger: Ledger, num_read: int | None = None) -> str | None:
+    """Say why the stage must fail, if it must. Before decoding, this counts the scan's rejects.
+
+    `num_read` is the number of the source's rows, where the ledger holds only some of them.
+    """
+    limit = ledger.config.max_reject_rate
+    reasons = _count_reasons(ledger)
+    num_read = num_read or ledger.scalar("SELECT count(*) FROM rows")
+    num_rejected = sum(reasons.values())
+    if not num_read:
+        return f"The data source has no rows, read as {' and '.join(ledger.formats)}. Add some."
+    if num_rejected == num_read:
+        lines = [f"No sample is usable: all {num_read:,} were rejected."]
+    elif num_rejected > limit * num_read:
+        lines = [
+            f"{num_rejected:,} of {num_read:,} rows were rejected, which is over "
+            f"data.max_reject_rate={limit}. Mend them, or raise it."
+        ]
+    else:
+        return None
+    lines += ["  {}: {}: {}".format(*reject) for reject in _example_rejects(ledger, reasons)]
+    if reasons.keys() & {"no caption", "no image"}:
+        lines.append("Name fields with data.image_column, caption_column or caption_template.")
+    return "\n".join([*lines, *ledger.notes, "`tessera check` lists every reject."])
+
+
+def _count_reasons(ledger: Ledger) -> dict[str, int]:
+    query = "SELECT reason, count(*) FROM rejects WHERE reason NOT NULL GROUP BY 1 ORDER BY 2 DESC"
+    return dict(ledger.db.execute(query))
+
+
+def _example_rejects(ledger: Ledger, reasons: dict[str, int]) -> list[list[str]]:
+    """List the place, the reason and the detail of the first few rejects for each reason."""
+    query = "SELECT place, reason, detail FROM rejects WHERE reason = ? ORDER BY number LIMIT ?"
+    return [
+        list(row) for reason in reasons for row in ledger.db.execute(query, [reason, NUM_EXAMPLES])
+    ]
+
+
+def _spread(histogram: dict[str, int]) -> list[int]:
+    """Give the least value, the median and the greatest."""
+    values = sorted(map(int, histogram))
+    running_totals = list(itertools.accumulate(histogram[str(value)] for value in values))
+    median = values[bisect.bisect_left(running_totals, running_totals[-1] / 2)]
+    return [values[0], median, values[-1]]

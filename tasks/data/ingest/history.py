@@ -1,15 +1,14 @@
 """A source's history: what its files were when they were last read, and what became of them.
 
-Each table is stored in pieces, so that a change rewrites only those that it touches, and so that
-searching them can be spread over workers.
+It holds the ledger's tables. Each is stored in pieces, so that a change rewrites only those that it
+touches, and so that searching them can be spread over workers.
 """
 
-import dataclasses
+import collections
 import functools
 import itertools
 import tempfile
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,32 +19,24 @@ import pyarrow.parquet as pq
 
 from infra import storage
 from infra.runtime.mapping import map_once_it_pays
+from infra.storage import integrity
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, store
-from tasks.data.ingest.dataset_counts import Tally
-from tasks.data.ingest.unit_outputs import TABLES, Tar, tars_of
-from tasks.data.scratch import read_rows, rows_of, write_rows, write_table
-from tasks.data.shards import ShardSet
+from tasks.data.ingest.dataset_counts import DatasetCounts
+from tasks.data.ingest.rows import TABLES, Row, schema_of
+from tasks.data.scratch import Rows, read_rows, rows_of, write_rows, write_table
+from tasks.data.shards import format1
+from tasks.data.shards.tars import Tar, tars_of
 
 KIND = "shard-source"
 LISTING = "listing.npy"
 """The keys of a large source's containers, and of its rows whose files were kept."""
 
-_TEXTS = ("place", "name", "captions", "grp", "url", "stamp", "unit", "content", "reason", "detail")
-_COLUMNS = (
-    *("held_out", "rank", "place", "name", "captions", "cut", "grp", "url", "stamp", "size"),
-    *("unit", "content", "reason", "detail", "split", "source", "key"),
-)
 # A large source also has the ledger's rows, each with its image's id, which is empty for a reject.
-ROWS_SCHEMA = pa.schema(
-    {name: pa.string() if name in _TEXTS else pa.int64() for name in _COLUMNS}
-    | {"picture": pa.string()}
-)
-_SCHEMAS = TABLES | {"rows": ROWS_SCHEMA}
+_SCHEMAS = TABLES | {"rows": schema_of(Row).append(pa.field("picture", pa.string()))}
 _PIECE_ROWS = 2**16
 _SMALL_PIECE_BYTES = 2**19
 
-Rows = Iterable[Sequence[Any]]
 Wanted = Mapping[str, Collection[Any]]
 """A row is wanted if any of these columns has one of its values."""
 
@@ -54,109 +45,128 @@ Wanted = Mapping[str, Collection[Any]]
 class History:
     manifest: Manifest
     output: Manifest
-    """The shards that were made then."""
+    """The shards that the last run made."""
+    lost: set[File]
+    """The files of those two that are gone or damaged."""
 
     @classmethod
     def find(cls, uri: str) -> "History | None":
         manifest = Manifest.find(uri)
         output = manifest and Manifest.find(storage.join(uri, "../..", manifest.details["output"]))
-        return cls(manifest, output) if manifest and output else None
+        if manifest is None or output is None:
+            return None
+        lost = set(integrity.damaged([*manifest.files.values(), *output.files.values()]))
+        return cls(format1.upgrade_history(manifest, output), output, lost)
 
     @property
-    def tally(self) -> Tally | None:
-        stored = self.manifest.details.get("tally")
-        return stored and Tally(Counter(stored["counts"]), stored["examples"])
+    def counts(self) -> DatasetCounts | None:
+        stored = self.manifest.details["tally"]
+        return stored and DatasetCounts(collections.Counter(stored["counts"]), stored["examples"])
 
+    @property
     def tars(self) -> dict[str, Tar]:
-        tars = tars_of(self.manifest)
-        if self.manifest.format == 1:  # It does not say which split a tar was written for.
-            trained = {each.tar for each in ShardSet(self.output).shards("train")}
-            tars = [dataclasses.replace(tar, held_out=tar.file not in trained) for tar in tars]
-        return {tar.name: tar for tar in tars}
+        return tars_of(self.manifest)
 
-    def pieces(self, table: str) -> list[File]:
-        files = sorted(self.manifest.files.items(), key=lambda each: each[0])
-        return [file for name, file in files if name.partition("/")[0] == table]
+    @property
+    def has_intact_tables(self) -> bool:
+        return all(self.lost.isdisjoint(self._pieces(table)) for table in (*_SCHEMAS, LISTING))
 
-    def tables(self) -> set[File]:
-        return {file for name in (*_SCHEMAS, LISTING) for file in self.pieces(name)}
+    def read(self, table: str) -> Rows:
+        """Yield all the rows of a table."""
+        for piece in self._pieces(table):
+            rows = read_rows(local_path(piece, verify=True))
+            yield from format1.upgrade_rows(rows, len(_SCHEMAS[table]))
 
-    def select(self, table: str, **wanted: Collection[Any]) -> list[tuple[Any, ...]]:
-        pieces = self.pieces(table) if any(wanted.values()) else []
-        found = map_once_it_pays(functools.partial(_Search, table, wanted), pieces)
-        return [row for each in found for row in rows_of(each)]
+    def select(self, table: str, **wanted: Collection[Any]) -> list[Any]:
+        """List, as named tuples, the rows in which any of these columns has one of its values."""
+        row_type = collections.namedtuple("row_type", _SCHEMAS[table].names)  # type: ignore[misc]
+        return [
+            row_type._make(row) for each in self._search(table, wanted) for row in rows_of(each)
+        ]
 
-    def images_at(self, places: Collection[tuple[str, int]]) -> dict[tuple[str, int], str]:
+    def image_ids_at(self, places: Collection[tuple[str, int]]) -> dict[tuple[str, int], str]:
         """Look up the ids of stored images, each given by its tar's name and its record."""
-        wanted = {"tar": {tar for tar, _ in places}}
         records = pa.array({record for _, record in places}, pa.int64())
-        pieces = self.pieces("contents") if places else []
-        images = {}
-        for table in map_once_it_pays(functools.partial(_Search, "contents", wanted), pieces):
-            likely = table.filter(pc.is_in(table["record"], records))
-            for tar, record, image in rows_of(likely.select(["tar", "record", "picture"])):
+        image_ids = {}
+        for found in self._search("contents", {"tar": {tar for tar, _ in places}}):
+            likely = found.filter(pc.is_in(found["record"], records))
+            for tar, record, image_id in rows_of(likely.select(["tar", "record", "picture"])):
                 if (tar, record) in places:
-                    images[tar, record] = image
-        return images
+                    image_ids[tar, record] = image_id
+        return image_ids
 
-    def edit(self, table: str, without: Wanted, added: Rows) -> list[File]:
-        """The pieces of a table once some rows have gone and others have come."""
+    def edit(self, table: str, removed: Wanted, added: Rows) -> list[File]:
+        """Remove some rows from a table and add others, and return the pieces that it then has."""
         uri = self.manifest.uri
-        pieces = self.pieces(table)
-        if any(without.values()):
-            make = functools.partial(_Removal, table, without, uri)
-            pieces = list(filter(None, map_once_it_pays(make, pieces)))
-        if pieces and pieces[-1].size < _SMALL_PIECE_BYTES:
+        pieces = self._pieces(table)
+        if any(removed.values()):
+            remove = functools.partial(_store_without, uri, table)
+            pieces = list(filter(None, self._map_pieces(remove, table, removed)))
+        if pieces and pieces[-1].size < _SMALL_PIECE_BYTES:  # Or every night would leave one.
             added = itertools.chain(read_rows(local_path(pieces.pop(), verify=True)), added)
         return pieces + store_pieces(uri, table, added)
 
+    def _pieces(self, table: str) -> list[File]:
+        files = self.manifest.files
+        return [files[name] for name in sorted(files) if name.partition("/")[0] == table]
+
+    def _search(self, table: str, wanted: Wanted) -> Iterator[pa.Table]:
+        if any(wanted.values()):
+            yield from filter(None, self._map_pieces(_read_wanted, table, wanted))
+
+    def _map_pieces(self, work: Callable[..., Any], table: str, wanted: Wanted) -> Iterator[Any]:
+        """Call `work(values, piece)` for each piece, with the wanted values as Arrow arrays."""
+        values = {
+            column: pa.array(list(own), _SCHEMAS[table].field(column).type)
+            for column, own in wanted.items()
+            if own
+        }
+        return map_once_it_pays(lambda: functools.partial(work, values), self._pieces(table))
+
 
 def store_pieces(uri: str, table: str, rows: Rows) -> list[File]:
+    """Store the rows of a table in the history's folder, in as many pieces as they need."""
     rows = iter(rows)
-    files = []
+    pieces = []
     with tempfile.TemporaryDirectory() as temp:
         path = Path(temp, f"{table}.parquet")
         for first in rows:
-            some = itertools.chain([first], itertools.islice(rows, _PIECE_ROWS - 1))
-            files.append(store(uri, path.name, write_rows(path, _SCHEMAS[table], some)))
-    return files
+            batch = itertools.chain([first], itertools.islice(rows, _PIECE_ROWS - 1))
+            pieces.append(store(uri, path.name, write_rows(path, _SCHEMAS[table], batch)))
+    return pieces
 
 
-def named(pieces: Mapping[str, Sequence[File]]) -> dict[str, File]:
-    """Each table's pieces, as a manifest's files."""
-    return {f"{name}/{n:06}": file for name in pieces for n, file in enumerate(pieces[name])}
+def name_pieces(tables: Mapping[str, Sequence[File]]) -> dict[str, File]:
+    """Name the pieces of each table as the files of a history's manifest."""
+    return {
+        f"{table}/{number:06}": piece
+        for table, pieces in tables.items()
+        for number, piece in enumerate(pieces)
+    }
 
 
-class _Filter:
-    def __init__(self, table: str, wanted: Wanted) -> None:
-        self._schema = schema = _SCHEMAS[table]
-        self._wanted = {n: pa.array(list(v), schema.field(n).type) for n, v in wanted.items() if v}
-
-    def _read(self, piece: File) -> tuple[pa.Table, pa.ChunkedArray] | None:
-        """A piece and which of its rows are wanted, if any is."""
-        with pq.ParquetFile(local_path(piece, verify=True)) as file:
-            keys = file.read(list(self._wanted), use_threads=False)
-            hits = (pc.is_in(keys[name], values) for name, values in self._wanted.items())
-            mask = functools.reduce(pc.or_, hits)
-            return (file.read(use_threads=False), mask) if pc.any(mask).as_py() else None
+def _match(values: dict[str, pa.Array], piece: File) -> tuple[pa.Table, pa.ChunkedArray] | None:
+    """Return a piece's table and a mask of its wanted rows. Most have none, and are not read."""
+    with pq.ParquetFile(local_path(piece, verify=True)) as file:
+        columns = file.read(list(values), use_threads=False)
+        masks = (pc.is_in(columns[name], wanted) for name, wanted in values.items())
+        mask = functools.reduce(pc.or_, masks)
+        return (file.read(use_threads=False), mask) if pc.any(mask).as_py() else None
 
 
-class _Search(_Filter):
-    def __call__(self, piece: File) -> pa.Table:
-        found = self._read(piece)
-        return found[0].filter(found[1]) if found else self._schema.empty_table()
+def _read_wanted(values: dict[str, pa.Array], piece: File) -> pa.Table | None:
+    if (found := _match(values, piece)) is None:
+        return None
+    rows, is_wanted = found
+    return rows.filter(is_wanted)
 
 
-class _Removal(_Filter):
-    def __init__(self, table: str, wanted: Wanted, uri: str) -> None:
-        super().__init__(table, wanted)
-        self._name = f"{table}.parquet"
-        self._uri = uri
-
-    def __call__(self, piece: File) -> File | None:
-        if (found := self._read(piece)) is None:
-            return piece
-        if not len(rest := found[0].filter(pc.invert(found[1]))):
-            return None
-        with tempfile.TemporaryDirectory() as temp:
-            return store(self._uri, self._name, write_table(Path(temp, self._name), rest))
+def _store_without(uri: str, table: str, values: dict[str, pa.Array], piece: File) -> File | None:
+    """Return a piece that lacks the rows with these values, or None if no row would be left."""
+    if (found := _match(values, piece)) is None:
+        return piece
+    rows, is_removed = found
+    rest = rows.filter(pc.invert(is_removed))
+    with tempfile.TemporaryDirectory() as temp:
+        path = Path(temp, f"{table}.parquet")
+        return store(uri, path.name, write_table(path, rest)) if len(rest) else None

@@ -1,4 +1,4 @@
-"""Reading a dataset into a ledger: list it, scan it, and have workers decode what is new."""
+"""Reading a dataset into a ledger: list its files, scan its rows, and have workers decode them."""
 
 import contextlib
 import dataclasses
@@ -14,14 +14,21 @@ from infra import images, storage
 from infra.errors import UserError
 from infra.progress import Progress, no_progress
 from infra.runtime.mapping import Mapper
-from infra.storage import fetch
-from infra.storage.manifest import File, Manifest, digest, store
+from infra.storage import fetch, integrity
+from infra.storage.manifest import Manifest, digest, store
 from tasks.data.config import DataConfig
-from tasks.data.ingest.decoding import Decoder, Draw, Job, Unit
-from tasks.data.ingest.ledger import Ledger, LedgerSource, Pool
-from tasks.data.ingest.unit_outputs import lost_files
+from tasks.data.ingest.decoding import Payload
+from tasks.data.ingest.ledger import Ledger, LedgerSource, SourcePool
+from tasks.data.ingest.worker import (
+    ContainerUnit,
+    DecodeJob,
+    FileUnit,
+    Subsample,
+    Unit,
+    write_part,
+)
 from tasks.data.scratch import printable, scratch_database
-from tasks.data.shards.pixels import Payload
+from tasks.data.shards import format1
 from tasks.data.sources import registry
 from tasks.data.sources.base import IMAGE_SUFFIXES, Container
 from tasks.data.sources.catalog import Catalog
@@ -31,7 +38,8 @@ VERSION = 1  # Raising this discards every stored shard.
 _READERS = 2  # Raise this when some files would be read differently. The rest stay cached.
 
 # With `max_samples`: how many containers to open, and how many records to look at in all.
-_CONTAINERS_DRAWN = 64
+_MIN_CONTAINERS_OPENED = 64
+_SAMPLES_PER_CONTAINER = 500
 _RECORDS_LOOKED_AT = 100_000
 # A camera's raw files often lie beside their JPEGs, so these are counted and not rejected.
 _UNREAD_IMAGES = (
@@ -45,25 +53,34 @@ _CAPTION_SETTINGS = (
 )
 
 
-def readers() -> list[object]:
-    """What, beside the files and the settings, decides how a source is read."""
+def reader_versions() -> list[object]:
+    """List what decides how a source is read, beside its files and the settings."""
     return [_READERS, images.reads_heic()]
 
 
 def image_settings(config: DataConfig) -> dict[str, object]:
-    """The settings that decide what an image file becomes."""
+    """Pick the settings that decide what an image file becomes."""
     limits = {name: getattr(config, name) for name in _IMAGE_SETTINGS}
-    return limits | {"policy": config.policy.as_json()} | config.newer_settings
+    return limits | {"policy": config.policy.as_json()} | format1.later_settings(config)
 
 
 def caption_settings(config: DataConfig) -> dict[str, object]:
-    """The settings that decide what a row's fields become."""
+    """Pick the settings that decide what a row's fields become."""
     settings = {name: getattr(config, name) for name in _CAPTION_SETTINGS}
-    return settings | ({"keep_uncaptioned": True} if config.keep_uncaptioned else {})
+    if config.keep_uncaptioned:
+        settings["keep_uncaptioned"] = True
+    return settings
 
 
-def entries_of(config: DataConfig) -> list[list[str]]:
-    """What the source, and then `eval_source` if there is one, expand to."""
+def container_name(container: Container, subsample: Subsample | None, config: DataConfig) -> str:
+    """Name the unit that reads a container, by all that decides which records it gives."""
+    file = container.file
+    limits = subsample and dataclasses.astuple(subsample)
+    return digest([file.name, file.url, file.stamp, limits, caption_settings(config)])
+
+
+def source_entries(config: DataConfig) -> list[list[str]]:
+    """Check the settings, and expand the source and then `eval_source`, if there is one."""
     if config.source is None:
         raise UserError("No data were given. Pass --data SOURCE, or set data.source.")
     try:
@@ -83,42 +100,46 @@ def entries_of(config: DataConfig) -> list[list[str]]:
 
 
 @contextlib.contextmanager
-def open_reading(config: DataConfig, folder: str, *, allow_pipe: bool) -> Iterator["Reading"]:
-    """List the sources. Parts will be written under `folder`."""
-    with contextlib.closing(scratch_database()) as db, tempfile.TemporaryDirectory() as temp:
-        try:
-            catalog = Catalog(db)
-            numbers = itertools.count()
-            ours = {folder, storage.join(folder, ".."), str(storage.home())}
-            version = "" if config.version is None else str(config.version)
+def open_dataset(
+    config: DataConfig, folder: str | None, *, allow_pipe: bool
+) -> Iterator["DatasetReader"]:
+    """List a dataset's files. Parts will be written under `folder`, or else kept only meanwhile."""
+    with contextlib.ExitStack() as cleanup:
+        db = cleanup.enter_context(contextlib.closing(scratch_database()))
+        temp = cleanup.enter_context(tempfile.TemporaryDirectory())
+        cleanup.callback(fetch.close_archives)
+        folder = folder or storage.join(temp, "shards")
+        catalog = Catalog(db)
+        list_files = functools.partial(
+            list_source,
+            catalog,
+            allow_pipe=allow_pipe,
+            version="" if config.version is None else str(config.version),
+            skip={folder, storage.join(folder, ".."), str(storage.home())},  # Our own files.
+        )
+        numbers = itertools.count()
+        listed = list(_list_sources(config, lambda entries: list_files(entries, numbers)))
+        ledger = Ledger(db, config, [source for source, _ in listed])
+        yield DatasetReader(ledger, catalog, [files for _, files in listed], folder, Path(temp))
 
-            def listed(entries: list[str]) -> Source:
-                return list_source(
-                    catalog, entries, numbers, allow_pipe=allow_pipe, version=version, skip=ours
-                )
 
-            ledger = Ledger(db, config)
-            sources = list(_sources(config, listed))
-            ledger.sources = [each for each, _ in sources]
-            yield Reading(ledger, catalog, [each for _, each in sources], folder, Path(temp))
-        finally:
-            fetch.close_archives()
-
-
-def _sources(
-    config: DataConfig, listed: Callable[[list[str]], Source]
+def _list_sources(
+    config: DataConfig, list_files: Callable[[list[str]], Source]
 ) -> Iterator[tuple[LedgerSource, Source]]:
-    """A plain list is listed as a whole, and then each of its listings counts as a source."""
-    for held_out, entries in enumerate(entries_of(config)):
+    """Yield each source with its files.
+
+    Entries without settings of their own are listed together, and each listing counts as a source.
+    """
+    for held_out, entries in enumerate(source_entries(config)):
         if config.named_sources and not held_out:
             for each in config.named_sources:
                 name = printable(each.name)
-                own = config.for_source(each)
-                source = LedgerSource(name, own, False, f"{name}/", each.max_samples)
-                yield source, listed(expand(each.path))
+                own_config = config.for_source(each)
+                source = LedgerSource(name, own_config, False, f"{name}/", each.max_samples)
+                yield source, list_files(expand(each.path))
             continue
-        whole = listed(entries)
-        # A glob that matched nothing is among the missing.
+        whole = list_files(entries)
+        # A glob that matched nothing is among the missing files, which go with the last listing.
         listings = [each for each in whole.listings if not whole.missing or each.count()]
         for listing in listings:
             missing = whole.missing if listing is listings[-1] else []
@@ -127,93 +148,114 @@ def _sources(
 
 
 @dataclasses.dataclass
-class Reading:
+class DatasetReader:
+    """Fills a ledger from a dataset whose files have been listed."""
+
     ledger: Ledger
     catalog: Catalog
     sources: list[Source]
+    """The files of each of the ledger's sources."""
     folder: str
     temp: Path
     num_decoded: int = 0
 
     def scan(self, progress: Progress = no_progress) -> None:
-        """Fill the ledger with a row for each image's file, and with the containers."""
+        """Read the captions, and give the ledger a row for each image file, and the containers."""
         ledger = self.ledger
         progress(0, None, "reading captions")
         self.catalog.index()
-        tables: list[tuple[int, Listing]] = []
+        with_uncaptioned: list[tuple[int, Listing]] = []
         for number, source in enumerate(self.sources):
-            config = ledger.sources[number].config
             for listing in source.listings:
-                if not listing.count() and source.missing:  # A glob that is among the missing.
+                if source.missing and not listing.count():  # It is a glob among the missing.
                     continue
-                name = registry.detect(listing, config)
-                num_before = len(ledger.containers)
-                ledger.add_scan(registry.FORMATS[name].scan(listing, config), number)
-                ledger.formats = list(dict.fromkeys([*ledger.formats, name]))
-                listing.credit(*(each.file for _, each in ledger.containers[num_before:]))
-                more = listing.num_caption_files - len(listing.captions_from)
-                ledger.captions_from += listing.captions_from + [f"{more:,} more"] * (more > 0)
-                ledger.notes += listing.notes
-                if name in ("manifest", "coco") and config.keep_uncaptioned:
-                    tables.append((number, listing))
-                elif name in ("manifest", "coco"):
-                    self._note_unnamed(listing.count(*IMAGE_SUFFIXES), listing.label, number)
-                elif num_unread := listing.count(*_UNREAD_IMAGES):
-                    example = next(listing.files(*_UNREAD_IMAGES)).name
-                    ledger.notes.append(
-                        f"Images of kinds that are not read: {num_unread:,}, such as {example}."
-                    )
-            ledger.add_scan(source.missing, number)
+                if self._scan_listing(listing, number) not in ("manifest", "coco"):
+                    self._note_unread_images(listing)
+                elif ledger.sources[number].config.keep_uncaptioned:
+                    with_uncaptioned.append((number, listing))
+                else:
+                    self._note_unnamed_images(listing, number)
             if source.missing:
+                ledger.add_scanned(source.missing, number)
                 names = ", ".join(each.where for each in source.missing[:10])
                 ledger.notes.append(
                     f"{len(source.missing):,} of the source's files are missing: {names}"
                 )
-        for number, listing in tables:  # Last, since another source's table may name them.
+        # These come last, since another source's table may name the same files.
+        for number, listing in with_uncaptioned:
             ledger.add_unnamed(listing.files(*IMAGE_SUFFIXES), number)
         for pool in ledger.pools():
-            if not _containers_of(ledger, pool):
+            if not ledger.containers_in(pool):
                 ledger.keep_lowest_ranks(pool)
 
     def decode(self, payload: Payload, mapper: Mapper, progress: Progress = no_progress) -> None:
         """Give every row its content, decoding only what the ledger does not know yet."""
         ledger = self.ledger
-        config = self.ledger.config
-        job = Job(config, storage.join(self.folder, "parts"), payload, None, storage.absolute("."))
-        run = functools.partial(self._run, job, mapper, progress)
+        write_parts = functools.partial(self._write_parts, payload, mapper, progress)
+
         ledger.match_files()
-        if run(*self._file_units()):  # What failed in an earlier run's parts gets another try.
+        reused_parts = write_parts(*self._file_units())
+        if reused_parts:  # What failed to download for a run that was stopped gets another try.
             ledger.forget_failures(among="todo")
             ledger.match_files()
-            run(*self._file_units(salt=uuid.uuid4().hex))
+            write_parts(*self._file_units(salt=uuid.uuid4().hex))
         ledger.match_files()
-        for effort in (2**power for power in itertools.count()):
-            units = [
-                unit for pool in ledger.pools() for unit in _container_units(ledger, pool, effort)
-            ]
-            new = {
-                unit.name: unit
-                for unit in units
-                if not ledger.one("SELECT EXISTS (SELECT 1 FROM packed WHERE unit = ?)", unit.name)
-            }
-            run(len(new), new.values())
-            if self._are_enough(units):
+
+        # With `max_samples`, more of the containers is read until it has given enough records.
+        effort = 1
+        pools = ledger.pools()
+        while True:
+            units = [unit for pool in pools for unit in self._container_units(pool, effort)]
+            unread = {unit.name: unit for unit in units if not self._count_records(unit)}
+            write_parts(len(unread), unread.values())
+            if all(self._has_enough_records(pool, units) for pool in pools):
                 break
+            effort *= 2
         for unit in units:
             ledger.add_packed(unit.name, unit.source)
-        for pool in ledger.pools() if units else ():
-            ledger.keep_lowest_ranks(pool)
+        if units:
+            for pool in pools:
+                ledger.keep_lowest_ranks(pool)
 
-    def _note_unnamed(self, num_images: int, label: str, source: int) -> None:
-        query = "SELECT count(DISTINCT coalesce(url, place)) FROM rows WHERE source = ?"
-        named = self.ledger.one(query, source)
-        if num_images > named:
+    def _scan_listing(self, listing: Listing, source: int) -> str:
+        """Add a listing's rows and containers to the ledger, and return the name of its format."""
+        ledger = self.ledger
+        config = ledger.sources[source].config
+        name = registry.detect(listing, config)
+        num_containers = len(ledger.containers)
+        ledger.add_scanned(registry.FORMATS[name].scan(listing, config), source)
+
+        if name not in ledger.formats:
+            ledger.formats.append(name)
+        listing.credit(*(each.file for _, each in ledger.containers[num_containers:]))
+        ledger.captions_from += listing.captions_from
+        num_unlisted = listing.num_caption_files - len(listing.captions_from)
+        if num_unlisted > 0:
+            ledger.captions_from.append(f"{num_unlisted:,} more")
+        ledger.notes += listing.notes
+        return name
+
+    def _note_unread_images(self, listing: Listing) -> None:
+        if count := listing.count(*_UNREAD_IMAGES):
+            example = next(listing.files(*_UNREAD_IMAGES)).name
             self.ledger.notes.append(
-                f"At least {num_images - named:,} of the images in {label} are named by no row."
+                f"Images of kinds that are not read: {count:,}, such as {example}."
+            )
+
+    def _note_unnamed_images(self, listing: Listing, source: int) -> None:
+        query = "SELECT count(DISTINCT coalesce(url, place)) FROM rows WHERE source = ?"
+        count = listing.count(*IMAGE_SUFFIXES) - self.ledger.scalar(query, source)
+        if count > 0:
+            self.ledger.notes.append(
+                f"At least {count:,} of the images in {listing.label} are named by no row."
             )
 
     def _file_units(self, salt: str = "") -> tuple[int, Iterator[Unit]]:
-        """Files go by the hash of their name, which mixes classes and ignores the rows' order."""
+        """Deal the unread files into units, and return how many there are and the units.
+
+        Files go by the hash of their name, which mixes classes and ignores the order of the rows.
+        A `salt` gives the units names that no stored part has.
+        """
         db = self.ledger.db
         size = self.ledger.config.images_per_shard
         db.execute("DROP TABLE IF EXISTS todo")
@@ -222,101 +264,110 @@ class Reading:
             "min(grp) AS grp FROM rows WHERE url NOT NULL AND content IS NULL "
             "GROUP BY url ORDER BY 1, min(rank)"
         )
-        counts = db.execute("SELECT held_out, count(*) FROM todo GROUP BY 1 ORDER BY 1").fetchall()
-
-        def units() -> Iterator[Unit]:
-            query = "SELECT url, stamp, size, grp FROM todo WHERE rowid > ? AND rowid <= ?"
-            first = 0
-            for held_out, count in counts:
-                for start in range(first, first + count, size):
-                    files = db.execute(query, [start, min(start + size, first + count)]).fetchall()
-                    yield Unit(digest(files) + salt, bool(held_out), tuple(files))
-                first += count
-
-        return sum(math.ceil(count / size) for _, count in counts), units()
-
-    def _run(
-        self, job: Job, mapper: Mapper, progress: Progress, total: int, units: Iterable[Unit]
-    ) -> bool:
-        """Have each unit's part made and load them in order. Say if an earlier run left any."""
-        if not total:
-            return False
-        config = job.config
-        known = self._store_known()
-        context = [
-            *(VERSION, readers(), job.payload, image_settings(config), config.images_per_shard),
-            *(config.eval_source is None and config.eval_fraction, known and known.sha256),
+        sides = db.execute(
+            "SELECT held_out, min(rowid), max(rowid) FROM todo GROUP BY 1 ORDER BY 1"
+        )
+        spans = [
+            (held_out, start, min(start + size - 1, last))
+            for held_out, first, last in sides
+            for start in range(first, last + 1, size)
         ]
-        uris: list[str] = []
-        done = 0
-        reused = False
 
-        def unfinished() -> Iterator[Unit]:
-            nonlocal done, reused
+        def make_unit(held_out: int, first: int, last: int) -> Unit:
+            query = "SELECT url, stamp, size, grp FROM todo WHERE rowid BETWEEN ? AND ?"
+            files = db.execute(query, [first, last]).fetchall()
+            return FileUnit(digest(files) + salt, bool(held_out), files)
+
+        return len(spans), itertools.starmap(make_unit, spans)
+
+    def _container_units(self, pool: SourcePool, effort: int) -> Iterator[ContainerUnit]:
+        """Make a unit of each container in a pool, or with a limit of an even spread of them."""
+        containers = self.ledger.containers_in(pool)
+        subsamples: list[Subsample | None] = [None] * len(containers)
+        if pool.max_samples and containers:
+            enough = max(_MIN_CONTAINERS_OPENED, pool.max_samples // _SAMPLES_PER_CONTAINER)
+            count = min(len(containers), effort * enough)
+            containers = [containers[n * len(containers) // count] for n in range(count)]
+            # Each gives records in proportion to its size, and a tenth more to be on the safe side.
+            sizes = [container.file.size or 1 for _, container in containers]
+            records_per_byte = 1.1 * effort * pool.max_samples / sum(sizes)
+            look_at = _RECORDS_LOOKED_AT // count
+            subsamples = [Subsample(math.ceil(records_per_byte * size), look_at) for size in sizes]
+        for (number, container), subsample in zip(containers, subsamples, strict=True):
+            source = self.ledger.sources[number]
+            name = container_name(container, subsample, source.config)
+            yield ContainerUnit(name, source.held_out, container, subsample, number, source.config)
+
+    def _count_records(self, unit: ContainerUnit) -> int:
+        return self.ledger.scalar("SELECT count(*) FROM packed WHERE unit = ?", unit.name)
+
+    def _has_enough_records(self, pool: SourcePool, units: list[ContainerUnit]) -> bool:
+        """Say whether a pool's containers have given `max_samples` records, or all they have."""
+        counts = [
+            (self._count_records(unit), unit.subsample.keep)
+            for unit in units
+            if unit.subsample and unit.source in pool.sources
+        ]
+        if not pool.max_samples or sum(found for found, _ in counts) >= pool.max_samples:
+            return True
+        all_were_opened = len(counts) == len(self.ledger.containers_in(pool))
+        return all_were_opened and all(found < asked_for for found, asked_for in counts)
+
+    def _write_parts(
+        self,
+        payload: Payload,
+        mapper: Mapper,
+        progress: Progress,
+        num_units: int,
+        units: Iterable[Unit],
+    ) -> bool:
+        """Have workers write each unit's part, and load the parts into the ledger in order.
+
+        Return whether an earlier run had left any of them.
+        """
+        if not num_units:
+            return False
+        config = self.ledger.config
+        known = None
+        known_path = self.temp / "known.npy"
+        if self.ledger.write_known_contents(known_path):
+            known = store(storage.join(self.folder, "known"), known_path.name, known_path)
+        parts_folder = storage.join(self.folder, "parts")
+        job = DecodeJob(config, parts_folder, payload, known, storage.absolute("."))
+        # All that a part depends on beside its unit.
+        context = [
+            VERSION,
+            reader_versions(),
+            payload,
+            image_settings(config),
+            config.images_per_shard,
+            config.eval_source is None and config.eval_fraction,
+            known and known.sha256,
+        ]
+        uris = []
+        num_reused = 0
+
+        def unfinished() -> Iterator[tuple[str, Unit]]:
+            nonlocal num_reused
             for unit in units:
-                unit = dataclasses.replace(unit, key=digest([context, unit.key, unit.held_out]))
-                uris.append(storage.join(job.folder, unit.key))
+                key = digest([context, unit.name, unit.held_out])
+                uris.append(storage.join(parts_folder, key))
                 part = Manifest.find(uris[-1])
-                if part is None or lost_files(part.files.values()):
-                    yield unit
+                if part is None or integrity.damaged(part.files.values()):
+                    yield key, unit
                 else:
-                    done = done + 1
-                    reused = True
+                    num_reused += 1
 
-        progress(0, total, "decoding")
-        make_worker = functools.partial(Decoder, dataclasses.replace(job, known=known))
-        results = mapper(make_worker, unfinished())
+        progress(0, num_units, "decoding")
+        worker = functools.partial(write_part, job)
+        results = mapper(lambda: worker, unfinished())
         try:
-            for num_decoded in results:
-                done += 1
+            for num_written, num_decoded in enumerate(results, 1):
                 self.num_decoded += num_decoded
-                progress(done, total, f"{self.num_decoded:,} decoded")
+                progress(num_written + num_reused, num_units, f"{self.num_decoded:,} decoded")
         finally:
-            getattr(results, "close", lambda: None)()  # This ends the workers.
+            if hasattr(results, "close"):
+                results.close()  # This ends the workers.
         for uri in uris:
-            self.ledger.absorb(Manifest.load(uri))
-        return reused
-
-    def _store_known(self) -> File | None:
-        path = self.ledger.write_known(self.temp / "known.npy")
-        return store(storage.join(self.folder, "known"), path.name, path) if path else None
-
-    def _are_enough(self, units: list[Unit]) -> bool:
-        """Whether each pool has given `max_samples` records, or all that it has."""
-        for pool in self.ledger.pools():
-            own = [(e.draw, e.name) for e in units if e.draw and e.source in pool.sources]
-            query = "SELECT count(*) FROM packed WHERE unit = ?"
-            counts = [(self.ledger.one(query, name), draw.keep) for draw, name in own if draw]
-            if not counts or sum(n for n, _ in counts) >= (pool.max_samples or 0):
-                continue
-            num_containers = len(_containers_of(self.ledger, pool))
-            if len(own) < num_containers or any(count >= keep for count, keep in counts):
-                return False
-        return True
-
-
-def _containers_of(ledger: Ledger, pool: Pool) -> list[tuple[int, Container]]:
-    own = set(pool.sources)
-    return [(source, each) for source, each in ledger.containers if source in own]
-
-
-def _container_units(ledger: Ledger, pool: Pool, effort: int) -> Iterator[Unit]:
-    """A unit for each container; with `max_samples`, for an even spread of them."""
-    containers = _containers_of(ledger, pool)
-    draws: list[Draw | None] = [None] * len(containers)
-    if pool.max_samples and containers:
-        count = min(len(containers), effort * max(_CONTAINERS_DRAWN, pool.max_samples // 500))
-        containers = [containers[n * len(containers) // count] for n in range(count)]
-        sizes = [each.file.size or 1 for _, each in containers]
-        wanted = 1.1 * effort * pool.max_samples / sum(sizes)
-        draws = [Draw(math.ceil(wanted * size), _RECORDS_LOOKED_AT // count) for size in sizes]
-    for (number, container), draw in zip(containers, draws, strict=True):
-        source = ledger.sources[number]
-        name = unit_name(container, draw, source.config)
-        yield Unit(name, source.held_out, (), container, name, draw, number, source.config)
-
-
-def unit_name(container: Container, draw: Draw | None, config: DataConfig) -> str:
-    file = container.file
-    drawn = draw and dataclasses.astuple(draw)
-    return digest([file.name, file.url, file.stamp, drawn, caption_settings(config)])
+            self.ledger.load_part(Manifest.load(uri))
+        return num_reused > 0

@@ -1,4 +1,4 @@
-"""The forms in which a tar holds an image at the model's size. A reader tells them by content."""
+"""The forms in which a tar holds an image. A reader tells them apart by their content."""
 
 import io
 from collections.abc import Sequence
@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from infra.images import to_pillow
+
+# The suffix of each compressed codec's files, and Pillow's options for writing them.
 _COMPRESSED: dict[str, tuple[str, dict[str, Any]]] = {
     # At its least effort, WebP is smaller than PNG, and quicker to write and to read.
     "lossless": ("webp", {"format": "WEBP", "lossless": True, "quality": 0, "method": 0}),
@@ -16,27 +19,30 @@ _COMPRESSED: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def netpbm_header(shape: Sequence[int]) -> bytes:
-    """What makes raw uint8 [height, width, channels] pixels into a PPM or PGM file."""
+    """Make the header that turns raw uint8 [height, width, channels] into a PPM or PGM file."""
     height, width, channels = shape
     return f"P{6 if channels == 3 else 5}\n{width} {height}\n255\n".encode()
 
 
 def encode(pixels: np.ndarray, codec: str) -> tuple[str, bytes]:
-    """The suffix and the content of a file of uint8 [height, width, channels] pixels."""
-    is_grey = pixels.shape[-1] == 1
+    """Turn uint8 [height, width, channels] into a file, and return its suffix and its content."""
     if codec == "raw":
-        return "pgm" if is_grey else "ppm", netpbm_header(pixels.shape) + pixels.tobytes()
+        suffix = "pgm" if pixels.shape[-1] == 1 else "ppm"
+        return suffix, netpbm_header(pixels.shape) + pixels.tobytes()
     suffix, options = _COMPRESSED[codec]
-    Image.fromarray(pixels[..., 0] if is_grey else pixels).save(file := io.BytesIO(), **options)
+    file = io.BytesIO()
+    to_pillow(pixels).save(file, **options)
     return suffix, file.getvalue()
 
 
 def decode(data: bytes, shape: Sequence[int]) -> np.ndarray:
-    """Raises ValueError or OSError unless `data` is an image of that shape."""
-    if data.startswith(header := netpbm_header(shape)):
+    """Read a file of any codec. Raise ValueError or OSError unless its image has this shape."""
+    header = netpbm_header(shape)
+    if data.startswith(header):
         return np.frombuffer(data, np.uint8, offset=len(header)).reshape(shape)
+    height, width, channels = shape
     image = Image.open(io.BytesIO(data), formats=["JPEG", "WEBP"])
-    if image.size != (shape[1], shape[0]):
+    if image.size != (width, height):
         raise ValueError(f"The image's width and height are {image.size}.")
-    mode = "L" if shape[-1] == 1 else "RGB"
+    mode = "L" if channels == 1 else "RGB"
     return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(shape)

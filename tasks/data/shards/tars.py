@@ -1,108 +1,156 @@
-"""Writing tars, and joining small ones, which nightly additions and the held-out split leave."""
+"""Writing tars, and merging the small ones that nightly additions and the held-out split leave.
+
+Every tar belongs to a part, which is a folder under `shards/parts/` with a manifest of its own.
+"""
 
 import posixpath
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from infra import storage
-from infra.storage import fetch
+from infra.storage import fetch, integrity
 from infra.storage.manifest import File, Manifest, digest, store
 from tasks.data.dedup.stored import find_thumbnails, store_thumbnails
 from tasks.data.dedup.thumbnails import Original, Thumbnails, from_bytes
-from tasks.data.ingest.unit_outputs import PART_KIND, Tar, describe_tars, lost_files, tars_of
 from tasks.data.shards import TAR_BLOCK
 
-END_BYTES = 2 * TAR_BLOCK
+PART_KIND = "shard-part"
+END_BYTES = 2 * TAR_BLOCK  # The zeros that end a tar.
 _MERGED = "merged"
-_SMALL_SHARE = 1 / 4
+_SMALL_SHARE = 1 / 4  # A tar is small if it has less than this share of a shard's images.
 _FEWEST_TO_MERGE = 4
 
 
+@dataclass(frozen=True)
+class Tar:
+    """A stored tar of images."""
+
+    name: str
+    """What the tables of sharding call it. It is named before its hash is known."""
+    file: File
+    num_records: int
+    held_out: bool
+    """Which split its images were in when it was written. The indexes have the last word."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Return its entry in the `tars` detail of a manifest, which `tars_of` reads."""
+        return {"name": self.name, "records": self.num_records, "held_out": self.held_out}
+
+
+def tars_of(manifest: Manifest) -> dict[str, Tar]:
+    """Give the tars of a part or of a source's history, by name and oldest first."""
+    return {
+        each["name"]: Tar(
+            each["name"], manifest.files[each["name"]], each["records"], each["held_out"]
+        )
+        for each in manifest.details["tars"]
+    }
+
+
+def files_of(tars: Iterable[Tar]) -> dict[str, File]:
+    return {tar.name: tar.file for tar in tars}
+
+
+class Member(NamedTuple):
+    """Where an image lies in a tar."""
+
+    tar: str
+    record: int
+    offset: int
+    size: int
+
+
 class TarWriter:
-    """Members have no time and no owner, so the same images always make the same bytes."""
+    """Writes a tar whose members have no time and no owner, so that its bytes are repeatable."""
 
-    def __init__(self, name: str, path: Path, held_out: bool) -> None:
-        self.name = name
-        self.path = path
-        self.held_out = held_out
-        self.num_records = 0
+    def __init__(self, path: Path, held_out: bool) -> None:
+        self._path = path
+        self._held_out = held_out
         self.stream = path.open("wb")
-        self.places: dict[str, tuple[str, int, int, int]] = {}
-        self._thumbnails: dict[int, tuple[bytes, Original]] = {}
+        self.members: dict[str, Member] = {}
+        self.thumbnails: dict[int, tuple[bytes, Original]] = {}
+        """The thumbnail of each record, by its number. Either all have one, or none has."""
 
-    def add(self, name: str, data: bytes) -> tuple[str, int, int, int]:
-        """The tar's name, and the member's number, offset and size."""
-        if name not in self.places:  # A repeated name would spoil a WebDataset.
-            member = tarfile.TarInfo(name)
-            member.size = len(data)
-            self.stream.write(member.tobuf(tarfile.USTAR_FORMAT))
-            self.places[name] = self.name, self.num_records, self.stream.tell(), len(data)
-            self.stream.write(data + bytes(-len(data) % TAR_BLOCK))
-            self.num_records += 1
-        return self.places[name]
-
-    def add_thumbnail(self, record: int, pixels: bytes, original: Original) -> None:
-        """Give a member its thumbnail. Either every member has one, or none has."""
-        self._thumbnails.setdefault(record, (pixels, original))
+    def add(self, name: str, data: bytes) -> Member:
+        """Append a file, unless the tar has one of that name, which would spoil a WebDataset."""
+        if name not in self.members:
+            header = tarfile.TarInfo(name)
+            header.size = len(data)
+            self.stream.write(header.tobuf(tarfile.USTAR_FORMAT))
+            record = len(self.members)
+            self.members[name] = Member(self._path.name, record, self.stream.tell(), len(data))
+            padding = bytes(-len(data) % TAR_BLOCK)
+            self.stream.write(data + padding)
+        return self.members[name]
 
     def finish(self, folder: str) -> Tar:
+        """End the tar, and move it into a part's folder with its thumbnails."""
         self.stream.write(bytes(END_BYTES))
         self.stream.close()
-        file = store(folder, "pictures.tar", self.path)
-        self.path.unlink()
-        if self._thumbnails:
-            pixels, originals = zip(*self._thumbnails.values(), strict=True)
+        file = store(folder, "pictures.tar", self._path)
+        self._path.unlink()
+        if self.thumbnails:
+            pixels, originals = zip(*self.thumbnails.values(), strict=True)
             store_thumbnails(file, from_bytes(pixels, originals))
-        return Tar(self.name, file, self.num_records, self.held_out)
+        return Tar(self._path.name, file, len(self.members), self._held_out)
 
 
-def groups_to_merge(tars: Iterable[Tar], shard_size: int) -> Iterator[list[Tar]]:
-    """Small tars of one split, oldest first, in groups that fit a shard."""
-    small = [tar for tar in tars if tar.num_records < _SMALL_SHARE * shard_size]
+def groups_to_merge(tars: Collection[Tar], shard_size: int) -> Iterator[list[Tar]]:
+    """Group each split's small tars, oldest first, so that every group fits in a shard."""
     for held_out in (False, True):
-        own = [tar for tar in small if tar.held_out == held_out]
+        small = [
+            tar
+            for tar in tars
+            if tar.held_out == held_out and tar.num_records < _SMALL_SHARE * shard_size
+        ]
+        if len(small) < _FEWEST_TO_MERGE:
+            continue
         groups: list[list[Tar]] = [[]]
-        for tar in own if len(own) >= _FEWEST_TO_MERGE else ():
-            if sum(each.num_records for each in [*groups[-1], tar]) > shard_size:
+        for tar in small:
+            if _count_records([*groups[-1], tar]) > shard_size:
                 groups.append([])
             groups[-1].append(tar)
         yield from (group for group in groups if len(group) > 1)
 
 
-@dataclass(frozen=True)
-class Merger:
-    """Puts the members of some tars, as they are and in order, into a new part under `folder`."""
+def merge(folder: str, tars: Sequence[Tar]) -> Tar:
+    """Copy the members of some tars, as they are and in order, into a new part under `folder`."""
+    held_out = tars[0].held_out
+    pieces = [[tar.file.sha256, tar.num_records] for tar in tars]
+    key = digest([_MERGED, pieces, held_out])
+    uri = storage.join(folder, key)
+    name = f"{key}-0"
+    part = Manifest.find(uri)
+    if part and not integrity.damaged(part.files.values()):
+        return tars_of(part)[name]
 
-    folder: str
+    with tempfile.NamedTemporaryFile() as stream:
+        for content in fetch.concurrently(File.read, [tar.file for tar in tars]):
+            stream.write(content[:-END_BYTES])
+        stream.write(bytes(END_BYTES))
+        stream.flush()
+        file = store(uri, f"{_MERGED}.tar", Path(stream.name))
+    # Thumbnails that were made again from the merged tar would not know the original files.
+    thumbnails = list(filter(None, (find_thumbnails(tar.file) for tar in tars)))
+    if len(thumbnails) == len(tars):
+        store_thumbnails(file, Thumbnails.join(thumbnails))
 
-    def __call__(self, tars: Sequence[Tar]) -> Tar:
-        pieces = [[tar.file.sha256, tar.num_records] for tar in tars]
-        key = digest([_MERGED, pieces, tars[0].held_out])
-        uri = storage.join(self.folder, key)
-        if (found := Manifest.find(uri)) and not lost_files(found.files.values()):
-            return tars_of(found)[0]
-        with tempfile.TemporaryDirectory() as temp:
-            with (path := Path(temp, _MERGED)).open("wb") as stream:
-                for content in fetch.concurrently(File.read, [tar.file for tar in tars]):
-                    stream.write(content[:-END_BYTES])
-                stream.write(bytes(END_BYTES))
-            file = store(uri, f"{_MERGED}.tar", path)
-        # Thumbnails that were made again from the merged tar would not know the original files.
-        thumbnails = list(filter(None, (find_thumbnails(tar.file) for tar in tars)))
-        if len(thumbnails) == len(tars):
-            store_thumbnails(file, Thumbnails.join(thumbnails))
-        merged = Tar(f"{key}-0", file, sum(tar.num_records for tar in tars), tars[0].held_out)
-        files, described = describe_tars([merged])
-        details = {"tars": described, _MERGED: pieces}
-        Manifest(uri, PART_KIND, key, files=files, details=details).commit()
-        return merged
+    merged = Tar(name, file, _count_records(tars), held_out)
+    details = {"tars": [merged.as_json()], _MERGED: pieces}
+    Manifest(uri, PART_KIND, key, files={name: file}, details=details).commit()
+    return merged
 
 
 def pieces_of(tar: File) -> list[tuple[str, int]]:
-    """The hash and the number of records of each tar that this one was merged from, if any."""
+    """List the hash and the number of records of each tar that this one was merged from."""
     folder, name = posixpath.split(tar.url)
     part = Manifest.find(folder) if name.startswith(_MERGED) else None
     return [(sha256, count) for sha256, count in part.details[_MERGED]] if part else []
+
+
+def _count_records(tars: Iterable[Tar]) -> int:
+    return sum(tar.num_records for tar in tars)
