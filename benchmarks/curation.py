@@ -23,7 +23,10 @@ _SHARES = (0.04, 0.05, 0.06, 0.07)
 
 
 def score(faults: dict[str, str], reasons: dict[str, str], count: int) -> dict[str, str]:
-    found, planted, others = Counter[str](), Counter[str](), set(reasons)
+    """Count the faults that were found, and the good images that were dropped."""
+    found = Counter[str]()
+    planted = Counter[str]()
+    others = set(reasons)
     for name, fault in faults.items():
         kind = fault if fault in ("blank", "wrong caption") else "copies"
         same = {name, name.replace("-copy", "")}

@@ -27,7 +27,7 @@ _ROUNDS = 3
 
 
 def save_small_clip(folder: str) -> None:
-    """With T5's tokenizer, which makes about as many tokens of a caption as CLIP's does."""
+    """Save a random CLIP with T5's tokenizer, which makes about as many tokens as CLIP's."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(_T5)
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
@@ -64,10 +64,9 @@ def ours(clip_folder: str, zero_padding: bool) -> Callable[[list[str]], dict[str
 
 def measure() -> dict[str, Any]:
     uniforms = random.Random(0)
+    # COCO's captions have eleven words on average.
     captions = [
-        " ".join(
-            uniforms.choices(_WORDS, k=uniforms.randint(5, 17))
-        )  # COCO's have eleven on average.
+        " ".join(uniforms.choices(_WORDS, k=uniforms.randint(5, 17)))
         for _ in range(max(_NUM_CAPTIONS.values()))
     ]
 
@@ -78,7 +77,8 @@ def measure() -> dict[str, Any]:
         save_small_clip(clip)
         ways = {"loop": plain_loop(clip), "ours": ours(clip, False)}
         ways["ours, with zero_padding"] = ours(clip, True)
-        wanted, got = ways["loop"](captions[:8]), ways["ours"](captions[:8])
+        wanted = ways["loop"](captions[:8])
+        got = ways["ours"](captions[:8])
         found = rates({name: functools.partial(turn, name) for name in ways}, _ROUNDS)
     steps = (np.abs(got[k] - v) / np.spacing(np.abs(v).max()) for k, v in wanted.items())
     difference = {"largest_difference_in_float16_steps": max(float(each.max()) for each in steps)}

@@ -11,7 +11,7 @@ _BLANKS = 12
 
 
 def spoiled_copy(image: Image.Image, kind: str, chance: random.Random) -> tuple[Image.Image, int]:
-    """A copy such as the web makes, and the JPEG quality to save it with."""
+    """Return a copy such as the web makes, and the JPEG quality to save it with."""
     if kind in ("cropped", "all"):
         left, top, right, bottom = (round(chance.uniform(0, 0.08) * n) for n in image.size * 2)
         image = image.crop((left, top, image.width - right, image.height - bottom))
@@ -24,7 +24,7 @@ def spoiled_copy(image: Image.Image, kind: str, chance: random.Random) -> tuple[
 
 
 def blank(number: int) -> Image.Image:
-    """Transparent, one pixel, white on nothing, a colour, or the noise of a covered lens."""
+    """Return a transparent image, one pixel, white on nothing, a colour, or a sensor's noise."""
     noise = np.random.default_rng(number).normal(12, 3, (128, 128, 3)).clip(0, 255)
     art = Image.new("RGBA", (128, 128))
     art.paste((255, 255, 255, 255), (20 + number, 30, 90, 100))
@@ -42,26 +42,33 @@ def plant(source: Path, dest: Path, count: int, seed: int) -> dict[str, str]:
 
     A tenth get a copy, and a twentieth another image's caption. Returns each fault by its file.
     """
-    chance, faults = random.Random(seed), {}
+    chance = random.Random(seed)
+    faults = {}
     rows = [json.loads(line) for line in (source / "captions.jsonl").read_text().splitlines()]
     rows = chance.sample(rows, min(count, len(rows)))
-    captions, written = sorted({row["caption"] for row in rows}), {}
+    captions = sorted({row["caption"] for row in rows})
+    written = {}
     dest.mkdir(parents=True)
     for number, row in enumerate(rows):
-        path, name = source / row["image_path"], f"{number:05}.jpg"
+        path = source / row["image_path"]
+        name = f"{number:05}.jpg"
         (dest / name).write_bytes(path.read_bytes())
         written[name] = row["caption"]
         if number % 10 == 0:
             kind = ("resized", "recompressed", "cropped", "all")[number // 10 % 4]
             image, quality = spoiled_copy(Image.open(path), kind, chance)
-            image.save(dest / (copy := f"{number:05}-copy.jpg"), quality=quality)
-            written[copy], faults[copy] = row["caption"], kind
+            copy = f"{number:05}-copy.jpg"
+            image.save(dest / copy, quality=quality)
+            written[copy] = row["caption"]
+            faults[copy] = kind
         elif number % 20 == 1:
             written[name] = chance.choice([each for each in captions if each != row["caption"]])
             faults[name] = "wrong caption"
     for number in range(_BLANKS):
-        blank(number).save(dest / (name := f"blank-{number}.png"))
-        written[name], faults[name] = chance.choice(captions), "blank"
+        name = f"blank-{number}.png"
+        blank(number).save(dest / name)
+        written[name] = chance.choice(captions)
+        faults[name] = "blank"
     lines = (json.dumps({"image_path": name, "caption": text}) for name, text in written.items())
     (dest / "captions.jsonl").write_text("\n".join(lines))
     return faults

@@ -16,6 +16,7 @@ from tasks.precompute import task
 from tasks.precompute.config import EmbedConfig, LatentsConfig
 from tasks.precompute.embeddings import EmbedPlan
 from tasks.precompute.latents import LatentsPlan
+from tasks.precompute.plan import Plan
 from tasks.reporting import say
 
 
@@ -50,10 +51,8 @@ def embed(source: str, dest: str, config: EmbedConfig | None = None) -> dict[str
 
 
 @contextlib.contextmanager
-def _tracked(
-    experiment: str, source: str, dest: str, plan: LatentsPlan | EmbedPlan
-) -> Iterator[tracking.Run]:
-    """One MLflow run for one request, however often it is interrupted or repeated."""
+def _tracked(experiment: str, source: str, dest: str, plan: Plan) -> Iterator[tracking.Run]:
+    """Keep one MLflow run for one request, however often it is interrupted or repeated."""
     places = {"source": source, "dest": storage.absolute(dest)}
     parameters = places | {"config": dataclasses.asdict(plan.config), "output": plan.description}
     with (

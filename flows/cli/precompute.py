@@ -111,7 +111,7 @@ def embed(
 
 
 def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A command's options, which have the names of its config's fields."""
+    """Return a command's options, which have the names of its config's fields."""
     return {k: v for k, v in arguments.items() if k not in ("source", "dest", "as_json")}
 
 

@@ -9,7 +9,7 @@ import hashlib
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,6 @@ _OLDER_VOCABULARIES = (
 # In the order in which the libraries look for them.
 _WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
 _SHA256 = re.compile("[0-9a-f]{64}")
-_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class HubError(ModelError):
@@ -60,7 +59,7 @@ class Snapshot:
     """One commit of a model on the Hub, or a folder as it is now."""
 
     name: str
-    """On the Hub, or the absolute path of a folder."""
+    """Its name on the Hub, or the absolute path of a folder."""
     commit: str | None = None
     cache_dir: str | None = None
     offline: bool = False
@@ -73,8 +72,6 @@ class Snapshot:
     @property
     def options(self) -> dict[str, Any]:
         """The arguments with which `from_pretrained` and `hf_hub_download` read these files."""
-        if self.is_folder:
-            return {}
         return {
             "revision": self.commit,
             "cache_dir": self.cache_dir,
@@ -100,7 +97,7 @@ class Snapshot:
 
     def find_first(self, subfolders: Sequence[str], files: Sequence[str]) -> str | None:
         """Return the first of the subfolders that has any of the files."""
-        for subfolder in dict.fromkeys(subfolders):
+        for subfolder in subfolders:
             if any(self.find(subfolder, file) for file in files):
                 return subfolder
         return None
@@ -109,39 +106,68 @@ class Snapshot:
         path = self.find(*parts)
         return None if path is None else json.loads(path.read_bytes())
 
+    def has_file_now(self, file: str) -> bool:
+        """Tell whether a file can be had at once, without the client's half minute of retries."""
+        if self._must_ask_about(file):
+            return self._etag(file) is not None
+        return self.find(file) is not None
+
     def digest(self, subfolder: str, tokenizer_subfolder: str) -> str:
         """Hash the weights, configs and vocabulary. Stage keys hold this, so it must not change."""
+        hashes: dict[str, str | None] = {}
         if self.is_folder:
-            return _folder_digest(self.name, {subfolder, tokenizer_subfolder})
-        files = [posixpath.join(subfolder, name) for name in _SETTINGS]
-        has_tokenizer_json = self.find(tokenizer_subfolder, "tokenizer.json")
-        vocabularies = ("tokenizer.json",) if has_tokenizer_json else _OLDER_VOCABULARIES
-        for name in (*_TOKENIZER_SETTINGS, *vocabularies):
-            files.append(posixpath.join(tokenizer_subfolder, name))
-        hashes = {file: _sha256(path) for file in files if (path := self.find(file))}
-        return _digest(hashes | dict(self._weight_hashes(subfolder)))
+            for each in {subfolder, tokenizer_subfolder}:
+                for path in Path(self.name, each).iterdir():
+                    if path.suffix in _FOLDER_SUFFIXES and path.is_file():
+                        hashes[path.relative_to(self.name).as_posix()] = _sha256(path)
+        else:
+            has_tokenizer_json = self.find(tokenizer_subfolder, "tokenizer.json")
+            vocabularies = ("tokenizer.json",) if has_tokenizer_json else _OLDER_VOCABULARIES
+            files = [posixpath.join(subfolder, name) for name in _SETTINGS]
+            for name in (*_TOKENIZER_SETTINGS, *vocabularies):
+                files.append(posixpath.join(tokenizer_subfolder, name))
+            hashes = {file: _sha256(found) for file in files if (found := self.find(file))}
+            hashes |= self._weight_hashes(subfolder)
+        text = json.dumps(hashes, sort_keys=True, separators=(",", ":"))
+        return hashlib.sha256(text.encode()).hexdigest()[:24]
 
-    def has_file_now(self, file: str) -> bool:
-        """Whether a file can be had at once. For one that is not worth the client's retries."""
-        if self.is_folder or self.offline or self._cached(file) is not None:
-            return self.find(file) is not None
-        return self._etag(file) is not None
+    def settled(self, revision: str | None, *subfolders: str) -> "Snapshot":
+        """Stay at the commit that this machine has cached, if this later one has the same model.
 
-    def _weight_hashes(self, subfolder: str) -> Iterator[tuple[str, str | None]]:
+        The cache then keeps a whole copy of what `revision` means, for when the Hub is down.
+        `subfolders` are those of the model and of its tokenizer.
+        """
+        if self.is_folder or self.offline:
+            return self
+        config = posixpath.join(subfolders[0], CONFIG)
+        cached = replace(self, commit=_cached_commit(self.name, config, revision, self.cache_dir))
+        if cached == self:
+            return self
+        # This comes first, so that the cache moves on only once every small file has arrived.
+        digest = self.digest(*subfolders)
+        if cached.commit and cached.digest(*subfolders) == digest:
+            return cached
+        from huggingface_hub import hf_hub_download
+
+        hf_hub_download(self.name, config, revision=revision, cache_dir=self.cache_dir)
+        return self
+
+    def _weight_hashes(self, subfolder: str) -> dict[str, str | None]:
         for name in _WEIGHTS:
             file = posixpath.join(subfolder, name)
             if sha256 := self._large_file_hash(file):
-                yield file, sha256
-                return
+                return {file: sha256}
             if index := self.read_json(f"{file}.index.json"):
-                for shard in sorted(set(index["weight_map"].values())):
-                    file = posixpath.join(subfolder, shard)
-                    yield file, self._large_file_hash(file)
-                return
+                shards = {posixpath.join(subfolder, each) for each in index["weight_map"].values()}
+                return {shard: self._large_file_hash(shard) for shard in shards}
+        return {}
+
+    def _must_ask_about(self, file: str) -> bool:
+        return not (self.is_folder or self.offline) and self._cached(file) is None
 
     def _large_file_hash(self, file: str) -> str | None:
         """The Hub tags a large file with its SHA-256, and the cache names its copy after that."""
-        if self._cached(file) is None and not self.offline:
+        if self._must_ask_about(file):
             etag = self._etag(file)
             if etag is None or _SHA256.fullmatch(etag):
                 return etag
@@ -159,7 +185,7 @@ class Snapshot:
             return None
 
     def _cached(self, file: str) -> object:
-        """A path, None if the cache knows nothing, or the cache's mark for an absent file."""
+        """Return a path, the cache's mark for an absent file, or None if it knows nothing."""
         from huggingface_hub import try_to_load_from_cache
 
         return try_to_load_from_cache(self.name, file, self.cache_dir, self.commit)
@@ -185,93 +211,68 @@ def find_snapshot(
 
     If the Hub does not answer, the revision means what it last meant on this machine.
     """
+    configs = {subfolder: posixpath.join(subfolder, CONFIG) for subfolder in subfolders}
     failure = None
     if Path(name).is_absolute():
-        folder = Snapshot(name)
-        if (subfolder := folder.find_first(subfolders, [CONFIG])) is not None:
-            return folder, subfolder
-        raise NoSuchModelError(_no_model(name, subfolders[0], offline=False))
-    if not offline:
+        offline = False  # No download could help.
+        if (found := Snapshot(name).find_first(subfolders, [CONFIG])) is not None:
+            return Snapshot(name), found
+    else:
         try:
-            if found := _on_the_hub(name, revision, subfolders, cache_dir):
-                return found
+            for subfolder, config in configs.items():
+                if not offline and (commit := _commit_on_the_hub(name, config, revision)):
+                    return Snapshot(name, commit, cache_dir), subfolder
         except Exception as error:
             _raise_if_gated(name, error)
             failure = error
-    for subfolder in subfolders:
-        if commit := cached_commit(name, revision, subfolder, cache_dir):
-            return Snapshot(name, commit, cache_dir, offline=True), subfolder
-    if failure is None:
-        raise NoSuchModelError(_no_model(name, subfolders[0], offline))
-    raise HubError(
-        f"{name} is neither a folder nor in this machine's cache, and the Hugging Face Hub cannot "
-        f"be reached ({first_line(failure)}). Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, "
-        "or download the model elsewhere and name its folder."
-    ) from failure
-
-
-def settle_commit(
-    latest: Snapshot, revision: str | None, subfolder: str, tokenizer_subfolder: str
-) -> Snapshot:
-    """Stay at the commit that this machine has cached, if `latest` has the same model in it.
-
-    The cache then keeps a whole copy of what the revision means, for when the Hub is down.
-    """
-    if latest.is_folder or latest.offline:
-        return latest
-    commit = cached_commit(latest.name, revision, subfolder, latest.cache_dir)
-    if commit == latest.commit:
-        return latest
-    # This comes first, so that the cache moves on only once every small file has arrived.
-    digest = latest.digest(subfolder, tokenizer_subfolder)
-    cached = replace(latest, commit=commit)
-    if commit and cached.digest(subfolder, tokenizer_subfolder) == digest:
-        return cached
-    from huggingface_hub import hf_hub_download
-
-    file = posixpath.join(subfolder, CONFIG)
-    hf_hub_download(latest.name, file, revision=revision, cache_dir=latest.cache_dir)
-    return latest
-
-
-def cached_commit(
-    name: str, revision: str | None, subfolder: str, cache_dir: str | None
-) -> str | None:
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    try:
-        path = try_to_load_from_cache(name, posixpath.join(subfolder, CONFIG), cache_dir, revision)
-    except errors.HFValidationError:
-        return None
-    # The cache's layout is snapshots/COMMIT/SUBFOLDER/FILE.
-    return Path(path).parents[len(Path(subfolder).parts)].name if isinstance(path, str) else None
-
-
-def is_commit(revision: str) -> bool:
-    return bool(_COMMIT.fullmatch(revision))
+        for subfolder, config in configs.items():
+            if commit := _cached_commit(name, config, revision, cache_dir):
+                return Snapshot(name, commit, cache_dir, offline=True), subfolder
+    if failure:
+        raise HubError(
+            f"{name} is neither a folder nor in this machine's cache, and the Hugging Face Hub "
+            f"cannot be reached ({first_line(failure)}). Check the network, HF_ENDPOINT and "
+            "HF_HUB_OFFLINE, or download the model elsewhere and name its folder."
+        ) from failure
+    where = f"{name} on this machine" if offline else name
+    remedy = ", and run once without offline" if offline else ""
+    raise NoSuchModelError(
+        f"There is no model with a {configs[subfolders[0]]} at {where}. Name a folder, or a model "
+        f"on the Hugging Face Hub that you can reach{remedy}."
+    )
 
 
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300]}"
+    """Shorten a library's error, so that it can be quoted in one of ours."""
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:300]}"
 
 
-def _on_the_hub(
-    name: str, revision: str | None, subfolders: Sequence[str], cache_dir: str | None
-) -> tuple[Snapshot, str] | None:
+def _cached_commit(name: str, file: str, revision: str | None, cache_dir: str | None) -> str | None:
+    """Return the commit that a revision last meant on this machine, if the file is cached."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        path = try_to_load_from_cache(name, file, cache_dir, revision)
+    except errors.HFValidationError:
+        return None
+    # The cache's layout is snapshots/COMMIT/FILE, and FILE may lie in a subfolder.
+    return Path(path).parents[file.count("/")].name if isinstance(path, str) else None
+
+
+def _commit_on_the_hub(name: str, file: str, revision: str | None) -> str | None:
+    """Return the commit that a revision means, or None if the Hub has no such file."""
     from huggingface_hub import errors
 
-    for subfolder in subfolders:
-        try:
-            commit = _ask_about(name, posixpath.join(subfolder, CONFIG), revision).commit_hash
-        except errors.HFValidationError:
-            return None
-        except errors.HfHubHTTPError as error:
-            # The Hub answers 401 for a model that does not exist, as it does for a private one.
-            if isinstance(error, errors.GatedRepoError) or _status(error) not in (401, 403, 404):
-                raise
-        else:
-            return Snapshot(name, commit, cache_dir), subfolder
-    return None
+    try:
+        return _ask_about(name, file, revision).commit_hash
+    except errors.HFValidationError:
+        return None
+    except errors.HfHubHTTPError as error:
+        # The Hub answers 401 for a model that does not exist, as it does for a private one.
+        if isinstance(error, errors.GatedRepoError) or _status(error) not in (401, 403, 404):
+            raise
+        return None
 
 
 def _ask_about(name: str, file: str, revision: str | None) -> Any:
@@ -285,7 +286,7 @@ def _ask_about(name: str, file: str, revision: str | None) -> Any:
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status behind an error, which the client may have wrapped in another."""
+    """Return the HTTP status behind an error, which the client may have wrapped in another."""
     response = getattr(error, "response", None)
     if response is not None:
         return int(response.status_code)
@@ -299,30 +300,8 @@ def _raise_if_gated(name: str, error: Exception) -> None:
         raise HubError(f"{name} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
 
 
-def _no_model(name: str, subfolder: str, offline: bool) -> str:
-    return (
-        f"There is no model with a {posixpath.join(subfolder, CONFIG)} at {name}"
-        f"{' on this machine' * offline}. Name a folder, or a model on the Hugging Face "
-        f"Hub that you can reach{', and run once without offline' * offline}."
-    )
-
-
-def _folder_digest(folder: str, subfolders: Collection[str]) -> str:
-    files = (path for subfolder in subfolders for path in Path(folder, subfolder).iterdir())
-    hashes = {
-        path.relative_to(folder).as_posix(): _sha256(path)
-        for path in files
-        if path.suffix in _FOLDER_SUFFIXES and path.is_file()
-    }
-    return _digest(hashes)
-
-
-def _digest(hashes: dict[str, Any]) -> str:
-    text = json.dumps(hashes, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
 def _sha256(path: Path) -> str:
+    """Hash a file. Weights are large, so the result is remembered until the file changes."""
     return _remembered_sha256(path, path.stat().st_ctime_ns)
 
 

@@ -1,13 +1,15 @@
 """A published model, which a bundle names and pins instead of holding a copy of it.
 
-Its weights are read by its own library, from safetensors alone and with no remote code.
+Its weights are read by its own library, with no remote code. `tasks.artifacts.pretrained.pin` makes
+a reference from a name that a user gave.
 """
 
 import contextlib
+import functools
 import importlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +17,15 @@ from typing import Any
 from ..errors import ModelError
 from .hub import HubError, NoSuchModelError, Snapshot, find_snapshot, first_line
 
+_STORED_FIELDS = (
+    "name",
+    "revision",
+    "library",
+    "architecture",
+    "subfolder",
+    "tokenizer_subfolder",
+    "digest",
+)
 _MAX_CHARACTERS = 100_000  # Far more than fit, but a tokenizer would read them all.
 
 
@@ -23,7 +34,7 @@ class HubRef:
     """A pinned model. `revision` says where its files are, and `digest` what they hold."""
 
     name: str
-    """On the Hugging Face Hub, or the absolute path of a folder."""
+    """Its name on the Hugging Face Hub, or the absolute path of a folder."""
     revision: str
     """A commit on the Hub, or a hash of the folder's files."""
     library: str
@@ -33,33 +44,30 @@ class HubRef:
     tokenizer_subfolder: str = ""
     digest: str | None = None
     """A hash of its weights and configs. A model that was keyed by its revision has none."""
+    snapshot: Snapshot | None = field(default=None, compare=False)
+    """Where its files were found, if this run pinned it. They then need no second check."""
 
     @classmethod
-    def of(cls, base: Mapping[str, Any]) -> "HubRef":
+    def of(cls, stored: Mapping[str, Any]) -> "HubRef":
         """Read the "base" or the "text_encoder" of a description."""
-        return cls(**{each.name: base[each.name] for each in fields(cls) if each.name in base})
-
-    @classmethod
-    def to(
-        cls,
-        snapshot: Snapshot,
-        library: str,
-        architecture: str,
-        subfolder: str,
-        tokenizer_subfolder: str,
-    ) -> "HubRef":
-        digest = snapshot.digest(subfolder, tokenizer_subfolder)
-        revision = snapshot.commit or digest
-        return cls(
-            snapshot.name, revision, library, architecture, subfolder, tokenizer_subfolder, digest
-        )
+        return cls(**{name: stored[name] for name in _STORED_FIELDS if name in stored})
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        values = {name: getattr(self, name) for name in _STORED_FIELDS}
+        return {name: value for name, value in values.items() if value is not None}
 
     @property
     def is_folder(self) -> bool:
         return Path(self.name).is_absolute()
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What decides its results, for a key. A folder's path is no part of that."""
+        return {"revision": self.digest or self.revision, "subfolder": self.subfolder}
+
+    def keyed_by(self, revision: str) -> "HubRef":
+        """Return a reference whose `identity` holds this revision in place of the digest."""
+        return replace(self, revision=revision, digest=None)
 
     def content(self) -> str:
         """Return its digest. If none was recorded, the files of its revision are hashed."""
@@ -69,7 +77,7 @@ class HubRef:
         return snapshot.digest(self.subfolder, self.tokenizer_subfolder)
 
     def is_same_model(self, other: "HubRef") -> bool:
-        """Whether the two have the same name and the same weights and configs."""
+        """Tell whether the two have the same name and the same weights and configs."""
         if replace(other, revision=self.revision, digest=self.digest) != self:
             return False
         if other.revision == self.revision:
@@ -79,9 +87,36 @@ class HubRef:
         except NoSuchModelError:  # The commit has been deleted.
             return False
 
-    def load_model(self, **options: Any) -> Any:
-        """On the CPU."""
-        options |= {"use_safetensors": True, "output_loading_info": True}
+    @functools.cached_property
+    def config(self) -> Any:
+        """The config object of a model of `transformers`."""
+        return self.load("AutoConfig", self.subfolder)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Read a file that lies beside its weights. One that it lacks counts as empty."""
+        return self.files().read_json(self.subfolder, name) or {}
+
+    def pixel_scaling(self) -> tuple[list[float], list[float]]:
+        """Return the mean and the deviation by which it normalises each channel of an image."""
+        scaling = self.read_json("preprocessor_config.json")
+        if not scaling:
+            scaling = self.read_json("processor_config.json").get("image_processor", {})
+        if "image_mean" not in scaling or "image_std" not in scaling:
+            raise ModelError(
+                f"{self.name} does not say how to scale pixels. Save its image processor in the "
+                "same folder as the model."
+            )
+        return scaling["image_mean"], scaling["image_std"]
+
+    def load_tokenizer(self) -> Any:
+        tokenizer = self.load("AutoTokenizer", self.tokenizer_subfolder)
+        if tokenizer.pad_token_id is None:
+            raise ModelError(f"The tokenizer of {self.name} has no padding token. Give it one.")
+        return tokenizer
+
+    def load_model(self, use_safetensors: bool | None = True, **options: Any) -> Any:
+        """Load it on the CPU, and check that it is whole."""
+        options |= {"use_safetensors": use_safetensors, "output_loading_info": True}
         model, loading = self.load(self.architecture, self.subfolder, **options)
         # The library would leave them random. A sentence encoder never uses its pooler.
         if missing := sorted(k for k in loading["missing_keys"] if not k.startswith("pooler.")):
@@ -91,23 +126,52 @@ class HubRef:
             )
         return model.eval()
 
+    def load_encoder(self, precision: str = "float32") -> Any:
+        """Load a model that no bundle builds on, on the GPU if there is one.
+
+        Its weights may be in torch's own format too, since T5 v1.1 is published in no other.
+        """
+        import torch
+
+        model = self.load_model(use_safetensors=None, dtype=getattr(torch, precision))
+        return model.to("cuda" if torch.cuda.is_available() else "cpu")
+
     def load(self, class_name: str, subfolder: str, **options: Any) -> Any:
-        """`from_pretrained` of one of the library's classes, at the pinned revision."""
-        self.check_folder()
+        """Call `from_pretrained` of one of the library's classes, at the pinned revision."""
+        files = self.files()
         library = import_library(self.library)
-        snapshot = Snapshot(self.name, None if self.is_folder else self.revision)
         with quiet(library):
             loader = getattr(library, class_name)
             try:
-                return from_pretrained(loader, snapshot, subfolder, **options)
+                return _from_pretrained(loader, files, subfolder, **options)
             except HubError:
                 if (successor := self._successor()) is None:
                     raise
-                return from_pretrained(loader, successor, subfolder, **options)
+                return _from_pretrained(loader, successor, subfolder, **options)
+
+    def files(self) -> Snapshot:
+        """Return its files, or raise if it is a folder that has gone or changed."""
+        if self.snapshot:
+            return self.snapshot
+        if not self.is_folder:
+            return Snapshot(self.name, self.revision)
+        subfolders = (self.subfolder, self.tokenizer_subfolder)
+        if not all(Path(self.name, each).is_dir() for each in subfolders):
+            raise ModelError(
+                f"This model builds on the one in {self.name}, which is not on this machine. Copy "
+                "it there, or put a link there to where it is now."
+            )
+        folder = Snapshot(self.name)
+        if folder.digest(*subfolders) != self.revision:
+            raise ModelError(
+                f"The files in {self.name} have changed since a model was built on them, so it "
+                "would draw nonsense. Put them back as they were."
+            )
+        return folder
 
     def _successor(self) -> Snapshot | None:
-        """The latest commit, if it has the same model. An owner may have squashed the history."""
-        if self.is_folder or not self.digest:
+        """Return the latest commit if it has the same model, as when a history was squashed."""
+        if self.snapshot or self.is_folder or not self.digest:
             return None
         with contextlib.suppress(HubError):
             latest, _ = find_snapshot(self.name, None, [self.subfolder])
@@ -116,39 +180,24 @@ class HubRef:
                 return latest
         return None
 
-    def check_folder(self) -> None:
-        if not self.is_folder:
-            return
-        subfolders = (self.subfolder, self.tokenizer_subfolder)
-        if not all(Path(self.name, each).is_dir() for each in subfolders):
-            raise ModelError(
-                f"This model builds on the one in {self.name}, which is not on this machine. Copy "
-                "it there, or put a link there to where it is now."
-            )
-        if Snapshot(self.name).digest(*subfolders) != self.revision:
-            raise ModelError(
-                f"The files in {self.name} have changed since a model was built on them, so it "
-                "would draw nonsense. Put them back as they were."
-            )
 
-
-def from_pretrained(loader: Any, snapshot: Snapshot, subfolder: str, **options: Any) -> Any:
-    """Load a model, a tokenizer or a processor with the class `loader`, running no remote code."""
+def _from_pretrained(loader: Any, files: Snapshot, subfolder: str, **options: Any) -> Any:
     # Or else transformers asks a service on the Hub to convert a model without safetensors.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
-    options |= snapshot.options | {"subfolder": subfolder, "trust_remote_code": False}
+    options |= files.options | {"subfolder": subfolder, "trust_remote_code": False}
     try:
-        return loader.from_pretrained(snapshot.name, **options)
+        return loader.from_pretrained(files.name, **options)
     except MemoryError:
         raise
     except Exception as error:  # Each kind of file has errors of its own.
         raise HubError(
-            f"{snapshot.name} could not be loaded ({first_line(error)}). Check that its weights "
+            f"{files.name} could not be loaded ({first_line(error)}). Check that its weights "
             "and its other files are there and whole, or can be downloaded."
         ) from error
 
 
 def import_library(name: str) -> ModuleType:
+    """Import a library that a description names. A description cannot name just any module."""
     if name not in ("transformers", "diffusers", "peft"):
         raise ModelError(f"This model needs {name}. Upgrade Tessera to open it.")
     try:
@@ -161,7 +210,7 @@ def import_library(name: str) -> ModuleType:
 
 @contextlib.contextmanager
 def quiet(library: ModuleType) -> Iterator[None]:
-    """Without its progress bars, and its reports of the tensors that a part does not use."""
+    """Hide a library's progress bars, and its reports of the tensors that a part does not use."""
     logging = library.utils.logging
     verbosity = logging.get_verbosity()
     had_bars = logging.is_progress_bar_enabled()
@@ -176,7 +225,7 @@ def quiet(library: ModuleType) -> Iterator[None]:
 
 
 def tokenize(tokenizer: Any, captions: list[str], length: int) -> tuple[list[list[int]], int]:
-    """Unpadded ids, and how many captions had to be cut to `length`."""
+    """Return unpadded ids, and how many captions had to be cut to `length`."""
     captions = [caption[:_MAX_CHARACTERS] for caption in captions]
     # One more than fits shows a caption to be too long, and only those are done again.
     ids = tokenizer(captions, truncation=True, max_length=length + 1)["input_ids"]

@@ -1,1 +1,1 @@
-"""Text: tokenizers, and the pretrained encoders that precompute latents and embeddings."""
+"""Text: tokenizers, and the pretrained encoders that turn captions into states and embeddings."""

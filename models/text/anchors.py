@@ -8,20 +8,20 @@ states as base64 of float16, or null where there are enough for the generator to
 
 import base64
 import hashlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 MAX_STATES = 128
-_NEGLIGIBLE = 1e-3
+_NEGLIGIBLE = 1e-3  # A direction with less than this share of the largest singular value.
 _WITHIN = 2 / 3  # Of the squared length. With SigLIP, combinations have 0.9 and paraphrases 0.2.
-_RIDGE = 0.05
+_RIDGE = 0.05  # It keeps whitening from blowing up the weakest directions.
 _ROUNDING = 0.02  # Of a state's length. Another device or batch changes it by far less.
 
 
 def encode(states: np.ndarray) -> str | None:
+    """Return the distinct states as text, or None if there are too many to be anchors."""
     distinct = np.unique(states.astype("<f2"), axis=0)
     return base64.b64encode(distinct.tobytes()).decode() if len(distinct) <= MAX_STATES else None
 
@@ -31,7 +31,7 @@ def decode(text: str, width: int) -> np.ndarray:
 
 
 def union(parent: str | None, own: str | None, width: int) -> str | None:
-    """A fine-tuned model still knows its parent's captions."""
+    """Join two sets of anchors, since a fine-tuned model still knows its parent's captions."""
     return parent and own and encode(np.concatenate([decode(parent, width), decode(own, width)]))
 
 
@@ -57,6 +57,7 @@ class Anchors:
     """The [count, width] states of the captions, less their mean."""
 
     def __init__(self, states: np.ndarray) -> None:
+        # `sizes` are the singular values, and the rows of `basis` their directions.
         _, sizes, basis = np.linalg.svd(states.astype(np.float64), full_matrices=False)
         matters = sizes > _NEGLIGIBLE * sizes[0]
         self._states = states
@@ -66,6 +67,7 @@ class Anchors:
         self._gains = ((energy * len(energy) / energy.sum() + _RIDGE) ** -0.5).astype(np.float32)
 
     def confine(self, states: np.ndarray) -> np.ndarray:
+        """Project each state onto the anchors' span, or replace it if it lies mostly outside."""
         projected, is_within, nearest = self._place(states)
         return np.where(is_within[:, None], projected, self._states[nearest])
 
@@ -82,7 +84,7 @@ class Anchors:
         if is_anchor.all():
             return None
         read = [names[row] for row in nearest]
-        shared = Counter({text: sum(n in own for n in read) for text, own in captions.items()})
+        shared = {text: sum(name in own for name in read) for text, own in captions.items()}
         caption, count = max(shared.items(), key=lambda item: item[1], default=(None, 0))
         if count == 0:
             caption = None
@@ -91,11 +93,11 @@ class Anchors:
         return Reading(caption, is_whole and bool((is_anchor | ~is_within).all()))
 
     def _place(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each state: its projection, whether it is within the span, and its nearest anchor."""
+        """Return each state's projection, whether it is within the span, and its nearest anchor."""
         projected = states @ self._basis.T @ self._basis
         is_within = np.square(projected).sum(-1) >= _WITHIN * np.square(states).sum(-1)
         return projected, is_within, (states @ self._units.T).argmax(-1)
 
     def whiten(self, states: np.ndarray) -> np.ndarray:
-        """Part captions as near as "shirt" and "t-shirt". What is outside the span stays."""
+        """Move apart captions as near as "shirt" and "t-shirt". What is outside the span stays."""
         return states + (states @ self._basis.T * (self._gains - 1)) @ self._basis

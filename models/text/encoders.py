@@ -1,17 +1,18 @@
 """Pretrained encoders, run on no more positions than their results need.
 
-The models are those of `transformers`, loaded by the caller. Captions come as lists of ids, and
-results go back to the CPU in the caller's order and dtype.
+The models are those of `transformers`. Results go back to the CPU in the caller's order.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..io.published import HubRef, tokenize
 from ..layers.onednn import fastest_matmuls
 
 Ids = Sequence[Sequence[int]]
@@ -22,7 +23,7 @@ _POSITIONS_PER_ACCELERATOR_BATCH = 16384
 
 
 def attention_masks(ids: Ids, length: int) -> Tensor:
-    """bool [captions, length], true at real tokens."""
+    """Return bool [captions, length], which is true at real tokens."""
     return torch.arange(length) < torch.tensor([len(each) for each in ids])[:, None]
 
 
@@ -31,7 +32,7 @@ def attention_masks(ids: Ids, length: int) -> Tensor:
 def t5_latents(
     model: Any, ids: Ids, length: int, pad_id: int, dtype: torch.dtype, *, zero_padding: bool
 ) -> Tensor:
-    """The encoder's last layer, [captions, length, width], as if each were padded to `length`.
+    """Return the last layer, [captions, length, width], as if each were padded to `length`.
 
     Padding attends only to real tokens, and knows its position only by its distances from them.
     Once those all fall in T5's last bucket, each position repeats the one before it.
@@ -49,7 +50,7 @@ def t5_latents(
 def clip_latents(
     model: Any, ids: Ids, length: int, pad_id: int, dtype: torch.dtype, *, zero_padding: bool
 ) -> tuple[Tensor, Tensor]:
-    """The last layer but one, [captions, length, width], and the pooled text, [captions, width].
+    """Return the last layer but one, [captions, length, width], and the pooled [captions, width].
 
     CLIP's positions are absolute, so padding that is kept has to be computed.
     """
@@ -64,29 +65,14 @@ def clip_latents(
 
 @fastest_matmuls()
 @torch.inference_mode()
-def text_embeddings(model: Any, ids: Ids, length: int, pad_id: int) -> Tensor:
-    """CLIP's or SigLIP's unit vectors, float32 [captions, width]."""
-    # SigLIP was trained on padded text without a mask, and reads its result off the last position.
-    padded = model.config.model_type == "siglip"
-    order = []
-    vectors = []
-    for rows, inputs in _batches(model, ids, pad_id, length if padded else 0, length):
-        if padded:
-            del inputs["attention_mask"]
-        order += rows
-        vectors.append(_unit(model.get_text_features(**inputs).pooler_output))
-    return torch.cat(vectors)[torch.tensor(order).argsort()]
-
-
-@fastest_matmuls()
-@torch.inference_mode()
 def text_states(model: Any, ids: Ids, length: int, pad_id: int, pooling: str) -> list[Tensor]:
-    """[states, width] for each caption: the last layer at its "tokens", or that pooled into one.
+    """Return [states, width] for each caption: the last layer at its "tokens", or one state.
 
     Sentence encoders pool by the "mean" or take the first token ("cls"). "siglip" has a head.
     """
     found = {}
-    for rows, inputs in _batches(model, ids, pad_id, length * (pooling == "siglip"), length):
+    margin = length if pooling == "siglip" else 0
+    for rows, inputs in _batches(model, ids, pad_id, margin, length):
         if pooling == "siglip":
             states = model(input_ids=inputs["input_ids"]).pooler_output[:, None]
         else:
@@ -97,31 +83,55 @@ def text_states(model: Any, ids: Ids, length: int, pad_id: int, pooling: str) ->
     return [found[row] for row in range(len(ids))]
 
 
-@fastest_matmuls()
-@torch.inference_mode()
-def image_embeddings(
-    model: Any, images: Tensor, mean: Sequence[float], deviation: Sequence[float]
-) -> Tensor:
-    """The same for uint8 [images, size, size, 3]."""
-    features = model.get_image_features(pixel_values=_scaled(model, images, mean, deviation))
-    return _unit(features.pooler_output)
+class ImageEncoder:
+    """A model that gives one vector for each image, such as DINOv2."""
+
+    def __init__(self, ref: HubRef, precision: str = "float32") -> None:
+        self.model = ref.load_encoder(precision)
+        self._mean, self._deviation = ref.pixel_scaling()
+
+    @fastest_matmuls()
+    @torch.inference_mode()
+    def embed_images(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """Turn one batch of uint8 [size, size, channels] into float32 [images, width]."""
+        pixels = torch.from_numpy(np.stack(images)).expand(-1, -1, -1, 3)
+        pixels = pixels.to(self.model.device) / 255
+        pixels = (pixels - pixels.new_tensor(self._mean)) / pixels.new_tensor(self._deviation)
+        return self._vectors(pixels.permute(0, 3, 1, 2).to(self.model.dtype)).numpy()
+
+    def _vectors(self, pixels: Tensor) -> Tensor:
+        return self.model(pixels).pooler_output.float().cpu()
 
 
-@fastest_matmuls()
-@torch.inference_mode()
-def image_features(
-    model: Any, images: Tensor, mean: Sequence[float], deviation: Sequence[float]
-) -> Tensor:
-    """DINOv2's class token, float32 [images, width]."""
-    return model(_scaled(model, images, mean, deviation)).pooler_output.float().cpu()
+class JointEncoder(ImageEncoder):
+    """CLIP or SigLIP, which give images and captions unit vectors in one space."""
 
+    def __init__(self, ref: HubRef, precision: str = "float32") -> None:
+        self._tokenizer = ref.load_tokenizer()
+        super().__init__(ref, precision)
+        self.image_size: int = self.model.config.vision_config.image_size
 
-def _scaled(
-    model: Any, images: Tensor, mean: Sequence[float], deviation: Sequence[float]
-) -> Tensor:
-    pixels = images.to(model.device) / 255
-    pixels = (pixels - pixels.new_tensor(mean)) / pixels.new_tensor(deviation)
-    return pixels.permute(0, 3, 1, 2).to(model.dtype)
+    @fastest_matmuls()
+    @torch.inference_mode()
+    def embed_texts(self, texts: list[str]) -> tuple[np.ndarray, int]:
+        """Return float32 [texts, width], and how many texts were too long and had to be cut."""
+        model = self.model
+        length = model.config.text_config.max_position_embeddings
+        ids, num_cut = tokenize(self._tokenizer, texts, length)
+        # SigLIP was trained on padded text without a mask, and reads its result off the last place.
+        is_padded = model.config.model_type == "siglip"
+        margin = length if is_padded else 0
+        order = []
+        vectors = []
+        for rows, inputs in _batches(model, ids, self._tokenizer.pad_token_id, margin, length):
+            if is_padded:
+                del inputs["attention_mask"]
+            order += rows
+            vectors.append(_unit(model.get_text_features(**inputs).pooler_output))
+        return np.concatenate(vectors)[np.argsort(order)], num_cut
+
+    def _vectors(self, pixels: Tensor) -> Tensor:
+        return _unit(self.model.get_image_features(pixel_values=pixels).pooler_output)
 
 
 def _unit(vectors: Tensor) -> Tensor:
@@ -129,7 +139,7 @@ def _unit(vectors: Tensor) -> Tensor:
 
 
 def _last_bucket_distance(config: Any) -> int:
-    """From this distance on, T5's position bias no longer changes: 92 in every released model."""
+    """Return the distance from which T5's position bias stays the same: 92 in released models."""
     buckets = config.relative_attention_num_buckets // 2  # For each direction.
     exact = buckets // 2  # The others are spaced by the logarithm, up to the maximum distance.
     share = (buckets - exact - 1) / (buckets - exact)
@@ -140,7 +150,10 @@ def _last_bucket_distance(config: Any) -> int:
 def _batches(
     model: Any, ids: Ids, pad_id: int, margin: int, length: int
 ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-    """Captions of like length, longest first, with `margin` padding beyond the longest."""
+    """Yield the numbers and the inputs of captions of like length, the longest first.
+
+    A batch has `margin` positions of padding beyond its longest caption, and `length` at most.
+    """
     budget = _POSITIONS_PER_BATCH.get(model.device.type, _POSITIONS_PER_ACCELERATOR_BATCH)
     waiting = sorted(range(len(ids)), key=lambda row: len(ids[row]))
     while waiting:

@@ -21,7 +21,7 @@ _TEXTS_REMEMBERED = 4096
 
 
 class FrozenEncoder:
-    """`description` is the "text_encoder" of a generator's. The model is loaded at first use."""
+    """The "text_encoder" of a generator's description. The model is loaded at first use."""
 
     def __init__(self, description: Mapping[str, Any], device: torch.device | str = "cpu") -> None:
         self._base = HubRef.of(description)
@@ -35,19 +35,19 @@ class FrozenEncoder:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        return self._base.load("AutoTokenizer", self._base.tokenizer_subfolder)
+        return self._base.load_tokenizer()
 
     def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], int]:
-        """Its own ids, and how many texts were too long for it."""
+        """Return the encoder's own ids, and how many texts were too long for it."""
         return tokenize(self._tokenizer, [tidy(text) for text in texts], self._length)
 
     def __call__(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """float16 [states, width] for each text, which is how they are stored."""
+        """Return float16 [states, width] for each text, which is how they are stored."""
         model = self._model
-        tokenizer = self._tokenizer
-        (ids, _) = self.tokenize(texts)
+        pad_id = self._tokenizer.pad_token_id
+        ids, _ = self.tokenize(texts)
         with torch.autocast(model.device.type, enabled=False):
-            found = text_states(model, ids, self._length, tokenizer.pad_token_id, self._pooling)
+            found = text_states(model, ids, self._length, pad_id, self._pooling)
         states = [each.half().numpy() for each in found]
         if not all(np.isfinite(each).all() for each in states):
             raise ModelError(f"The output of {self._base.name} is not finite. Check its weights.")
@@ -70,17 +70,21 @@ class EncodingTokenizer:
         self.max_tokens = tokenizer.max_tokens
         self._mean = np.array(description["mean"], np.float32)
         self._lookup = lookup
-        self._anchors, self._whitened = (
-            text and anchors.Anchors(anchors.decode(text, len(self._mean)) - self._mean)
-            for text in (description["anchors"], description["whitened"])
-        )
+        self._anchors = None
         self._anchor_names = []
         if description["anchors"]:
             states = anchors.decode(description["anchors"], len(self._mean))
+            self._anchors = anchors.Anchors(states - self._mean)
             self._anchor_names = anchors.names_of(states)
+        # A fine-tuned model whitens by its first ancestor's captions, as its weights expect.
+        self._whitened = None
+        if description["whitened"]:
+            states = anchors.decode(description["whitened"], len(self._mean))
+            self._whitened = anchors.Anchors(states - self._mean)
         self.anchor_captions: Mapping[str, Sequence[str]] = description.get("anchor_captions", {})
         """The names of the states of each caption that prompts are read in terms of."""
-        encoder = self._encoder = FrozenEncoder(description, device)
+        encoder = FrozenEncoder(description, device)
+        self._encoder = encoder
         # One at a time, so that a text's states do not depend on its neighbours, even by rounding.
         self._compute = functools.lru_cache(_TEXTS_REMEMBERED)(lambda text: encoder([text])[0])
 
@@ -100,6 +104,7 @@ class EncodingTokenizer:
         return Text(text.ids, {STATES: normalise(states + strength * random.random() * noise)})
 
     def read(self, prompt: str) -> tuple[list[int], bool]:
+        """Return the ids that the encoder reads, and whether the prompt had to be cut."""
         (ids,), num_cut = self._encoder.tokenize([prompt])
         return ids, num_cut > 0
 
@@ -111,7 +116,7 @@ class EncodingTokenizer:
         return self._anchors.reading(states, self._anchor_names, self.anchor_captions)
 
     def _centred(self, text: str) -> np.ndarray:
-        """Most of an encoder's output is the same for every caption, and that part is removed."""
+        """Return a text's states less the mean, which is most of an encoder's output."""
         states = self._lookup(text) if self._lookup else None
         return (self._compute(text) if states is None else states) - self._mean
 
@@ -122,5 +127,5 @@ class EncodingTokenizer:
 
 
 def normalise(states: np.ndarray) -> np.ndarray:
-    """To a root mean square of 1 in each state."""
+    """Scale each state to a root mean square of 1."""
     return states / np.sqrt(np.square(states).mean(-1, keepdims=True) + 1e-8)

@@ -16,18 +16,19 @@ TEXT_ENCODERS = {
 
 
 def describe_text_encoder(config: Any, pooling: dict[str, Any], max_tokens: int) -> dict[str, Any]:
-    """`config` is the library's, and `pooling` that of a sentence encoder, if it is one."""
-    architecture = TEXT_ENCODERS[config.model_type]
+    """Say how an encoder is pooled, how many tokens it reads, and the most states that it gives.
+
+    `config` is the library's. `pooling` is a sentence encoder's own config, and is otherwise empty.
+    """
     text = getattr(config, "text_config", config)
     limit = getattr(text, "max_position_embeddings", max_tokens)
-    if architecture == "SiglipTextModel":  # It was trained on one length, and pools at its end.
-        how = "siglip"
-        width = text.projection_size
-        length = limit
-    else:
-        how = "cls" if pooling.get("pooling_mode_cls_token") else "mean" if pooling else "tokens"
-        # RoBERTa and MPNet count their positions from 2.
-        width = text.hidden_size
-        length = min(max_tokens, limit - 2 * (limit == 514))
-    shape = [length if how == "tokens" else 1, width]
-    return {"architecture": architecture, "pooling": how, "max_tokens": length, "shape": shape}
+    if TEXT_ENCODERS[config.model_type] == "SiglipTextModel":
+        # It was trained on one length, and pools at its end.
+        return {"pooling": "siglip", "max_tokens": limit, "shape": [1, text.projection_size]}
+    if limit == 514:  # RoBERTa and MPNet count their positions from 2.
+        limit = 512
+    length = min(max_tokens, limit)
+    if not pooling:
+        return {"pooling": "tokens", "max_tokens": length, "shape": [length, text.hidden_size]}
+    mode = "cls" if pooling.get("pooling_mode_cls_token") else "mean"
+    return {"pooling": mode, "max_tokens": length, "shape": [1, text.hidden_size]}

@@ -15,7 +15,7 @@ TEMPLATE = "prompt_template"
 
 
 class TextTokenizer:
-    """Text to ids and back. No text, whatever it looks like, becomes a special token."""
+    """Turns text into ids and back. No text, whatever it looks like, becomes a special token."""
 
     def __init__(self, definition: str, max_tokens: int) -> None:
         """`definition` is the content of a `tokenizer.json`."""
@@ -30,7 +30,7 @@ class TextTokenizer:
 
     @classmethod
     def train(cls, captions: Iterable[str], vocab_size: int, max_tokens: int) -> "TextTokenizer":
-        """Letter case and spacing are folded, so that "A  Cat" draws what "a cat" draws."""
+        """Learn BPE. Case and spacing are folded, so that "A  Cat" draws what "a cat" draws."""
         tokenizer = Tokenizer(BPE())
         tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
@@ -53,6 +53,7 @@ class TextTokenizer:
         return [Text(encode(tidy(text), add_special_tokens=False).ids[:limit]) for text in texts]
 
     def read(self, prompt: str) -> tuple[Sequence[int], bool]:
+        """Return a prompt's ids, and whether it had to be cut."""
         (text,) = self.encode([prompt])
         (whole,) = self.encode([prompt], cut=False)
         return text.ids, len(text) < len(whole)
@@ -61,7 +62,7 @@ class TextTokenizer:
         return text
 
     def _in_template(self, text: str, before: str, after: str, limit: int | None) -> list[int]:
-        """The whole is tokenized at once, since tokens may span the template's edges."""
+        """Tokenize a text together with its template, since tokens may span their edges."""
         tokenizer = self._tokenizer
         marks = (each for each in tokenizer.get_added_tokens_decoder().values() if each.special)
         pattern = "|".join(re.escape(each.content) for each in marks)
@@ -77,5 +78,6 @@ class TextTokenizer:
 
 
 def tidy(text: str) -> str:
+    """Collapse white space, and replace what is not valid Unicode."""
     # A lone surrogate, as from a badly encoded argument, is not text to the tokenizer.
     return " ".join(text.encode(errors="replace").decode().split())

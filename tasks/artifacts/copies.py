@@ -10,25 +10,28 @@ import posixpath
 from collections.abc import Collection, Iterable, Iterator
 
 from infra import storage
-from infra.storage import fetch, integrity
-from infra.storage.manifest import DamagedError, File, Manifest
+from infra.storage import integrity
+from infra.storage.manifest import File
 from infra.tracking import registry
 from tasks.artifacts.bundles import BUNDLE_IN_MODEL
-from tasks.artifacts.kinds import KINDS, list_files
+from tasks.artifacts.kinds import list_files
+from tasks.artifacts.parts import OutputFolder
 
 
 def restore_damaged(root: str, files: Iterable[File]) -> set[File]:
-    """Check files and restore the damaged ones. Returns those that have no intact copy."""
+    """Check files, restore the damaged ones, and return those that have no intact copy."""
     return restore(root, integrity.damaged(files))
 
 
 def restore(root: str, files: Collection[File]) -> set[File]:
-    """Overwrite each file with an intact copy. Returns those that have none."""
+    """Overwrite each file with an intact copy, and return those that have none."""
     if not files:
         return set()
     by_hash = collections.defaultdict(list)
     for path in list_files(root):
-        by_hash[posixpath.splitext(path)[0].rpartition("-")[2]].append(storage.join(root, path))
+        # A stored file is called NAME-HASH.SUFFIX, with the first 16 digits of its SHA-256.
+        short_hash = posixpath.splitext(path)[0].rpartition("-")[2]
+        by_hash[short_hash].append(storage.join(root, path))
     lost = {file for file in files if not _restore_from(by_hash[file.sha256[:16]], file)}
     for url, file in _registered_copies(root, set(lost)):
         if file in lost and _restore_from([url], file):
@@ -46,10 +49,10 @@ def _restore_from(urls: Iterable[str], file: File) -> bool:
 
 
 def _registered_copies(root: str, files: Collection[File]) -> Iterator[tuple[str, File]]:
-    """The registry is asked only for files that a bundle names."""
-    folder = storage.join(root, KINDS["bundle"].folder)
-    uris = [storage.join(folder, key) for key in storage.list_names(folder)] if files else []
-    for bundle in filter(None, fetch.concurrently(_readable, uris)):
+    """Yield each registered copy of these files. The registry is asked only if a bundle has one."""
+    if not files:
+        return
+    for bundle in OutputFolder(root, "bundle").finished():
         names = {each.sha256: name for name, each in bundle.files.items()}
         if not (wanted := [file for file in files if file.sha256 in names]):
             continue
@@ -57,10 +60,3 @@ def _registered_copies(root: str, files: Collection[File]) -> Iterator[tuple[str
             if posixpath.basename(uri) == bundle.key:
                 model = registry.download(version) / BUNDLE_IN_MODEL
                 yield from ((str(model / names[file.sha256]), file) for file in wanted)
-
-
-def _readable(uri: str) -> Manifest | None:
-    try:
-        return Manifest.find(uri)
-    except DamagedError:
-        return None

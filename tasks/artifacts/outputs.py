@@ -15,7 +15,7 @@ _FILES_NAMED = 3
 def find_intact(
     uri: str, warn: Callable[[str], None] = lambda _: None
 ) -> tuple[Manifest | None, bool]:
-    """The output at `uri`, and whether anything had or has to be done for it.
+    """Return the output at `uri`, and whether anything had or has to be done for it.
 
     Damaged files are restored from copies. If one has no copy, the output is discarded and None is
     returned, so the caller must go on to make it.
@@ -43,7 +43,7 @@ def find_intact(
 
 
 def without_optional(output: Manifest, lost: Collection[File]) -> Manifest | None:
-    """The output, committed without the lost files if it can do without them, or else None."""
+    """Commit the output without the lost files, or return None if it cannot do without them."""
     names = {name for name, file in output.files.items() if file in lost}
     if not names:
         return output

@@ -1,6 +1,6 @@
 """`hf:NAME` and `hf:FOLDER`: a published model as the files of a bundle that holds no weights."""
 
-import json
+import functools
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -13,22 +13,23 @@ from infra.storage.manifest import File
 from models.autoencoders import published_config
 from models.family import PublishedFamily
 from models.generators import families
-from models.io.hub import Snapshot, find_snapshot, first_line, settle_commit
+from models.io.hub import CONFIG
 from models.io.published import HubRef
 from models.spec import AutoencoderSpec, ModelSpec, Reference
 from models.text.kinds import TEXT_ENCODERS
 from tasks.artifacts.bundles import keep_description, keep_json
 from tasks.artifacts.pretrained import (
+    ModelClass,
     check_safetensors,
-    config_path,
     folder_or_name,
     hub_errors_as_user_errors,
+    pin,
     read_licence,
 )
 
 PREFIX = "hf:"
 _URI = re.compile(r"hf:(?P<name>[^#]*?)(?:@(?P<revision>[\w.-]+))?(?:#(?P<subfolder>.*))?")
-_TOKENIZER_FOLDERS = ("vqvae", "movq", "vae")  # In the pipelines of `diffusers`.
+_SUBFOLDERS = ("", "vqvae", "movq", "vae")  # Where a pipeline of `diffusers` has its autoencoder.
 _VQ_MODEL = "VQModel"
 
 
@@ -38,15 +39,17 @@ def is_published(model: str | None) -> bool:
 
 @hub_errors_as_user_errors()
 def open_published(model: str) -> tuple[str, dict[str, File], dict[str, Any]]:
-    """Its pinned name, its files and its sampling settings. No weights are read."""
-    base, snapshot = _pin(model)
-    ref = HubRef.of(base)
-    uri = PREFIX + ref.name + f"@{ref.revision}" * (not ref.is_folder)
-    uri += f"#{ref.subfolder}" * bool(ref.subfolder)
+    """Return its pinned name, its files and its sampling settings. No weights are read."""
+    ref, base = _pin(model)
+    uri = PREFIX + ref.name
+    if not ref.is_folder:
+        uri += f"@{ref.revision}"
+    if ref.subfolder:
+        uri += f"#{ref.subfolder}"
     family = _family_of(base["config"])
     if family is None:
         return uri, keep_description(_describe(base)[0]), {}
-    tokenizer, base["token_ids"] = family.read_tokenizer(ref, snapshot)
+    tokenizer, base["token_ids"] = family.read_tokenizer(ref, ref.files())
     autoencoder, spec = _describe(base)
     assert spec is not None
     files = keep_description(autoencoder) | keep_description(spec)
@@ -60,7 +63,7 @@ def describe_published(model: str) -> tuple[AutoencoderSpec, ModelSpec | None]:
         if config := family.known_config(name):
             base = {"name": name, "library": family.library, "architecture": family.architecture}
             return _describe(base | {"config": config, "token_ids": {}})
-    return _describe(_pin(model)[0] | {"token_ids": {}})
+    return _describe(_pin(model)[1] | {"token_ids": {}})
 
 
 def _published_families() -> list[PublishedFamily]:
@@ -73,6 +76,7 @@ def _family_of(config: dict[str, Any]) -> PublishedFamily | None:
 
 
 def _describe(base: Reference) -> tuple[AutoencoderSpec, ModelSpec | None]:
+    """Describe its autoencoder, and its generator if it has one."""
     family = _family_of(base["config"])
     spec = family.describe(base) if family else None
     autoencoder = spec.autoencoder if spec else _describe_vq_model(base)
@@ -81,7 +85,7 @@ def _describe(base: Reference) -> tuple[AutoencoderSpec, ModelSpec | None]:
 
 
 def _describe_vq_model(base: Reference) -> AutoencoderSpec:
-    """Its config does not say which pixels it takes.
+    """Describe a `VQModel` of `diffusers`, whose config does not say which pixels it takes.
 
     aMUSEd's, the one that looks its codes up in the codebook, takes 0 to 1, and the others -1 to 1.
     """
@@ -95,42 +99,39 @@ def _describe_vq_model(base: Reference) -> AutoencoderSpec:
 
 
 @hub_errors_as_user_errors()
-def _pin(model: str) -> tuple[dict[str, Any], Snapshot]:
-    """Return the `base` of a description, and the files that it is pinned to."""
+def _pin(model: str) -> tuple[HubRef, Reference]:
+    """Return a reference to the model, and the same as the `base` of a description."""
     telemetry.switch_off()
     import_extra("transformers", "finetune")
     match = _URI.fullmatch(model)
     assert match
     name, revision, subfolder = match.groups()
-    # A folder may have an @ in its name.
-    folder = folder_or_name(f"{name}@{revision}" if revision else name or "?")
-    name = folder if Path(folder).is_absolute() else name
-    places = [subfolder.strip("/")] if subfolder else ["", *_TOKENIZER_FOLDERS]
-    latest, subfolder = find_snapshot(name, revision, places)
-    library, architecture, config = _kind(model, config_path(latest, subfolder))
-    import_extra(library, "finetune")
-    snapshot = settle_commit(latest, revision, subfolder, subfolder)
-    check_safetensors(name, subfolder, library, snapshot.options)
-    published = HubRef.to(snapshot, library, architecture, subfolder, subfolder)
-    return published.as_json() | {"config": config, "licence": read_licence(snapshot)}, snapshot
+    if not name:
+        raise UserError(f"{model} names no model. Write hf:NAME or hf:FOLDER.")
+    if revision and Path(folder_or_name(f"{name}@{revision}")).is_absolute():
+        name += f"@{revision}"  # A folder may have an @ in its name.
+        revision = None
+    subfolders = [subfolder] if subfolder else _SUBFOLDERS
+    ref = pin(name, subfolders, functools.partial(_recognise, model), revision=revision)
+    import_extra(ref.library, "finetune")
+    check_safetensors(ref)
+    extras = {"config": ref.read_json(CONFIG), "licence": read_licence(ref.files())}
+    return ref, ref.as_json() | extras
 
 
-def _kind(model: str, path: Path) -> tuple[str, str, dict[str, Any]]:
-    try:
-        config = json.loads(path.read_bytes())
-        kind = config.get("model_type") or config.get("_class_name")
-    except (ValueError, AttributeError) as error:
-        raise UserError(f"{path} cannot be read ({first_line(error)}). Restore it.") from None
+def _recognise(model: str, config: dict[str, Any]) -> ModelClass:
     if family := _family_of(config):
-        return family.library, family.architecture, config
+        return ModelClass(family.library, family.architecture)
+    kind = config.get("model_type") or config.get("_class_name")
     if kind == _VQ_MODEL:
-        return "diffusers", kind, config
+        return ModelClass("diffusers", kind)
     if kind == "multi_modality":
         raise UserError(
             f"{model} is in DeepSeek's own format, which needs its remote code. Use the same "
             "weights as converted for transformers, such as hf:deepseek-community/Janus-Pro-1B."
         )
+    hint = " For text, set dalle.text.encoder." if kind in TEXT_ENCODERS else ""
     raise UserError(
         f"{model} is a {kind} model. Tessera can start from Janus, or reuse its VQ-VAE or a "
-        "VQModel of diffusers." + " For text, set dalle.text.encoder." * (kind in TEXT_ENCODERS)
+        f"VQModel of diffusers.{hint}"
     )

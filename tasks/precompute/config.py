@@ -43,16 +43,16 @@ class JobConfig:
     """Use only models that are already on this machine."""
 
     def __post_init__(self) -> None:
-        self._choice("precision", "float32", "bfloat16")
-        self._positive("shard_size", "workers")
+        self._check_choice("precision", "float32", "bfloat16")
+        self._check_positive("shard_size", "workers")
         if not 0 <= self.max_reject_rate <= 1:
             raise UserError(f"max_reject_rate is {self.max_reject_rate}. Give a share from 0 to 1.")
 
-    def _choice(self, name: str, *allowed: str) -> None:
+    def _check_choice(self, name: str, *allowed: str) -> None:
         if (value := getattr(self, name)) not in allowed:
             raise UserError(f"{name} is {value!r}. Use {' or '.join(allowed)}.")
 
-    def _positive(self, *names: str) -> None:
+    def _check_positive(self, *names: str) -> None:
         for name in names:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UserError(f"{name} is {value}. Give 1 or more.")
@@ -90,8 +90,8 @@ class LatentsConfig(JobConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._choice("dtype", "float16", "float32")
-        self._positive("t5_length", "clip_length")
+        self._check_choice("dtype", "float16", "float32")
+        self._check_positive("t5_length", "clip_length")
 
     @property
     def encoders(self) -> dict[str, tuple[str, str | None]]:
@@ -118,6 +118,6 @@ class EmbedConfig(JobConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._choice("fit", "crop", "pad")
+        self._check_choice("fit", "crop", "pad")
         if len(self.background) != 3 or not all(0 <= each <= 255 for each in self.background):
             raise UserError(f"background is {self.background}. Give three numbers up to 255.")

@@ -47,8 +47,8 @@ class ImageInput(NamedTuple):
 
 
 @dataclass
-class Tally:
-    """How many rows to expect. Containers not yet read are taken to be like the others."""
+class RowCounts:
+    """What is known of a source's size. A container, such as a tar, is counted as it is read."""
 
     num_rows: int = 0
     num_containers: int = 0
@@ -56,7 +56,8 @@ class Tally:
     rows_in_containers: int = 0
 
     @property
-    def total(self) -> int | None:
+    def expected(self) -> int | None:
+        """The rows in all, if the containers that are not yet read are like the others."""
         if self.num_containers and not self.containers_read:
             return None
         packed = self.rows_in_containers * self.num_containers // max(1, self.containers_read)
@@ -69,7 +70,7 @@ class Inputs:
     def __init__(self, source: Source, config: DataConfig) -> None:
         self.config = config
         self.missing = source.missing
-        self.tally = Tally(num_rows=len(source.missing))
+        self.row_counts = RowCounts(num_rows=len(source.missing))
         self.listings = [
             (listing, registry.detect(listing, config))
             for listing in source.listings
@@ -82,23 +83,27 @@ class Inputs:
         return [note for listing, _ in self.listings for note in listing.notes]
 
     def pairs(self) -> Iterator[MdsSample | Reject]:
-        """A row for each caption of each image."""
+        """Yield a row for each caption of each image."""
         for listing, name in self.listings:
             self.count(listing, name)
         yield from self.missing
         for listing, name in self.listings:
             for item in self.images(listing, name):
-                yield from [item] if isinstance(item, Reject) else item.rows()
+                if isinstance(item, Reject):
+                    yield item
+                else:
+                    yield from item.rows()
 
     def count(self, listing: Listing, name: str) -> None:
-        """Add a listing to the tally. A scan opens no image, so it is cheap beside encoding."""
+        """Count a listing's rows. A scan opens no image, so it is cheap beside encoding."""
         for item in registry.FORMATS[name].scan(listing, self.config):
             if isinstance(item, Container):
-                self.tally.num_containers += 1
+                self.row_counts.num_containers += 1
             else:
-                self.tally.num_rows += _num_rows(item)
+                self.row_counts.num_rows += _num_rows(item)
 
     def images(self, listing: Listing, name: str) -> Iterator[ImageInput | Reject]:
+        """Read the images of a listing in order, many at a time."""
         items = registry.FORMATS[name].scan(listing, self.config)
         return fetch.concurrently(self._image, self._unpacked(items))
 
@@ -114,8 +119,8 @@ class Inputs:
                     yield each
             except FileNotFoundError:  # On the web, that shows only now.
                 yield Reject(item.file.name, MISSING, "there is no such file")
-            self.tally.containers_read += 1
-            self.tally.rows_in_containers += num_rows
+            self.row_counts.containers_read += 1
+            self.row_counts.rows_in_containers += num_rows
 
     def _image(self, item: Record | Reject) -> ImageInput | Reject:
         if isinstance(item, Reject):

@@ -14,41 +14,39 @@ from infra import storage
 from infra.errors import UserError
 from infra.progress import Progress, no_progress
 from infra.storage.manifest import Manifest, stage_key
-from models.io.published import tokenize
-from tasks.artifacts.pretrained import Pretrained, pin
+from models.io.published import HubRef, tokenize
+from models.text.kinds import TEXT_ENCODERS
 from tasks.data.formats import mds
 from tasks.data.formats.common import LATENTS_FILE, LATENTS_FORMAT
 from tasks.data.sources.base import Reject
-from tasks.jobs.encoder_workers import plan_workers
 from tasks.precompute.config import LatentsConfig
 from tasks.precompute.inputs import MdsSample, open_inputs
 from tasks.precompute.originals import original_rows
 from tasks.precompute.output import Outcome, Output, Part
+from tasks.precompute.plan import Plan, pin_model
 
-KIND = "latents"
 _VERSION = 1
 _SHARD_BYTES = 2**30
 _MODEL_TYPES = {"t5": ("t5", "mt5", "umt5"), "clip": ("clip_text_model", "clip")}
-_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 _SHARD_NAMES = r"shard\.\d+\.mds(\.\w+)?"
 
 
 @dataclass(frozen=True)
-class LatentsPlan:
-    """The settings, with the encoders pinned."""
+class LatentsPlan(Plan):
+    """`models` and `lengths`, which are in tokens, are by the kind of encoder: "t5" or "clip"."""
 
+    KIND = "latents"
     config: LatentsConfig
-    models: dict[str, Pretrained]
     lengths: dict[str, int]
 
     @classmethod
     def of(cls, config: LatentsConfig) -> "LatentsPlan":
         if config.compression:
             mds.parse_compression(config.compression)
-        models = {
-            kind: pin(name, subfolder, _MODEL_TYPES[kind], config.cache_dir, config.offline)
-            for kind, (name, subfolder) in config.encoders.items()
-        }
+        models = {}
+        for kind, (name, subfolder) in config.encoders.items():
+            classes = {each: TEXT_ENCODERS[each] for each in _MODEL_TYPES[kind]}
+            models[kind] = pin_model(name, subfolder, classes, config)
         lengths = {"t5": config.t5_length} if "t5" in models else {}
         if "clip" in models:
             most = _text_config(models["clip"]).max_position_embeddings
@@ -72,9 +70,9 @@ class LatentsPlan:
         for kind, length in self.lengths.items():
             width = _text_config(self.models[kind]).hidden_size
             shapes = {"ATTENTION_MASK": [length], "LATENTS": [length, width]}
-            for name, shape in (
-                shapes | ({"POOLED_TEXT": [width]} if kind == "clip" else {})
-            ).items():
+            if kind == "clip":
+                shapes["POOLED_TEXT"] = [width]
+            for name, shape in shapes.items():
                 dtype = "bool" if name == "ATTENTION_MASK" else self.config.dtype
                 columns[self.column(kind, name)] = {"dtype": dtype, "shape": shape}
         return columns
@@ -97,7 +95,9 @@ class LatentsPlan:
         return {
             "format": LATENTS_FORMAT,
             "columns": self.columns,
-            "encoders": {k: {"name": m.name, **m.identity} for k, m in self.models.items()},
+            "encoders": {
+                kind: {"name": model.name, **model.identity} for kind, model in self.models.items()
+            },
             "precision": self.config.precision,
             "zero_padding": self.config.zero_padding,
         }
@@ -108,53 +108,31 @@ class LatentsPlan:
             "encoders": {kind: model.identity for kind, model in self.models.items()},
             "compression": self.config.compression,
         }
-        return stage_key(KIND, _VERSION, {}, settings)
+        return stage_key(self.KIND, _VERSION, {}, settings)
 
 
 def write_latents(
-    source: str,
-    dest: str,
-    plan: LatentsPlan,
-    *,
-    progress: Progress = no_progress,
+    source: str, dest: str, plan: LatentsPlan, *, progress: Progress = no_progress
 ) -> Outcome:
-    config = plan.config
-    subdirs = _clean_subdirs(config.subdirs)
-    output = Output(dest, KIND, indexes=[mds.INDEX, LATENTS_FILE])
-    configs = [each.config for each in plan.models.values()]
-    workers, threads = plan_workers(configs, config.precision, config.workers)
-    with open_inputs(source, output.dest, config, subdirs) as inputs:
-        rejects = output.fill(
-            inputs,
-            _without_clashes(original_rows(inputs, subdirs), set(plan.columns)),
-            plan.recipe,
-            functools.partial(LatentsWorker, plan, threads),
-            shard_size=plan.shard_size,
-            max_workers=workers,
-            max_reject_rate=config.max_reject_rate,
-            progress=progress,
-        )
+    """Copy a source to MDS with the new columns, keeping the shards that are up to date."""
+    subdirs = _clean_subdirs(plan.config.subdirs)
+    output = Output(dest, plan, indexes=[mds.INDEX, LATENTS_FILE])
+    with open_inputs(source, output.dest, plan.config, subdirs) as inputs:
+        rows = _without_clashes(original_rows(inputs, subdirs), set(plan.columns))
+        outcome = output.fill(inputs, rows, functools.partial(LatentsWorker, plan), progress)
     output.sweep(_SHARD_NAMES, subdirs)
     _write_indexes(output, plan.description, with_earlier=bool(subdirs))
-    return output.commit(plan.recipe, plan.description, rejects)
+    outcome.manifest.commit()
+    return outcome
 
 
 class LatentsWorker:
     """Holds the encoders, and turns a part's rows into a shard."""
 
-    def __init__(self, plan: LatentsPlan, threads: int | None = None) -> None:
-        import torch
-
-        if threads:
-            torch.set_num_threads(threads)
+    def __init__(self, plan: LatentsPlan) -> None:
         self._plan = plan
         self._encoders = {
-            kind: (
-                model.load_tokenizer(),
-                model.load_model(
-                    _CLASSES.get(model.config.model_type, "CLIPTextModel"), plan.config.precision
-                ),
-            )
+            kind: (model.load_tokenizer(), model.load_encoder(plan.config.precision))
             for kind, model in plan.models.items()
         }
 
@@ -172,50 +150,49 @@ class LatentsWorker:
         return part.finish({name: data}, metrics, entry=entry)
 
     def encode(self, captions: list[str]) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-        """The new columns, each [captions, ...], and how many captions each encoder cut."""
+        """Return the new columns, each [captions, ...], and how many captions each encoder cut."""
         import torch
 
         from models.text import encoders
 
         plan = self._plan
+        dtype = getattr(torch, plan.config.dtype)
+        zero_padding = plan.config.zero_padding
         cut = {}
         arrays: dict[str, np.ndarray] = {}
         for kind, (tokenizer, model) in self._encoders.items():
             length = plan.lengths[kind]
             ids, cut[f"cut_for_{kind}"] = tokenize(tokenizer, captions, length)
-            arguments = (
-                model,
-                ids,
-                length,
-                tokenizer.pad_token_id,
-                getattr(torch, plan.config.dtype),
-            )
+            arguments = (model, ids, length, tokenizer.pad_token_id, dtype)
             tensors = {"ATTENTION_MASK": encoders.attention_masks(ids, length)}
-            zero = plan.config.zero_padding
             if kind == "t5":
-                tensors["LATENTS"] = encoders.t5_latents(*arguments, zero_padding=zero)
+                tensors["LATENTS"] = encoders.t5_latents(*arguments, zero_padding=zero_padding)
             else:
-                both = encoders.clip_latents(*arguments, zero_padding=zero)
-                tensors["LATENTS"], tensors["POOLED_TEXT"] = both
+                tensors["LATENTS"], tensors["POOLED_TEXT"] = encoders.clip_latents(
+                    *arguments, zero_padding=zero_padding
+                )
             arrays |= {plan.column(kind, name): each.numpy() for name, each in tensors.items()}
         return arrays, cut
 
     def _check_finite(self, name: str, array: np.ndarray, rows: Sequence[MdsSample]) -> None:
         for row, values in zip(rows, array, strict=True):
             if not np.isfinite(values).all():
-                narrow = self._plan.config.dtype == "float16"
-                remedy = "Store float32 with --dtype" if narrow else "Check the encoder's weights"
+                is_float16 = self._plan.config.dtype == "float16"
+                remedy = (
+                    "Store float32 with --dtype" if is_float16 else "Check the encoder's weights"
+                )
                 raise UserError(f"{name} of {row.where} is not finite as {values.dtype}. {remedy}.")
 
 
-def _text_config(model: Pretrained) -> Any:
+def _text_config(model: HubRef) -> Any:
     return getattr(model.config, "text_config", model.config)
 
 
 def _clean_subdirs(subdirs: Sequence[str]) -> list[str]:
     clean = list(dict.fromkeys(posixpath.normpath(each.strip("/") or ".") for each in subdirs))
     for each in clean:
-        if each == "." or ".." in each.split("/") or any(each.startswith(f"{o}/") for o in clean):
+        is_nested = any(each.startswith(f"{other}/") for other in clean)
+        if each == "." or ".." in each.split("/") or is_nested:
             raise UserError(f"The subdirectory {each} must lie in the source, and not in another.")
     return clean
 
@@ -232,8 +209,8 @@ def _without_clashes(
 
 
 def _write_indexes(output: Output, description: dict[str, Any], with_earlier: bool) -> None:
-    """An index in each subdirectory, and one of them all at the top."""
-    entries = [(part.details["folder"], part.details["entry"]) for part in output.parts]
+    """Write an index in each subdirectory, and one of them all at the top."""
+    entries = [(shard.details["folder"], shard.details["entry"]) for shard in output.shards]
     folders: dict[str, list[dict[str, Any]]] = {}
     for folder, entry in entries:
         folders.setdefault(folder, []).append(entry)
@@ -243,12 +220,16 @@ def _write_indexes(output: Output, description: dict[str, Any], with_earlier: bo
         entries = []
         for url in sorted(output.files(), key=lambda each: each.split("/")):
             folder, name = posixpath.split(storage.relative(url, output.dest))
-            if folder and name == mds.INDEX and _described(posixpath.dirname(url)) == description:
+            if (
+                folder
+                and name == mds.INDEX
+                and _read_description(posixpath.dirname(url)) == description
+            ):
                 entries += [(folder, entry) for entry in storage.read_json(url)["shards"]]
     _publish(output.dest, [_from_above(*each) for each in entries], description)
 
 
-def _described(folder: str) -> Any:
+def _read_description(folder: str) -> Any:
     url = storage.join(folder, LATENTS_FILE)
     return storage.read_json(url) if storage.exists(url) else None
 
@@ -259,6 +240,7 @@ def _publish(folder: str, entries: list[dict[str, Any]], description: dict[str, 
 
 
 def _from_above(folder: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """Return a shard's entry for the index at the top, whose paths start there."""
     entry = copy.deepcopy(entry)
     for file in filter(None, (entry["raw_data"], entry["zip_data"])):
         file["basename"] = posixpath.join(folder, file["basename"])

@@ -15,17 +15,17 @@ from tasks.data.sources.base import MALFORMED, Reject
 from tasks.data.sources.layouts import mds as mds_source
 from tasks.precompute.inputs import PAIR_COLUMNS, ImageInput, Inputs, MdsSample
 
-_SCRIPT_CAPTION = "DESCRIPTION"
+_SCRIPT_CAPTION = "DESCRIPTION"  # The column that MosaicML's script reads.
 _OUR_COLUMNS = {column.name for column in PAIR_COLUMNS}
 _ABSENT = {"json": b"null", "bytes": b""}
 
 
 def original_rows(inputs: Inputs, subdirs: Sequence[str]) -> Iterator[MdsSample | Reject]:
-    """The rows of MDS as they are stored, and a row for each caption of any other source."""
+    """Yield the rows of MDS as they are stored, or a row for each caption of another source."""
     for listing, name in inputs.listings:
         if name == "mds":
             for each in mds_source.shards(listing):
-                inputs.tally.num_rows += 1 if isinstance(each, Reject) else each.shard.num_rows
+                inputs.row_counts.num_rows += 1 if isinstance(each, Reject) else each.shard.num_rows
         elif subdirs:
             raise UserError("Subdirectories can be chosen only in MDS. Name them in the source.")
         else:
@@ -43,7 +43,10 @@ def original_rows(inputs: Inputs, subdirs: Sequence[str]) -> Iterator[MdsSample 
 
 
 def _image_rows(image: ImageInput, encodings: dict[str, str]) -> Iterator[MdsSample]:
-    """`encodings` gathers the columns met so far, so that a gap in one does not end a shard."""
+    """Yield a row for each of an image's captions, with the record's other fields as columns.
+
+    `encodings` gathers the columns met so far, so that a gap in one does not end a shard.
+    """
     values = {}
     for field, value in image.record.fields.items():
         is_caption = field == "caption" and fields.texts(value) == image.record.captions
@@ -60,9 +63,10 @@ def _image_rows(image: ImageInput, encodings: dict[str, str]) -> Iterator[MdsSam
 
 
 def _holds(value: Any, image: bytes) -> bool:
-    """Whether a field is the image: bare, in a TFRecord's list, or in a Parquet struct."""
-    inner = value.values() if isinstance(value, Mapping) else value
-    return any(each is image for each in (inner if isinstance(value, Mapping | list) else [value]))
+    """Tell whether a field is the image: bare, in a TFRecord's list, or in a Parquet struct."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return any(each is image for each in value) if isinstance(value, list) else value is image
 
 
 def _as_text(value: Any) -> str:
@@ -70,7 +74,7 @@ def _as_text(value: Any) -> str:
 
 
 def _folder(stored: mds_source.Stored, subdirs: Sequence[str]) -> str:
-    """A shard's folder within the source. A listing's names start inside what was listed."""
+    """Return a shard's folder within the source. A listing's names start inside what was listed."""
     shared = posixpath.commonpath(subdirs) if subdirs else ""
     folder = posixpath.join(shared, posixpath.dirname(stored.name)).rstrip("/")
     if posixpath.isabs(folder) or "://" in folder or ".." in folder.split("/"):
@@ -106,7 +110,7 @@ def _caption_column(stored: mds_source.Stored, config: DataConfig) -> str:
 def _caption(
     row: mds.EncodedSample, shard: mds.Shard, column: str | None, config: DataConfig
 ) -> str | Reject:
-    """As it is stored, even if empty: every row of MDS keeps its place."""
+    """Return the caption as it is stored, even if empty: every row of MDS keeps its place."""
     values = mds_source.Values(row, shard, config)
     try:
         if column is None:

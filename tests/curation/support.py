@@ -1,4 +1,4 @@
-"""Pictures that differ from one another, and curation as the pipeline does it."""
+"""Images that differ from one another, and curation as the pipeline does it."""
 
 import dataclasses
 import io
@@ -15,7 +15,7 @@ from tasks.data.shards import SPLITS, ShardSet, read_images, read_index
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.curation import Curation
 from tasks.stages.curate.output import dropped
-from tasks.stages.curate.results import Tool
+from tasks.stages.curate.results import CurationModel
 
 
 def scene(seed, size=(96, 80)):
@@ -51,8 +51,8 @@ def curate(source, root, data=None, answer=echo, **settings):
     data = DataConfig(source, **{"image_size": 8, "eval_fraction": 0.3} | (data or {}))
     config = CurateConfig(**settings)
     if config.captioner == "echo":
-        tool = Tool("captioning", "echo", lambda: answer, 4, {"name": "echo"})
-        curation = Curation(config.reading(data), config, {"keep": [], "drop": []}, tool, None)
+        model = CurationModel("captioning", "echo", lambda: answer, 4, {"name": "echo"})
+        curation = Curation(config.reading(data), config, {"keep": [], "drop": []}, model, None)
     else:
         curation = Curation.of(data, config)
     shards = ShardSet(shard_dataset(curation.data, str(root), mapper=map_here)[0])

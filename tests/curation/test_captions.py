@@ -6,7 +6,7 @@ from skimage import data
 
 from infra.errors import UserError
 from tasks.data.config import SourceConfig
-from tasks.stages.curate import curation_models as tools
+from tasks.stages.curate import curation_models
 from tests.curation.support import curate, echo, save, scene, scenes
 from tests.precompute.support import save_tiny_clip
 from tests.support import hub_model
@@ -87,7 +87,7 @@ def test_a_changed_threshold_loads_no_model_and_a_new_caption_costs_no_image(tmp
     first = curate(source, tmp_path, drop_least_similar=0.1, min_side=8, **model)
     assert [*first.reasons.values()] == ["caption mismatch"] * 2 and first.metrics["embedded"] == 20
     with monkeypatch.context() as patch:
-        patch.setattr(tools._Embedder, "__init__", None)
+        patch.setattr(curation_models._Embedder, "__init__", None)
         worst = min(first.reasons)
         more = curate(source, tmp_path, drop_least_similar=0.25, keep=(worst,), **model)
     assert len(more.reasons) == 4 and first.reasons.keys() - more.reasons.keys() == {worst}

@@ -13,8 +13,8 @@ from tasks.artifacts.stored_models import find_model
 from tasks.inference.publishing.card import model_card
 from tasks.maintenance.garbage import collect
 from tasks.maintenance.verification import verify
-from tasks.stages.curate import curation_models as tools
-from tasks.stages.curate.results import Tool
+from tasks.stages.curate import curation_models
+from tasks.stages.curate.results import CurationModel
 from tests.curation.support import curate, echo, save, scene, scenes
 from tests.flows.support import BRIEF, chromium, ran
 from tests.support import tessera_here, tessera_json, tessera_json_here
@@ -67,8 +67,10 @@ def test_export_writes_the_curated_set(source, tmp_path):
 
 
 def test_a_run_trains_on_the_curated_set_and_records_it(source, tmp_path, in_process, monkeypatch):
-    tool = Tool("captioning", "echo", lambda: echo, 4, {"name": "org/echo", "revision": "1"})
-    monkeypatch.setattr(tools, "captioner", lambda _: tool)
+    model = CurationModel(
+        "captioning", "echo", lambda: echo, 4, {"name": "org/echo", "revision": "1"}
+    )
+    monkeypatch.setattr(curation_models, "captioner", lambda _: model)
     scene(40).save(tmp_path / "data/bare.png")
     root, keep = tmp_path / "storage", tmp_path / "keep.txt"
     keep.write_text("3.png")
@@ -80,7 +82,7 @@ def test_a_run_trains_on_the_curated_set_and_records_it(source, tmp_path, in_pro
     card = model_card(find_model(result["model"]))
     assert "1 are model-labelled, by `org/echo`" in card and "1 blank, 1 near duplicate" in card
     lineage = describe(result["model"])
-    assert lineage["curation"]["models"] == {"captioning": tool.model}
+    assert lineage["curation"]["models"] == {"captioning": model.published}
     assert lineage["outputs"]["shards"]["uri"] == result["stages"]["shard"]["uri"]
     experiment = tracking.client().get_experiment_by_name("curated-curation").experiment_id
     (run,) = tracking.client().search_runs([experiment])

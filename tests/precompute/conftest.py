@@ -1,6 +1,6 @@
 import pytest
 
-from tasks.precompute import output
+from tasks.jobs import encoder_workers
 from tests.precompute.support import save_tiny_clip
 from tests.support import hub_model
 
@@ -33,6 +33,6 @@ def without_ray(monkeypatch):
             done.append(item.number)
             yield worker(item)
 
-    monkeypatch.setattr(output, "map_shards", map_shards)
+    monkeypatch.setattr(encoder_workers, "map_shards", map_shards)
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)
     return done

@@ -6,6 +6,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from infra.errors import UserError
+from models.errors import ModelError
 from tasks.precompute.config import EmbedConfig, LatentsConfig
 from tasks.precompute.latents import LatentsPlan, LatentsWorker
 
@@ -51,10 +52,10 @@ def test_a_folder_is_known_by_its_content_and_must_be_whole(clip, tmp_path):
     del weights["text_model.final_layer_norm.bias"]
     save_file(weights, copy / "model.safetensors")
     assert plan(clip=str(copy)).recipe != plan(clip=clip).recipe
-    with pytest.raises(UserError, match=r"no weights for .*final_layer_norm"):
+    with pytest.raises(ModelError, match=r"no weights for .*final_layer_norm"):
         LatentsWorker(plan(clip=str(copy)))
     (copy / "model.safetensors").write_bytes(b"cut")
-    with pytest.raises(UserError, match="could not be loaded"):
+    with pytest.raises(ModelError, match="could not be loaded"):
         LatentsWorker(plan(clip=str(copy)))
     for path in copy.glob("tokenizer*"):
         path.unlink()

@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks.published import references
 from infra.errors import UserError
-from models.io.loading import load_vae
+from models.io.loading import ModelFiles
 from models.text.frozen import FrozenEncoder
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
@@ -32,7 +32,7 @@ def photo(side):
 
 
 def round_trip(folder, side):
-    vae = load_vae(locator(find_model(f"hf:{folder}").files), "cpu")
+    vae = ModelFiles(locator(find_model(f"hf:{folder}").files)).load_autoencoder("cpu")
     copy = vae.decode(codes := vae.encode(torch.from_numpy(photo(side)))).numpy()
     assert psnr(np.square(copy.astype(float) - photo(side)).mean()) > 18
     return codes, copy.astype(int)
@@ -52,8 +52,10 @@ def test_janus():
     # One near tie in 576 steps changes all that follows it, so only the first rows must agree.
     assert np.abs(np.asarray(drawn)[:16].astype(int) - wanted[:16]).mean() < 8
 
-    real, known = (describe_published(f"hf:{each}")["transformer"] for each in (folder, JANUS))
-    assert (real["model"], real["vocabulary"]) == (known["model"], known["vocabulary"])
+    _, real = describe_published(f"hf:{folder}")
+    _, known = describe_published(f"hf:{JANUS}")
+    for name in ("config", "text_size", "latents", "grid"):
+        assert getattr(real, name) == getattr(known, name)
 
 
 @pytest.mark.parametrize(

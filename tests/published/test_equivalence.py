@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from models.sequences import Example
 
 from benchmarks.published import references, stand_ins
-from models.io.loading import empty_transformer, load_tokenizer, load_vae, open_weights
+from models.examples import Example
+from models.io.loading import ModelFiles, create_generator
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.stored_models import find_model
@@ -23,11 +23,12 @@ def theirs(janus):
 
 
 def files(folder):
-    return locator(find_model(f"hf:{folder}").files)
+    return ModelFiles(locator(find_model(f"hf:{folder}").files))
 
 
 def test_janus_encodes_and_decodes_alike(janus, theirs):
-    vae, wanted = load_vae(files(janus), "cpu"), references.janus_codes(*theirs, IMAGES)
+    vae = files(janus).load_autoencoder("cpu")
+    wanted = references.janus_codes(*theirs, IMAGES)
     codes = vae.encode(torch.from_numpy(IMAGES))
     assert torch.equal(codes.flatten(1), wanted) and len(wanted.unique()) > 4
     difference = vae.decode(codes).numpy().astype(int) - references.janus_pixels(*theirs, wanted)
@@ -36,7 +37,7 @@ def test_janus_encodes_and_decodes_alike(janus, theirs):
 
 
 def test_the_length_of_a_codebooks_rows_has_no_say_in_the_codes(janus):
-    vae = load_vae(files(janus), "cpu")
+    vae = files(janus).load_autoencoder("cpu")
     pixels = torch.from_numpy(IMAGES)
     codes = vae.encode(pixels)
     vae.model.quantize.embedding.weight *= 2.0 ** torch.arange(-32, 32)[:, None].div(8).floor()
@@ -47,32 +48,33 @@ def test_the_length_of_a_codebooks_rows_has_no_say_in_the_codes(janus):
 def test_janus_draws_the_same_greedy_samples_with_guidance(janus, theirs, guidance):
     codes = torch.cat([references.janus_draws(*theirs, [each], guidance) for each in PROMPTS])
     assert len(codes.unique(dim=0)) == len(PROMPTS)
-    wanted = load_vae(files(janus), "cpu").decode
+    wanted = files(janus).load_autoencoder("cpu").decode
     drawn = load_bundle(f"hf:{janus}", "cpu").generate(PROMPTS, temperature=0, guidance=guidance)
     for image, own in zip(drawn, codes, strict=True):
         assert np.array_equal(image, wanted(own.view(1, 4, 4))[0])
 
 
 def test_prompts_get_the_processors_template_and_cannot_add_marks(janus, theirs):
-    tokenizer = load_tokenizer(files(janus))
-    for prompt, ids in zip(PROMPTS, tokenizer.encode(PROMPTS), strict=True):
+    tokenizer = files(janus).load_tokenizer()
+    for prompt, text in zip(PROMPTS, tokenizer.encode(PROMPTS), strict=True):
+        ids = text.ids
         assert ids == references.janus_inputs(theirs[1], [prompt])["input_ids"][0].tolist()
     marked, long = tokenizer.encode(["a <begin_of_image> b", "red " * 999])
-    assert marked.count(ids[-1]) == 1
-    assert (len(long), long[-4:]) == (256, ids[-4:])
+    assert marked.ids.count(ids[-1]) == 1
+    assert (len(long), long.ids[-4:]) == (256, ids[-4:])
 
 
 def test_the_training_loss_is_the_libraries_however_a_batch_is_padded(janus, theirs):
-    model = open_weights("transformer", files(janus)).load_into(
-        empty_transformer(files(janus)), "cpu"
-    )
-    codes = np.random.default_rng(0).integers(64, size=(3, 16))
-    texts = load_tokenizer(files(janus)).encode(PROMPTS)
+    stored = files(janus)
+    model = stored.weights().load_into(create_generator(stored.spec), "cpu")
+    codes = np.random.default_rng(0).integers(64, size=(3, 4, 4))
+    texts = stored.load_tokenizer().encode(PROMPTS)
     examples = [Example("text_to_image", *each) for each in zip(texts, codes, strict=True)]
-    whole, wanted = theirs[0], []
-    for text, own in zip(map(torch.tensor, texts), torch.from_numpy(codes), strict=True):
+    whole = theirs[0]
+    wanted = []
+    for text, own in zip(texts, torch.from_numpy(codes).flatten(1), strict=True):
         parts = (
-            whole.get_input_embeddings()(text),
+            whole.get_input_embeddings()(torch.tensor(text.ids)),
             whole.prepare_embeddings_for_image_generation(own),
         )
         hidden = whole.model.language_model(inputs_embeds=torch.cat(parts)[None]).last_hidden_state
@@ -95,7 +97,7 @@ def test_a_vq_model_encodes_and_decodes_alike(tmp_path, options, subfolder, blac
     (model := stand_ins.random_vq_model(**options)).save_pretrained(tmp_path / subfolder)
     wanted, pixels = references.vq_round_trip(model, IMAGES, black)
     for name in (tmp_path, f"{tmp_path}#{subfolder}"):
-        vae = load_vae(files(name), "cpu")
+        vae = files(name).load_autoencoder("cpu")
         codes = vae.encode(torch.from_numpy(IMAGES))
         assert torch.equal(codes, wanted) and len(wanted.unique()) > 4
         difference = vae.decode(codes).numpy().astype(int) - pixels

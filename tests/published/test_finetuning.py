@@ -70,14 +70,10 @@ def test_a_version_holds_adapters_and_names_its_base(tuned, janus):
     assert [name for name in stored.files if name.endswith(".safetensors")] == [
         "transformer-lora-00000.safetensors"
     ]
-    assert stored.describe("transformer")["base"]["name"] == str(janus)
-    assert stored.describe("vae")["image"]["size"] == 16  # The recipe leaves that to the model.
-    assert (
-        json.loads(Path(stored.files["vae.json"].url).with_name("bundle.json").read_text())[
-            "format"
-        ]
-        == 2
-    )
+    assert stored.spec.base["name"] == str(janus)
+    assert stored.policy.size == 16  # The recipe leaves that to the model.
+    contents = Path(stored.files["vae.json"].url).with_name("bundle.json").read_text()
+    assert json.loads(contents)["format"] == 3
     metrics = result["stages"]["evaluate"]["metrics"]
     assert metrics["image_loss"] < metrics["base_image_loss"] - 0.01
     # Training measured the adapters as they were, and evaluation merged them.
@@ -182,7 +178,7 @@ def test_a_published_tokenizer_takes_the_place_of_vae_training(in_process, image
     changes = [*BRIEF, "data.image_size=24", f"vae.reuse=hf:{tmp_path}/pipeline"]
     result = in_process.run("smoke", images, overrides=changes)
     assert "steps" not in result["stages"]["train_vae"]["metrics"]
-    assert find_model(result["model"]).describe("transformer")["vocabulary"]["grid"] == 6
+    assert find_model(result["model"]).spec.grid == (6, 6)
     assert draw(result["model"]).shape == (2, 24, 24, 3)
     stand_ins.random_vq_model(norm_type="spatial").save_pretrained(tmp_path / "pipeline" / "movq")
     with pytest.raises(ModelError, match="have changed since"):

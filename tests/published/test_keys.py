@@ -14,9 +14,11 @@ from huggingface_hub import constants
 from infra.errors import UserError
 from tasks import load_bundle
 from tasks.artifacts.bundles import content_digest
-from tasks.artifacts.pretrained import JOINT_CLASSES, pin
+from tasks.artifacts.pretrained import JOINT_CLASSES, pin_transformers
 from tasks.artifacts.stored_models import find_model
 from tasks.inference.publishing.card import model_card
+from tasks.precompute.config import EmbedConfig
+from tasks.precompute.embeddings import EmbedPlan
 from tasks.stages.encode_text import pin_encoder
 from tasks.stages.train_vae.network import fetch_network
 from tests.published.hub import serving, use_cache
@@ -91,7 +93,7 @@ def test_other_weights_are_another_model_and_the_old_version_keeps_its_own(hub, 
     (commit,) = hub.history["org/janus"]
     other_weights(hub, "org/janus")
     assert "train_dalle" in ran(run(in_process, place, "janus"))
-    assert find_model(first["model"]).describe("transformer")["base"]["revision"] == commit
+    assert find_model(first["model"]).spec.base["revision"] == commit
     assert np.array_equal(load_bundle(first["model"], "cpu").generate(PROMPT), drawn)
 
 
@@ -109,7 +111,7 @@ def test_a_version_still_loads_after_the_history_is_squashed(
 
 def test_an_identity_follows_weights_and_configs_without_downloading_weights(hub):
     def identity():
-        return pin("org/siglip", None, JOINT_CLASSES).identity["revision"]
+        return pin_transformers("org/siglip", None, JOINT_CLASSES).identity["revision"]
 
     seen = [identity()]
     hub.edit_cards()
@@ -125,7 +127,8 @@ def test_an_identity_follows_weights_and_configs_without_downloading_weights(hub
 def test_latents_for_other_programs_keep_their_commit_through_an_edit(hub):
     (commit,) = hub.history["org/siglip"]
     for _ in range(2):
-        assert pin("org/siglip", None, JOINT_CLASSES, None, False).identity["revision"] == commit
+        plan = EmbedPlan.of(EmbedConfig(model="org/siglip"))
+        assert plan.description["model"]["revision"] == commit
         hub.edit_cards()
 
 
@@ -152,10 +155,10 @@ def test_the_shards_of_large_weights_are_hashed(hub, place, tmp_path):
     model = transformers.AutoModel.from_pretrained(place / "models" / "dino")
     model.save_pretrained(tmp_path / "sharded", max_shard_size="100KB")
     hub.publish("org/sharded", tmp_path / "sharded")
-    before = pin("org/sharded", None, ["dinov2"]).identity
+    before = pin_transformers("org/sharded", None, {"dinov2": "AutoModel"}).identity
     index = json.loads((tmp_path / "sharded" / "model.safetensors.index.json").read_text())
     hub.commit("org/sharded", {max(index["weight_map"].values()): b"other weights"})
-    assert pin("org/sharded", None, ["dinov2"]).identity != before
+    assert pin_transformers("org/sharded", None, {"dinov2": "AutoModel"}).identity != before
 
 
 def test_the_perceptual_network_is_its_weights_alone(hub):
@@ -175,4 +178,4 @@ def test_the_licence_in_a_folders_card_changes_no_key(place, tmp_path):
     (folder / "README.md").write_text("---\nlicense: mit\n---\n")
     after = find_model(f"hf:{folder}")
     assert content_digest(after.files) == before
-    assert after.describe("transformer")["base"]["licence"] == {"license": "mit"}
+    assert after.spec.base["licence"] == {"license": "mit"}

@@ -123,11 +123,11 @@ def test_every_use_of_a_model_works_through_it(in_process, images, encoder, tmp_
     export_model(result["model"], tmp_path / "out")
     served = mlflow.pyfunc.load_model(str(tmp_path / "out"))
     assert len(served.predict(pd.DataFrame({"prompt": TEXTS}))) == 2
-    assert json.loads((tmp_path / "out" / "bundle.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "out" / "bundle.json").read_text())["format"] == 3
 
     child = in_process.run(recipe, images, overrides=[*changes, f"dalle.init={result['model']}"])
-    ours, theirs = (find_model(each["model"]).describe("transformer") for each in (child, result))
-    assert ours["text_encoder"] == theirs["text_encoder"]
+    ours, theirs = (find_model(each["model"]).spec for each in (child, result))
+    assert ours.text_encoder == theirs.text_encoder
     assert "that neither trained on" in child["reason"]
     assert Manifest.load(text_stage(child).uri).key == text_stage(result).key
 

@@ -13,7 +13,7 @@ from filelock import FileLock
 from benchmarks.published import references
 from infra.storage.manifest import Manifest
 from tasks import load_bundle
-from tasks.artifacts.bundles import vae_digest
+from tasks.artifacts.bundles import autoencoder_of, vae_digest
 from tasks.artifacts.kinds import source
 from tasks.artifacts.stored_models import find_model
 from tasks.training.data.datasets import TokenDataset
@@ -79,11 +79,12 @@ def test_new_training_gets_deepseeks_codes_and_is_not_compared_by_loss(old, name
     processor = transformers.JanusProcessor.from_pretrained(folder)
 
     def share_of_right_codes(result):
-        tokens = TokenDataset(output(result, "encode"), "train", str(old.place / "home/storage"))
+        latents = autoencoder_of(output(result, "train_vae").files).latents
+        tokens = TokenDataset(output(result, "encode"), "train", latents)
         samples = tokens.spread(len(tokens))
         images = np.stack([tokens.pixels(sample) for sample in samples])
         codes = torch.from_numpy(np.stack([each for each, _ in tokens[samples]]).astype(int))
-        return (codes == references.janus_codes(janus, processor, images)).float().mean()
+        return (codes.flatten(1) == references.janus_codes(janus, processor, images)).float().mean()
 
     assert share_of_right_codes(old.run(name)) < 0.8
     result = old.run(name, "dalle.train.lr=0.01")
@@ -102,7 +103,7 @@ def test_a_model_that_lost_its_fit_gets_it_back_without_training(old):
     result = old.run("padded")
     after = find_model(result["model"])
     assert "dalle" not in [job.kind for job in old.jobs]
-    assert [each.describe("vae")["image"]["fit"] for each in (before, after)] == ["crop", "pad"]
+    assert [each.policy.fit for each in (before, after)] == ["crop", "pad"]
     drawn = [np.stack(load_bundle(each.uri, "cpu").generate(PROMPT, 2)) for each in (before, after)]
     assert np.array_equal(*drawn)
 

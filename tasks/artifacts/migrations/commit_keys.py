@@ -7,48 +7,46 @@ is made again.
 
 import contextlib
 import contextvars
-import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from infra import storage
-from infra.storage import fetch
 from infra.storage.manifest import DamagedError, File, Manifest, digest
 from models.io import pins
-from models.io.hub import is_commit
 from models.io.published import HubRef
 from tasks.artifacts.bundles import autoencoder_of, spec_of
-from tasks.artifacts.kinds import KINDS
+from tasks.artifacts.parts import OutputFolder
 
 JANUS_CODE_RULE = {"code_distance": "cosine"}
 """In the `base` of Janus's VQ-VAE. Where it is missing, codes were chosen by Euclidean distance."""
 _JUDGES = ("features", "clip")
+_COMMIT_LENGTH = 40  # A digest has 24 digits.
 
-_versions = contextvars.ContextVar[Callable[[HubRef], str] | None]("versions", default=None)
+_root = contextvars.ContextVar[str | None]("root", default=None)
 
 
 @contextlib.contextmanager
 def keying_for(root: str) -> Iterator[None]:
     """Say which storage root the keys that are made meanwhile are for."""
-    token = _versions.set(functools.cache(functools.partial(_version_under, root)))
+    token = _root.set(root)
     try:
         yield
     finally:
-        _versions.reset(token)
+        _root.reset(token)
 
 
-def version_in_keys(model: HubRef) -> str:
-    """Return what stands in a key for a judge or for one of curation's models.
+def as_in_stored_keys(model: HubRef) -> HubRef:
+    """Return a judge or one of curation's models with the `identity` that stored work has.
 
-    Unless `keying_for` has named a storage root, the key is for the default one.
+    That work is under the root that `keying_for` has named.
     """
-    if model.is_folder:
-        return model.content()
-    if version_of := _versions.get():
-        return version_of(model)
-    return _version_under(storage.root_or_default(None), model)
+    root = _root.get()
+    if root is None or model.is_folder:  # A folder's revision has always been its digest.
+        return model
+    commits = [*_commits_in_curation(model, root), *_commits_in_scores(root)]
+    return _first_alike(model, map(model.keyed_by, commits))
 
 
 def earlier_imports(
@@ -74,8 +72,8 @@ def earlier_imports(
     return (copy for copy, base in found if ref.is_same_model(HubRef.of(base)))
 
 
-def earlier_text_encoders(encoder: HubRef, root: str) -> Iterator[HubRef]:
-    """Yield the commits of this encoder by which generators under `root` are keyed."""
+def text_encoder_in_stored_keys(encoder: HubRef, root: str) -> HubRef:
+    """Return a text encoder with the `identity` that the generators under `root` are keyed by."""
     encoders = []
     for dalle in outputs_under(root, "dalle"):
         if "text_encoder" in dalle.inputs:
@@ -87,27 +85,12 @@ def earlier_text_encoders(encoder: HubRef, root: str) -> Iterator[HubRef]:
             with contextlib.suppress(ValueError):
                 encoders.append(json.loads(job)["config"]["transformer"].get("text_encoder"))
     refs = [HubRef.of(each) for each in encoders if each]
-    return _same_as(encoder, [each for each in refs if not each.digest])
+    return _first_alike(encoder, [each for each in refs if not each.digest])
 
 
 def outputs_under(root: str, kind: str) -> list[Manifest]:
     """Read the manifests of all the finished outputs of one kind."""
-
-    def read(name: str) -> Manifest | None:
-        try:
-            return Manifest.find(storage.join(root, KINDS[kind].folder, name))
-        except DamagedError:
-            return None
-
-    names = storage.list_names(storage.join(root, KINDS[kind].folder))
-    return list(filter(None, fetch.concurrently(read, names)))
-
-
-def _version_under(root: str, model: HubRef) -> str:
-    commits = [*_commits_in_curation(model, root), *_commits_in_scores(root)]
-    refs = [replace(model, revision=commit, digest=None) for commit in commits]
-    earlier = next(_same_as(model, refs), None)
-    return earlier.revision if earlier else model.content()
+    return OutputFolder(root, kind).finished()
 
 
 def _commits_in_curation(model: HubRef, root: str) -> Iterator[str]:
@@ -125,13 +108,14 @@ def _commits_in_scores(root: str) -> Iterator[str]:
     """Scores do not name their judges, so some of these are commits of other models."""
     for scores in outputs_under(root, "scores"):
         judges = [scores.settings[name] for name in _JUDGES if name in scores.settings]
-        yield from (each["revision"] for each in judges if is_commit(each["revision"]))
+        yield from (each["revision"] for each in judges if len(each["revision"]) == _COMMIT_LENGTH)
 
 
-def _same_as(model: HubRef, others: Iterable[HubRef]) -> Iterator[HubRef]:
-    """Its own commit comes first, which needs no request to the Hub."""
+def _first_alike(model: HubRef, others: Iterable[HubRef]) -> HubRef:
+    """Return the first of the others that has the model's weights, or else the model itself."""
+    # Its own commit comes first, since that needs no request to the Hub.
     ordered = sorted(set(others), key=lambda each: (each.revision != model.revision, each.revision))
-    return filter(model.is_same_model, ordered)
+    return next(filter(model.is_same_model, ordered), model)
 
 
 def _without_versions(files: Mapping[str, File], any_code_rule: bool) -> object:

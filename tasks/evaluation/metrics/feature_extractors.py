@@ -1,41 +1,48 @@
 """Pretrained models that look at images: DINOv2 for features, CLIP or SigLIP for a score."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from infra.errors import UserError, import_extra
 from models.conditions import resize
-from models.io.published import tokenize
-from tasks.artifacts.pretrained import JOINT_CLASSES, Pretrained, pin
+from models.io.published import HubRef
+from tasks.artifacts.migrations.commit_keys import as_in_stored_keys
+from tasks.artifacts.pretrained import JOINT_CLASSES, pin_transformers
 
-_KINDS = {"features": ("dinov2",), "clip": tuple(JOINT_CLASSES)}
+if TYPE_CHECKING:
+    from models.text.encoders import ImageEncoder
+
+_CLASSES = {"features": {"dinov2": "AutoModel"}, "clip": JOINT_CLASSES}
 _BATCH_SIZE = 16
 
 
-def pin_extractors(features: str | None, clip: str | None) -> dict[str, Pretrained]:
-    """Those that are asked for, by their setting."""
+def pin_extractors(features: str | None, clip: str | None) -> dict[str, HubRef]:
+    """Pin the models that are asked for, and return them by the name of their setting."""
     names = {"features": features, "clip": clip}
-    return {each: pin(name, None, _KINDS[each]) for each, name in names.items() if name}
+    return {
+        setting: as_in_stored_keys(pin_transformers(name, None, _CLASSES[setting]))
+        for setting, name in names.items()
+        if name
+    }
 
 
 class Features:
-    """Turns uint8 [images, side, side, channels] into [images, width]."""
+    """Turns uint8 [images, height, width, channels] into DINOv2's [images, features]."""
 
-    def __init__(self, pinned: Pretrained, size: int) -> None:
-        self._model = pinned.load_model("AutoModel", "float32")
-        self._scaling = pinned.pixel_scaling()
+    def __init__(self, pinned: HubRef, size: int) -> None:
+        from models.text.encoders import ImageEncoder
+
+        self._encoder = ImageEncoder(pinned)
         self._size = size
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        from models.text.encoders import image_features
-
-        return _look(image_features, self._model, self._scaling, images, self._size)
+        return _embed_resized(self._encoder, images, self._size)
 
 
 class InceptionFeatures:
-    """Those of the standard FID, by `torch-fidelity`, which downloads the network's weights."""
+    """Gives the features of the standard FID. `torch-fidelity` downloads the network's weights."""
 
     def __init__(self) -> None:
         import torch
@@ -61,31 +68,21 @@ class InceptionFeatures:
 
 
 def clip_scores(
-    pinned: Pretrained, captions: Sequence[str], sets: Sequence[np.ndarray]
+    pinned: HubRef, captions: Sequence[str], sets: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
-    """For each set of images, 100 times the cosine of each image with its caption."""
-    from models.text.encoders import image_embeddings, text_embeddings
+    """Return, for each set of images, 100 times the cosine of each image with its caption."""
+    from models.text.encoders import JointEncoder
 
-    config = pinned.config
-    tokenizer = pinned.load_tokenizer()
-    scaling = pinned.pixel_scaling()
-    model = pinned.load_model(JOINT_CLASSES[config.model_type], "float32")
-    length = config.text_config.max_position_embeddings
-    size = config.vision_config.image_size
+    encoder = JointEncoder(pinned)
     distinct, places = np.unique(captions, return_inverse=True)
-    ids, _ = tokenize(tokenizer, distinct.tolist(), length)
-    texts = text_embeddings(model, ids, length, tokenizer.pad_token_id).numpy()[places]
-    images = (_look(image_embeddings, model, scaling, pixels, size) for pixels in sets)
-    return [100 * (each * texts).sum(1) for each in images]
+    texts, _ = encoder.embed_texts(distinct.tolist())
+    images = (_embed_resized(encoder, pixels, encoder.image_size) for pixels in sets)
+    return [100 * (each * texts[places]).sum(1) for each in images]
 
 
-def _look(
-    encode: Callable[..., Any], model: Any, scaling: Sequence[Any], images: np.ndarray, size: int
-) -> np.ndarray:
-    import torch
-
-    found = []
+def _embed_resized(encoder: "ImageEncoder", images: np.ndarray, size: int) -> np.ndarray:
+    vectors = []
     for start in range(0, len(images), _BATCH_SIZE):
-        batch = np.stack([resize(each, size, size) for each in images[start : start + _BATCH_SIZE]])
-        found.append(encode(model, torch.from_numpy(batch).expand(-1, -1, -1, 3), *scaling))
-    return torch.cat(found).numpy()
+        batch = [resize(each, size, size) for each in images[start : start + _BATCH_SIZE]]
+        vectors.append(encoder.embed_images(batch))
+    return np.concatenate(vectors)

@@ -59,7 +59,7 @@ class CurateConfig:
             raise ValueError(f"caption_mode={self.caption_mode} needs a model in captioner.")
 
     def reading(self, data: DataConfig) -> DataConfig:
-        """The settings with which to read data that will be curated."""
+        """Return the settings with which to read data that will be curated."""
         for source in data.named_sources:
             if source.caption_mode in ("fill", "add", "replace") and not self.captioner:
                 raise UserError(f"The caption_mode of {source.name} needs a curate.captioner.")
@@ -70,11 +70,20 @@ class CurateConfig:
         return replace(data, keep_uncaptioned=True) if self.captioner else data
 
     def is_asked_for(self, data: DataConfig) -> bool:
-        filters = self.near_duplicates, self.blank, self.min_side, self.max_aspect
-        lists = self.drop_paths, self.drop_captions, self.drop
-        is_weighted = any(each != 1 for each in data.repeats.values())
-        captions = self.captioner, self.drop_least_similar, data.keep_uncaptioned
-        return any([*filters, *lists, *captions, is_weighted])
+        """Tell whether any setting gives the stage something to do."""
+        settings = [
+            self.captioner,
+            self.near_duplicates,
+            self.blank,
+            self.min_side,
+            self.max_aspect,
+            self.drop_least_similar,
+            self.drop_paths,
+            self.drop_captions,
+            self.drop,
+            data.keep_uncaptioned,
+        ]
+        return any(settings) or any(each != 1 for each in data.repeats.values())
 
 
 def _check_prompt(prompt: str) -> None:

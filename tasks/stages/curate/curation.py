@@ -1,4 +1,8 @@
-"""Curating a dataset, from its settings to a committed output."""
+"""Curating a dataset, from its settings to a committed output.
+
+Models look at an image's "view": a JPEG of the whole image at up to 512 pixels, which is sharded
+beside the training pixels and so does not depend on the size that is trained at.
+"""
 
 import contextlib
 import dataclasses
@@ -12,19 +16,18 @@ from infra.progress import Progress, no_progress
 from infra.storage import integrity
 from infra.storage.manifest import Manifest, digest, stage_key, store
 from tasks.artifacts.keys import keyed
-from tasks.artifacts.kinds import KINDS
 from tasks.artifacts.outputs import find_intact
+from tasks.artifacts.parts import OutputFolder
 from tasks.data.config import DataConfig
 from tasks.data.dedup import duplicates
 from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.scratch import scratch_database
 from tasks.data.shards import CURATED_KIND, REPORT, ShardSet
-from tasks.stages.curate import captions, decisions
-from tasks.stages.curate import curation_models as tools
+from tasks.stages.curate import captions, curation_models, decisions
 from tasks.stages.curate.config import CurateConfig
-from tasks.stages.curate.output import Output
+from tasks.stages.curate.output import KeptSamples
 from tasks.stages.curate.report import html_report
-from tasks.stages.curate.results import Results, Tool
+from tasks.stages.curate.results import CurationModel, Results
 from tasks.stages.curate.table import Table
 
 _VERSION = 1
@@ -38,8 +41,8 @@ class Curation:
     data: DataConfig
     config: CurateConfig
     lists: dict[str, list[str]]
-    captioner: Tool | None
-    embedder: Tool | None
+    captioner: CurationModel | None
+    embedder: CurationModel | None
 
     @classmethod
     def of(cls, data: DataConfig, config: CurateConfig) -> "Curation":
@@ -47,8 +50,8 @@ class Curation:
             config.reading(data),
             config,
             decisions.read_lists(config),
-            tools.captioner(config) if config.captioner else None,
-            tools.embedder(config) if config.drop_least_similar else None,
+            curation_models.captioner(config) if config.captioner else None,
+            curation_models.embedder(config) if config.drop_least_similar else None,
         )
 
     def run(
@@ -60,7 +63,7 @@ class Curation:
         progress: Progress = no_progress,
         warn: Callable[[str], None] = lambda _: None,
     ) -> tuple[Manifest, bool]:
-        """The curated `shards`, and whether anything had to be made.
+        """Return the curated `shards`, and whether anything had to be made.
 
         Without shards, the views stand in for them, and the output is only to be looked at.
         """
@@ -97,16 +100,20 @@ class Curation:
         return duplicates.VERSION
 
     def _describe(self, root: str, shards: ShardSet, views: ShardSet, rules: int) -> Manifest:
-        """The output, with its key and what it is made from."""
+        """Return the output's manifest, with its key and what it is made from."""
         inputs = {"shards": shards.manifest.key, "views": views.manifest.key}
-        used = filter(None, [tools.fingerprinter(), self.captioner, self.embedder])
-        inputs |= {tool.name: tool.identity for tool in used} | {"lists": digest(self.lists)}
-        own = {
-            each.name: [self.data.repeats[each.name], each.caption_mode, each.caption_prompt]
-            for each in self.data.named_sources
+        networks = [each for each in (self.captioner, self.embedder) if each]
+        for model in (curation_models.fingerprinter(), *networks):
+            inputs[model.name] = model.identity
+        inputs["lists"] = digest(self.lists)
+        settings = keyed(self.config) | {
+            "policy": shards.manifest.settings["policy"],
+            "sources": {
+                each.name: [self.data.repeats[each.name], each.caption_mode, each.caption_prompt]
+                for each in self.data.named_sources
+            },
+            "max_caption_length": self.data.max_caption_length,
         }
-        settings = keyed(self.config) | {"policy": shards.manifest.settings["policy"]}
-        settings |= {"sources": own, "max_caption_length": self.data.max_caption_length}
         key = stage_key(CURATED_KIND, _VERSION + rules, inputs, settings)
         sources = {"shards": shards.manifest.uri, "views": views.manifest.uri}
         details = {
@@ -114,23 +121,28 @@ class Curation:
             # With the lists themselves, since their files will change.
             "curate": dataclasses.asdict(self.config) | self.lists,
             "sources": {name: storage.relative(uri, root) for name, uri in sources.items()},
-            "models": {tool.name: tool.model for tool in (self.captioner, self.embedder) if tool},
+            "models": {model.name: model.published for model in networks},
             "rejected": shards.manifest.details["reasons"],
         }
-        uri = storage.join(root, KINDS[CURATED_KIND].folder, key)
-        files = {"rejects": shards.manifest.files["rejects"]}
-        return Manifest(
-            uri, CURATED_KIND, key, inputs, settings, files, {}, details, shards.manifest.format
+        return dataclasses.replace(
+            OutputFolder(root, CURATED_KIND).describe(key, inputs),
+            settings=settings,
+            files={"rejects": shards.manifest.files["rejects"]},
+            details=details,
+            format=shards.manifest.format,
         )
 
     def _decide(self, output: Manifest, table: Table, root: str, progress: Progress) -> Manifest:
-        """Every tool runs before any threshold applies, so that changing one computes nothing."""
+        """Record in the table which samples and captions are dropped.
+
+        Every model runs before any threshold applies, so that changing one computes nothing.
+        """
         config = self.config
         results = Results(table, root)
         notes = decisions.apply_lists(table, config, self.lists)
         every = "SELECT view_tar, view_offset, view_size, '' FROM samples WHERE reason IS NULL"
         computed: dict[str, float] = {"captioned": 0, "embedded": 0}
-        computed["fingerprinted"] = results.fill(tools.fingerprinter(), every, progress)
+        computed["fingerprinted"] = results.fill(curation_models.fingerprinter(), every, progress)
         if self.captioner:
             computed["captioned"] = captions.write_captions(
                 table, results, self.captioner, config, self.data, progress
@@ -143,17 +155,20 @@ class Curation:
             decisions.drop_least_similar(table, config.drop_least_similar)
         if config.near_duplicates:
             decisions.drop_copies(table, progress)
-        parts = {f"part-{n}": storage.relative(uri, root) for n, uri in enumerate(results.parts)}
+        parts = {
+            f"part-{n}": storage.relative(uri, root) for n, uri in enumerate(results.used_parts)
+        }
         details = output.details | {"notes": notes, "sources": output.details["sources"] | parts}
         return dataclasses.replace(output, metrics=computed, details=details)
 
     def _write(self, output: Manifest, table: Table, shards: ShardSet, views: ShardSet) -> Manifest:
-        kept = Output(table, self.data.repeats)
+        """Store the indexes and the report, and return the output with its counts."""
+        kept = KeptSamples(table, self.data.repeats)
         with tempfile.TemporaryDirectory() as temp:
             listed = kept.store(output.uri, Path(temp))
         details = output.details | {"shards": listed.shards, "reasons": kept.reasons()}
         details["by_source"] = kept.by_source(views)
-        details["captioner"] = self.captioner and self.captioner.model["name"]
+        details["captioner"] = self.captioner and self.captioner.published["name"]
         output = dataclasses.replace(
             output,
             inputs=output.inputs | kept.digests(shards),

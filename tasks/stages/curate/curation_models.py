@@ -11,11 +11,12 @@ from PIL import Image
 from infra.errors import UserError, import_extra
 from infra.images import ImagePolicy, load_image
 from infra.storage.manifest import digest
-from models.io.published import quiet, tokenize
-from tasks.artifacts.pretrained import JOINT_CLASSES, Pretrained, check_safetensors, pin
+from models.io.published import HubRef
+from tasks.artifacts.migrations.commit_keys import as_in_stored_keys
+from tasks.artifacts.pretrained import JOINT_CLASSES, check_safetensors, pin_transformers
 from tasks.data.dedup import fingerprints
 from tasks.stages.curate.config import DEFAULT_CAPTIONER, CurateConfig
-from tasks.stages.curate.results import Answerer, Request, Tool
+from tasks.stages.curate.results import Compute, CurationModel, Request
 
 _VERSION = 1  # Raise it when a model would be asked differently.
 _CAPTIONS_AT_ONCE = {"cpu": 8, "cuda": 32}
@@ -23,61 +24,73 @@ _EMBEDDINGS_AT_ONCE = 16
 _UNFINISHED_SENTENCE = re.compile(r"(?<=[.!?]) [^.!?]*$")
 
 
-def fingerprinter() -> Tool:
-    return Tool("fingerprints", digest(["fingerprints", fingerprints.VERSION]), _fingerprinter, 512)
+def fingerprinter() -> CurationModel:
+    identity = digest(["fingerprints", fingerprints.VERSION])
+    return CurationModel("fingerprints", identity, _load_fingerprinter, min_part_size=512)
 
 
-def captioner(config: CurateConfig) -> Tool:
+def captioner(config: CurateConfig) -> CurationModel:
     name = str(config.captioner).removeprefix("hf:")
+    if name == "default":
+        name = DEFAULT_CAPTIONER
     auto = import_extra("transformers.models.auto.modeling_auto", "encoders")
-    kinds = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    classes = dict.fromkeys(
+        auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, "AutoModelForImageTextToText"
+    )
     wanted = f"a vision-language model, such as {DEFAULT_CAPTIONER}"
-    model = pin(DEFAULT_CAPTIONER if name == "default" else name, None, kinds, wanted=wanted)
-    check_safetensors(model.name, model.subfolder, "transformers", model.options)
-    identity = digest(["captions", _VERSION, model.identity, config.caption_tokens])
-    make = functools.partial(_Captioner, model, config.caption_tokens)
-    return Tool("captioning", identity, make, 16, _named(model), model.config.get_text_config())
+    ref = as_in_stored_keys(pin_transformers(name, None, classes, wanted))
+    check_safetensors(ref)
+    return CurationModel(
+        "captioning",
+        digest(["captions", _VERSION, ref.identity, config.caption_tokens]),
+        functools.partial(_Captioner, ref, config.caption_tokens),
+        min_part_size=16,
+        published={"name": ref.name, "revision": ref.revision},
+        network_config=ref.config.get_text_config(),
+    )
 
 
-def embedder(config: CurateConfig) -> Tool:
-    model = pin(config.similarity_model.removeprefix("hf:"), None, JOINT_CLASSES)
-    model.pixel_scaling()  # It may be missing.
-    identity = digest(["embeddings", _VERSION, model.identity])
-    make = functools.partial(_Embedder, model)
-    return Tool("embeddings", identity, make, 64, _named(model), model.config)
-
-
-def _named(model: Pretrained) -> dict[str, str]:
-    return {"name": model.name, "revision": model.revision}
+def embedder(config: CurateConfig) -> CurationModel:
+    name = config.similarity_model.removeprefix("hf:")
+    ref = as_in_stored_keys(pin_transformers(name, None, JOINT_CLASSES))
+    ref.pixel_scaling()  # If that is missing, it is reported before any work.
+    return CurationModel(
+        "embeddings",
+        digest(["embeddings", _VERSION, ref.identity]),
+        functools.partial(_Embedder, ref),
+        min_part_size=64,
+        published={"name": ref.name, "revision": ref.revision},
+        network_config=ref.config,
+    )
 
 
 def _open(jpeg: bytes | None) -> Image.Image:
     return Image.open(io.BytesIO(jpeg or b""))
 
 
-def _fingerprinter() -> Answerer:
+def _load_fingerprinter() -> Compute:
     return lambda requests: [fingerprints.fingerprint(_open(jpeg)) for jpeg, _ in requests]
 
 
 class _Captioner:
-    def __init__(self, pinned: Pretrained, max_tokens: int) -> None:
-        import torch
-        import transformers
+    """Writes a caption for each request's image, with the request's text as the prompt."""
 
-        is_half = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
-        with quiet(transformers):
-            self._processor = pinned.load_processor()
-            if not getattr(self._processor, "chat_template", None):
-                raise UserError(
-                    f"{pinned.name} has no chat template, so it cannot be given a prompt. Name an "
-                    f"instruction-tuned model, such as {DEFAULT_CAPTIONER}."
-                )
-            precision = "bfloat16" if is_half else "float32"
-            self._model = pinned.load_model("AutoModelForImageTextToText", precision)
+    def __init__(self, ref: HubRef, max_tokens: int) -> None:
+        import torch
+
+        self._processor = ref.load("AutoProcessor", ref.subfolder)
+        if not getattr(self._processor, "chat_template", None):
+            raise UserError(
+                f"{ref.name} has no chat template, so it cannot be given a prompt. Name an "
+                f"instruction-tuned model, such as {DEFAULT_CAPTIONER}."
+            )
+        has_bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
+        self._model = ref.load_encoder("bfloat16" if has_bfloat16 else "float32")
         self._processor.tokenizer.padding_side = "left"
+        self._options = {"padding": True}
         # A view has no more detail than one tile, and tiles would cost up to 17 times as much.
-        splits = hasattr(self._processor.image_processor, "do_image_splitting")
-        self._options = {"padding": True} | ({"do_image_splitting": False} if splits else {})
+        if hasattr(self._processor.image_processor, "do_image_splitting"):
+            self._options["do_image_splitting"] = False
         self._max_tokens = max_tokens
 
     def __call__(self, requests: Sequence[Request]) -> list[bytes]:
@@ -105,33 +118,24 @@ class _Captioner:
 
 
 class _Embedder:
-    """Unit vectors in float16: of a request's image if it has one, and otherwise of its text."""
+    """Gives a unit vector in float16 for a request's image, or for its text if it has no image."""
 
-    def __init__(self, pinned: Pretrained) -> None:
-        import transformers
+    def __init__(self, ref: HubRef) -> None:
+        from models.text.encoders import JointEncoder
 
-        with quiet(transformers):
-            self._model = pinned.load_model(JOINT_CLASSES[pinned.config.model_type], "float32")
-        self._tokenizer = pinned.load_tokenizer()
-        self._scaling = pinned.pixel_scaling()
+        self._encoder = JointEncoder(ref)
 
     def __call__(self, requests: Sequence[Request]) -> list[bytes]:
-        import torch
-
-        from models.text.encoders import image_embeddings, text_embeddings
-
-        config = self._model.config
-        vectors = dict[int, torch.Tensor]()
-        policy = ImagePolicy(config.vision_config.image_size, fit="pad")
-        images = [(n, jpeg) for n, (jpeg, _) in enumerate(requests) if jpeg]
+        vectors: dict[int, np.ndarray] = {}  # By the number of the request.
+        policy = ImagePolicy(self._encoder.image_size, fit="pad")
+        images = [(number, jpeg) for number, (jpeg, _) in enumerate(requests) if jpeg]
         for start in range(0, len(images), _EMBEDDINGS_AT_ONCE):
-            numbers, jpegs = zip(*images[start : start + _EMBEDDINGS_AT_ONCE], strict=True)
-            pixels = torch.from_numpy(np.stack([load_image(each, policy) for each in jpegs]))
-            found = image_embeddings(self._model, pixels, *self._scaling)
-            vectors |= dict(zip(numbers, found, strict=True))
-        if texts := {n: text for n, (jpeg, text) in enumerate(requests) if not jpeg}:
-            length = config.text_config.max_position_embeddings
-            ids, _ = tokenize(self._tokenizer, list(texts.values()), length)
-            found = text_embeddings(self._model, ids, length, self._tokenizer.pad_token_id)
-            vectors |= dict(zip(texts, found, strict=True))
-        return [vectors[n].numpy().astype("<f2").tobytes() for n in range(len(requests))]
+            batch = dict(images[start : start + _EMBEDDINGS_AT_ONCE])
+            found = self._encoder.embed_images(
+                [load_image(each, policy) for each in batch.values()]
+            )
+            vectors.update(zip(batch, found, strict=True))
+        if texts := {number: text for number, (jpeg, text) in enumerate(requests) if not jpeg}:
+            found, _ = self._encoder.embed_texts(list(texts.values()))
+            vectors.update(zip(texts, found, strict=True))
+        return [vectors[number].astype("<f2").tobytes() for number in sorted(vectors)]

@@ -25,7 +25,7 @@ _GROUP = "coalesce(original, number)"
 
 
 def read_lists(config: CurateConfig) -> dict[str, list[str]]:
-    """The paths on the keep list and on the drop list."""
+    """Return the paths on the keep list and on the drop list."""
     lists = {"keep": _read_list(config.keep), "drop": _read_list(config.drop)}
     if both := set(lists["keep"]) & set(lists["drop"]):
         raise UserError(f"{min(both)} is in both curate.keep and curate.drop. Remove it from one.")
@@ -45,14 +45,14 @@ def _read_list(entries: Sequence[str]) -> list[str]:
 
 
 def apply_lists(table: Table, config: CurateConfig, lists: dict[str, list[str]]) -> list[str]:
-    """Decide by path, before any model looks. Returns notes of entries that name no image."""
+    """Decide by path, before any model looks. Return notes of entries that name no image."""
     db = table.db
     notes = []
     db.execute("CREATE TABLE listed (list TEXT, path TEXT, PRIMARY KEY (list, path))")
     insert(db, "listed", ((name, path) for name, paths in lists.items() for path in paths))
-    on = "origin IN (SELECT path FROM listed WHERE list = ?)"
-    db.execute(f"UPDATE samples SET pinned = 1 WHERE {on}", ["keep"])
-    table.drop("drop list", "''", on, "drop")
+    is_listed = "origin IN (SELECT path FROM listed WHERE list = ?)"
+    db.execute(f"UPDATE samples SET pinned = 1 WHERE {is_listed}", ["keep"])
+    table.drop("drop list", "''", is_listed, "drop")
     for name, count, example in db.execute(
         "SELECT list, count(*), min(path) FROM listed "
         "WHERE path NOT IN (SELECT origin FROM samples) GROUP BY list"
@@ -70,6 +70,7 @@ def apply_lists(table: Table, config: CurateConfig, lists: dict[str, list[str]])
 
 
 def drop_junk(table: Table, config: CurateConfig) -> None:
+    """Drop images that are blank, tiny or extreme in shape, or have a bad caption or none."""
     table.db.create_function("is_blank", 1, fingerprints.is_blank)
     table.db.create_function("found", 2, lambda each, text: bool(re.search(each, text, re.I)))
     if config.blank:
@@ -90,7 +91,10 @@ def drop_junk(table: Table, config: CurateConfig) -> None:
 
 
 def drop_least_similar(table: Table, share: float) -> None:
-    """The keep list is counted among the share, so that keeping one image drops no other."""
+    """Remove that share of the captions, and drop the images that are left with none.
+
+    The keep list is counted among the share, so that keeping one image drops no other.
+    """
     table.db.execute(
         "UPDATE captions SET removed = 1 WHERE (number, text) IN (SELECT number, text "
         "FROM captions WHERE score NOT NULL ORDER BY score, number, text LIMIT ?) "
@@ -107,6 +111,7 @@ def drop_least_similar(table: Table, share: float) -> None:
 def drop_copies(table: Table, progress: Progress) -> None:
     """Keep one of each group with all the captions, and put what is left of it on one side."""
     db = table.db
+    # Of a group of copies, the one that comes first in this order is kept.
     images = db.execute(
         f"SELECT number, {_FINGERPRINT}, min(width, height) FROM samples WHERE reason IS NULL "
         "ORDER BY side DESC, own_captions = '[]', width * height DESC, file_size DESC, "
@@ -143,7 +148,7 @@ def _pass_on_captions(table: Table) -> None:
 
 
 def require_both_splits(table: Table) -> None:
-    """Where curation has emptied one side of a drawn split, one image crosses over."""
+    """Move one image across if curation has emptied a side of a drawn split, or else raise."""
     kept = "FROM samples WHERE reason IS NULL"
     if table.one(f"SELECT count(DISTINCT held_out) {kept}") == 1 and not table.has_eval_source:
         table.db.execute(

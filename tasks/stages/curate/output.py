@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ _DROPPED_SCHEMA = pa.schema(
 )
 _KEPT = """
 CREATE TABLE kept AS SELECT held_out, tar, id, origin, record, offset, size, source, content,
-    substr(id, 1, 24) AS picture, iif(held_out, 1, repeats(source, id)) AS repeats,
+    substr(id, 1, 24) AS image_id, iif(held_out, 1, repeats(source, id)) AS repeats,
     (SELECT json_group_array(json_array(text, by_model)) FROM (SELECT text, by_model FROM captions
         WHERE captions.number = samples.number AND NOT removed ORDER BY text)) AS labelled,
     own_captions
@@ -31,15 +32,19 @@ FROM samples WHERE reason IS NULL
 
 
 def dropped(curated: Manifest) -> Iterator[dict[str, Any]]:
+    """Yield each dropped image, with its place in the source and the reason."""
     for row in read_rows(local_path(curated.files[DROPPED], verify=True)):
         yield dict(zip(_DROPPED_SCHEMA.names, row, strict=True))
 
 
-class Output:
+class KeptSamples:
+    """The samples that no reason has dropped, and the figures that describe them."""
+
     def __init__(self, table: Table, repeats: Mapping[str, float]) -> None:
         """`repeats` says how often an epoch has each image of a source."""
 
-        def times(source: str, key: str) -> int:  # A fraction is a share of the images.
+        def times(source: str, key: str) -> int:
+            """A weight of 1.5 gives half of the images, chosen by their ids, a second row."""
             return int(repeats.get(source, 1) + rank(key) / RANKS)
 
         self._table = table
@@ -47,6 +52,7 @@ class Output:
         table.db.execute(_KEPT)
 
     def store(self, uri: str, temp: Path) -> ShardList:
+        """Store the list of dropped images, and an index for each tar and split."""
         db = self._table.db
         rows = db.execute(
             "SELECT origin, place, reason, detail, num_rows FROM samples WHERE reason NOT NULL"
@@ -61,25 +67,28 @@ class Output:
             index = []
             for _, _, repeats, key, labelled, *rest in group:
                 texts, by_model = zip(*json.loads(labelled), strict=True)
-                index += [(key, list(texts), *rest, [*map(bool, by_model)])] * repeats
+                row = (key, list(texts), *rest, [bool(each) for each in by_model])
+                index += [row] * repeats
             tar = self._table.tars[number]
             path = write_rows(temp / "index.parquet", INDEX_SCHEMA, index)
             listed.add(SPLITS[held_out], tar.file, path, len(index), tar.num_records)
         return listed
 
     def digests(self, shards: ShardSet) -> dict[str, str]:
-        """Those of the shards for what is as it was, so that finished stages stay cached."""
+        """Hash the pixels and the captions that are kept, for the keys of later stages.
+
+        What curation has not changed keeps the shards' own digest, so finished stages stay cached.
+        """
         one = self._table.one
-        pixels = hashlib.sha256()
+        pixels = hashlib.sha256(shards.manifest.settings.get("codec", "").encode())
         captions = hashlib.sha256()
         same_pixels = not (
             one("SELECT 1 FROM kept WHERE repeats > 1")
             or one("SELECT id, held_out FROM stored EXCEPT SELECT id, held_out FROM kept")
         )
         same_captions = same_pixels
-        pixels.update(shards.manifest.settings.get("codec", "").encode())
         for *image, labelled, own in self._table.db.execute(
-            "SELECT picture, content, held_out, repeats, labelled, own_captions FROM kept "
+            "SELECT image_id, content, held_out, repeats, labelled, own_captions FROM kept "
             "ORDER BY 1, 2, 3, 4, 5"
         ):
             texts = [text for text, _ in json.loads(labelled)]
@@ -92,13 +101,13 @@ class Output:
         }
 
     def counts(self, shards: ShardSet) -> dict[str, float]:
-        """`read`, `kept`, `rejected` and `dropped` count rows, and the others samples."""
+        """Count what is left. `read`, `kept`, `rejected` and `dropped` are rows of the source."""
         counts = {name: shards.manifest.metrics[name] for name in ("read", "kept", "rejected")}
         queries = {
             "dropped": "SELECT sum(num_rows) FROM samples WHERE reason NOT NULL",
             "num_train": "SELECT count(*) FROM kept WHERE NOT held_out",
             "num_eval": "SELECT count(*) FROM kept WHERE held_out",
-            "pictures": "SELECT count(DISTINCT picture) FROM kept",
+            "pictures": "SELECT count(DISTINCT image_id) FROM kept",
             "repeats": "SELECT sum(repeats - 1) FROM kept",
             "model_labelled": "SELECT count(*) FROM captions JOIN samples USING (number) "
             "WHERE by_model AND NOT removed AND reason IS NULL",
@@ -111,18 +120,19 @@ class Output:
         return dict(self._table.db.execute(f"{query} ORDER BY 2 DESC, 1"))
 
     def by_source(self, views: ShardSet) -> list[dict[str, Any]]:
+        """Return each source's counts, and its share of an epoch."""
         db = self._table.db
         query = "SELECT source, sum(num_rows) FROM samples WHERE reason NOT NULL GROUP BY 1"
-        lost = dict(db.execute(query))
-        seen = dict(
-            db.execute("SELECT source, sum(repeats) FROM kept WHERE NOT held_out GROUP BY 1")
-        )
-        return [
-            each
-            | {
-                "dropped": lost.get(each["name"], 0),
-                "kept": each["kept"] - lost.get(each["name"], 0),
+        num_dropped = Counter(dict(db.execute(query)))
+        query = "SELECT source, sum(repeats) FROM kept WHERE NOT held_out GROUP BY 1"
+        num_trained = Counter(dict(db.execute(query)))
+        sources = []
+        for source in views.manifest.details["by_source"]:
+            name = source["name"]
+            figures = {
+                "dropped": num_dropped[name],
+                "kept": source["kept"] - num_dropped[name],
+                "share": num_trained[name] / (num_trained.total() or 1),
             }
-            | {"share": seen.get(each["name"], 0) / (sum(seen.values()) or 1)}
-            for each in views.manifest.details["by_source"]
-        ]
+            sources.append(source | figures)
+        return sources

@@ -2,8 +2,8 @@
 
 import base64
 import io
+import sqlite3
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,35 +23,41 @@ _PER_GROUP = 6
 _NUM_GROUPS = 8
 _NUM_COPIED = 24
 _MAX_CAPTIONS = 3
+_SOURCE_LINE = (
+    "{name}: {read:,} read, {kept:,} kept, {rejected:,} rejected, {dropped:,} dropped, "
+    "{share:.0%} of training"
+)
 _KEPT = "reason IS NULL"
 _USABLE = "FROM captions WHERE NOT removed"
 
+_CARD = """
+SELECT number, origin AS path, reason, detail, view_tar, view_offset, view_size,
+    iif(width, width || ' x ' || height, '') AS size
+FROM samples WHERE number = ?
+"""
+_CARD_CAPTIONS = f"""
+SELECT text, by_model, score, removed FROM captions WHERE number = ?
+ORDER BY score, text LIMIT {_MAX_CAPTIONS}
+"""
 
-@dataclass(frozen=True)
-class _Card:
-    path: str
-    thumbnail: str
-    reason: str | None
-    detail: str | None
-    size: str
-    captions: list[tuple[str, bool, float | None, bool]]
-    """Each has its text, whether a model wrote it, its score, and whether it was removed."""
+_Card = dict[str, Any]
+"""What the page shows of one image: the columns of `_CARD`, its captions and a thumbnail."""
 
 
 def facts(curated: Manifest) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each line of the summary."""
     counts = curated.metrics
     details = curated.details
     yield "Read", f"{counts['read']:,}"
     yield "Kept", f"{counts['kept']:,}"
     for name, reasons in [("rejected", details["rejected"]), ("dropped", details["reasons"])]:
         why = counted(reasons.items())
-        yield name.capitalize(), f"{counts[name]:,}" + f" ({why})" * bool(why)
+        yield name.capitalize(), f"{counts[name]:,} ({why})" if why else f"{counts[name]:,}"
     if details["captioner"]:
         by = details["captioner"]
         yield "Model-labelled", f"{counts['model_labelled']:,} captions, written by {by}"
-    for each in sources_shown(details):
-        figures = "{read:,} read, {kept:,} kept, {rejected:,} rejected, {dropped:,} dropped"
-        yield "Source", f"{{name}}: {figures}, {{share:.0%}} of training".format(**each)
+    for source in sources_shown(details):
+        yield "Source", _SOURCE_LINE.format(**source)
 
 
 def html_report(curated: Manifest, table: Table) -> str:
@@ -77,37 +83,30 @@ def html_report(curated: Manifest, table: Table) -> str:
 
 
 class _Gallery:
+    """Chooses the images that the page shows."""
+
     def __init__(self, table: Table) -> None:
         self._table = table
         self._db = table.db
 
     def some(self, condition: str, count: int, *values: object) -> list[_Card]:
-        """Ids are hashes, so the first few are a fair sample."""
+        """Sample the images that meet a condition. Ids are hashes, so the first few are fair."""
         query = f"SELECT number FROM samples WHERE {condition} ORDER BY id LIMIT {count}"
         return self.cards(query, *values)
 
     def cards(self, query: str, *values: object) -> list[_Card]:
-        columns = "number, origin, reason, detail, width, height, view_tar, view_offset, view_size"
-        rows = [
-            self._db.execute(f"SELECT {columns} FROM samples WHERE number = ?", row).fetchone()
-            for row in self._db.execute(query, values).fetchall()
-        ]
-        captions = (
-            "SELECT text, by_model, score, removed FROM captions WHERE number = ? "
-            f"ORDER BY score, text LIMIT {_MAX_CAPTIONS}"
-        )
-        return [
-            _Card(
-                *(path, thumbnail, reason, detail, f"{width} x {height}" * bool(width)),
-                self._db.execute(captions, [number]).fetchall(),
-            )
-            for (number, path, reason, detail, width, height, *_), thumbnail in zip(
-                rows, fetch.concurrently(self._thumbnail, rows), strict=True
-            )
-        ]
+        """Return a card for each sample whose number the query gives."""
+        cursor = self._db.cursor()
+        cursor.row_factory = sqlite3.Row
+        numbers = self._db.execute(query, values).fetchall()
+        cards = [dict(cursor.execute(_CARD, number).fetchone()) for number in numbers]
+        for card, thumbnail in zip(cards, fetch.concurrently(self._thumbnail, cards), strict=True):
+            card["thumbnail"] = thumbnail
+            card["captions"] = self._db.execute(_CARD_CAPTIONS, [card["number"]]).fetchall()
+        return cards
 
     def copies(self) -> Iterator[tuple[int, list[_Card]]]:
-        """The largest groups: the size of each, and its original with some of its copies."""
+        """Yield the size of each of the largest groups, and its original with some copies."""
         for original, count in self._db.execute(
             "SELECT original, count(*) FROM samples WHERE original NOT NULL "
             f"GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {_NUM_COPIED}"
@@ -124,6 +123,7 @@ class _Gallery:
         return self._largest("text", "samples JOIN captions USING (number)", having)
 
     def _largest(self, column: str, rows: str, condition: str) -> Iterator[dict[str, Any]]:
+        """Yield a column's most common values. `condition` finds the samples that have one."""
         total, total_kept = self._db.execute(
             f"SELECT count(*), sum({_KEPT}) FROM samples"
         ).fetchone()
@@ -135,12 +135,15 @@ class _Gallery:
             cards = self.some(condition, _PER_GROUP, name)
             yield {"name": name, "count": count, "kept": kept, "cards": cards} | shares
 
-    def _thumbnail(self, row: tuple[Any, ...]) -> str:
-        *_, tar, offset, size = row
-        if tar is None:
+    def _thumbnail(self, card: _Card) -> str:
+        """Return a small JPEG in base64, or nothing for an image that was not found again."""
+        if card["view_tar"] is None:
             return ""
-        jpeg = storage.read_bytes(self._table.view_tars[tar].file.url, offset, offset + size)
+        url = self._table.view_tars[card["view_tar"]].file.url
+        start = card["view_offset"]
+        jpeg = storage.read_bytes(url, start, start + card["view_size"])
         image = Image.open(io.BytesIO(jpeg))
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        image.save(file := io.BytesIO(), "JPEG", quality=80)
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=80)
         return base64.b64encode(file.getvalue()).decode()

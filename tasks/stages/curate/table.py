@@ -12,6 +12,7 @@ from infra.storage.manifest import File
 from tasks.data.scratch import insert
 from tasks.data.shards import SPLITS, ShardSet, read_index
 
+# `stored` has the rows of the training shards, and `views` those of the JPEGs that models look at.
 # A sample is kept for as long as it has no `reason`. `original` is the number of the sample that it
 # is a copy of. `side` is 1 for those from `data.eval_source`, whose paths may equal others.
 _SCHEMA = """
@@ -76,11 +77,14 @@ class Table:
         )
 
     def one(self, query: str, *values: object) -> Any:
-        """The first value that a query gives, or None."""
+        """Return the first value that a query gives, or None."""
         return (self.db.execute(query, values).fetchone() or [None])[0]
 
     def drop(self, reason: str, detail: str, condition: str, *values: object) -> None:
-        """`detail` and `condition` are SQL. The first reason holds, and the keep list over all."""
+        """Drop the samples that meet a condition. `detail` and `condition` are SQL.
+
+        A sample that is on the keep list, or has been dropped already, is left as it is.
+        """
         self.db.execute(
             f"UPDATE samples SET reason = '{reason}', detail = {detail} "
             f"WHERE reason IS NULL AND NOT pinned AND ({condition})",
@@ -88,16 +92,17 @@ class Table:
         )
 
     def _load(self, name: str, shards: ShardSet, columns: list[str]) -> list[Tar]:
+        """Copy the shards' indexes into a table, and return the tars by their numbers there."""
         tars: dict[Tar, int] = {}
 
         def rows() -> Iterator[tuple[object, ...]]:
             for held_out, split in enumerate(SPLITS):
                 for shard in shards.shards(split):
                     tar = tars.setdefault(Tar(shard.tar, shard.num_records), len(tars))
-                    first = held_out * self.has_eval_source, held_out, tar
+                    side = held_out if self.has_eval_source else 0
                     for row in read_index(shard.index).select(columns).to_pylist():
                         row["captions"] = json.dumps(row["captions"])
-                        yield *first, *row.values()
+                        yield side, held_out, tar, *row.values()
 
         insert(self.db, name, rows())
         return list(tars)

@@ -1,4 +1,4 @@
-"""The flow's side of the stage."""
+"""The Prefect task of the curate stage, and the publishing of its report."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ def curate(
         _warn(note)
     say(f"Curation report: {output.files[REPORT].url}")
     summary = table(["", ""], [(name, escape(value)) for name, value in facts(output)])
-    where = f"The report with pictures is {code(output.files[REPORT].url)}"
+    where = f"The report with images is {code(output.files[REPORT].url)}"
     publish_markdown("curation", join("## Curation", summary, where))
     return result
 

@@ -1,1 +1,1 @@
-"""The encode stage: every image becomes the VAE's codes, once."""
+"""The encode stage: every image becomes the autoencoder's latents, once."""

@@ -1,6 +1,7 @@
-"""Encoding tars with a VAE, in a job or on a Ray actor. Hosts take a tar each, in lockstep."""
+"""Running an autoencoder over tars, in a job or on a Ray actor."""
 
 import itertools
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,45 +14,55 @@ from models.io.loading import ModelFiles, create_autoencoder
 from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
 from tasks.jobs.host.work import Work
-from tasks.stages.encode.encoding import Encoding, TarToEncode, TokensSpec, batch_size_for
+from tasks.stages.encode.encoding import Encoding, TarToEncode, TokensSpec
 from tasks.training.state import load
+
+_PIXELS_PER_CPU_BATCH = 2**17  # What stays in a processor's cache.
+_PIXELS_PER_ACCELERATOR_BATCH = 2**22
 
 
 class Encoder:
+    """Encodes a tar on this host's devices. All hosts call it together, and keep in lockstep."""
+
     def __init__(
-        self, vae: Mapping[str, File], policy: ImagePolicy, most: int, backend: Backend
+        self, vae: Mapping[str, File], policy: ImagePolicy, largest_tar: int, backend: Backend
     ) -> None:
-        """`most` is the number of images in the largest tar, and no batch is larger."""
+        """`largest_tar` is a number of images. No batch needs to be larger."""
         self._policy = policy
         self._backend = backend
         stored = ModelFiles(locator(vae))
         self._model = create_autoencoder(stored.autoencoder_spec)
         load(self._model, stored.autoencoder_weights(), backend)
-        enough = -(-most * backend.hosts.count // backend.num_replicas)
-        size = min(batch_size_for(backend.device.type, policy), enough)
-        self._rows = backend.own_rows(range(size * backend.num_replicas))
+        height, width, _ = policy.shape
+        is_cpu = backend.device.type == "cpu"
+        num_pixels = _PIXELS_PER_CPU_BATCH if is_cpu else _PIXELS_PER_ACCELERATOR_BATCH
+        enough = math.ceil(largest_tar * backend.hosts.count / backend.num_replicas)
+        images_per_replica = min(max(1, num_pixels // (height * width)), enough)
+        self._rows = backend.own_rows(range(images_per_replica * backend.num_replicas))
 
     @torch.no_grad()
     def __call__(self, order: TarToEncode | None) -> None:
-        """Batches are filled up with black, as are those of a host that has no tar left."""
+        """Encode a tar and store its latents. A host that has no tar left is given None."""
         backend = self._backend
         rows = self._rows
-        codes = list[np.ndarray]()
-        known = order.known() if order else {}
-        batches = order.batches(self._policy, len(rows), known) if order else ()
-        nothing = np.empty((0, *self._policy.shape), np.uint8)
-        for pixels in itertools.chain(batches, itertools.repeat(nothing)):
-            if not backend.hosts.all_reduce_max([len(pixels)])[0]:
+        stored = order.stored_latents() if order else {}
+        batches = order.batches(self._policy, len(rows), stored) if order else ()
+        no_images = np.empty((0, *self._policy.shape), np.uint8)
+        new: list[np.ndarray] = []
+        for pixels in itertools.chain(batches, itertools.repeat(no_images)):
+            if not backend.hosts.all_reduce_max([len(pixels)])[0]:  # No host has an image left.
                 break
+            # Black images fill the batch, so that a compiled program sees only one shape.
             padded = np.pad(pixels, [(0, len(rows) - len(pixels)), (0, 0), (0, 0), (0, 0)])
-            found = self._model.encode(backend.put(torch.from_numpy(padded)))
+            latents = self._model.encode(backend.put(torch.from_numpy(padded)))
             backend.end_step()
-            codes.extend(backend.collect(found)[rows.start : rows.start + len(pixels)].numpy())
+            new.extend(backend.collect(latents)[rows.start : rows.start + len(pixels)].numpy())
         if order:
-            order.fill(codes, known, self._model.spec.latents)
+            order.commit(new, stored, self._model.spec.latents)
 
 
 def make(work: Work, spec: TokensSpec) -> Manifest:
+    """Encode the tars that have no latents. In each round, every host takes one."""
     job = work.job
     hosts = work.backend.hosts
     shards = ShardSet.open(job.sources["shards"])
@@ -64,5 +75,5 @@ def make(work: Work, spec: TokensSpec) -> Manifest:
         work.journal.progress(total - len(missing) + start, total)
         mine = start + hosts.index
         encode(encoding.orders[missing[mine]] if mine < len(missing) else None)
-    hosts.gather(None)  # Every host's codes are stored.
+    hosts.gather(None)  # Every host's latents are stored.
     return encoding.finish(missing) if hosts.index == 0 else encoding.output

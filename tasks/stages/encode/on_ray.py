@@ -1,35 +1,41 @@
 """Encoding shards on Ray actors, a tar to a call."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping
 
+from infra.images import ImagePolicy
 from infra.progress import Progress, no_progress
 from infra.runtime.memory import tune_for_compute
 from infra.runtime.ray_runtime import map_on_ray
-from infra.storage.manifest import Manifest
+from infra.storage.manifest import File, Manifest
+from tasks.artifacts.parts import complete_parts
 from tasks.stages.encode.encoding import Encoding, TarToEncode
 
 
 def encode_on_ray(
     encoding: Encoding, progress: Progress = no_progress, device: str = "auto"
 ) -> Manifest:
-    """Encode the tars that have no codes, and commit the tokens."""
+    """Encode the tars that have no latents, and commit the stage's output."""
     missing = encoding.missing()
     total = len(encoding.orders)
-    make = functools.partial(
-        _encoder, encoding.vae.files, encoding.policy, encoding.largest_tar, device=device
+    counts = itertools.count(total - len(missing) + 1)
+    policy = encoding.shards.policy
+    complete_parts(
+        [encoding.orders[key] for key in missing],
+        functools.partial(_encoder, encoding.vae.files, policy, encoding.largest_tar, device),
+        spread=functools.partial(map_on_ray, use_gpu=device != "cpu"),
+        on_result=lambda _: progress(next(counts), total),
     )
-    results = map_on_ray(make, [encoding.orders[key] for key in missing], use_gpu=device != "cpu")
-    for done, _ in enumerate(results, total - len(missing) + 1):
-        progress(done, total)
     return encoding.finish(missing).commit()
 
 
-def _encoder(*arguments: Any, device: str) -> Callable[[TarToEncode], None]:
-    # Here, so that the flow's own process does not import torch.
+def _encoder(
+    vae: Mapping[str, File], policy: ImagePolicy, largest_tar: int, device: str
+) -> Callable[[TarToEncode], None]:
+    # These are imported here, so that the flow's own process does not import torch.
     from infra.devices.backends import Backend
     from tasks.stages.encode.job import Encoder
 
     tune_for_compute()
-    return Encoder(*arguments, backend=Backend.on(device, "fp32"))  # type: ignore[misc]
+    return Encoder(vae, policy, largest_tar, Backend.on(device, "fp32"))

@@ -1,4 +1,4 @@
-"""The flow's side of the stage: finding the tokens, or choosing where to make them."""
+"""The flow's side of the stage: finding the latents, or choosing where to make them."""
 
 import functools
 import logging
@@ -24,11 +24,12 @@ _PIXELS_WORTH_RAY = 2**28  # That is 4,096 images at 256 px.
 
 @stage_task
 def encode(context: Context, shards_uri: str, vae_uri: str, mirror: bool = False) -> StageResult:
+    """Store the latents of every image in the shards."""
     stopwatch = Stopwatch("encode")
     shards = ShardSet.open(shards_uri)
     vae = Manifest.load(vae_uri, "vae")
     encoding = Encoding(shards, vae, context.root, mirror)
-    output, ran = _find_usable(encoding, shards, context.root)
+    output, ran = _find_usable(encoding, context.root)
     if output:
         return stopwatch.result(output, ran, "samples")
     discard_damaged([order.output.uri for order in encoding.orders.values()])
@@ -47,29 +48,32 @@ def encode(context: Context, shards_uri: str, vae_uri: str, mirror: bool = False
     return stopwatch.result(output, ran, "samples")
 
 
-def _find_usable(encoding: Encoding, shards: ShardSet, root: str) -> tuple[Manifest | None, bool]:
-    """The tokens, if they are intact and so are the shards in which their images are looked up.
+def _find_usable(encoding: Encoding, root: str) -> tuple[Manifest | None, bool]:
+    """Return the stored output, if it is intact and so are the shards that hold its images.
 
-    Those may be other shards than this run's: the same data in other tars have the same tokens.
+    Those may be other shards than this run's: the same data in other tars have the same key.
     """
     warn = functools.partial(say, level=logging.WARNING)
     tokens, ran = find_intact(encoding.output.uri, warn)
     if tokens is None:
         return None, True
     own = source(tokens, "shards")
-    if own and (own.uri == shards.manifest.uri or not restore_damaged(root, own.files.values())):
+    checked_uri = encoding.sources["shards"]  # The stage before this one has checked those.
+    if own and (own.uri == checked_uri or not restore_damaged(root, own.files.values())):
         return tokens, ran
     discard(tokens.uri)
     return None, True
 
 
 def _suits_one_process(shards: ShardSet) -> bool:
-    """Ray pays on a cluster, and for much work on several GPUs or cores. A job starts sooner.
+    """Tell whether one job, which starts sooner than Ray, would also finish sooner.
 
-    It goes by the dataset and not by what is left to do, so a resumed run computes the same bits.
+    Ray pays on a cluster, and for much work on several GPUs or cores. This goes by the dataset
+    and not by what is left to do, so that a resumed run computes the same bits.
     """
     tars = {each.tar: each.num_records for split in SPLITS for each in shards.shards(split)}
-    is_little = sum(tars.values()) * shards.policy.size**2 < _PIXELS_WORTH_RAY
+    height, width, _ = shards.policy.shape
+    is_little = sum(tars.values()) * height * width < _PIXELS_WORTH_RAY
     return not has_cluster() and (is_little or num_local_gpus() == 1)
 
 
