@@ -26,17 +26,18 @@ def double(pixels: np.ndarray) -> np.ndarray:
 
 
 def canny(pixels: np.ndarray) -> np.ndarray:
-    """bool [height, width]."""
+    """Find the edges of an image, as bool [height, width]."""
     import cv2  # Only models that follow edges need it.
 
     return cv2.Canny(np.ascontiguousarray(pixels), *_CANNY_THRESHOLDS) > 0
 
 
 def from_small(pixels: np.ndarray) -> np.ndarray:
-    """The condition for drawing an image again at twice its size."""
+    """Make the condition for drawing an image again at twice its size."""
     blurred = double(pixels).astype(np.int16) - 128
     return np.pad(blurred.astype(np.int8), [(0, 0), (0, 0), (0, 1)])
 
 
 def from_edges(edges: np.ndarray, channels: int) -> np.ndarray:
+    """Make the condition for drawing an image with these bool [height, width] edges."""
     return np.pad(edges[..., None] * np.int8(127), [(0, 0), (0, 0), (channels, 0)])

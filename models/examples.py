@@ -50,8 +50,10 @@ class Example:
         return self.text.arrays.get(STATES) if TASKS[self.task].predicts == "image" else None
 
 
-def contrasts(examples: Sequence[Example]) -> list[Example]:
-    """Return what guidance steers each prompt away from."""
+def contrasts(examples: Sequence[Example], guidance: float) -> list[Example]:
+    """Return what guidance steers each prompt away from, or nothing if it would have no effect."""
+    if guidance == 1 or not any(each.text or each.negative for each in examples):
+        return []
     return [each.negative or replace(each, text=Text()) for each in examples]
 
 
@@ -60,6 +62,6 @@ def stack_latents(examples: Sequence[Example]) -> np.ndarray:
 
 
 def stack_conditions(examples: Sequence[Example], shape: Sequence[int]) -> np.ndarray:
-    """An example without a condition gets zeros, which a model reads as nothing."""
+    """Stack the conditions. An example without one gets zeros, which a model reads as nothing."""
     nothing = np.zeros(shape, np.int8)
     return np.stack([nothing if each.condition is None else each.condition for each in examples])

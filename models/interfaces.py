@@ -3,18 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .config import SamplingConfig
 from .errors import ModelError
 from .examples import Example, NoiseKey, Text
 from .spec import AutoencoderSpec, ModelSpec
 
+Tree = TypeVar("Tree")
 Split = Literal["outputs", "inputs", "table", "logits"]
+"""How tensor parallelism divides a layer. `infra.devices.mesh` explains each."""
 Kernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Causal attention of [batch, heads, length, head_dim] queries, keys and values, at a scale."""
 
@@ -26,8 +29,11 @@ class Estimate(NamedTuple):
     flops: float
     """Of the forward and backward passes."""
     block_inputs: list[float]
+    """What enters each block, which is all that is kept of it if it is recomputed."""
     block_insides: list[float]
+    """What each block otherwise keeps for the backward pass."""
     rest: float
+    """What lies outside the blocks, such as the logits."""
 
 
 class Trainable(nn.Module, ABC):
@@ -66,8 +72,8 @@ class Trainable(nn.Module, ABC):
 
     def cast_frozen_weights(self, dtype: torch.dtype) -> None:
         """Have frozen weights take up only `dtype` where that is harmless. Call it on meta."""
-        for parameter in self.parameters() if self.IS_PUBLISHED_IN_16_BITS else ():
-            if not parameter.requires_grad:
+        for parameter in self.parameters():
+            if self.IS_PUBLISHED_IN_16_BITS and not parameter.requires_grad:
                 parameter.data = parameter.data.to(dtype)
 
     def splits(self) -> dict[str, Split]:
@@ -155,6 +161,10 @@ class Sampler(ABC):
         self.runtime = runtime
         self.device: torch.device = next(model.parameters()).device
 
+    def to_device(self, tensors: Tree) -> Tree:
+        """Move any nest of tensors to the model's device."""
+        return tree_map_only(Tensor, lambda each: each.to(self.device), tensors)
+
     @abstractmethod
     def images(
         self,
@@ -177,7 +187,7 @@ class Sampler(ABC):
 
 
 class Generator(Trainable):
-    """Its losses are "loss", "image_loss" and "text_loss"."""
+    """Learns to draw latents from text. Its losses are "loss", "image_loss" and "text_loss"."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -191,7 +201,7 @@ class Generator(Trainable):
     def sampler(self, runtime: Runtime) -> Sampler: ...
 
     def sampler_for_inference(self) -> Sampler:
-        """Return the quickest for one device. The model is of no other use afterwards."""
+        """Return the quickest sampler for one device. The model is of no other use afterwards."""
         return self.sampler(Runtime())
 
     def baseline_losses(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, np.ndarray]:

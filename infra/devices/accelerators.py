@@ -69,7 +69,7 @@ _ALIASES = {"v5e": "v5litepod", "a100": "a100-40gb", "v100": "v100-16gb"}
 
 
 def find(name: str) -> Accelerator | None:
-    """A GPU such as `a100-80gb`, or a TPU slice such as `v5e-16`, which gets the API's name."""
+    """Find a GPU such as `a100-80gb`, or a TPU slice such as `v5e-16`, under the API's name."""
     name = name.strip().lower()
     if gpu := _GPUS.get(_ALIASES.get(name, name)):
         return gpu
@@ -84,23 +84,24 @@ def find(name: str) -> Accelerator | None:
 
 
 def named(name: str) -> Accelerator:
-    """As `find`, for a name that has to be known."""
+    """Find an accelerator, or raise an error that lists the known ones."""
     if found := find(name):
         return found
     near = difflib.get_close_matches(name.lower(), _GPUS, 1)
+    hint = f" Did you mean {near[0]}?" if near else ""
     raise UserError(
-        f"There is no accelerator {name!r}.{f' Did you mean {near[0]}?' if near else ''} The GPUs "
+        f"There is no accelerator {name!r}.{hint} The GPUs "
         f"are {', '.join(_GPUS)}. A TPU slice is written v4-32, v5e-16, v5p-8 or v6e-8."
     )
 
 
 def assumed_price(device: Accelerator) -> float | None:
-    """Of one chip for an hour. None for a CPU, and for a GPU that was found and not named."""
+    """Return a chip's dollars an hour, or None for a CPU or a GPU that was found and not named."""
     return _PRICES.get(device.name.partition("-")[0] if device.is_tpu else device.name)
 
 
 def recognise_gpu(product: str, memory_bytes: int) -> Accelerator:
-    """From the name that the driver gives. An unknown GPU's peak is 0."""
+    """Describe a GPU by the name that its driver gives. An unknown one's peak speed is 0."""
     words = set(re.split(r"[ -]", product.lower()))
     for name, gpu in _GPUS.items():
         if {word for word in name.split("-") if not word.endswith("gb")} <= words:
@@ -109,7 +110,7 @@ def recognise_gpu(product: str, memory_bytes: int) -> Accelerator:
 
 
 def cpu(memory_bytes: int, num_devices: int) -> Accelerator:
-    """One of the devices that share half of a machine's memory."""
+    """Describe one of the devices that share half of a machine's memory."""
     return Accelerator("cpu", memory_bytes // (2 * num_devices), 0.0)
 
 
@@ -121,11 +122,11 @@ def describe_devices(name: str, count: int) -> str:
 
 
 def gpus() -> list[Accelerator]:
-    """From the least memory to the most."""
+    """List the known GPUs, from the least memory to the most."""
     return list(_GPUS.values())
 
 
 def slices_like(tpu: Accelerator) -> list[Accelerator]:
-    """The slices of the same generation, from the smallest."""
+    """List the slices of the same generation, from the smallest."""
     family = tpu.name.partition("-")[0]
     return [named(f"{family}-{units}") for units in _TPUS[family].slices]

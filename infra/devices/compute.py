@@ -47,18 +47,19 @@ class ComputeConfig:
 
     @property
     def num_chips(self) -> int | None:
-        """Of the slice that is used or planned for."""
+        """The number of chips in the TPU slice that is used or planned for."""
         if self.target == "tpu" and self.tpu.type:
             return self.tpu.num_chips
         return device.num_chips if (device := self.named_accelerator) else None
 
     def num_processes(self, num_gpus: int, num_cores: int, num_machines: int = 1) -> int:
-        """How many a job in plain torch takes: one for each GPU, or on CPUs as the mesh says."""
+        """Count a plain torch job's processes: one for each GPU, or on CPUs as the mesh says."""
         if self.device == "cuda" and not num_gpus:
             raise UserError("compute.device is cuda, but there is no GPU. Set it to auto.")
         on_gpus = self.uses_gpus(num_gpus)
         mesh = self.mesh
-        if mesh.min_devices > (most := num_gpus if on_gpus else num_cores):
+        most = num_gpus if on_gpus else num_cores
+        if mesh.min_devices > most:
             mesh.on(most if on_gpus else num_machines)  # Raises, and names a mesh that fits.
         if on_gpus and mesh.is_open:
             return mesh.on(num_gpus).size

@@ -52,19 +52,20 @@ class Mesh:
         return " ".join(f"--set compute.mesh.{axis}={n}" for axis, n in asdict(self).items())
 
     def without_model_axis(self) -> "Mesh":
-        """The same devices, for a model that has no layers to divide."""
+        """Rearrange the devices for a model that has no layers to divide."""
         return Mesh(self.data, self.fsdp * self.model)
 
     def without_fsdp_axis(self) -> "Mesh":
-        """The same devices, for a model that each can hold."""
+        """Rearrange the devices for a model that each of them can hold."""
         return Mesh(self.num_replicas, 1, self.model)
 
     def reduces_once(self, num_parameters: int, device_bytes: int) -> bool:
         """Whether a device has room to add up whole gradients until a step's last microbatch."""
+        # Gradients are float32, and may take a quarter of the memory.
         return self.fsdp == 1 or 4 * num_parameters / self.model <= device_bytes / 4
 
     def spec(self, ndim: int, split: Split | None = None) -> Spec:
-        """A weight's layout: `fsdp` takes the first dimension that `model` has left."""
+        """Lay out a weight. `fsdp` takes the first dimension that `model` has left."""
         axes: list[str | None] = [None] * ndim
         if split is not None and self.model > 1:
             axes[1 if split == "inputs" else 0] = "model"
@@ -73,12 +74,12 @@ class Mesh:
         return tuple(axes)
 
     def even(self, shape: Sequence[int], spec: Spec) -> Spec:
-        """`spec` without the axes that do not divide their dimension."""
+        """Drop from `spec` the axes that do not divide their dimension."""
         pairs = zip(shape, spec, strict=True)
         return tuple(axis if axis and n % getattr(self, axis) == 0 else None for n, axis in pairs)
 
     def box(self, shape: Sequence[int], spec: Spec, device: int) -> Box:
-        """A device's part of a tensor. Where a split is uneven, the last parts are short."""
+        """Return a device's part of a tensor. Where a split is uneven, the last parts are short."""
         place = self._coordinates(device)
         sides = []
         for size, axis in zip(shape, spec, strict=True):
@@ -88,21 +89,23 @@ class Mesh:
         return tuple(sides)
 
     def num_copies(self, spec: Spec) -> int:
-        """How many devices hold each part."""
+        """Count the devices that hold each part."""
         return math.prod(getattr(self, axis) for axis in AXES if axis not in spec)
 
     def holds_first_copy(self, spec: Spec, device: int) -> bool:
         return not any(at for axis, at in self._coordinates(device).items() if axis not in spec)
 
     def own_rows(self, rows: range, devices: range) -> range:
-        """The rows of a batch that some consecutive devices work on."""
+        """Return the rows of a batch that some consecutive devices work on."""
         if len(rows) % self.num_replicas:
             raise UserError(
                 f"A batch of {len(rows)} cannot be split {self.num_replicas} ways, as the mesh "
                 f"({self}) needs. Make batch_size a multiple of {self.num_replicas}."
             )
-        each = len(rows) // self.num_replicas
-        return rows[devices[0] // self.model * each : (devices[-1] // self.model + 1) * each]
+        per_replica = len(rows) // self.num_replicas
+        first = devices[0] // self.model
+        last = devices[-1] // self.model
+        return rows[first * per_replica : (last + 1) * per_replica]
 
     def _coordinates(self, device: int) -> dict[str, int]:
         replica, model = divmod(device, self.model)
@@ -129,14 +132,14 @@ class MeshConfig:
         return self.data is None or self.fsdp is None
 
     def on(self, num_devices: int) -> Mesh:
-        """The mesh that uses all of that many devices."""
+        """Return the mesh that uses all of that many devices."""
         rest, odd = divmod(num_devices, self.min_devices)
         if odd or (rest > 1 and not self.is_open):
             there = "there is 1" if num_devices == 1 else f"there are {num_devices}"
             asked = ", ".join(f"{axis}={n}" for axis, n in asdict(self).items() if n)
+            needed = f"a multiple of {self.min_devices}" if self.is_open else self.min_devices
             raise UserError(
-                f"compute.mesh ({asked}) takes {'a multiple of ' * self.is_open}"
-                f"{self.min_devices} devices, and {there}. One that fits: "
+                f"compute.mesh ({asked}) takes {needed} devices, and {there}. One that fits: "
                 f"{self.nearest(num_devices).flags}"
             )
         if self.fsdp is None:
@@ -144,7 +147,7 @@ class MeshConfig:
         return Mesh(self.data or rest, self.fsdp, self.model or 1)
 
     def nearest(self, num_devices: int) -> Mesh:
-        """A mesh of that many devices, which splits the weights as much like this as it can."""
+        """Return the mesh of that many devices whose split of the weights is most like this."""
         model = math.gcd(self.model or 1, num_devices)
         rest = num_devices // model
         fsdp = math.gcd(self.fsdp or (1 if self.data else rest), rest)

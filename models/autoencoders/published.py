@@ -1,4 +1,4 @@
-"""Published image tokenizers, frozen: Janus's VQ-VAE, and the `VQModel` of `diffusers`."""
+"""Published autoencoders, frozen: Janus's VQ-VAE, and the `VQModel` of `diffusers`."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ from ..spec import AutoencoderSpec
 _LIVE_ACTIVATIONS = 8
 
 
-class PublishedTokenizer(Autoencoder):
+class PublishedAutoencoder(Autoencoder):
     """Both kinds are a VQGAN (Esser et al., 2021), with the same names for its parts."""
 
     def __init__(self, spec: AutoencoderSpec, model: Any, pixel_range: tuple[int, int]) -> None:
@@ -33,7 +33,7 @@ class PublishedTokenizer(Autoencoder):
         return Estimate(tokens, 0, [], [], 4 * (values + 2 * tokens * self.spec.latents.num_codes))
 
     def forward(self, pixels: Tensor, temperature: Tensor) -> dict[str, Tensor]:
-        """Squared error between -1 and 1, as that of a trained VAE is."""
+        """Return each image's squared error on a scale from -1 to 1, as a trained VAE does."""
         error = (self._levels(self._codes(pixels)).clamp(0, 255) - pixels) / 127.5
         return {"loss": error.square().mean((1, 2, 3))}
 
@@ -55,7 +55,7 @@ class PublishedTokenizer(Autoencoder):
         return self._quantize(latents).view(len(latents), *latents.shape[2:])
 
     def _levels(self, codes: Tensor) -> Tensor:
-        """[batch, height, width, channels], with black at 0 and white at 255."""
+        """Decode to [batch, height, width, channels] floats, with black at 0 and white at 255."""
         signal = self._signal(F.embedding(codes, self.code_vectors()).movedim(-1, 1)).float()
         return ((signal - self._black) / self._span * 255).movedim(1, -1)
 
@@ -71,7 +71,7 @@ class PublishedTokenizer(Autoencoder):
         return levels.round()
 
 
-class JanusTokenizer(PublishedTokenizer):
+class JanusAutoencoder(PublishedAutoencoder):
     """Unlike the library's own `decode`, this takes a grid of any size."""
 
     def code_vectors(self) -> Tensor:
@@ -95,21 +95,21 @@ class JanusTokenizer(PublishedTokenizer):
         return levels.floor()  # As Janus's image processor does.
 
 
-class EuclideanJanusTokenizer(JanusTokenizer):
-    """For a model that was tuned on the codes of `transformers`. It is measured on such codes."""
+class EuclideanJanusAutoencoder(JanusAutoencoder):
+    """Gives the codes of `transformers`, for a model that was tuned on those."""
 
     def _quantize(self, latents: Tensor) -> Tensor:
         return self.model.quantize(latents)[2]
 
 
-def create(spec: AutoencoderSpec) -> PublishedTokenizer:
+def create(spec: AutoencoderSpec) -> PublishedAutoencoder:
     base = spec.base
     if base is None:
         raise ModelError("To use a published image tokenizer, set vae.reuse=hf:NAME.")
     library = import_library(base["library"])
     if base["architecture"] == "VQModel":
         model = library.VQModel.from_config(base["config"])
-        return PublishedTokenizer(spec, model, base["pixel_range"])
+        return PublishedAutoencoder(spec, model, base["pixel_range"])
     model = library.JanusVQVAE(library.JanusConfig.from_dict(base["config"]).vq_config)
-    tokenizer = JanusTokenizer if "code_distance" in base else EuclideanJanusTokenizer
-    return tokenizer(spec, model, base["pixel_range"])
+    kind = JanusAutoencoder if "code_distance" in base else EuclideanJanusAutoencoder
+    return kind(spec, model, base["pixel_range"])

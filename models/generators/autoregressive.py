@@ -24,7 +24,7 @@ def token_keys(keys: Sequence[NoiseKey], num_steps: int) -> Tensor:
 
 
 def _scramble(x: Tensor) -> Tensor:
-    """A bijection on 32 bits in which every input bit affects every output bit."""
+    """Scramble 32 bits, so that each affects all others and no two values collide."""
     for _ in range(2):
         x = (x ^ (x >> 16)).mul_(0x45D9F3B).bitwise_and_(_LOW_32_BITS)
     return x ^ (x >> 16)
@@ -116,6 +116,6 @@ class AutoregressiveGenerator(Generator):
         return self.sampler_class(self, Runtime(), capture)
 
     def baseline_losses(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, np.ndarray]:
-        """The baseline knows only how often each code occurs."""
+        """Score a model that knows only how often each code occurs."""
         counts = np.bincount(train.ravel(), minlength=self.spec.latents.num_codes) + 1
         return {"frequency_loss": -np.log(counts / counts.sum())[held_out].mean((1, 2))}

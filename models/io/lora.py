@@ -38,13 +38,13 @@ def add_adapters(model: Trainable, rank: int, alpha: float, base: Weights | None
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules="|".join(targets))
     with torch.device("meta"):
         peft.inject_adapter_in_model(config, model)
-    borrowed = set()
+    inherited = set()
     for name, tensor in named_tensors(model).items():
-        if not is_adapter(name) and (base is None or _plain(name) in base):
-            borrowed.add(name)
+        if not is_adapter(name) and (base is None or _base_name(name) in base):
+            inherited.add(name)
         elif isinstance(tensor, nn.Parameter):
             tensor.requires_grad_()
-    model.inherited_tensor_names = frozenset(borrowed)
+    model.inherited_tensor_names = frozenset(inherited)
 
 
 def is_adapter(name: str) -> bool:
@@ -52,18 +52,18 @@ def is_adapter(name: str) -> bool:
 
 
 def initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """As `peft` draws them. The product is zero, so training starts from exactly the base."""
+    """Draw an adapter as `peft` does. The product is zero, so training starts from the base."""
     if name.endswith(_UP):
         return torch.zeros(shape)
     return (2 * torch.rand(shape, generator=generator) - 1) * shape[1:].numel() ** -0.5
 
 
-def _plain(name: str) -> str:
+def _base_name(name: str) -> str:
     return name.replace(_FROZEN, ".")
 
 
 def for_peft(adapters: StoredTensors) -> tuple[dict[str, Tensor], list[str]]:
-    """The content of an `adapter_model.safetensors`, and the layers that it adapts."""
+    """Return the content of an `adapter_model.safetensors`, and the layers that it adapts."""
     tensors = {
         "base_model.model." + name.replace(".default.", "."): adapters.read(name, shape)
         for name, shape in adapters.shapes().items()
@@ -79,12 +79,12 @@ class Unmerged(Weights):
         self._adapters = adapters
 
     def __contains__(self, name: str) -> bool:
-        return name in (self._adapters or ()) or _plain(name) in self._base
+        return name in (self._adapters or ()) or _base_name(name) in self._base
 
     def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
         if self._adapters is not None and name in self._adapters:
             return self._adapters.read(name, shape, box)
-        return self._base.read(_plain(name), shape, box)
+        return self._base.read(_base_name(name), shape, box)
 
 
 class Merged(Unmerged):

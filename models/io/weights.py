@@ -31,7 +31,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """All that is stored of a model: its parameters, frozen or not, and its buffers."""
+    """Return all that is stored of a model: its parameters, frozen or not, and its buffers."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
@@ -76,7 +76,7 @@ class Weights(ABC):
 
     @abstractmethod
     def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
-        """A box of the tensor `name`, whose whole shape must be `shape`; by default all of it."""
+        """Read a box of a tensor, or all of it. The whole tensor must have this shape."""
 
     def load_into(self, model: Model, device: torch.device | str) -> Model:
         """Give a model that was built on the meta device these weights, for inference."""
@@ -89,7 +89,7 @@ class Weights(ABC):
 
 
 class PublishedTensors(Weights):
-    """Those of a submodule of a published model. Our own model holds that as its `model`."""
+    """The weights of a published model's submodule, which our own model holds as `model`."""
 
     def __init__(self, published: HubRef, submodule: str) -> None:
         self._published = published
@@ -110,7 +110,7 @@ class PublishedTensors(Weights):
 
 
 class StoredTensors(Weights):
-    """Reads only the files that hold what is asked for."""
+    """Weights in pieces with an index. Only the files that hold what is asked for are read."""
 
     def __init__(self, name: str, locate: Locate) -> None:
         self._name = name
@@ -155,7 +155,7 @@ class StoredTensors(Weights):
 def _overlaps(
     parts: Iterable[dict[str, Any]], box: Box
 ) -> Iterator[tuple[dict[str, Any], list[tuple[int, int]]]]:
-    """The parts that reach into a box, and the range that each shares with it on every side."""
+    """Yield the parts that reach into a box, each with the range that it shares on every side."""
     for part in parts:
         shared = [
             (max(side.start, at), min(side.stop, at + size))

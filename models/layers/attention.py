@@ -12,63 +12,83 @@ from torch import Tensor, nn
 from ..interfaces import Kernel
 from . import Linear
 from .dropout import dropout
-from .eager_cpu import causal_attention
-from .lowering import layer_norm
+from .lowering import floor_divide, layer_norm
 
 # Normalised queries and keys have length sqrt(head_dim), so scores lie within plus or minus this:
 # enough to single out one token among thousands, and too little to overflow.
-_MAX_SCORE = 12.0
+MAX_SCORE = 12.0
 _TIME_BASE = 1000.0
 _SPACE_BASE = 100.0
 
 
-def rope_angles(positions: Tensor, head_dim: int) -> Tensor:
-    """[..., 3] positions to [..., 1, 1, head_dim / 2] angles: a third each for rows and columns."""
+def rope_table(positions: Tensor, head_dim: int) -> Tensor:
+    """Turn [..., 3] positions into the [..., 1, 1, 2, head_dim] cosines and sines of RoPE.
+
+    Rows and columns each rotate a third of a head's pairs of channels, and time rotates the rest.
+    """
     space = head_dim // 6
     axes = [(head_dim // 2 - 2 * space, _TIME_BASE), (space, _SPACE_BASE), (space, _SPACE_BASE)]
-    angles = [
+    by_axis = [
         position[..., None] * base ** -(torch.arange(count, device=positions.device) / count)
         for position, (count, base) in zip(positions.float().unbind(-1), axes, strict=True)
     ]
-    return torch.cat(angles, -1)[..., None, None, :]
+    angles = torch.cat(by_axis, -1)[..., None, None, :]
+    # Both channels of a pair get its cosine, and the first gets its sine negated.
+    cos = torch.stack([angles.cos()] * 2, -1).flatten(-2)
+    sin = torch.stack([-angles.sin(), angles.sin()], -1).flatten(-2)
+    return torch.stack([cos, sin], -2)
 
 
 def apply_rope(x: Tensor, rope_cos_sin: Tensor) -> Tensor:
-    """Rotary position embedding of neighbouring channels. `rope_cos_sin` is [..., pairs, 2]."""
-    pairs = x.float().unflatten(-1, (-1, 2))
-    # One kernel instead of six; compilers fuse the other form.
-    if x.device.type == "cpu" and not torch.compiler.is_compiling():
-        rotated = torch.view_as_real(
-            torch.view_as_complex(pairs) * torch.view_as_complex(rope_cos_sin)
-        )
-    else:
-        rotated = apply_rope_plainly(pairs, rope_cos_sin)
-    return rotated.flatten(-2)
-
-
-def apply_rope_plainly(pairs: Tensor, rope_cos_sin: Tensor) -> Tensor:
-    (a, b) = pairs.unbind(-1)
-    (cos, sin) = rope_cos_sin.unbind(-1)
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+    """Rotate each pair of neighbouring channels by the angle that `rope_table` gives it."""
+    cos, sin = rope_cos_sin.unbind(-2)
+    swapped = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    return x * cos + swapped * sin
 
 
 class Packing(NamedTuple):
-    """Moves between the packed [tokens, ...] and the padded [batch, length, ...] form."""
+    """Moves between the padded [batch, length, ...] form and the packed [tokens, ...] one.
 
-    shape: tuple[int, int]
-    real: Tensor  # [tokens]: each token's flat slot
-    source: Tensor  # [batch * length]: each slot's token; padding repeats the one before it
+    Without indices nothing is packed away, and both forms are the padded one.
+    """
+
+    shape: tuple[int, ...]
+    real: Tensor | None = None  # [tokens]: each token's flat slot
+    source: Tensor | None = None  # [batch * length]: each slot's token; padding repeats the last
 
     @classmethod
-    def of(cls, ids: Tensor, real: Tensor) -> "Packing":
+    def of(cls, ids: Tensor, real: Tensor | None) -> "Packing":
+        if real is None:
+            return cls(tuple(ids.shape))
         source = ids.new_zeros(ids.numel()).index_fill_(0, real, 1).cumsum(0) - 1
-        return cls((ids.shape[0], ids.shape[1]), real, source)
+        return cls(tuple(ids.shape), real, source)
 
     def pack(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, self.real)
+        return x if self.real is None else x.flatten(0, 1).index_select(0, self.real)
 
     def unpack(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.source).unflatten(0, self.shape)
+        return x if self.source is None else x.index_select(0, self.source).unflatten(0, self.shape)
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        """Give each token its own example's row of the [batch, width] tensor `x`."""
+        return x[:, None] if self.real is None else x[floor_divide(self.real, self.shape[1])]
+
+
+def attention_inputs(
+    query_key: Tensor, value: Tensor, rope_cos_sin: Tensor, packing: Packing | None = None
+) -> list[Tensor]:
+    """Split projections into the [batch, heads, length, head_dim] queries, keys and values.
+
+    Queries and keys are normalised and rotated.
+    """
+    head_dim = rope_cos_sin.shape[-1]
+    value = value.unflatten(-1, (-1, head_dim))
+    query_key = query_key.unflatten(-1, (-1, 2, head_dim))
+    query_key = apply_rope(layer_norm(query_key).float(), rope_cos_sin).to(value.dtype)
+    if packing is not None:
+        query_key = packing.unpack(query_key)
+        value = packing.unpack(value)
+    return [each.transpose(1, 2) for each in (*query_key.unbind(-2), value)]
 
 
 class KvCache:
@@ -88,7 +108,7 @@ class KvCache:
         self._next = torch.zeros((), dtype=torch.int64, device=prompt_mask.device)
 
     def advance(self, count: int) -> None:
-        """Make room for `count` more tokens. Sets `mask`, what each of them may look at."""
+        """Make room for `count` more tokens, and set `mask` to what each of them may look at."""
         self._slots = self._next + torch.arange(count, device=self._next.device)
         self._next.add_(count)
         self._length += count
@@ -100,6 +120,7 @@ class KvCache:
         self.mask = ((keys < queries) & real) | (keys == queries)
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Write a layer's new keys and values, and return all that attention is to read."""
         if layer not in self._layers:  # Shaped by the first use: a device may hold few heads.
             shape = (*key.shape[:2], self._real.shape[1], key.shape[3])
             self._layers[layer] = key.new_zeros(shape), value.new_zeros(shape)
@@ -125,35 +146,32 @@ class Attention(nn.Module):
         self,
         x: Tensor,
         rope_cos_sin: Tensor,
-        packing: Packing | None,
+        packing: Packing,
         cache: KvCache | None,
         dropout_keys: Tensor | None,
     ) -> Tensor:
-        value = self.value(x).unflatten(-1, (-1, self.head_dim))
-        query_key = self.query_key(x).unflatten(-1, (-1, 2, self.head_dim))
-        query_key = apply_rope(layer_norm(query_key), rope_cos_sin).to(value.dtype)
-        if packing is not None:
-            query_key = packing.unpack(query_key)
-            value = packing.unpack(value)
-        # Each of these is [batch, heads, length, head_dim].
-        query, key, value = (each.transpose(1, 2) for each in (*query_key.unbind(-2), value))
-        scale = _MAX_SCORE / self.head_dim
+        query, key, value = attention_inputs(
+            self.query_key(x), self.value(x), rope_cos_sin, packing
+        )
+        scale = MAX_SCORE / self.head_dim
         if cache is not None:
             key, value = cache.extend(self.layer, key, value)
             mixed = F.scaled_dot_product_attention(query, key, value, cache.mask, scale=scale)
         elif self.dropout_rate and dropout_keys is not None:
-            keys = dropout_keys if packing is None else packing.unpack(dropout_keys)
+            keys = packing.unpack(dropout_keys)
             mixed = _attend_with_dropout(query, key, value, scale, self.dropout_rate, keys)
+        elif self.kernel:
+            mixed = self.kernel(query, key, value, scale)
         else:
-            mixed = (self.kernel or causal_attention)(query, key, value, scale)
+            mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
         mixed = mixed.transpose(1, 2).flatten(2)
-        return self.out(mixed if packing is None else packing.pack(mixed))
+        return self.out(packing.pack(mixed))
 
 
 def _attend_with_dropout(
     query: Tensor, key: Tensor, value: Tensor, scale: float, rate: float, keys: Tensor
 ) -> Tensor:
-    """Fused kernels draw their own masks, so this is causal attention written out.
+    """Compute causal attention step by step, since fused kernels would draw their own masks.
 
     `keys` are [batch, length]. All heads share a mask, however a mesh divides them.
     """

@@ -30,6 +30,7 @@ class PackedLinear(nn.Module):
 
 
 def prepare_for_decoding(model: nn.Module) -> None:
+    """Give the linear layers the form in which this device decodes fastest."""
     device = next(model.parameters()).device
     can_pack = device.type == "cpu" and platform.machine() == "x86_64" and mkldnn.is_available()
     for name, module in list(model.named_modules()):
@@ -42,13 +43,13 @@ def prepare_for_decoding(model: nn.Module) -> None:
 
 
 def cuda_graph(step: Step) -> Step:
-    """A token is hundreds of small kernels, whose launches take longer than they do."""
+    """Record a step. A token is hundreds of kernels that take longer to launch than run."""
     side = torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        step()  # For real, and so that libraries set themselves up.
+        step()  # This one really runs, which also lets libraries set themselves up.
     torch.cuda.current_stream().wait_stream(side)
     with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        step()  # Recorded, and not run.
+        step()  # This one is only recorded.
     return graph.replay

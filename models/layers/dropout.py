@@ -32,7 +32,7 @@ def spread(keys: Tensor, size: int) -> Tensor:
 
 
 def dropout(x: Tensor, rate: float, keys: Tensor | None) -> Tensor:
-    """`keys` has the first dimensions of `x`. Outside training there are none."""
+    """Zero a share of `x`. `keys` has its first dimensions, and is None outside training."""
     if keys is None or not rate:
         return x
     for size in x.shape[keys.ndim : -1]:
@@ -48,7 +48,7 @@ def _places(size: int, device: torch.device) -> Tensor:
 
 
 def _mix(x: Tensor) -> Tensor:
-    """A bijection in which every input bit affects every output bit."""
+    """Scramble the bits, so that each affects all others and no two values collide."""
     for factor in (0x45D9F3B, 0x45D9F3B, 1):
         # torch-xla lowers `>>` to a division, which rounds negative numbers the other way.
         x = (x ^ x.bitwise_right_shift(torch.full_like(x, 16)) & 0xFFFF) * factor

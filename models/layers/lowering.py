@@ -8,12 +8,12 @@ _EPSILON = 1e-5
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Without it in hardware, float32 is both faster and safer than emulating it."""
+    """Whether a GPU has bfloat16 in hardware. Float32 is faster and safer than emulating it."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None) -> Tensor:
-    """Over the last dimension, without a bias.
+    """Normalise over the last dimension, without a bias.
 
     XLA lowers torch's own to a batch norm, which its partitioner does not split, so that every
     device would gather the whole batch.
@@ -27,12 +27,12 @@ def layer_norm(x: Tensor, weight: Tensor | None = None) -> Tensor:
 
 
 def channel_norm(x: Tensor) -> Tensor:
-    """`layer_norm` of each place in [batch, channels, rows, columns], without a weight."""
+    """Normalise each place in [batch, channels, rows, columns], without a weight."""
     return layer_norm(x.movedim(1, -1)).movedim(-1, 1)
 
 
 def enlarge(x: Tensor, factor: int) -> Tensor:
-    """Bilinear interpolation, which XLA can compile only for some devices."""
+    """Enlarge bilinearly. XLA can compile torch's own interpolation only for some devices."""
     if factor == 1:
         return x
     if x.device.type != "xla":
@@ -47,14 +47,14 @@ def enlarge(x: Tensor, factor: int) -> Tensor:
 
 
 def floor_divide(codes: Tensor, divisor: int) -> Tensor:
-    """XLA divides integers in float32, where a whole quotient can come out just too small."""
+    """Divide exactly. XLA divides in float32, where a whole quotient can come out too small."""
     if codes.device.type != "xla":
         return codes // divisor
     return ((codes - codes % divisor) / divisor).round().long()
 
 
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    """The result is channels-last in memory, which torch's own keeps only on the CPU."""
+    """Move channels into space. The result is channels-last, as torch's is only on the CPU."""
     if x.device.type == "cpu":
         return F.pixel_shuffle(x, factor)
     cells = x.movedim(1, -1).unflatten(-1, (-1, factor, factor)).permute(0, 1, 4, 2, 5, 3)
@@ -62,7 +62,7 @@ def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
 
 
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
-    """The inverse of `pixel_shuffle`, and channels-last like it."""
+    """Undo `pixel_shuffle`. The result is channels-last too."""
     if x.device.type == "cpu":
         return F.pixel_unshuffle(x, factor)
     cells = x.movedim(1, -1).unflatten(2, (-1, factor)).unflatten(1, (-1, factor))

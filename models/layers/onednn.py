@@ -32,6 +32,7 @@ def _allowing_bfloat16() -> Iterator[None]:
 
 @functools.cache
 def _onednn_is_better() -> bool:
+    """Whether this is such a processor, and oneDNN really does stay in float32 on it."""
     try:
         with Path("/proc/cpuinfo").open() as info:
             first = info.read(8192)
@@ -46,11 +47,13 @@ def _onednn_is_better() -> bool:
 
 @contextlib.contextmanager
 def fastest_matmuls() -> Iterator[None]:
+    """Multiply float32 matrices through oneDNN in this context, where that is quicker."""
     with _allowing_bfloat16() if _onednn_is_better() else contextlib.nullcontext():
         yield
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Do what `F.linear` does, through oneDNN when training in float32 on enough rows."""
     is_eager = x.is_cpu and not torch.compiler.is_compiling()
     if is_eager and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
         is_whole = type(weight) in (nn.Parameter, Tensor)
@@ -60,6 +63,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def linear_in_few_shapes(x: Tensor, weight: Tensor) -> Tensor:
+    """Pad the rows to one of few sizes, multiply through oneDNN, and cut the padding off."""
     rows = x.flatten(0, -2)
     count = len(rows)
     spare = -len(rows) % _ROW_MULTIPLE

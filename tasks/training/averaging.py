@@ -19,7 +19,7 @@ def averaged_parameters(model: Trainable, decay: float | None) -> dict[str, Tens
 
 
 class Average:
-    """Without a decay it holds nothing and does nothing."""
+    """The moving average of the trained weights. Without a decay it holds and does nothing."""
 
     def __init__(self, model: Trainable, decay: float | None, backend: Backend) -> None:
         self._least_pace = 1 - (decay or 0)
@@ -29,16 +29,16 @@ class Average:
 
     @torch.no_grad()
     def update(self, count: Tensor) -> None:
-        """`count` is the number of updates before this one. The first copies the weights."""
-        if self.tensors:
-            pace = (_WARMUP / (_WARMUP + count)).clamp(min=self._least_pace)
-            for name, average in self.tensors.items():
-                local = self._backend.local
-                local(average)[0].lerp_(local(self.live[name])[0], pace)
+        """Move towards the weights, after `count` earlier updates. The first one copies them."""
+        pace = (_WARMUP / (_WARMUP + count)).clamp(min=self._least_pace)
+        for name, average in self.tensors.items():
+            own_average, _ = self._backend.local(average)
+            own_weight, _ = self._backend.local(self.live[name])
+            own_average.lerp_(own_weight, pace)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Meanwhile the model computes with the average."""
+        """Have the model compute with the average inside this context."""
         self._swap()
         try:
             yield

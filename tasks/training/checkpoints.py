@@ -40,6 +40,7 @@ class DivergedError(UserError):
 
 
 def snapshot(tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Parts]:
+    """Copy the parts that this host has to store, so that training can go on."""
     return {name: (tensor.shape, backend.parts(tensor)) for name, tensor in tensors.items()}
 
 
@@ -98,17 +99,20 @@ class Checkpoints:
         return record is not None
 
     def restore_weights(self, state: TrainState, steps: Sequence[int]) -> int:
-        """Load the weights of the first of `steps` that has a sound checkpoint, or else keep the
-        present ones. Returns the step that they are from."""
+        """Load the weights of the first of `steps` that has a sound checkpoint.
+
+        If none has, keep the present weights. Return the step that the weights are from.
+        """
         committed = self._hosts.first(self._committed)
         better = itertools.takewhile(lambda step: step != state.record.step, steps)
         uris = [uri for uri in map(self._uri, better) if uri in committed]
         return (self._load(uris, {self._name: state.weights()}) or state.record).step
 
     def _load(self, uris: list[str], groups: dict[str, dict[str, Tensor]]) -> Record | None:
+        """Fill the groups of tensors from the first checkpoint that is sound for every host."""
         for uri in uris:
             problem = None
-            try:  # Before the state is touched.
+            try:  # Every file is checked before the state is touched.
                 if (manifest := Manifest.find(uri)) is None:
                     raise DamagedError(uri, "has been replaced by another writer")
                 files = manifest.files
@@ -168,7 +172,7 @@ class Checkpoints:
         self._prune(uri, [*map(self._uri, spared)])
 
     def _prune(self, newest: str, spared: list[str]) -> None:
-        """Later folders are left alone: they are damaged, or another writer's."""
+        """Remove old checkpoints. Later folders stay: they are damaged, or another writer's."""
         num_kept = 0
         for uri in (uri for uri in self._newest_first() if uri <= newest):
             manifest = storage.join(uri, MANIFEST)

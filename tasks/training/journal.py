@@ -7,7 +7,7 @@ from PIL import Image
 
 
 class Journal:
-    """Keeps nothing: for hosts other than the first, and for benchmarks."""
+    """This base class keeps nothing, which suits benchmarks and every host but the first."""
 
     def progress(self, done: int, total: int | None) -> None: ...
 

@@ -1,6 +1,7 @@
 """The training loop, for every model and device."""
 
 import contextlib
+import itertools
 import logging
 import statistics
 import time
@@ -31,12 +32,15 @@ class StoppedError(Exception):
 
 @contextlib.contextmanager
 def _stepping(record: Record) -> Iterator[None]:
+    """Count the time inside this context as spent on steps."""
     started = time.monotonic()
     yield
     record.step_seconds += time.monotonic() - started
 
 
 class Trainer:
+    """Steps a model through its objective, and logs, evaluates and saves it on the way."""
+
     def __init__(
         self,
         objective: Objective,
@@ -102,8 +106,9 @@ class Trainer:
             with _stepping(record):
                 results = train_step(batch, lr)
             self._unlogged.append(results)
-            own = [time.monotonic() - started, should_stop()]
-            record.seconds, stop = self._backend.hosts.all_reduce_max(own)
+            # All hosts must agree on the time and on stopping, or they would take other branches.
+            proposal = [time.monotonic() - started, should_stop()]
+            record.seconds, stop = self._backend.hosts.all_reduce_max(proposal)
             self._journal.progress(record.step, schedule.total_steps(record.step, record.seconds))
 
             finished = schedule.progress(record.step, record.seconds) == 1
@@ -128,7 +133,7 @@ class Trainer:
             steps = [{k: v.cpu().item() for k, v in each.items()} for each in self._unlogged]
         self._unlogged.clear()
         skipped = [bool(step.pop("skipped")) for step in steps]
-        self._count_skipped(state, skipped)
+        self._count_skipped(record, skipped)
         good = [step for step, was_skipped in zip(steps, skipped, strict=True) if not was_skipped]
         point: dict[str, float] = {"step": record.step, "lr": lr, "skipped": record.num_skipped}
         if good:
@@ -146,7 +151,7 @@ class Trainer:
         self._journal.curves(record.curves)
 
     def _speed(self, num_steps: int) -> dict[str, float]:
-        """Since the last point. The device has caught up, and evaluation is left out."""
+        """Measure the speed since the last point of the curves, leaving evaluation out."""
         rate = num_steps * self._config.batch_size / (time.monotonic() - self._logged_at)
         speed = {"samples_per_second": rate}
         speed["tokens_per_second"] = rate * self._objective.tokens_per_sample
@@ -154,10 +159,9 @@ class Trainer:
             speed["mfu"] = rate * self._objective.flops_per_sample / peak
         return speed
 
-    def _count_skipped(self, state: TrainState, skipped: list[bool]) -> None:
-        record = state.record
-        first = record.step - len(skipped)
-        for step in (first + n for n, was_skipped in enumerate(skipped) if was_skipped):
+    def _count_skipped(self, record: Record, skipped: list[bool]) -> None:
+        """Note which of the latest steps were skipped, and raise if too many recent ones were."""
+        for step in itertools.compress(range(record.step - len(skipped), record.step), skipped):
             record.num_skipped += 1
             recent = [each for each in record.recently_skipped if each > step - _RECENT_STEPS]
             record.recently_skipped = [*recent, step]

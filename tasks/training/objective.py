@@ -17,13 +17,13 @@ class Objective(Protocol):
     num_samples: int
     tokens_per_sample: float
     flops_per_sample: float
-    """Forward and backward, without padding or recomputation."""
+    """Counts the forward and the backward pass, without padding or recomputation."""
 
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
-        """Some rows of the batch at `step`, on the host. Depends on nothing that came before."""
+        """Make some rows of the batch at `step`, on the host. No earlier call may affect them."""
 
     def held_out(self, model: Any, count: int) -> dict[str, float]:
-        """Mean losses over up to `count` held-out samples."""
+        """Return the mean losses over up to `count` held-out samples."""
 
     def preview(self, model: Any) -> Image.Image: ...
 
@@ -31,9 +31,9 @@ class Objective(Protocol):
 def held_out_batches(
     count: int, config: TrainConfig, backend: Backend
 ) -> Iterator[tuple[np.ndarray, int]]:
-    """Split `count` samples into batches of one size: this host's rows, and how many are new.
+    """Split `count` samples into batches. Yield this host's rows, and how many are new.
 
-    The last batch is filled up with repeats, which its count leaves out.
+    The last batch is filled up with repeats, which its number of new samples leaves out.
     """
     size = config.eval_batch_size or config.batch_size
     size += -size % backend.num_replicas
@@ -52,7 +52,7 @@ def sample_losses(
     config: TrainConfig,
     backend: Backend,
 ) -> dict[str, np.ndarray]:
-    """Each of the model's losses, for each of `count` samples."""
+    """Return each of the model's losses, for each of `count` samples."""
     found: dict[str, list[np.ndarray]] = {}
     for rows, num_new in held_out_batches(count, config, backend):
         with backend.autocast():

@@ -17,7 +17,8 @@ from models.interfaces import Trainable
 from tasks.training.config import TrainConfig
 
 _MOMENTUM = 0.95
-_QUINTIC = (3.4445, -4.7750, 2.0315)
+_QUINTIC = (3.4445, -4.7750, 2.0315)  # The coefficients of Muon's Newton-Schulz iteration.
+_ADAMW_RMS = 0.2  # The usual size of an update of AdamW's, which Muon matches.
 _MAX_STACKED_VALUES = 2**24
 _MAX_SHARERS = 8  # Every process holds the matrices of all that share the work.
 
@@ -30,6 +31,8 @@ class Slot(NamedTuple):
 
 
 class Optimizer:
+    """Holds the state of the trained parameters, by names such as `mean.norm.weight`."""
+
     def __init__(self, model: Trainable, config: TrainConfig, backend: Backend) -> None:
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._config = config
@@ -43,6 +46,7 @@ class Optimizer:
 
     @staticmethod
     def slots(shape: Sequence[int], in_block: bool) -> list[Slot]:
+        """List the state that a weight of this shape needs."""
         raise NotImplementedError
 
     @torch.no_grad()
@@ -72,6 +76,7 @@ class AdamW(Optimizer):
         return [Slot("mean"), Slot("square")]
 
     def _update(self, lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
+        # A subclass updates the weights that have no running square.
         names = [name for name in self.parameters if f"square.{name}" in self.state]
         if not self._backend.has_fused_optimizer:
             self._plain(names, lr, divisor, skip)
@@ -81,13 +86,13 @@ class AdamW(Optimizer):
 
     def _plain(self, names: list[str], lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
         config = self._config
-        go = 1 - skip
+        is_taken = 1 - skip  # Every change is multiplied by this, in place of a branch.
         count = self.state["count"] + 1
         mean_bias = 1 - config.beta1**count
         square_bias = 1 - config.beta2**count
-        mean_pace = go * (1 - config.beta1)
-        square_pace = go * (1 - config.beta2)
-        rate = go * lr
+        mean_pace = is_taken * (1 - config.beta1)
+        square_pace = is_taken * (1 - config.beta2)
+        rate = is_taken * lr
         for name in names:
             weight = self._own(self.parameters[name])
             fresh = self._gradient(name, divisor, skip)
@@ -149,22 +154,23 @@ class Muon(AdamW):
         """Update some matrices of one shape. Each is needed whole."""
         rate = (1 - skip) * lr
         pace = (1 - skip) * (1 - _MOMENTUM)
-        ahead = []
+        directions = []
         for name in names:
             fresh = self._gradient(name, divisor, skip)
             mean = self._slot("mean", name)
             mean.add_(pace * (fresh - mean))
-            direction = fresh.lerp(mean, _MOMENTUM)
-            ahead.append(self._backend.join_parts(direction, self.parameters[name]))
-        matrices = torch.stack(ahead).flatten(2)  # A convolution has a row for each output.
+            direction = fresh.lerp(mean, _MOMENTUM)  # Nesterov's momentum.
+            directions.append(self._backend.join_parts(direction, self.parameters[name]))
+        matrices = torch.stack(directions).flatten(2)  # A convolution has a row for each output.
         if self._backend.dtype == torch.bfloat16:  # The iteration is stable in it.
             matrices = matrices.bfloat16()
-        updates = self._backend.map_shared(orthogonalise, matrices).float() * (
-            0.2 * max(matrices.shape[1:]) ** 0.5
-        )
+        scale = _ADAMW_RMS * max(matrices.shape[1:]) ** 0.5
+        updates = self._backend.map_shared(orthogonalise, matrices).float() * scale
         for name, update in zip(names, updates, strict=True):
             weight, box = self._backend.local(self.parameters[name])
-            weight.sub_(rate * (update.reshape(ahead[0].shape)[box] + self._decay(name) * weight))
+            weight.sub_(
+                rate * (update.reshape(directions[0].shape)[box] + self._decay(name) * weight)
+            )
 
 
 class Adafactor(Optimizer):
@@ -178,9 +184,9 @@ class Adafactor(Optimizer):
 
     def _update(self, lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
         config = self._config
-        go = 1 - skip
-        pace = go * (self.state["count"] + 1) ** -0.8
-        rate = go * lr
+        is_taken = 1 - skip  # Every change is multiplied by this, in place of a branch.
+        pace = is_taken * (self.state["count"] + 1) ** -0.8
+        rate = is_taken * lr
         floor = config.epsilon**2
         for name, parameter in self.parameters.items():
             weight, box = self._backend.local(parameter)
@@ -201,14 +207,15 @@ class Adafactor(Optimizer):
             weight.sub_(rate * (update + self._decay(name) * weight))
 
     def _means(self, values: Tensor, parameter: Tensor, shape: torch.Size) -> Tensor:
-        """Means over the whole weight, along the dimensions where `shape` is 1."""
+        """Average over the whole weight, along the dimensions where `shape` is 1."""
         box = self._backend.local(parameter)[1]
         along = [dim for dim, size in enumerate(shape) if size == 1]
         sums = values.sum(along, keepdim=True)
-        if sums.shape != shape:
+        if sums.shape != shape:  # This process has only some of the rows or columns.
             place = tuple(slice(None) if dim in along else side for dim, side in enumerate(box))
-            sums, own = sums.new_zeros(shape), sums
-            sums[place] = own
+            own_sums = sums
+            sums = own_sums.new_zeros(shape)
+            sums[place] = own_sums
         return self._backend.sum_over_parts(sums, parameter) * (shape.numel() / parameter.numel())
 
     def _rms(self, values: Tensor, parameter: Tensor) -> Tensor:

@@ -19,11 +19,11 @@ class Schedule:
         self._seconds = 3600 * config.hours if config.hours else math.inf
 
     def progress(self, step: int, seconds: float) -> float:
-        """From 0 at the start to 1 at the end."""
+        """Return the share of the run that is done, from 0 to 1."""
         return min(1.0, max(step / self._steps, seconds / self._seconds))
 
     def total_steps(self, step: int, seconds: float) -> int | None:
-        """Exact for a length in steps or epochs, and an estimate for one in hours."""
+        """Return the run's number of steps, which is an estimate if its length is in hours."""
         in_time = step * max(1.0, self._seconds / seconds) if step and seconds else math.inf
         total = min(self._steps, in_time)
         return None if total == math.inf else round(total)
@@ -31,7 +31,7 @@ class Schedule:
     def lr(self, step: int, seconds: float) -> float:
         config = self._config
         progress = self.progress(step, seconds)
-        warmth = max(
+        warmup = max(
             (step + 1) / max(1, config.warmup_steps),
             self.progress(step + 1, seconds) / _MAX_WARMUP_SHARE,
         )
@@ -42,4 +42,4 @@ class Schedule:
             "constant": 1.0,
         }[config.decay]
         floor = config.final_lr_fraction
-        return config.lr * min(1.0, warmth) * (floor + (1 - floor) * height)
+        return config.lr * min(1.0, warmup) * (floor + (1 - floor) * height)

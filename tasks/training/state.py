@@ -37,7 +37,7 @@ class Record:
     curves: list[dict[str, Any]] = field(default_factory=list)
 
     def best_steps(self) -> list[int]:
-        """The steps at which it was evaluated, from the lowest held-out loss to the highest."""
+        """List the steps that were evaluated, from the lowest held-out loss to the highest."""
         losses = {p["step"]: p["held_out_loss"] for p in self.curves if "held_out_loss" in p}
         return sorted(losses, key=lambda at: losses[at] if math.isfinite(losses[at]) else math.inf)
 
@@ -59,28 +59,26 @@ class TrainState:
 
     @classmethod
     def allocate(cls, model: Trainable, config: TrainConfig, backend: Backend) -> "TrainState":
-        """The state of a model that is on the meta device. Its weights have no values yet."""
+        """Make the state of a model that is on the meta device. Its weights get no values yet."""
         place(model, backend, config.activation_checkpointing)
         optimizer = OPTIMIZERS[config.optimizer](model, config, backend)
         average = Average(model, config.ema_decay, backend)
         return cls(model, optimizer, average, backend.put(torch.tensor(_FIRST_LOSS_SCALE)))
 
     def weights(self) -> dict[str, Tensor]:
-        """Those of the model that training would give if it ended now."""
-        own = named_tensors(self.model.exported_model()).items()
-        return {
-            n: t for n, t in own if n not in self.model.inherited_tensor_names
-        } | self.average.tensors
+        """Return the weights that training would give if it ended now."""
+        inherited = self.model.inherited_tensor_names
+        tensors = named_tensors(self.model.exported_model())
+        own = {name: tensor for name, tensor in tensors.items() if name not in inherited}
+        return own | self.average.tensors
 
     def inherited_tensors(self) -> dict[str, Tensor]:
-        """Those that stay the parent's, which no checkpoint holds."""
-        return {
-            n: t
-            for n, t in named_tensors(self.model).items()
-            if n in self.model.inherited_tensor_names
-        }
+        """Return the tensors that stay the parent's, which no checkpoint holds."""
+        inherited = self.model.inherited_tensor_names
+        return {name: each for name, each in named_tensors(self.model).items() if name in inherited}
 
     def other_tensors(self) -> dict[str, Tensor]:
+        """Return what resuming needs besides `weights`, such as the weights behind an average."""
         kept = {id(each) for each in named_tensors(self.model.exported_model()).values()}
         kept -= {id(each) for each in self.average.live.values()}
         rest = {f"model.{n}": t for n, t in named_tensors(self.model).items() if id(t) not in kept}
@@ -96,26 +94,29 @@ def place(model: Trainable, backend: Backend, recompute: bool = False) -> None:
 
 def load(model: Trainable, weights: Weights, backend: Backend) -> None:
     """Give a model on the meta device these weights, for inference."""
-    place(model.requires_grad_(False) if model.IS_PUBLISHED_IN_16_BITS else model, backend)
+    if model.IS_PUBLISHED_IN_16_BITS:  # Only frozen weights are held in 16 bits.
+        model.requires_grad_(False)
+    place(model, backend)
     fill_from(weights, named_tensors(model), backend)
     backend.end_step()
     model.eval()
 
 
 def derive_seed(*numbers: int) -> int:
-    """A 32-bit seed for one purpose, unrelated to that of any other."""
+    """Return a 32-bit seed for one purpose, unrelated to that of any other."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
 def initialise(
     model: Trainable, seed: int, backend: Backend, parent: Weights | None = None
 ) -> None:
-    """Each tensor is `parent`'s, or comes from the seed and its name, whatever the mesh."""
+    """Fill each tensor from `parent`, or else from the seed and its name, whatever the mesh."""
 
     @functools.lru_cache(maxsize=1)  # A host makes one tensor whole at a time, and keeps its boxes.
     def draw(name: str, shape: torch.Size) -> Tensor:
         generator = torch.Generator().manual_seed(derive_seed(seed, zlib.crc32(name.encode())))
-        return (lora if lora.is_adapter(name) else model).initial_value(name, shape, generator)
+        initial_value = lora.initial_value if lora.is_adapter(name) else model.initial_value
+        return initial_value(name, shape, generator)
 
     def read(name: str, shape: torch.Size, box: Box) -> Tensor:
         if parent is not None and name in parent:

@@ -20,14 +20,14 @@ _STEPS_TO_DOUBLE = 1000
 
 
 def microbatches(config: TrainConfig, backend: Backend) -> list[range]:
-    """The rows of a step's batch that this host loads, for each microbatch."""
+    """Return the rows of a step's batch that this host loads, for each microbatch."""
     rows = range(config.batch_size)
     size = config.microbatch_size * backend.num_replicas if config.microbatch_size else len(rows)
     return [backend.own_rows(rows[start : start + size]) for start in rows[::size]]
 
 
 class TrainStep:
-    """A backend may trace its parts once and replay them, so they take and change only tensors."""
+    """One step. A backend may trace its parts and replay them, so they use only tensors."""
 
     def __init__(self, state: TrainState, config: TrainConfig, backend: Backend, seed: int) -> None:
         self._state = state
@@ -40,13 +40,13 @@ class TrainStep:
         self._accumulates = len(microbatches(config, backend)) > 1
         # Gradients that pass from one program to the next have to be part of the state.
         self._keeps_gradients = self._accumulates and backend.fixed_shapes
-        for parameter in self._parameters if self._keeps_gradients else ():
-            parameter.grad = backend.zeros_like(parameter)
-            tensors.append(parameter.grad)
-        parts = (self._accumulate, self._update, self._both)
-        self._run_accumulate, self._run_update, self._run_both = (
-            backend.program(part, tensors) for part in parts
-        )
+        if self._keeps_gradients:
+            for parameter in self._parameters:
+                parameter.grad = backend.zeros_like(parameter)
+                tensors.append(parameter.grad)
+        self._run_accumulate = backend.program(self._accumulate, tensors)
+        self._run_update = backend.program(self._update, tensors)
+        self._run_both = backend.program(self._both, tensors)
 
     def __call__(self, batch: Sequence[Inputs], lr: float) -> Scalars:
         """Learn from a batch, given as microbatches on the device. The results stay there."""
@@ -75,6 +75,7 @@ class TrainStep:
         return {name: each.detach() for name, each in shares.items()}
 
     def _update(self, shares: list[Scalars], lr: Tensor | float) -> Scalars:
+        """Clip the gradients and apply them, unless they or the loss are not finite."""
         state = self._state
         backend = self._backend
         clip_norm = self._config.clip_norm

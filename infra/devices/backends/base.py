@@ -28,6 +28,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Backend:
+    """Places a model, runs its steps and brings results back. Subclasses add many devices."""
+
     fixed_shapes = False
     """Whether every new tensor shape costs a compilation."""
     has_fused_optimizer = True
@@ -50,14 +52,14 @@ class Backend:
             precision = "bf16" if device.type == "cpu" and cpu_has_bfloat16() else "auto"
         self.dtype = DTYPES[self._best_precision() if precision == "auto" else precision]
         self.num_replicas = self.mesh.num_replicas
-        each = self.mesh.size // self.hosts.count
-        self._own_devices = range(self.hosts.index * each, (self.hosts.index + 1) * each)
+        per_host = self.mesh.size // self.hosts.count
+        self._own_devices = range(self.hosts.index * per_host, (self.hosts.index + 1) * per_host)
         self.active_at = time.monotonic()
         """When it last got something done."""
 
     @staticmethod
     def on(device: str, precision: str = "auto") -> "Backend":
-        """One device, in this process alone."""
+        """Return a backend for one device, in this process alone."""
         return Backend(torch.device(device_type(device)), precision)
 
     def _best_precision(self) -> str:
@@ -67,7 +69,7 @@ class Backend:
 
     @functools.cached_property
     def accelerator(self) -> Accelerator:
-        """One of the devices. What is not known of it is 0."""
+        """Describe one of the devices. A figure that is not known is 0."""
         if self.device.type == "cuda":
             gpu = torch.cuda.get_device_properties(self.device)
             return recognise_gpu(gpu.name, gpu.total_memory)
@@ -108,7 +110,7 @@ class Backend:
         With `recompute`, the activations inside its blocks are recomputed in the backward pass.
         """
         self._wrap(model.blocks(), recompute)
-        # As `to_empty` does, which would import sympy.
+        # `to_empty` does the same, but it imports sympy, which is slow.
         model._apply(
             lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
         )
@@ -121,15 +123,15 @@ class Backend:
                 block.forward = _compiled_for_training(block.forward)
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
-        """A tensor that every device holds whole."""
+        """Return zeros that every device holds whole."""
         return torch.zeros(shape, device=self.device)
 
     def zeros_like(self, parameter: Tensor) -> Tensor:
-        """A tensor that is split as `parameter` is."""
+        """Return zeros that are split as `parameter` is."""
         return torch.zeros_like(parameter)
 
     def boxes(self, tensor: Tensor) -> list[Box]:
-        """The parts of a tensor that this host's devices hold."""
+        """Return the parts of a tensor that this host's devices hold."""
         return [whole(tensor)]
 
     @torch.no_grad()
@@ -149,11 +151,11 @@ class Backend:
         theirs.copy_(kept)
 
     def parts(self, tensor: Tensor) -> list[tuple[Sequence[int], Tensor]]:
-        """(offset, copy on the host) of each part of a tensor that is this host's to store."""
+        """Copy to the host the parts of a tensor that it has to store, each with its offset."""
         return [([0] * tensor.ndim, tensor.detach().to("cpu", copy=True))]
 
     def local(self, tensor: Tensor) -> tuple[Tensor, Box]:
-        """What this process computes on in place of `tensor`, and where in `tensor` that lies."""
+        """Return the part of a tensor that this process computes on, and where that part lies."""
         return tensor, whole(tensor)
 
     def sum_over_parts(self, value: Tensor, of: Tensor) -> Tensor:
@@ -161,17 +163,17 @@ class Backend:
         return value
 
     def join_parts(self, values: Tensor, of: Tensor) -> Tensor:
-        """The whole of something that is split as `of` is, from this process's `local` part."""
+        """Gather values that are split as the tensor `of` is, from each process's `local` part."""
         return values
 
     def map_shared(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-        """`function` of a stack that every process has. Each may compute some of its items."""
+        """Apply `function` to a stack that every process has. They may share its items out."""
         return function(stack)
 
     # A step
 
     def own_rows(self, rows: range) -> range:
-        """The rows of a batch that this host loads."""
+        """Return the rows of a batch that this host loads."""
         return self.mesh.own_rows(rows, self._own_devices)
 
     def put(self, batch: Tree) -> Tree:
@@ -190,17 +192,17 @@ class Backend:
         return torch.autocast(self.device.type, self.dtype, cache_enabled=cache)
 
     def scalar(self, value: float) -> Tensor | float:
-        """A number that changes from step to step, in a form that is not compiled in."""
+        """Put a number that changes from step to step in a form that is not compiled in."""
         return value
 
     def seed(self, seed: int) -> None:
-        """Seed dropout and other noise made on the device."""
+        """Seed the noise that is made on the device, such as a Gumbel VAE's."""
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
     def program(self, step: Callable[..., Tree], state: Sequence[Tensor]) -> Callable[..., Tree]:
-        """`step` as a unit of work that a compiler may trace once and replay.
+        """Make `step` a unit of work that a compiler may trace once and replay.
 
         It must read no tensors but its arguments and `state`, and change none but those of `state`.
         """
@@ -235,11 +237,11 @@ class Backend:
     # To the host. Every host must make the same calls.
 
     def fetch(self, tensor: Tensor) -> Tensor:
-        """Something that all hosts computed alike."""
+        """Bring a tensor that all hosts computed alike to this host."""
         return tensor.cpu()
 
     def collect(self, rows: Tensor) -> Tensor:
-        """A result for every row of a batch, from all hosts, on this host."""
+        """Bring all hosts' results for the rows of a batch to this host."""
         return self.fetch(rows)
 
 
@@ -252,7 +254,7 @@ def whole(tensor: Tensor) -> Box:
 
 
 def _compiled_for_training(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Evaluation and previews are too short, and have too many shapes, to repay compiling."""
+    """Compile only for training. Evaluation and previews are too short and varied to repay it."""
     compiled = torch.compile(forward)
     return lambda *inputs: (compiled if torch.is_grad_enabled() else forward)(*inputs)
 
@@ -266,10 +268,11 @@ def device_type(device: str) -> str:
 
 
 def mesh_for(compute: ComputeConfig, num_devices: int, divisible: bool) -> Mesh:
+    """Arrange the devices. A model whose layers are not `divisible` gets no model axis."""
     mesh = compute.mesh.on(num_devices)
     return mesh if divisible else mesh.without_model_axis()
 
 
 def create(compute: ComputeConfig, precision: str, divisible: bool) -> Backend:
-    compute.mesh.on(1)
+    compute.mesh.on(1)  # This raises if the mesh asks for more devices.
     return Backend.on(compute.device, precision)

@@ -66,10 +66,11 @@ class FsdpBackend(Backend):
         model.to_empty(device=self.device)
 
     def _placement(self, parameter: Tensor) -> Shard:
-        """As in `Mesh.spec`."""
+        """Shard the first dimension that the model axis has left, as `Mesh.spec` does."""
         return Shard(int(self.mesh.fsdp > 1 and self._spec(parameter)[0] == "model"))
 
     def _spec(self, tensor: Tensor) -> Spec:
+        """Read from a tensor which axis of the mesh splits each of its dimensions."""
         axes: list[str | None] = [None] * tensor.ndim
         if isinstance(tensor, DTensor):
             names = tensor.device_mesh.mesh_dim_names or ()
@@ -84,16 +85,14 @@ class FsdpBackend(Backend):
     def local(self, tensor: Tensor) -> tuple[Tensor, Box]:
         if not isinstance(tensor, DTensor):
             return tensor, whole(tensor)
+        box = self.mesh.box(tensor.shape, self._spec(tensor), self.hosts.index)
         with torch.no_grad():
-            return tensor.to_local(), self.mesh.box(
-                tensor.shape, self._spec(tensor), self.hosts.index
-            )
+            return tensor.to_local(), box
 
     def parts(self, tensor: Tensor) -> list[tuple[Sequence[int], Tensor]]:
         values, box = self.local(tensor)
-        if not values.numel() or not self.mesh.holds_first_copy(
-            self._spec(tensor), self.hosts.index
-        ):
+        is_ours = self.mesh.holds_first_copy(self._spec(tensor), self.hosts.index)
+        if not values.numel() or not is_ours:
             return []
         return [([side.start for side in box], values.detach().to("cpu", copy=True))]
 
@@ -106,8 +105,9 @@ class FsdpBackend(Backend):
         return DTensor.from_local(values, of.device_mesh, of.placements, **layout).full_tensor()
 
     def seed(self, seed: int) -> None:
-        # Devices that work on the same rows must drop the same activations; others must not.
-        super().seed((seed + self.hosts.index // self.mesh.model * 0x9E3779B9) % 2**32)
+        # Devices that work on the same rows must draw the same noise, and others must not.
+        replica = self.hosts.index // self.mesh.model
+        super().seed((seed + replica * 0x9E3779B9) % 2**32)
 
     def map_shared(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
         stack = stack.contiguous()

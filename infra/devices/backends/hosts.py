@@ -24,12 +24,12 @@ _NOT_A_LOSS = (
 
 
 def launched_hosts() -> int:
-    """How many processes the launcher started, by the variables that torchrun sets."""
+    """Count the processes that the launcher started, by the variables that torchrun sets."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def patience(compute: ComputeConfig) -> timedelta:
-    """Longer than a stall, so that the job's own diagnosis comes before a collective's timeout."""
+    """Return a collective's timeout. It outlasts a stall, so that the job's diagnosis is first."""
     return timedelta(minutes=compute.stall_minutes + 5)
 
 
@@ -48,21 +48,21 @@ def is_loss_of_peer(error: BaseException) -> bool:
 
 
 class Hosts:
-    """Each method must be called by every host, in the same order. This one is alone."""
+    """A job of one process. In a `Group`, every host must call each method, in the same order."""
 
     index = 0
     count = 1
 
     def all_reduce_max(self, values: Sequence[float]) -> list[float]:
-        """The largest of each value over the hosts, so that all take the same decision."""
+        """Return the largest of each value over the hosts, so that all take the same decision."""
         return list(values)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every host's JSON value. One thread may be here while another is in `all_reduce_max`."""
+        """Return every host's JSON value. Another thread may be in `all_reduce_max` meanwhile."""
         return [value]
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
-        """Every host's JSON result. If `work` raises on one host, this raises on them all."""
+        """Return every host's JSON result. If `work` raises on one host, this raises on all."""
         try:
             result = work()
         except Exception as error:
@@ -75,11 +75,13 @@ class Hosts:
         return [answer["result"] for answer in answers]
 
     def first(self, work: Callable[[], Any]) -> Any:
-        """The JSON result of `work`, which only host 0 does."""
+        """Do `work` on host 0 alone, and return its JSON result on every host."""
         return self.each(work if self.index == 0 else lambda: None)[0]
 
 
 class Group(Hosts):
+    """Several processes. Steps and checkpoints run on two threads, so each has a gloo group."""
+
     def __init__(self, backend: str, timeout: timedelta, init_method: str = "env://") -> None:
         if not dist.is_initialized():
             needed = ("RANK", "MASTER_ADDR", "MASTER_PORT") if init_method == "env://" else ()

@@ -19,8 +19,10 @@ class Discriminator(nn.Module):
         self.out = Conv2d(width, 1, 1)
 
     def forward(self, fake: Tensor, real: Tensor) -> Tensor:
-        """[batch, 2]: a loss whose gradient reaches only `fake`, and a hinge loss whose gradient
-        reaches only these weights."""
+        """Return [batch, 2] losses: that of fooling the discriminator, and its own hinge loss.
+
+        The gradient of the first reaches only `fake`, and that of the second only these weights.
+        """
         fooling = -self._logits(fake, learns=False)
         hinge = F.relu(1 - self._logits(real, learns=True))
         hinge = hinge + F.relu(1 + self._logits(fake.detach(), learns=True))

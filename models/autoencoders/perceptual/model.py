@@ -1,4 +1,4 @@
-"""An image tokenizer together with the networks that judge its reconstructions in training."""
+"""An autoencoder together with the networks that judge its reconstructions in training."""
 
 import math
 from collections.abc import Callable
@@ -19,8 +19,11 @@ _HINGE_SCALE = 0.1  # Keeps the discriminators from taking up the clipped gradie
 
 
 class PerceptualTokenizer(Trainable):
-    """As in Projected GAN (Sauer et al., 2021), discriminators look at each stage of the frozen
-    network, where they learn in minutes what one on pixels alone takes hours to."""
+    """Trains an autoencoder against a frozen ResNet's features, and against discriminators.
+
+    As in Projected GAN (Sauer et al., 2021), discriminators look at each stage of the frozen
+    network, where they learn in minutes what one on pixels alone takes hours to.
+    """
 
     METHODS = ("encode", "decode")
     NEEDS_FLOAT32 = True
@@ -63,8 +66,7 @@ class PerceptualTokenizer(Trainable):
     def estimate(
         self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
     ) -> Estimate:
-        """The network is passed forward twice and backward once, and a discriminator three times
-        each way."""
+        """Count three passes of the ResNet, and three each way of every discriminator."""
         own = self.tokenizer.estimate(0, value_bytes)
         num_pixels = math.prod(self.tokenizer.spec.image_shape[:2])
         area = num_pixels * self._loss.enlarge**2
@@ -77,8 +79,10 @@ class PerceptualTokenizer(Trainable):
         return own._replace(flops=own.flops + flops, rest=own.rest + value_bytes * kept)
 
     def forward(self, pixels: Tensor, temperature: Tensor, ratio: Tensor) -> dict[str, Tensor]:
-        """`ratio` is the adversarial weight. Both sides learn from the gradient of "loss", whose
-        value leaves their contest out."""
+        """Return each image's losses. `ratio` is the adversarial weight.
+
+        Both sides learn from the gradient of "loss", whose value leaves their contest out.
+        """
         target, signal, loss = self.tokenizer.reconstruct(pixels, temperature)
         with torch.no_grad():
             reals = self._features(target)

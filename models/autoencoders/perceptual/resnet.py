@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...layers import Conv2d
 
 WIDTHS = (64, 128, 256)
-# ImageNet's.
+# The mean and the deviation of ImageNet's colours.
 _MEAN = (0.485, 0.456, 0.406)
 _STD = (0.229, 0.224, 0.225)
 _BATCH_NORM_EPSILON = 1e-5
@@ -42,15 +42,19 @@ class ResNet(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, signal: Tensor) -> list[Tensor]:
-        """Each stage's features, of grey or RGB images in [-1, 1]."""
+        """Return each stage's features of grey or RGB images in [-1, 1]."""
         colours = zip(signal.expand(-1, 3, -1, -1).unbind(1), _MEAN, _STD, strict=True)
         x = torch.stack([(x + 1 - 2 * mean) / (2 * std) for x, mean, std in colours], -1)
         x = F.max_pool2d(F.relu(self.stem(x.movedim(-1, 1))), 3, stride=2, padding=1)
-        return [x := stage(x) for stage in self.stages]
+        features = []
+        for stage in self.stages:
+            x = stage(x)
+            features.append(x)
+        return features
 
 
 def folded(name: str, read: Callable[[str], Tensor]) -> Tensor:
-    """The value of a `ResNet`'s parameter, from tensors by their names in `transformers`."""
+    """Compute a `ResNet`'s parameter, from tensors by their names in `transformers`."""
     layer, _, kind = name.rpartition(".")
     if layer == "stem":
         layer = "embedder.embedder"

@@ -22,7 +22,9 @@ class Residual(nn.Module):
         self.out = Conv2d(channels, channels, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.out(F.silu(self.inner(F.silu(channel_norm(x) if self.norm else x))))
+        hidden = channel_norm(x) if self.norm else x
+        hidden = self.inner(F.silu(hidden))
+        return x + self.out(F.silu(hidden))
 
 
 class Down(nn.Module):
@@ -52,10 +54,12 @@ class Up(nn.Module):
 class Vae(Autoencoder):
     def __init__(self, spec: AutoencoderSpec) -> None:
         super().__init__(spec)
-        self.config = config = spec.config
+        config = spec.config
+        self.config = config
         channels = spec.image["channels"]
         widths = [channels * config.stack_factor**2] + [width for _, width in config.stages]
-        stages = list(zip(widths, widths[1:], (n for n, _ in config.stages), strict=False))
+        depths = [num_layers for num_layers, _ in config.stages]
+        stages = list(zip(widths, widths[1:], depths, strict=False))
         norm = config.norm
         extra = config.extra_decoder_layers
         self.quantizer = create_quantizer(config)
@@ -63,7 +67,7 @@ class Vae(Autoencoder):
         self.to_latent = Conv2d(widths[-1], self.quantizer.input_dim, 1)
         self.from_latent = Conv2d(self.quantizer.output_dim, widths[-1], 3, padding=1)
         self.decoder = nn.Sequential(
-            *(Up(wide, thin, n + extra, norm) for thin, wide, n in reversed(stages))
+            *(Up(wide, thin, depth + extra, norm) for thin, wide, depth in reversed(stages))
         )
 
     def blocks(self) -> list[nn.Module]:
@@ -84,7 +88,7 @@ class Vae(Autoencoder):
         return noise * (0.1 if small else math.sqrt(2)) / math.sqrt(shape[1:].numel())
 
     def forward(self, pixels: Tensor, temperature: Tensor) -> dict[str, Tensor]:
-        """The training loss of each image."""
+        """Return the training loss of each image."""
         return {"loss": self.reconstruct(pixels, temperature)[2]}
 
     def reconstruct(self, pixels: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -110,6 +114,7 @@ class Vae(Autoencoder):
     ) -> Estimate:
         tokens = math.prod(self.spec.grid)
         depth = len(self.encoder)
+        # How many times each part's grid is doubled from that of the latents.
         scales = [*reversed(range(depth)), 0, 0, *range(depth)]
         parts = [*self.encoder, self.to_latent, self.from_latent, *self.decoder]
         flops = 0.0
@@ -134,7 +139,7 @@ class Vae(Autoencoder):
 
 
 def _to_signal(pixels: Tensor) -> Tensor:
-    """[-1, 1], channels first in shape but last in memory, which convolutions prefer."""
+    """Scale to [-1, 1]. Channels come first in shape but last in memory, for speed."""
     return (pixels.movedim(-1, 1).float() - 127.5) / 127.5
 
 

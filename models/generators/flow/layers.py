@@ -1,16 +1,16 @@
 """The denoiser's layers. Activations are channels-last, and `context` is [batch, width]."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...layers import Conv2d, Linear
-from ...layers.attention import apply_rope
+from ...layers.attention import MAX_SCORE, attention_inputs
 from ...layers.dropout import branch, dropout
 from ...layers.lowering import layer_norm, pixel_shuffle, pixel_unshuffle
 from .config import FlowConfig
-
-_MAX_SCORE = 12.0  # As in the autoregressive transformer's attention.
 
 
 def convolve(layer: nn.Module, x: Tensor) -> Tensor:
@@ -18,6 +18,7 @@ def convolve(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 def fold(x: Tensor, side: int) -> Tensor:
+    """Move each square of this side into the channels of one cell."""
     return pixel_unshuffle(x.movedim(-1, 1), side).movedim(1, -1)
 
 
@@ -103,17 +104,13 @@ class JointBlock(nn.Module):
         return x + dropout(mixed, self.dropout_rate, branch(dropout_keys, 1))
 
     def _attend(self, x: Tensor, rope_cos_sin: Tensor, mask: Tensor) -> Tensor:
-        value = self.value(x).unflatten(-1, (-1, self.head_dim))
-        query_key = self.query_key(x).unflatten(-1, (-1, 2, self.head_dim))
-        query_key = apply_rope(layer_norm(query_key), rope_cos_sin).to(value.dtype)
-        query, key, value = (each.transpose(1, 2) for each in (*query_key.unbind(-2), value))
-        scale = _MAX_SCORE / self.head_dim
+        inputs = attention_inputs(self.query_key(x), self.value(x), rope_cos_sin)
+        attend = functools.partial(
+            F.scaled_dot_product_attention, attn_mask=mask, scale=MAX_SCORE / self.head_dim
+        )
         if x.is_cpu:  # There, the backward pass is ten times slower in bfloat16.
             with torch.autocast("cpu", enabled=False):
-                query = query.float()
-                key = key.float()
-                value = value.float()
-                mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+                mixed = attend(*(each.float() for each in inputs))
         else:
-            mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+            mixed = attend(*inputs)
         return self.attention_out(mixed.transpose(1, 2).flatten(2))

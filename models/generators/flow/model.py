@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ...examples import Example, Text
 from ...interfaces import Estimate, Generator, Runtime, Split, count_parameters
 from ...layers import Conv2d, Embedding, Linear
-from ...layers.attention import rope_angles
+from ...layers.attention import rope_table
 from ...layers.dropout import branch, dropout
 from ...layers.lowering import layer_norm
 from ...spec import ModelSpec
@@ -26,8 +26,7 @@ from .batches import Batch, Prompts, build_batch
 from .layers import ConvBlock, Down, JointBlock, Level, Up, convolve, fold, unfold
 from .sampling import FlowSampler
 
-_IMAGES_FILTERED = 256
-_DATA_STD = 0.5
+_MAX_BASELINE_IMAGES = 256
 _LEAST_SIGMA = 0.05  # Below this, the loss's weight grows no further.
 _NUM_FREQUENCIES = 16
 _BLOCK_SPLITS: dict[str, Split] = {
@@ -45,12 +44,15 @@ class Flow(Generator):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        self.config = config = spec.config
+        config = spec.config
+        self.config = config
         width = config.width
         widths = [channels for _, channels in config.stages] + [width]
         # Each cell has one more channel: on the way in, whether it is kept, and on the way out,
         # how much of its input to pass on.
         patch_values = config.patch_size**2 * (spec.latents.channels + 1)
+        # Latents with levels lie between -1 and 1, and the others have been normalised.
+        self._data_std = 0.5 if spec.latents.levels else 1.0
         self._num_patches = spec.num_cells // config.patch_size**2
         self._pixels_per_patch = config.patch_size * spec.latents.reduction
         self.embedding = Embedding(text_table_size(spec), width)
@@ -79,7 +81,7 @@ class Flow(Generator):
         return {f"layers.{n}.{name}": how for n in layers for name, how in _BLOCK_SPLITS.items()}
 
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        """Every block starts as the identity."""
+        """Draw a weight, such that every block starts as the identity."""
         if name.endswith(("modulation.weight", "out.weight", "head.weight")):
             return torch.zeros(shape)
         std = {"embedding.weight": 1.0, "cell_embedding.weight": 0.1}.get(name)
@@ -103,11 +105,11 @@ class Flow(Generator):
         width = config.width
         depth = config.num_layers
         products += depth * tokens * width * (4 * width + 3 * config.inner_width + 2 * tokens)
+        # These are bytes for each token. Tensor parallelism divides attention and the MLP.
         split = (2 * 4 + 6 * value_bytes) * width + 4 * value_bytes * config.inner_width
         inputs += [4 * tokens * width] * depth
-        insides += [
-            tokens * ((4 * 4 + 2 * value_bytes) * width + split / tensor_parallel_size)
-        ] * depth
+        norms = (4 * 4 + 2 * value_bytes) * width
+        insides += [tokens * (norms + split / tensor_parallel_size)] * depth
         rest = 4 * 12 * self.spec.num_cells * self.spec.latents.channels + 4 * inputs[0]
         return Estimate(tokens, 6 * products, inputs, insides, rest)
 
@@ -118,13 +120,15 @@ class Flow(Generator):
         return FlowSampler(self, runtime)
 
     def baseline_losses(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, np.ndarray]:
-        """The baseline is the best linear filter, and gets the same noise as the model does."""
-        examples = [Example("text_to_image", Text(), each) for each in held_out[:_IMAGES_FILTERED]]
-        floats = self.spec.latents.to_floats(train[:_IMAGES_FILTERED])
+        """Score the best linear filter, on the same noise as the model gets."""
+        examples = [
+            Example("text_to_image", Text(), each) for each in held_out[:_MAX_BASELINE_IMAGES]
+        ]
+        floats = self.spec.latents.to_floats(train[:_MAX_BASELINE_IMAGES])
         return {"linear_filter_loss": linear_filter_losses(floats, *self.inputs(examples, None))}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """For each example, the mean squared error of the velocity in the cells that are drawn.
+        """Return each example's mean squared error of the velocity, in the cells that are drawn.
 
         Overshooting a value at the end of its range costs nothing, since `denoise` clips it. A
         black ground then comes out black, and not faintly noisy.
@@ -144,7 +148,7 @@ class Flow(Generator):
         return self.clip(self._denoise(noisy, sigma, kept, prompts, None))
 
     def clip(self, values: Tensor) -> Tensor:
-        """Only latents that have levels have a range."""
+        """Clip values to their range, which only latents with levels have."""
         return values.clamp(-1, 1) if self.spec.latents.levels else values
 
     def _denoise(
@@ -158,18 +162,18 @@ class Flow(Generator):
         context = self._context(sigma, text, prompts.mask)
         # Karras et al. (2022): scale the input and the target to unit variance at every sigma.
         sigma = sigma[:, None, None, None]
-        signal = (1 - sigma) * _DATA_STD
+        signal = (1 - sigma) * self._data_std
         scale = (signal.square() + sigma.square()).rsqrt()
-        scaled = torch.where(kept, noisy / _DATA_STD, noisy * scale)
+        scaled = torch.where(kept, noisy / self._data_std, noisy * scale)
         x = torch.cat([scaled, kept.float()], -1)
         found = self._network(x, context, text, prompts, dropout_keys)
         # The network also says how much of each noisy value to pass on, so that it can clear a
         # plain background without carrying all of its noise through.
         passed = signal * scaled * (1 + found[..., -1:] * (sigma * scale / 2))
-        return _DATA_STD * scale * (passed + sigma * found[..., :-1] / 2)
+        return self._data_std * scale * (passed + sigma * found[..., :-1] / 2)
 
     def _context(self, sigma: Tensor, text: Tensor, mask: Tensor) -> Tensor:
-        """[batch, width]: the noise level and the pooled caption, which modulate every block."""
+        """Mix the noise level and the pooled caption into the vector that modulates every block."""
         exponents = torch.arange(_NUM_FREQUENCIES, device=sigma.device) / (_NUM_FREQUENCIES - 1)
         angles = sigma[:, None] * (math.log(100) * exponents).exp()
         weights = mask[..., None].float()
@@ -185,6 +189,7 @@ class Flow(Generator):
         prompts: Prompts,
         dropout_keys: Iterator[Tensor | None],
     ) -> Tensor:
+        """Go down the U-Net's levels, through the transformer, and up again."""
         x = self.patches(fold(x, self.config.patch_size)).float()
         cells = torch.arange(self._num_patches, device=x.device).view(1, *x.shape[1:3])
         x = x + self.cell_embedding(cells)
@@ -214,15 +219,17 @@ class Flow(Generator):
         mask: Tensor,
         dropout_keys: Iterator[Tensor | None],
     ) -> Tensor:
-        """A position is (time, row, column). Cells are at time 0, and the caption follows them."""
+        """Run the transformer on the coarsest cells and the caption together.
+
+        A position is (time, row, column). Cells are at time 0, and the caption follows them.
+        """
         grid = x.shape[1:3]
         axes = [torch.arange(1, size + 1, device=x.device) for size in grid]
         rows, columns = (each.flatten() for each in torch.meshgrid(axes, indexing="ij"))
         cells = torch.stack([0 * rows, rows, columns], -1)
         times = torch.arange(1, text.shape[1] + 1, device=x.device)
         positions = torch.cat([cells, F.pad(times[:, None], (0, 2))])
-        angles = rope_angles(positions, self.config.head_dim)
-        rope_cos_sin = torch.stack([angles.cos(), angles.sin()], -1)
+        rope_cos_sin = rope_table(positions, self.config.head_dim)
         visible = F.pad(mask, (len(cells), 0), value=True)[:, None, None]
         x = torch.cat([x.flatten(1, 2), text], 1)
         for layer in self.layers:

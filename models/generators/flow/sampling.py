@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...config import SamplingConfig
 from ...examples import Example, NoiseKey, contrasts
@@ -28,7 +27,7 @@ def schedule(steps: int, strength: float, shift: float) -> Tensor:
 
 
 class FlowSampler(Sampler):
-    """Every step has the same shapes."""
+    """Denoises whole images in steps, all of which have the same shapes."""
 
     @torch.no_grad()
     def images(
@@ -44,32 +43,28 @@ class FlowSampler(Sampler):
             start = Start(
                 torch.from_numpy(latents.zeros(*shape)), torch.zeros(shape, dtype=torch.bool)
             )
-        guided = config.guidance != 1 and any(each.text or each.negative for each in examples)
-        if guided:
-            examples = [*examples, *contrasts(examples)]
-        prompts = build_prompts(examples, self.spec, self.runtime.text_length)
+        unwanted = contrasts(examples, config.guidance)
+        copies = (2 if unwanted else 1, 1, 1, 1)  # The unwanted prompts ride in the same batch.
+        prompts = build_prompts([*examples, *unwanted], self.spec, self.runtime.text_length)
         original = torch.from_numpy(latents.to_floats(start.latents.numpy()))
         steps = schedule(config.steps, start.strength, noise_shift(self.spec))
         x = original.lerp(config.temperature * _noise(keys, original.shape[1:]), steps[0, 0])
-        prompts, original, x, kept = tree_map_only(
-            Tensor, lambda each: each.to(self.device), (prompts, original, x, start.kept[..., None])
-        )
-        before = torch.zeros_like(x)
-        copies = (1 + guided, 1, 1, 1)
+        prompts, original, x, kept = self.to_device((prompts, original, x, start.kept[..., None]))
+        previous = torch.zeros_like(x)
         for numbers in steps:
             sigma, left, momentum = numbers.to(self.device)  # Tensors are not compiled in.
             noisy = torch.where(kept, original, x).repeat(copies)
             clean = self.model.denoise(
                 noisy, sigma.expand(len(noisy)), kept.repeat(copies), prompts
             )
-            if guided:
+            if unwanted:
                 wanted, contrast = clean.chunk(2)
                 clean = self.model.clip(contrast + config.guidance * (wanted - contrast))
-            x = left * x + (1 - left) * (clean + momentum * (clean - before))
-            before = clean
+            x = left * x + (1 - left) * (clean + momentum * (clean - previous))
+            previous = clean
             self.runtime.end_step()
         drawn = torch.from_numpy(latents.from_floats(self.runtime.fetch(x).numpy()))
-        drawn[start.kept] = start.latents[start.kept]
+        drawn[start.kept] = start.latents[start.kept].to(drawn.dtype)
         return drawn
 
 

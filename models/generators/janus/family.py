@@ -97,7 +97,7 @@ class JanusFamily(PublishedFamily):
     def read_tokenizer(
         self, ref: HubRef, snapshot: Snapshot
     ) -> tuple[dict[str, Any], dict[str, int]]:
-        """The definition gets the processor's template. Guidance needs the special ids."""
+        """Return the tokenizer with the processor's template, and the ids that guidance needs."""
         processor = ref.load("JanusProcessor", ref.subfolder)
         if not processor.chat_template:
             raise ModelError(

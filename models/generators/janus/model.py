@@ -74,9 +74,9 @@ class Janus(AutoregressiveGenerator):
         depth = config.num_layers
 
         def products(*modules: nn.Module) -> int:
-            """A frozen weight needs no gradient, which saves one of its three products."""
+            """Count a token's FLOPs. A frozen weight saves one of its three products."""
             return sum(
-                (4 + 2 * p.requires_grad) * p.numel() for m in modules for p in m.parameters()
+                (6 if p.requires_grad else 4) * p.numel() for m in modules for p in m.parameters()
             )
 
         flops = tokens * products(*self.blocks()) + 12 * depth * config.width * tokens**2
@@ -87,7 +87,7 @@ class Janus(AutoregressiveGenerator):
         return Estimate(tokens, flops, [entry] * depth, [inside] * depth, rest)
 
     def blank(self, prompt: Sequence[int]) -> list[int]:
-        """Janus's unconditional prompt: padding in place of all but the first and last marks."""
+        """Make Janus's unconditional prompt, with padding for all but the first and last marks."""
         kept = self._ids["bos"], self._ids["boi"]
         return [each if each in kept else self._ids["pad"] for each in prompt]
 
@@ -105,11 +105,12 @@ class Janus(AutoregressiveGenerator):
         return (Batch(*map(torch.from_numpy, (prompts, image_at, codes.astype(np.int64)))),)
 
     def _dropped(self, codes: np.ndarray) -> list[int]:
+        """Make the prompt of an example whose caption was dropped. Its codes set its length."""
         length = _BLANK_LENGTHS[int(codes.sum()) % len(_BLANK_LENGTHS)]
         return [self._ids["bos"], *[self._ids["pad"]] * (length - 2), self._ids["boi"]]
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """The mean loss of each example's codes, in nats."""
+        """Return the mean loss of each example's codes, in nats."""
         x = self._embed(batch.prompts, "text")
         codes = self._embed(batch.codes[:, :-1], "image")
         x = x.scatter(1, batch.image_at[:, 1:, None].expand_as(codes), codes)
@@ -124,26 +125,27 @@ class Janus(AutoregressiveGenerator):
         return {"loss": loss, "image_loss": loss, "text_loss": torch.zeros_like(loss)}
 
     def next_logits(self, ids: Tensor, positions: Tensor, modality: str, cache: KvCache) -> Tensor:
-        """[batch, codes] logits of the code that follows `ids`, which are "text" or "image"."""
+        """Return [batch, codes] logits for the code after `ids`, which are "text" or "image"."""
         cache.advance(ids.shape[1])
         return self._logits(self._hidden(self._embed(ids, modality), positions, cache)[:, -1])
 
     def _embed(self, ids: Tensor, modality: str) -> Tensor:
-        """The residual stream is float32."""
+        """Embed ids for the residual stream, which is float32."""
         if modality == "text":
             return self.model.language_model.embed_tokens(ids).float()
         return self.model.generation_aligner(self.model.generation_embeddings(ids)).float()
 
     def _hidden(self, x: Tensor, positions: Tensor, cache: KvCache | None = None) -> Tensor:
-        """`LlamaModel.forward` would wait for the device to look at its mask, at every token."""
+        """Run the blocks. `LlamaModel.forward` would wait for the device at every token."""
         steps = torch.arange(0, self._head_dim, 2, device=x.device) / self._head_dim
         angles = (positions[..., None] * (1 / self._rope_base**steps)).repeat(1, 1, 2)
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         rope_cos_sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        mask, own = (None, None) if cache is None else (cache.mask, _LlamaCache(cache))
+        mask = None if cache is None else cache.mask
+        llama_cache = None if cache is None else _LlamaCache(cache)
         for layer in self.blocks():  # By position, since backends wrap a block's `forward`.
-            x = layer(x, mask, None, own, False, rope_cos_sin)
+            x = layer(x, mask, None, llama_cache, False, rope_cos_sin)
         return x
 
     def _logits(self, hidden: Tensor) -> Tensor:

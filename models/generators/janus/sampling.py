@@ -24,10 +24,10 @@ class JanusSampler(AutoregressiveSampler):
         canvas = Canvas(keys, self.spec.num_cells, start, self.device)
         guided = config.guidance != 1
         texts = [each.text.ids for each in examples]
-        if guided:
-            texts += [
-                e.negative.text.ids if e.negative else model.blank(e.text.ids) for e in examples
-            ]
+        if guided:  # What guidance steers away from rides in the same batch.
+            for each in examples:
+                negative = each.negative
+                texts.append(negative.text.ids if negative else model.blank(each.text.ids))
         ids, mask = self._pad_on_the_left(texts)
         positions = (mask.cumsum(1) - 1).clamp(min=0).to(self.device)
         cache = self._cache(mask, self.spec.num_cells)
@@ -40,7 +40,7 @@ class JanusSampler(AutoregressiveSampler):
             self.runtime.end_step()
 
         def draw_next() -> None:
-            last = canvas.last().repeat(1 + guided)[:, None]
+            last = canvas.last().repeat(2 if guided else 1)[:, None]
             draw(model.next_logits(last, positions[:, -1:] + canvas.step, "image", cache))
 
         draw(model.next_logits(ids.to(self.device), positions, "text", cache))

@@ -1,7 +1,5 @@
 """The transformer's blocks, and the stem through which it reads a condition."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -43,12 +41,16 @@ class Block(nn.Module):
         self,
         x: Tensor,
         rope_cos_sin: Tensor,
-        packing: Packing | None,
+        packing: Packing,
         cache: KvCache | None,
-        modulation: Sequence[Tensor],
         dropout_keys: Tensor | None,
+        *modulation: Tensor,
     ) -> Tensor:
-        """`modulation` is a scale and a shift for each branch's input, if there is any."""
+        """Add attention and then the MLP to the residual stream `x`.
+
+        Any `modulation` is a scale and a shift for the input of each branch. They are
+        separate arguments, since XLA's recomputation gives no gradient to tensors in a list.
+        """
         normal = _modulated(self.attention_norm(x), *modulation[:2])
         mixed = self.attention(normal, rope_cos_sin, packing, cache, dropout_keys)
         mixed = self.after_attention_norm(mixed)
@@ -63,7 +65,7 @@ def _modulated(x: Tensor, scale: Tensor | None = None, shift: Tensor | None = No
 
 
 class ConditionStem(nn.Module):
-    """A vector for each cell, from the condition's pixels in that cell and the eight around it.
+    """Makes each cell's vector from the condition's pixels in that cell and the eight around it.
 
     It has no biases, so a condition of zeros adds exactly nothing.
     """

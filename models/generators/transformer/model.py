@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from ...examples import Example
 from ...interfaces import Estimate, Kernel, Split, count_parameters
 from ...layers import Embedding, LayerNorm, Linear
-from ...layers.attention import Attention, KvCache, Packing, rope_angles
+from ...layers.attention import Attention, KvCache, Packing, rope_table
 from ...layers.dropout import branch, dropout, spread
-from ...layers.eager_cpu import cross_entropy
 from ...layers.lowering import floor_divide
-from ...layers.onednn import linear
 from ...spec import ModelSpec
 from ..autoregressive import AutoregressiveGenerator
 from ..common import Control, padded, text_table_size
@@ -34,7 +32,7 @@ _BLOCK_SPLITS: dict[str, Split] = {
 
 
 def digit_features(codes: Tensor, levels: Sequence[int]) -> Tensor:
-    """[..., features]: cosines of each digit, so that codes which look alike have like features."""
+    """Return [..., features] cosines of each digit, which are alike for codes that look alike."""
     features = []
     place = 1
     for level in levels:
@@ -51,7 +49,8 @@ class Transformer(AutoregressiveGenerator):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        self.config = config = spec.config
+        config = spec.config
+        self.config = config
         self._levels = spec.latents.levels
         self._first_code_id = text_table_size(spec)
         self.low: LowHalf | None = None
@@ -97,9 +96,8 @@ class Transformer(AutoregressiveGenerator):
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if "norm" in name:
             return torch.ones(shape)
-        if name == "modulation.weight" or (
-            name == "stem.mix.weight" and self.config.condition_norm
-        ):
+        is_new_condition = name == "stem.mix.weight" and self.config.condition_norm
+        if name == "modulation.weight" or is_new_condition:  # These start with no effect.
             return torch.zeros(shape)
         std = 0.5 / math.sqrt(shape[1:].numel())
         if name.endswith(".out.weight"):  # Two branches a layer add to the residual stream.
@@ -109,7 +107,7 @@ class Transformer(AutoregressiveGenerator):
     def estimate(
         self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
     ) -> Estimate:
-        """Attention's arithmetic is counted whole, as PaLM's MFU counts it."""
+        """Count attention's arithmetic whole, as PaLM's MFU does, though half of it is masked."""
         config = self.config
         cells = self.spec.num_cells
         low = self.low
@@ -120,7 +118,7 @@ class Transformer(AutoregressiveGenerator):
         products += count_parameters([self.image_head, low and low.mix, low and low.head]) * cells
         products += 2 * depth * config.width * tokens**2
         # The rest are bytes that are kept for the backward pass. Norms work in float32.
-        norms = ((2 + 2 * config.sandwich_norm) * 4 + 2 * value_bytes) * config.width
+        norms = ((4 if config.sandwich_norm else 2) * 4 + 2 * value_bytes) * config.width
         attention = (2 * 4 + 6 * value_bytes) * config.width
         mlp = 4 * value_bytes * config.inner_width
         inside = tokens * (norms + (attention + mlp) / tensor_parallel_size)
@@ -134,51 +132,41 @@ class Transformer(AutoregressiveGenerator):
         return (build_sequences(examples, self.spec, text_length),)
 
     def forward(self, batch: Sequences) -> dict[str, Tensor]:
-        """Losses for each example, in nats per token.
+        """Return each example's losses, in nats per token.
 
         They are means within an example, so a batch's loss does not depend on how it is split
         into microbatches or across devices.
         """
-        condition_embeddings = None
-        if batch.conditions is not None:  # Each goes to the slot that predicts its cell.
+        added = []
+        if batch.conditions is not None:  # Each cell's vector goes to the slot that predicts it.
             cells = self.stem(batch.conditions)
-            condition_embeddings = cells.new_zeros((*batch.ids.shape, cells.shape[-1]))
-            condition_embeddings = condition_embeddings.scatter(
-                1, batch.image_at[..., None].expand_as(cells), cells
+            slots = batch.image_at[..., None].expand_as(cells)
+            added.append(
+                cells.new_zeros((*batch.ids.shape, cells.shape[-1])).scatter(1, slots, cells)
             )
         if batch.text_states is not None:
             states = self.text_projection(batch.text_states)
-            states = F.pad(states, (0, 0, 0, self.spec.num_cells))
-            condition_embeddings = (
-                states if condition_embeddings is None else condition_embeddings + states
-            )
+            added.append(F.pad(states, (0, 0, 0, self.spec.num_cells)))
         keys = batch.dropout_keys if self.training else None
-        hidden = self._hidden(batch.ids, batch.positions, condition_embeddings, batch.real, keys)
+        hidden = self._hidden(batch.ids, batch.positions, added, batch.real, keys)
+
+        # These are [batch, targets], and "z" is the weighted z-loss.
         image, image_z = self._image_losses(_take(hidden, batch.image_at), batch.image_targets)
-        text_hidden = _take(hidden, batch.text_at)
-        targets = batch.text_targets
-        if batch.real_text is None:
-            text, text_z = self._losses(self._text_logits(text_hidden), targets)
-        else:
-            real = batch.real_text
-            zeros = torch.zeros_like(batch.text_mask).flatten()
-            logits = self._text_logits(text_hidden.flatten(0, 1).index_select(0, real))
-            found = self._losses(logits, targets.flatten()[real])
-            text, text_z = (zeros.index_copy(0, real, each).view_as(targets) for each in found)
+        text, text_z = self._text_losses(_take(hidden, batch.text_at), batch)
         share = batch.text_mask / batch.text_mask.sum(1, keepdim=True).clamp(min=1)
+        weighted_text = batch.text_weight * ((text + text_z) * share).sum(1)
         return {
-            "loss": (image + image_z).mean(1)
-            + batch.text_weight * ((text + text_z) * share).sum(1),
+            "loss": (image + image_z).mean(1) + weighted_text,
             "image_loss": image.mean(1),
             "text_loss": (text * share).sum(1),
         }
 
     def read_conditions(self, conditions: Tensor) -> Tensor:
-        """[batch, cells, width]: a condition embedding for the prediction of each cell."""
+        """Return the [batch, cells, width] vectors that are added as each cell is predicted."""
         return self.stem(conditions)
 
     def read_text_states(self, states: Tensor) -> Tensor:
-        """[batch, length, width]: what a frozen text encoder adds to each slot of a prompt."""
+        """Return the [batch, length, width] vectors that a text encoder adds to a prompt."""
         return self.text_projection(states)
 
     def next_logits(
@@ -187,17 +175,14 @@ class Transformer(AutoregressiveGenerator):
         positions: Tensor,
         modality: str,
         cache: KvCache | None = None,
-        condition_embeddings: Tensor | None = None,
+        added: Sequence[Tensor] = (),
     ) -> Tensor:
-        """[batch, vocabulary] logits of the "image" or "text" token that follows `ids`.
+        """Return the [batch, vocabulary] logits of the "image" or "text" token after `ids`.
 
-        `condition_embeddings` are for the last slots of `ids`, or all of them.
+        Each of `added` is added to the embeddings of the last slots, as many as it has.
         """
-        if condition_embeddings is not None:
-            condition_embeddings = F.pad(
-                condition_embeddings, (0, 0, ids.shape[1] - condition_embeddings.shape[1], 0)
-            )
-        hidden = self._hidden(ids, positions, condition_embeddings, cache=cache)[:, -1]
+        added = [F.pad(each, (0, 0, ids.shape[1] - each.shape[1], 0)) for each in added]
+        hidden = self._hidden(ids, positions, added, cache=cache)[:, -1]
         if modality == "text":
             return self._text_logits(hidden)
         logits = self._image_logits(hidden)
@@ -210,64 +195,61 @@ class Transformer(AutoregressiveGenerator):
         self,
         ids: Tensor,
         positions: Tensor,
-        condition_embeddings: Tensor | None,
+        added: Sequence[Tensor],
         real: Tensor | None = None,
         dropout_keys: Tensor | None = None,
         cache: KvCache | None = None,
     ) -> Tensor:
-        packing = None if real is None else Packing.of(ids, real)
+        """Embed the tokens and run the blocks. Given `real`, only those slots are computed."""
+        packing = Packing.of(ids, real)
         is_caption = (positions[..., 0] < -1) & (ids != Control.START.id_in(self.spec))
-        if packing is not None:
-            ids = packing.pack(ids)
-            positions = packing.pack(positions)
-        if dropout_keys is not None:  # From one for each example to one for each token.
-            dropout_keys = spread(dropout_keys, is_caption.shape[1])
-            dropout_keys = dropout_keys if packing is None else packing.pack(dropout_keys)
+        if dropout_keys is not None:  # Each example's key becomes one for each of its tokens.
+            dropout_keys = packing.pack(spread(dropout_keys, ids.shape[1]))
         if cache is not None:
             cache.advance(ids.shape[1])
+        positions = packing.pack(positions)
         _, row, column = positions.unbind(-1)
         cell = (row - 1).clamp(min=0) * self.spec.grid[1] + column
-        x = self._embed(ids).float() + self.cell_embedding(cell)  # The residual stream is float32.
-        if condition_embeddings is not None:
-            x = x + (
-                condition_embeddings if packing is None else packing.pack(condition_embeddings)
-            )
+        # The residual stream is float32.
+        x = self._embed(packing.pack(ids)).float() + self.cell_embedding(cell)
+        if added:
+            x = x + packing.pack(sum(added[1:], added[0]))
         x = dropout(x, self.config.embed_dropout, dropout_keys)
         modulation = self._modulation(x, is_caption, positions, packing, cache)
-        angles = rope_angles(positions, self.config.head_dim)
-        rope_cos_sin = torch.stack([angles.cos(), angles.sin()], -1)
+        rope_cos_sin = rope_table(positions, self.config.head_dim)
         for number, layer in enumerate(self.layers):
-            x = layer(x, rope_cos_sin, packing, cache, modulation, branch(dropout_keys, number))
-        x = self.norm(x)
-        return x if packing is None else packing.unpack(x)
+            x = layer(x, rope_cos_sin, packing, cache, branch(dropout_keys, number), *modulation)
+        return packing.unpack(self.norm(x))
 
     def _modulation(
         self,
         x: Tensor,
         is_caption: Tensor,
         positions: Tensor,
-        packing: Packing | None,
+        packing: Packing,
         cache: KvCache | None,
     ) -> list[Tensor]:
-        """A caption's own slots get none, since they must not see the words that follow them."""
+        """Turn the sum of a caption's words into a scale and a shift for each branch of a block.
+
+        The caption's own slots get none, since they must not see the words that follow them.
+        """
         if not self.config.caption_modulation:
             return []
-        if cache is None or cache.context is None:
+        context = None if cache is None else cache.context
+        if context is None:
             weights = is_caption[..., None].float()
-            words = (x if packing is None else packing.unpack(x)) * weights
+            words = packing.unpack(x) * weights
             context = self.modulation(words.sum(1) * weights.sum(1).clamp(min=1).rsqrt()).float()
-            if cache is not None:
-                cache.context = context
-        else:
-            context = cache.context
-        rows = None if packing is None else floor_divide(packing.real, packing.shape[1])
-        draws = (positions[..., :1] >= -1).float()
-        parts = [each[:, None] if rows is None else each[rows] for each in context.chunk(4, -1)]
-        return [
-            (draws * each).add_(1) if n % 2 == 0 else draws * each for n, each in enumerate(parts)
-        ]
+        if cache is not None:
+            cache.context = context
+        is_drawing = (positions[..., :1] >= -1).float()
+        scale, shift, mlp_scale, mlp_shift = (
+            is_drawing * packing.to_tokens(each) for each in context.chunk(4, -1)
+        )
+        return [scale.add_(1), shift, mlp_scale.add_(1), mlp_shift]
 
     def _embed(self, ids: Tensor) -> Tensor:
+        """Look ids up. An FSQ code also gets the features of its digits."""
         offset = self._first_code_id
         levels = self._levels
         if not levels:
@@ -281,17 +263,30 @@ class Transformer(AutoregressiveGenerator):
         return self.embedding(ids) + x * is_code[..., None]
 
     def _text_logits(self, hidden: Tensor) -> Tensor:
-        return _project(hidden, self.text_head, self.spec.text_size + 1).float()
+        """Return the logits of the text's ids and END. The rest of the head only pads it."""
+        return self.text_head(hidden)[..., : self.spec.text_size + 1].float()
 
     def _image_logits(self, hidden: Tensor) -> Tensor:
-        """Of the codes, or of their high halves."""
+        """Return the logits of the codes, or of their high halves."""
         rows = hidden.flatten(0, -2)
         levels = self._levels
-        logits = _project(rows, self.image_head, self._num_classes)
+        logits = self.image_head(rows)[:, : self._num_classes]  # The rest only pads the head.
         if levels and self.low is None:
             features = digit_features(torch.arange(self._num_classes, device=rows.device), levels)
             logits = torch.addmm(logits, self.digits_out(rows), features.T)
         return logits.unflatten(0, hidden.shape[:-1]).float()
+
+    def _text_losses(self, hidden: Tensor, batch: Sequences) -> tuple[Tensor, Tensor]:
+        targets = batch.text_targets
+        real = batch.real_text
+        if real is None:
+            return self._losses(self._text_logits(hidden), targets)
+        # The text's head is the widest layer, so padding is kept out of it.
+        logits = self._text_logits(hidden.flatten(0, 1).index_select(0, real))
+        zeros = torch.zeros_like(batch.text_mask).flatten()
+        found = self._losses(logits, targets.flatten()[real])
+        losses, z_losses = (zeros.index_copy(0, real, each).view_as(targets) for each in found)
+        return losses, z_losses
 
     def _image_losses(self, hidden: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
         if self.low is None:
@@ -302,24 +297,14 @@ class Transformer(AutoregressiveGenerator):
         return first + second, first_z + second_z
 
     def _losses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's cross-entropy and its weighted z-loss."""
-        rows = logits.flatten(0, -2)
-        flat = targets.flatten()
+        """Return each target's cross-entropy and its weighted z-loss."""
+        losses = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
+        losses = losses.view_as(targets)
         if not self.config.z_loss:
-            losses = cross_entropy(rows, flat).view_as(targets)
             return losses, torch.zeros_like(losses)
-        losses = F.cross_entropy(rows, flat, reduction="none").view_as(targets)
         return losses, self.config.z_loss * logits.logsumexp(-1).square()
 
 
 def _take(hidden: Tensor, slots: Tensor) -> Tensor:
+    """Pick the [batch, count] slots out of [batch, length, width] states."""
     return hidden.gather(1, slots[..., None].expand(-1, -1, hidden.shape[-1]))
-
-
-def _project(hidden: Tensor, head: nn.Module, size: int) -> Tensor:
-    """The ids that only pad a table are cut off, so they are never scored or sampled."""
-    weight = getattr(head, "weight", None)
-    if type(weight) is nn.Parameter and weight.is_cpu and hidden.numel() > weight.shape[1] ** 2:
-        # Slice the weight, not the logits: a slice's backward pass allocates a full-size gradient.
-        return linear(hidden, weight[:size])
-    return head(hidden)[..., :size]

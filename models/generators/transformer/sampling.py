@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...config import SamplingConfig
 from ...examples import Example, NoiseKey, Text, contrasts, stack_conditions
@@ -44,36 +42,34 @@ class TransformerSampler(AutoregressiveSampler):
         spec = self.spec
         device = self.device
         canvas = Canvas(keys, spec.num_cells, start, device)
-        guided = config.guidance != 1 and any(each.text or each.negative for each in examples)
+        unwanted = contrasts(examples, config.guidance)
+        copies = 2 if unwanted else 1  # What guidance steers away from rides in the same batch.
         by_cell = None  # [batch, cells, width]: what the conditions add as each cell is predicted
         if examples[0].condition is not None:
             conditions = torch.from_numpy(stack_conditions(examples, spec.condition_shape))
-            by_cell = self.model.read_conditions(conditions.to(device)).repeat(1 + guided, 1, 1)
-        if guided:  # What guidance steers away from rides in the same batch.
-            examples = [*examples, *contrasts(examples)]
+            by_cell = self.model.read_conditions(conditions.to(device)).repeat(copies, 1, 1)
         fixed = self.runtime.text_length
         min_length = 0 if fixed is None else spec.text_slots(fixed) + 2  # With two controls.
-        prompts = build_prompts(examples, spec, "image", min_length)
+        prompts = self.to_device(build_prompts([*examples, *unwanted], spec, "image", min_length))
         cache = self._cache(prompts.mask, spec.num_cells)
         cells = torch.from_numpy(cell_positions(spec)).to(device)
 
-        def draw(ids: Tensor, positions: Tensor, added: Tensor | None = None) -> None:
+        def draw(ids: Tensor, positions: Tensor, *added: Tensor) -> None:
+            """Read some more tokens, and draw the cell that follows them."""
             if by_cell is not None:
-                own = by_cell.index_select(1, canvas.step)
-                added = own if added is None else added + F.pad(own, (0, 0, ids.shape[1] - 1, 0))
+                added += (by_cell.index_select(1, canvas.step),)
             logits = self.model.next_logits(ids, positions, "image", cache, added)
-            with_text, without = logits.chunk(2) if guided else (logits, logits)
+            with_text, without = logits.chunk(2) if unwanted else (logits, logits)
             canvas.draw(guide(with_text, without, config.guidance), config)
             self.runtime.end_step()
 
         def draw_next() -> None:
-            ids = (canvas.last() + text_table_size(spec)).repeat(1 + guided)[:, None]
+            ids = (canvas.last() + text_table_size(spec)).repeat(copies)[:, None]
             draw(ids, cells.index_select(0, canvas.step - 1).expand(len(ids), 1, 3))
 
-        text = None
-        if prompts.text_states is not None:
-            text = self.model.read_text_states(prompts.text_states.to(device))
-        draw(prompts.ids.to(device), prompts.positions.to(device), text)
+        states = prompts.text_states
+        added = [] if states is None else [self.model.read_text_states(states)]
+        draw(prompts.ids, prompts.positions, *added)
         return self._finish(canvas, draw_next)
 
     @torch.no_grad()
@@ -82,12 +78,10 @@ class TransformerSampler(AutoregressiveSampler):
     ) -> list[list[int]]:
         end = Control.END.id_in(self.spec)
         examples = [Example("image_to_text", Text(), each) for each in latents]
-        prompts = build_prompts(examples, self.spec, "text")
-        ids = prompts.ids.to(self.device)
-        positions = prompts.positions.to(self.device)
-        cache = self._cache(prompts.mask, max_tokens)
+        ids, positions, mask, _ = self.to_device(build_prompts(examples, self.spec, "text"))
+        cache = self._cache(mask, max_tokens)
         bits = token_keys(keys, max_tokens).to(self.device)
-        tick = torch.tensor([1, 0, 0]).to(self.device)
+        tick = torch.tensor([1, 0, 0]).to(self.device)  # A caption moves on in time alone.
         # The step is a tensor too, or a compiler would build it into a new program each time.
         step = torch.zeros(1, dtype=torch.int64, device=self.device)
         tokens = np.full((len(examples), max_tokens + 1), end)
@@ -108,7 +102,7 @@ class TransformerSampler(AutoregressiveSampler):
         examples = [Example("image_to_text", text, each, text_weight=1.0) for text, each in pairs]
         fixed = self.runtime.text_length
         batch = build_sequences(examples, self.spec, fixed and max(fixed, *map(len, texts)))
-        losses = self.model(tree_map_only(Tensor, lambda x: x.to(self.device), batch))
+        losses = self.model(self.to_device(batch))
         self.runtime.end_step()
         means = self.runtime.fetch(losses["text_loss"]).tolist()
         return [-mean * (len(text) + 1) for mean, text in zip(means, texts, strict=True)]

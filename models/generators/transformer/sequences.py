@@ -76,7 +76,7 @@ def cell_positions(spec: ModelSpec) -> np.ndarray:
 def build_sequences(
     examples: Sequence[Example], spec: ModelSpec, fixed_text_length: int | None = None
 ) -> Sequences:
-    """With `fixed_text_length`, every batch has the same shapes, for compilers that need it."""
+    """Lay out a batch. With `fixed_text_length`, its shapes never change, as compilers need."""
     codes = stack_latents(examples).reshape(len(examples), -1).astype(np.int64)
     if codes.min() < 0 or codes.max() >= spec.latents.num_codes:  # XLA would not notice.
         raise ValueError(f"Codes must be below {spec.latents.num_codes}, not {codes.max()}")
@@ -101,6 +101,7 @@ def build_sequences(
             targets[:count] = [*example.text.ids, Control.END.id_in(spec)]
 
     def predicting(part: str, count: int) -> np.ndarray:
+        """Return the [batch, count] slots that predict a part's tokens: each is the one before."""
         return np.array([[row.starts[part] - 1] for row in rows]) + np.arange(count)
 
     packs = fixed_text_length is None
@@ -138,6 +139,7 @@ def build_prompts(
 
 
 def _lay_out(example: Example, spec: ModelSpec, until: str | None = None) -> _Row:
+    """Give an example's tokens their ids and positions, stopping before the part `until`."""
     pieces: list[np.ndarray] = []
     starts = {}
     for part in _LAYOUTS[example.task]:

@@ -12,25 +12,22 @@ from torch import Tensor, nn
 from ...layers import Embedding, Linear
 
 
-def num_low_values(levels: Sequence[int]) -> int:
-    """A code is its high half times this, plus its low half."""
-    return math.prod(levels[: len(levels) // 2])
-
-
 class LowHalf(nn.Module):
-    """The transformer's own table and head serve for the high half."""
+    """Embeds and predicts the low half. The transformer's own table and head serve the high one."""
 
     def __init__(self, width: int, levels: Sequence[int]) -> None:
         super().__init__()
-        self.size = num_low_values(levels)
+        self.size = math.prod(levels[: len(levels) // 2])
+        """A code is its high half times this, plus its low half."""
+        num_high_values = math.prod(levels) // self.size
         self.embedding = Embedding(self.size, width)
-        self.gate_embedding = Embedding(math.prod(levels) // self.size, width)
-        self.shift_embedding = Embedding(math.prod(levels) // self.size, width)
+        self.gate_embedding = Embedding(num_high_values, width)
+        self.shift_embedding = Embedding(num_high_values, width)
         self.mix = Linear(width, width)
         self.head = Linear(width, self.size)
 
     def forward(self, hidden: Tensor, high: Tensor) -> Tensor:
-        """Logits of the low half. `hidden` [..., width] and `high` [...] are broadcast."""
+        """Return the low half's logits. `hidden` [..., width] and `high` [...] are broadcast."""
         # The gate lets the high half change what the context means, and not just add to it.
         mixed = self.mix(hidden) * (1 + self.gate_embedding(high))
         return self.head(F.silu(mixed + self.shift_embedding(high))).float()

@@ -17,6 +17,8 @@ from tasks.training.data.shuffle import WINDOW_SHARDS, spread
 
 
 class Dataset:
+    """The samples of one split. A sample is named by its shard and its row there."""
+
     shard_sizes: list[int]
     _prefetched: Sequence[int] = ()
 
@@ -33,6 +35,7 @@ class Dataset:
         return sum(self.shard_sizes)
 
     def spread(self, count: int) -> np.ndarray:
+        """Choose up to `count` samples from across the shards, and start to download them."""
         samples = spread(self.shard_sizes, count)
         self.prefetch(np.unique(samples[:, 0]).tolist())
         return samples
@@ -48,7 +51,7 @@ class ImageDataset(Dataset):
         return [self._shards[shard].index, self._shards[shard].tar]
 
     def __getitem__(self, samples: np.ndarray) -> np.ndarray:
-        """uint8 [samples, height, width, channels]."""
+        """Read uint8 [samples, height, width, channels] pixels."""
         pixels = np.empty((len(samples), *self._policy.shape), np.uint8)
         for shard in np.unique(samples[:, 0]).tolist():
             here = samples[:, 0] == shard
@@ -69,6 +72,8 @@ class _OpenShard(NamedTuple):
 
 
 class TokenDataset(Dataset):
+    """The latents that the encode stage stored, with their captions."""
+
     reads_pixels = False
     """Whether the images are to be fetched ahead too."""
 
@@ -105,13 +110,13 @@ class TokenDataset(Dataset):
         return found
 
     def latents(self, shard: int) -> np.ndarray:
-        """Return those of every sample in a shard."""
+        """Return the latents of every sample in a shard."""
         opened = self._open(shard)
         stored = np.load(local_path(opened.file), mmap_mode="r")[opened.records]
         return upgrade_latents(stored, self._latents)
 
     def pixels(self, sample: np.ndarray) -> np.ndarray:
-        """The image that a sample's latents stand for."""
+        """Read the image that a sample's latents stand for."""
         image = self._images[sample[None]][0]
         return image[:, ::-1].copy() if self._is_mirrored else image
 
@@ -123,7 +128,7 @@ class TokenDataset(Dataset):
     def _read(self, shard: int) -> _OpenShard:
         name = f"{self._split}/{shard:05}"
         index = read_index(self._files[f"{name}.parquet"])
-        file = self._files[f"{name}{'.mirrored' * self._is_mirrored}.npy"]
+        file = self._files[f"{name}.mirrored.npy" if self._is_mirrored else f"{name}.npy"]
         # The map is not kept, since each would hold one of few file descriptors.
         array = np.load(local_path(file, verify=True), mmap_mode="r")
         record_type = np.dtype((array.dtype, array.shape[1:]))

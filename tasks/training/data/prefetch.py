@@ -25,7 +25,7 @@ class Prefetcher:
         self._ahead: deque[Future[list[Inputs]]] = deque()
 
     def next(self, record: Record) -> list[Inputs]:
-        """The microbatches of `record.step`. Steps must be asked for in order."""
+        """Return the microbatches of `record.step`. Steps must be asked for in order."""
         if self._backend.device.type == "cpu":  # Loading ahead would only take the step's cores.
             return self._load(record.step, record.seconds)
         for step in range(record.step + len(self._ahead), record.step + _STEPS_AHEAD + 1):

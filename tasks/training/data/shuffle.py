@@ -25,7 +25,7 @@ class Shuffle:
         self._samples = functools.lru_cache(maxsize=4)(self._shuffle)
 
     def __getitem__(self, positions: Sequence[int]) -> np.ndarray:
-        """[positions, 2]: the shard and the row of each."""
+        """Return [positions, 2], the shard and the row of the sample at each position."""
         found = np.empty((len(positions), 2), np.int64)
         for n, position in enumerate(positions):
             epoch, window, place = self._locate(position)
@@ -33,20 +33,20 @@ class Shuffle:
         return found
 
     def upcoming_shards(self, position: int) -> list[int]:
-        """Those of the window at `position`, and then those of the next one."""
+        """List the shards of the window at `position`, and then those of the next window."""
         epoch, window, _ = self._locate(position)
         windows = [*self._windows(epoch)[0], self._windows(epoch + 1)[0][0]]
         return np.concatenate(windows[window : window + 2]).tolist()
 
     def _locate(self, position: int) -> tuple[int, int, int]:
-        """The epoch, the window in it, and the place in that."""
+        """Find the epoch of a position, the window in that epoch, and the place in the window."""
         epoch, place = divmod(position, self.num_samples)
         starts = self._windows(epoch)[1]
         window = int(np.searchsorted(starts, place, side="right")) - 1
         return epoch, window, place - starts[window]
 
     def _deal(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each window's shards, and the place in the epoch at which it starts."""
+        """Return each window's shards, and the place in the epoch at which each starts."""
         shards = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._sizes))
         windows = np.array_split(shards, math.ceil(len(shards) / WINDOW_SHARDS))
         return windows, np.cumsum([0] + [self._sizes[window].sum() for window in windows])
@@ -60,5 +60,5 @@ class Shuffle:
 
 
 def spread(shard_sizes: Sequence[int], count: int) -> np.ndarray:
-    """Up to `count` samples from across the shards, the same ones whatever a run's seed."""
+    """Choose up to `count` samples from across the shards, the same whatever a run's seed."""
     return Shuffle(shard_sizes, seed=0)[range(min(count, sum(shard_sizes)))]

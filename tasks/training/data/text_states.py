@@ -35,6 +35,8 @@ def read_array(file: File) -> np.ndarray:
 
 
 class StoredStates:
+    """Gives a caption's [states, width] array, or None if it was not stored."""
+
     def __init__(self, files: Mapping[str, File]) -> None:
         self._index = read_array(files[INDEX])
         self._hashes = np.ascontiguousarray(self._index["hash"])
@@ -52,7 +54,7 @@ class StoredStates:
 
 
 def tokenizer_of(model: Manifest) -> "TextEncoder":
-    """It encodes only the captions whose states were not stored for the model's training."""
+    """Load a model's text encoder, which looks up the states that were stored for its training."""
     from models.io.loading import ModelFiles  # The flow's own process does not import torch.
 
     states = source(model, "text")

@@ -1,6 +1,6 @@
 """What training a model takes, in memory and arithmetic, worked out from its shapes alone.
 
-The metrics for weights, gradients and the optimizer's state are exact. The rest is an estimate.
+The figures for weights, gradients and the optimizer's state are exact. The rest is an estimate.
 """
 
 import math
@@ -37,7 +37,7 @@ class Memory:
         return fixed + microbatch_size * self.per_sample
 
     def largest_microbatch(self, rows: int, device_bytes: float) -> int:
-        """The largest divisor of a device's `rows` that fits, or else 1."""
+        """Return the largest divisor of a device's `rows` that fits, or else 1."""
         sizes = (size for size in range(rows, 0, -1) if rows % size == 0)
         return next((size for size in sizes if self.total(size) <= USABLE * device_bytes), 1)
 
@@ -70,7 +70,7 @@ class Cost:
     def layout(
         self, config: TrainConfig, compute: ComputeConfig, mesh: Mesh, half: bool, device_bytes: int
     ) -> Layout:
-        """The fastest that fits, where the settings leave a choice. 0 bytes means unknown."""
+        """Choose the fastest layout that fits and that the settings allow. 0 bytes is unknown."""
         xla = compute.uses_xla
         limit = device_bytes or math.inf
         # A TPU's links are fast enough to gather weights, and it updates whole ones slowly.
@@ -88,39 +88,48 @@ class Cost:
         return Layout(mesh, size, memory)
 
     def memory(self, config: TrainConfig, mesh: Mesh, half: bool, xla: bool = False) -> Memory:
-        """`half` is for 16-bit arithmetic. XLA leaves whole what does not split evenly."""
+        """Work out what one device holds.
+
+        `half` is for 16-bit arithmetic. XLA leaves whole what does not split evenly.
+        """
         model = self.model
         value_bytes = 2 if half else _FP32
         splits = model.splits()
         in_blocks = names_in_blocks(model)
-        # The step count and the loss scale.
-        weights = 0
-        gradients = 0
-        state = 2
+        weight_bytes = 0
+        num_gradients = 0
+        num_in_state = 2  # The step count and the loss scale.
         num_cast = 0  # Values that are held in float32 and copied into 16 bits for use.
         averaged = {id(each) for each in averaged_parameters(model, config.ema_decay).values()}
         for name, parameter in model.named_parameters():
             spec = mesh.spec(parameter.ndim, splits.get(name.rpartition(".")[0]))
             spec = mesh.even(parameter.shape, spec) if xla else spec
             own = math.prod(side.stop for side in mesh.box(parameter.shape, spec, 0))
-            is_narrow = model.IS_PUBLISHED_IN_16_BITS and not parameter.requires_grad
-            weights += own * (value_bytes if is_narrow else _FP32)
-            num_cast += 0 if is_narrow else parameter.numel()
+            is_cast = model.IS_PUBLISHED_IN_16_BITS and not parameter.requires_grad
+            weight_bytes += own * (value_bytes if is_cast else _FP32)
+            num_cast += 0 if is_cast else parameter.numel()
             if parameter.requires_grad:
                 slots = OPTIMIZERS[config.optimizer].slots(parameter.shape, name in in_blocks)
-                gradients += own
-                state += sum(own if shape is None else math.prod(shape) for _, shape in slots)
-                state += own * (id(parameter) in averaged)
+                num_gradients += own
+                num_in_state += sum(
+                    own if shape is None else math.prod(shape) for _, shape in slots
+                )
+                num_in_state += own if id(parameter) in averaged else 0
 
         blocks = [0, *(count_parameters([block]) for block in model.blocks())]
         at_once = self.num_parameters - sum(blocks) + 2 * max(blocks)  # The next is prefetched.
         recomputed = config.activation_checkpointing
         working = 2 * _FP32 * at_once if mesh.fsdp > 1 else 0  # With their gradients.
-        working += 2 * half * (at_once if recomputed and mesh.size > 1 else num_cast)
-        *_, inputs, insides, rest = model.estimate(self.text_length, value_bytes, mesh.model)
-        largest = max(insides, default=0)
-        kept = sum(inputs) + largest if recomputed else sum(insides)
-        # The backward pass needs room for about one more block's worth.
-        per_sample = round(kept + largest + rest)
-        sizes = (weights, _FP32 * gradients, _FP32 * state)
-        return Memory(*sizes, working // mesh.model, per_sample)
+        if half:
+            working += value_bytes * (at_once if recomputed and mesh.size > 1 else num_cast)
+        estimate = model.estimate(self.text_length, value_bytes, mesh.model)
+        largest = max(estimate.block_insides, default=0)
+        kept = sum(estimate.block_inputs) + largest if recomputed else sum(estimate.block_insides)
+        return Memory(
+            weights=weight_bytes,
+            gradients=_FP32 * num_gradients,
+            optimizer=_FP32 * num_in_state,
+            working=working // mesh.model,
+            # The backward pass needs room for about one more block's worth.
+            per_sample=round(kept + largest + estimate.rest),
+        )

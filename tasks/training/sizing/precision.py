@@ -11,6 +11,7 @@ _FILE = "precision"
 
 
 def best_on_this_cpu(model: Trainable, wanted: str) -> str:
+    """Resolve `auto` or `fast`. A model's width is the mean of its matrices' shorter sides."""
     weights = [each for block in model.blocks() for each in block.parameters() if each.ndim > 1]
     widths = sum(w.numel() * min(len(w), w.numel() // len(w)) for w in weights)
     is_wide = widths > _LEAST_WIDTH * sum(w.numel() for w in weights)
@@ -18,11 +19,11 @@ def best_on_this_cpu(model: Trainable, wanted: str) -> str:
 
 
 def keep_choice(job_folder: str, best: str, wanted: str) -> str:
-    """The precision that a job began in, so that on another processor it goes on as it was."""
+    """Return the precision that a job began in, so that another processor goes on in it."""
     url = storage.join(job_folder, _FILE)
     if (kept := storage.read_if_there(url)) is not None:
         return kept.decode()
-    # Checkpoints without a choice are the first release's, whose `auto` was float32.
+    # Checkpoints that were stored without a choice were trained when `auto` meant float32.
     if wanted == "auto" and storage.list_names(storage.join(job_folder, "checkpoints")):
         best = "fp32"
     storage.write_bytes(url, best.encode())

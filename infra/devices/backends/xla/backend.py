@@ -1,10 +1,9 @@
-"""The backend: where tensors lie on the mesh, and how they get there and back."""
+"""The XLA backend, which lays tensors out on the mesh and moves them there and back."""
 
 import functools
 import importlib
 import os
 import time
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,7 +52,7 @@ class XlaBackend(Backend):
         self._devices = spmd.Mesh([n for host in numbers for n in host], mesh.shape, AXES)
         self._specs: Any = WeakIdKeyDictionary()
         self._parameters: list[Tensor] = []
-        self._noise = HashedNoise(self._put(torch.tensor(0, dtype=torch.int32)))
+        self.seed(0)
         self._cache: CompilationCache | None = None
         if flash.is_available():
             spec = (_BATCH, "model", None, None)
@@ -70,8 +69,8 @@ class XlaBackend(Backend):
     def accelerator(self) -> Accelerator:
         if not self._on_tpu:
             return super().accelerator
-        kind = importlib.import_module("torch_xla._internal.tpu").get_tpu_env
-        known = self._named or accelerators.find(kind()["ACCELERATOR_TYPE"])
+        tpu = importlib.import_module("torch_xla._internal.tpu")
+        known = self._named or accelerators.find(tpu.get_tpu_env()["ACCELERATOR_TYPE"])
         return known or Accelerator("tpu", 0, 0.0, self.mesh.size)
 
     def prepare(self, model: Any, recompute: bool) -> None:
@@ -93,26 +92,10 @@ class XlaBackend(Backend):
                 module.register_forward_hook(functools.partial(self._split_by_rows, last))
         self._parameters = list(model.parameters())
         for block in blocks if recompute else ():
-            block.forward = functools.partial(self._recomputed, block, block.forward)
-
-    def _recomputed(
-        self, block: nn.Module, forward: Callable[..., Tensor], x: Tensor, *others: Any
-    ) -> Tensor:
-        if not torch.is_grad_enabled():
-            return forward(x, *others)
-        num_draws = self._noise.num_draws
-
-        def with_the_same_noise(_: nn.Module, *inputs: Any) -> Tensor:
-            with self._noise:
-                self._noise.num_draws = num_draws
-                return forward(*inputs)
-
-        # Given a method of the block, torch-xla keeps the compiler from holding on to its gathered
-        # weights. It gives them no gradient unless an input wants one.
-        x = x if x.requires_grad else x.detach().requires_grad_()
-        return checkpoint(types.MethodType(with_the_same_noise, block), x, *others)
+            block.forward = functools.partial(_recomputed, block.forward)
 
     def _split_by_rows(self, last: str | None, module: nn.Module, _: Any, x: Tensor) -> Tensor:
+        """Split a layer's output by rows, and its last dimension along the axis `last`."""
         first = None if len(x) % self.num_replicas else _BATCH
         spec = (first, *[None] * (x.ndim - 2), last)
         return _Constrain.apply(x, self._devices.get_op_sharding(spec))
@@ -123,7 +106,7 @@ class XlaBackend(Backend):
         return self._assemble([part] * len(self._own_devices), like.shape, spec)
 
     def _assemble(self, parts: list[Tensor], shape: Sequence[int], spec: tuple[Any, ...]) -> Tensor:
-        """A tensor of the whole mesh, from a part for each of this host's devices."""
+        """Make a tensor of the whole mesh from a part for each of this host's devices."""
         sharding = self._devices.get_op_sharding(spec if any(spec) else ())
         return _native._global_tensor_from_cpu_shards(parts, sharding, list(shape))
 
@@ -154,27 +137,26 @@ class XlaBackend(Backend):
         self.active_at = time.monotonic()
 
     def swap(self, first: Tensor, second: Tensor) -> None:
-        """They exchange buffers, which takes no program."""
+        """Exchange their buffers, which takes no program."""
         first.data, second.data = second.data, first.data
 
     def parts(self, tensor: Tensor) -> list[tuple[Sequence[int], Tensor]]:
         if not any(self._spec(tensor)):
             copy = self.fetch(tensor.detach())  # By every host, since it may take a collective.
             return [([0] * tensor.ndim, copy)] if self.hosts.index == 0 else []
-        return [  # `unpadded_data` indexes by a list, which torch has deprecated.
-            (
-                [side.start for side in shard.indices],
-                shard.data[tuple(slice(side.stop - side.start) for side in shard.indices)],
-            )
-            for shard in spmd.XLAShardedTensor(tensor).local_shards
-            if shard.replica_id == 0
-        ]
+        parts: list[tuple[Sequence[int], Tensor]] = []
+        for shard in spmd.XLAShardedTensor(tensor).local_shards:
+            if shard.replica_id == 0:
+                # `unpadded_data` indexes by a list, which torch has deprecated.
+                unpadded = tuple(slice(side.stop - side.start) for side in shard.indices)
+                parts.append(([side.start for side in shard.indices], shard.data[unpadded]))
+        return parts
 
     def put(self, batch: Tree) -> Tree:
         return tree_map_only(Tensor, self._put, batch)
 
     def _put(self, x: Tensor) -> Tensor:
-        """Scalars go to every device. Unlike with `to`, a 0 or a 1 is not compiled in."""
+        """Split rows over the replicas, or copy a scalar. `to` would compile a 0 or a 1 in."""
         if x.ndim == 0 or self.num_replicas == 1:
             return self._replicate(x)
         replicas = [device // self.mesh.model for device in self._own_devices]
@@ -193,18 +175,17 @@ class XlaBackend(Backend):
         return tensor.cpu()
 
     def seed(self, seed: int) -> None:
-        self._noise.key = self._put(torch.tensor(seed - 2**31, dtype=torch.int32))
+        self._noise_key = self._put(torch.tensor(seed - 2**31, dtype=torch.int32))
 
     def _with_noise(self, step: Callable[..., Tree]) -> Callable[..., Tree]:
         def traced(*inputs: Any) -> Tree:
-            with self._noise:
-                self._noise.num_draws = 0
+            with HashedNoise(self._noise_key):
                 return step(*inputs)
 
         return traced
 
     def program(self, step: Callable[..., Tree], state: Sequence[Tensor]) -> Callable[..., Tree]:
-        replay = Replay(self._with_noise(step), lambda: [self._noise.key, *state])
+        replay = Replay(self._with_noise(step), lambda: [self._noise_key, *state])
 
         def run(*inputs: Any) -> Tree:
             results = replay(*inputs)
@@ -233,6 +214,16 @@ class XlaBackend(Backend):
             self._cache.store_new()
 
 
+def _recomputed(forward: Callable[..., Tensor], x: Tensor, *others: Any) -> Tensor:
+    """Call a block's `forward`, and recompute its activations in the backward pass."""
+    if not torch.is_grad_enabled():
+        return forward(x, *others)
+    # Given a method of the block, torch-xla keeps the compiler from holding on to its gathered
+    # weights. It gives them no gradient unless an input wants one.
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    return checkpoint(forward, x, *others)
+
+
 class _Constrain(torch.autograd.Function):
     """Tells the compiler how a tensor, and its gradient, are split."""
 
@@ -249,7 +240,7 @@ class _Constrain(torch.autograd.Function):
 
 
 def connect(compute: ComputeConfig) -> tuple[Hosts, int]:
-    """Start the runtime. Returns the hosts, and the number of devices that they have in all."""
+    """Start the runtime, and return the hosts and the number of devices that they have in all."""
     os.environ.setdefault("CPU_NUM_DEVICES", str(compute.mesh.min_devices))
     if not runtime.is_spmd():
         runtime.use_spmd()

@@ -27,7 +27,7 @@ def is_available() -> bool:
 
 
 def kernel(mesh: Any, spec: tuple[Any, ...], num_replicas: int) -> AttentionKernel:
-    """The kernel for tensors that are split over `mesh` by `spec`."""
+    """Return the kernel for tensors that are split over `mesh` by `spec`."""
     from torch_xla.experimental.custom_kernel import FlashAttention, flash_attention
 
     # Each block must divide its dimension: of the length once padded, and of any microbatch.
@@ -50,6 +50,7 @@ def _padded(
     """
     rows, _, length, head_dim = query.shape
     channels = -head_dim % _LANES if head_dim > _LANES else 0
+    # `F.pad` takes a pair for each dimension, from the last to the first.
     padding = (0, channels, 0, -length % _BLOCK, 0, 0, 0, -rows % num_replicas)
     padded = (F.pad(each, padding) for each in (query, key, value))
     return attend(*padded, causal=True, sm_scale=scale)[:rows, :, :length, :head_dim]

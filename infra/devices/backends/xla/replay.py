@@ -28,14 +28,18 @@ class Replay:
         tensors = [*self._state(), *(x for x in leaves if isinstance(x, Tensor))]
         if program := self._programs.get(signature):
             return program.run(program.arguments(tensors), tensors)
-        program = self._programs[signature] = _Program()
-        results = program.run(program.trace(lambda: self._step(*inputs), tensors), tensors)
+        program = _Program()
+        self._programs[signature] = program
+        arguments = program.trace(lambda: self._step(*inputs), tensors)
+        results = program.run(arguments, tensors)
         # Whatever the trace left alive would later be computed from buffers that are now gone.
         _native._clear_pending_irs(str(torch_xla.device()))
         return results
 
 
 class _Program:
+    """One compiled step. `tensors` are always the state and then the inputs, in one order."""
+
     def trace(self, step: Callable[[], Any], tensors: list[Tensor]) -> list[Tensor]:
         """Compile `step`, and return the arguments that it would have run with."""
         torch_xla.sync(wait=True)
@@ -43,10 +47,12 @@ class _Program:
         places = {address: n for n, address in enumerate(_native._get_tensors_handle(tensors))}
         layouts = _native._get_xla_sharding_specs(tensors)
         results, self._structure = tree_flatten(step())
+        # The state that the step changed is an output of the program, before its results.
         pending = _native._check_tensor_need_materialization(tensors)
         self._changed = [place for place, is_pending in enumerate(pending) if is_pending]
         self._layouts = [layouts[place] for place in self._changed]
         outputs = [*(tensors[place] for place in self._changed), *results]
+        # Each argument of the program is one of `tensors`, or else a constant of the trace.
         names, values = _sources(outputs)
         assert _native._get_seed_info_id() not in names, "a replay would repeat this step's noise"
         self._places = [places.get(address) for address in _native._get_tensors_handle(values)]
@@ -77,5 +83,5 @@ class _Program:
 
 
 def _sources(tensors: list[Tensor]) -> tuple[list[int], list[Tensor]]:
-    """The id and the value of everything on the device that these tensors are computed from."""
+    """Return the ids and the values of the buffers that these tensors are computed from."""
     return _native._get_tensors_xla_device_data_node(tensors)

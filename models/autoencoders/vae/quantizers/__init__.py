@@ -16,7 +16,7 @@ class Quantizer(nn.Module):
     output_dim: int
 
     def forward(self, features: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The differentiable round trip, and a loss of its own for each image."""
+        """Return differentiable quantized vectors, and the quantizer's own loss for each image."""
         raise NotImplementedError
 
     def codes(self, features: Tensor) -> Tensor:

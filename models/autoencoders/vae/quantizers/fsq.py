@@ -17,7 +17,8 @@ class Fsq(Quantizer):
     def __init__(self, config: VaeConfig) -> None:
         super().__init__()
         self.levels = tuple(config.levels)
-        self.input_dim = self.output_dim = len(self.levels)
+        self.input_dim = len(self.levels)
+        self.output_dim = len(self.levels)
 
     def forward(self, features: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
         scaled = self._scaled(features)
@@ -25,7 +26,8 @@ class Fsq(Quantizer):
         # every cell has one code for good. This pulls it back, and is otherwise exactly 0.
         excess = (features.float().mean((2, 3)).abs() - _SATURATED).relu()
         penalty = _SATURATION_WEIGHT * excess.square().mean(1)
-        return self._centred(scaled + (scaled.round() - scaled).detach()), penalty
+        rounded = scaled + (scaled.round() - scaled).detach()  # Gradients pass straight through.
+        return self._centred(rounded), penalty
 
     def codes(self, features: Tensor) -> Tensor:
         digits = self._scaled(features).round().long().unbind(1)
@@ -45,7 +47,7 @@ class Fsq(Quantizer):
         return digits * (2 / (self._levels(digits) - 1)) - 1
 
     def _levels(self, like: Tensor) -> Tensor:
-        """Filled in on the device, since a copy from the host would wait for it."""
+        """Return [channels, 1, 1] levels, filled in on the device since a copy would block."""
         return torch.stack([like.new_full((1, 1), n, dtype=torch.float32) for n in self.levels])
 
     def _places(self) -> list[int]:

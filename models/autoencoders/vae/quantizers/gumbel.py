@@ -20,13 +20,15 @@ class Gumbel(Quantizer):
         self.codebook = Embedding(config.num_codes, config.code_dim)
 
     def forward(self, features: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor | float]:
-        logits = noisy = features.movedim(1, -1).float()
+        logits = features.movedim(1, -1).float()
+        noisy = logits
         if self.training:
-            noisy = logits - (-torch.rand_like(logits).clamp(1e-10, 1 - 1e-7).log()).log()
+            uniform = torch.rand_like(logits).clamp(1e-10, 1 - 1e-7)
+            noisy = logits - (-uniform.log()).log()
         weights = (noisy / temperature).softmax(-1)
         if self.config.hard if self.training else self.config.eval_hard:
             choice = torch.zeros_like(weights).scatter(-1, noisy.argmax(-1, keepdim=True), 1.0)
-            weights = choice + (weights - weights.detach())
+            weights = choice + (weights - weights.detach())  # Gradients pass straight through.
         vectors = (weights @ self.codebook.weight).movedim(-1, 1)
         if not self.config.kl_weight:
             return vectors, 0.0
