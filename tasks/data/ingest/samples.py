@@ -57,7 +57,7 @@ class _KeptRow(NamedTuple):
     number: int
 
 
-_COPIED_FIELDS = slice(_KeptRow._fields.index("image_id"), None)
+_FIRST_COPIED = _KeptRow._fields.index("image_id")
 
 
 def make_samples(ledger: Ledger, cutoff: int) -> DatasetCounts:
@@ -121,7 +121,7 @@ def _samples_of_image(
             counts[f"caption_length {len(caption)}"] += 1
         sample_id = image_id if number == 1 else f"{image_id}-{number}"
         source = ledger.sources[row.source].name
-        yield held_out, sample_id, json.dumps(captions), source, num_rows, *row[_COPIED_FIELDS]
+        yield held_out, sample_id, json.dumps(captions), source, num_rows, *row[_FIRST_COPIED:]
 
 
 def _count_rows(ledger: Ledger, totals: DatasetCounts) -> None:

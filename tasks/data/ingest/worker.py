@@ -199,7 +199,7 @@ class _PartWriter:
 
         if payload == "preview":
             self._tables["fingerprints"].add((image.id, fingerprint(image.whole)))
-        member: Member | tuple[()] = ()
+        member: Member | None = None
         if payload != "preview" or self._wins_a_preview(image.id):
             # Two files of one image differ as originals, and are the same once decoded.
             stem = content if payload == "original" else image.srgb_id or image.id
@@ -208,7 +208,8 @@ class _PartWriter:
             if payload == "pixels":
                 original = *image.whole.size, image.file_format in _LOSSLESS_FORMATS
                 tar.thumbnails.setdefault(member.record, (shrink(image.pixels), original))
-        row = Content(content, image.id, *image.original_size, *member, srgb=image.srgb_id)
+        place = member._asdict() if member else {}
+        row = Content(content, image.id, *image.original_size, srgb=image.srgb_id, **place)
         self._tables["contents"].add(row)
         return content
 
