@@ -61,7 +61,7 @@ def curate(source, root, data=None, answer=echo, **settings):
     assert counts["read"] == counts["kept"] + counts["rejected"] + counts["dropped"]
     assert counts["dropped"] == sum(each["rows"] for each in gone)
     rows = [
-        row | {"split": split, "pixels": read_images(shard, [number], curated.policy)[0]}
+        row | {"split": split, "pixels": read_images(shard, [number])[0]}
         for split in SPLITS
         for shard in curated.shards(split)
         for number, row in enumerate(read_index(shard.index).to_pylist())

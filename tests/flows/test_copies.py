@@ -2,19 +2,16 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pyarrow.compute as pc
 import pytest
 
+from flows.comparison import comparison
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tasks.artifacts.kinds import source
-from tasks.artifacts.stored_models import find_model
 from tasks.data.ingest import sharding
 from tasks.data.shards import ShardSet
-from tasks.evaluation.comparison import compare
-from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.held_out.matching import entries
 from tasks.evaluation.held_out.selection import unseen_images
 from tasks.evaluation.held_out.training_history import history_of
@@ -143,8 +140,7 @@ def test_models_compare_refuses_data_that_are_all_copies(trainer, tmp_path):
     model, tokens = trainer.train()
     other = Album(tmp_path / "other")
     other.add(numbers_in(tokens, "train"), "other.webp")
-    other.shard()
+    second, _ = trainer.train("dalle.train.lr=0.01")
     with pytest.raises(UserError, match="Only 0 of the"):
-        context = SimpleNamespace(root=trainer.root)
-        models = {"model": find_model(model)}
-        compare.fn(context, models, other.output.uri, None, EvaluateConfig(), 2, tmp_path)
+        naming = ["data.caption_template=photograph {name}"]
+        comparison([model, second], str(other.source), naming, str(tmp_path))

@@ -11,8 +11,6 @@ from infra.errors import UserError
 from infra.storage.manifest import Manifest
 
 IGNORED_BEFORE = [
-    "residual_dropout=0.1",
-    "embed_dropout=0.1",
     "attention_dropout=0.1",
     "z_loss=0.1",
     "sandwich_norm=true",
@@ -34,12 +32,13 @@ def test_a_transformer_refuses_a_flow_models_setting():
 
 def test_a_recipe_for_another_family_can_be_built_on():
     assert load_config("small").dalle.model.caption_modulation
-    model = load_config("small", overrides=["dalle.model.type=flow"]).dalle.model
+    changes = ["dalle.model.type=flow", "dalle.tasks.image_to_text=0"]
+    model = load_config("small", overrides=changes).dalle.model
     assert model.type == "flow"
     assert not hasattr(model, "caption_modulation")
 
 
-def test_a_config_that_format_2_stored_with_its_run_loads(tmp_path):
+def test_a_config_that_format_2_stored_with_its_run_loads():
     stored = Path(__file__).parents[1] / "stored" / "format-2-flow-config.json"
     assert json.loads(stored.read_text())["dalle"]["model"]["z_loss"] == 0.5
     assert load_config(str(stored)).dalle.model.type == "flow"

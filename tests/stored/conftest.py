@@ -15,7 +15,7 @@ _ARCHIVE = Path(__file__).with_name("format-1-home.tar.xz")
 
 @pytest.fixture(scope="module")
 def unpacked():
-    """The first release's workspace, in the place where it was made and as it was left."""
+    """A workspace of format 1, in the place where it was made and as it was left."""
     from mlflow.store.model_registry import sqlalchemy_store as model_store
     from mlflow.store.tracking import sqlalchemy_store as run_store
 

@@ -1,4 +1,4 @@
-"""What the first release promised. The values here were recorded with it, and never change.
+"""What format 1 promised. The values here were recorded with it, and never change.
 
 A key that changes makes every user train again, and a name that goes breaks their programs.
 """

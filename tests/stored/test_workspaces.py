@@ -11,7 +11,7 @@ import torch
 from infra import storage
 from infra.devices.backends import Backend
 from infra.storage.manifest import Manifest
-from models.io.loading import load_vae
+from models.io.loading import ModelFiles
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.lineage import describe
@@ -42,12 +42,13 @@ def test_every_output_is_whole_and_the_model_leads_back_to_its_shards(root):
 
 
 def test_the_tokens_are_those_of_the_shards(root):
-    tokens = TokenDataset(Manifest.load(only(root, "tokens/*")), "train", str(root))
-    vae = load_vae(locator(Manifest.load(only(root, "vae/*")).files), "cpu")
+    files = ModelFiles(locator(Manifest.load(only(root, "vae/*")).files))
+    vae = files.load_autoencoder("cpu")
+    tokens = TokenDataset(Manifest.load(only(root, "tokens/*")), "train", vae.spec.latents)
     samples = tokens.spread(len(tokens))
     images = torch.from_numpy(np.stack([tokens.pixels(sample) for sample in samples]))
-    codes, captions = zip(*tokens[samples], strict=True)
-    assert np.array_equal(vae.encode(images).flatten(1), np.stack(codes))
+    latents, captions = zip(*tokens[samples], strict=True)
+    assert np.array_equal(vae.encode(images), np.stack(latents))
     assert all(texts[0].startswith("a") for texts in captions)
 
 
@@ -75,5 +76,18 @@ def test_training_goes_on_from_the_checkpoint(root, caplog):
 def test_its_job_descriptions_are_read_into_their_types(root):
     jobs = [Job.read(str(path)) for path in root.glob("jobs/*/job.json")]
     specs = {job.kind: resolve(job)[1] for job in jobs}
-    assert (specs["vae"].stage.train.steps, specs["dalle"].stage.train.steps) == (40, 20)
+    assert specs["dalle"].stage.train.steps == 20
+    assert specs["dalle"].stage.model.type == "flow" or specs["vae"].stage.train.steps == 40
     assert specs["dalle"].sampling.guidance == 3
+
+
+def test_a_flow_model_stays_cached_without_the_setting_that_it_ignored(
+    tmp_path, in_process, monkeypatch
+):
+    """Format 2 made this one with `dalle.model.z_loss=0.5`, and stored its pixels as wide codes."""
+    shutil.unpack_archive(Path(__file__).with_name("format-2-flow.zip"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TESSERA_HOME", str(tmp_path / "home"))
+    result = in_process.run("kept.yaml", overrides=["storage=storage"], until="train_dalle")
+    assert result["stages"]["train_dalle"]["uri"] == only(tmp_path / "storage", "dalle/*")
+    assert not in_process.jobs

@@ -89,7 +89,7 @@ def _look_alike(pairs: list[tuple[IndexEntry, IndexEntry]], *datasets: ShardSet)
 
     def pixels(entry: IndexEntry, shards: ShardSet) -> np.ndarray:
         shard = shards.shards(entry.split)[entry.shard]
-        return read_images(shard, [entry.row], shards.policy).ravel()
+        return read_images(shard, [entry.row]).ravel()
 
     few = pairs[:: -(-len(pairs) // _PAIRS_LOOKED_AT)]
     with np.errstate(invalid="ignore"):  # A blank image correlates with nothing.
