@@ -10,7 +10,6 @@ import subprocess
 import sys
 
 BENCHMARKS = {
-    "train-small": "small_step:measure",
     "train-example": "training:example",
     "train-dense": "training:dense",
     "sample": "sampling:measure",
@@ -38,8 +37,8 @@ def main() -> None:
         parser.error(f"there is no {min(unknown)}; choose from {', '.join(known)}")
     if len(options.names) != 1:
         for name in options.names or BENCHMARKS:
-            line = [sys.executable, "-m", "benchmarks", name, *["--json"] * options.json]
-            subprocess.run(line, check=True)
+            flags = ["--json"] if options.json else []
+            subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
         return
     module, function = known[options.names[0]].split(":")
     result = getattr(importlib.import_module(f"benchmarks.{module}"), function)()

@@ -20,8 +20,9 @@ from PIL import Image
 
 from infra.devices.backends import Backend
 from infra.devices.backends.base import Tree
-from models.autoencoders.vae.model import Vae
 from models.config import VaeConfig
+from models.io.loading import create_autoencoder
+from models.spec import AutoencoderSpec
 from tasks.data.config import DataConfig
 from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import ShardSet
@@ -33,8 +34,13 @@ from tasks.training.data.shuffle import WINDOW_SHARDS
 from tasks.training.schedule import Schedule
 from tasks.training.state import Record
 
-_LATENCY, _BANDWIDTH, _APPETITE = 0.05, 100e6, 30e6
-_SIDE, _SHARD_SIZE, _NUM_WINDOWS, _BATCH_SIZE = 256, 8, 8, 32
+_LATENCY = 0.05
+_BANDWIDTH = 100e6
+_APPETITE = 30e6
+_SIDE = 256
+_SHARD_SIZE = 8
+_NUM_WINDOWS = 8
+_BATCH_SIZE = 32
 
 
 class SlowBucket(LocalFileSystem):
@@ -76,16 +82,16 @@ def measure() -> dict[str, Any]:
     fsspec.register_implementation("slow", SlowBucket)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TESSERA_HOME"] = f"{folder}/home"
-        config, backend = (
-            TrainConfig(epochs=1, batch_size=_BATCH_SIZE),
-            StandIn(torch.device("meta"), "fp32"),
-        )
-        with torch.device("meta"):
-            objective = VaeObjective(
-                _shards(Path(folder)), Vae(VaeConfig(), 3), VaeSettings(train=config), 0, backend
-            )
-        schedule, record, waits = Schedule(config, objective.num_samples), Record(), []
-        feed, started = Prefetcher(objective, schedule, config, backend), time.monotonic()
+        config = TrainConfig(epochs=1, batch_size=_BATCH_SIZE)
+        backend = StandIn(torch.device("meta"), "fp32")
+        shards = _shards(Path(folder))
+        vae = create_autoencoder(AutoencoderSpec(VaeConfig(), shards.policy.as_json()))
+        objective = VaeObjective(shards, vae, VaeSettings(train=config), 0, backend)
+        schedule = Schedule(config, objective.num_samples)
+        record = Record()
+        waits = []
+        feed = Prefetcher(objective, schedule, config, backend)
+        started = time.monotonic()
         while schedule.progress(record.step, 0) < 1:
             asked = time.monotonic()
             feed.next(record)

@@ -17,7 +17,7 @@ _EPOCHS = 3
 
 
 def read_labelled(source: str, policy: ImagePolicy, root: str) -> tuple[Tensor, list[str]]:
-    """Every image of a source as uint8 [count, side, side, channels], and its caption."""
+    """Read a source's images as uint8 [count, side, side, channels], and their captions."""
     config = DataConfig(source, image_size=policy.size, channels=3 if policy.channels == 3 else 1)
     shards = ShardSet(shard_dataset(config, root)[0])
     parts = [shard for split in SPLITS for shard in shards.shards(split)]
@@ -41,7 +41,8 @@ class Classifier:
             nn.Linear(16 * widths[-1], 128),
             nn.ReLU(),
         ]
-        self._features, self._head = nn.Sequential(*layers), nn.Linear(128, len(self.classes))
+        self._features = nn.Sequential(*layers)
+        self._head = nn.Linear(128, len(self.classes))
         network = nn.Sequential(self._features, self._head)
         batches = [
             b for _ in range(_EPOCHS) for b in torch.randperm(len(labels)).split(_BATCH_SIZE)

@@ -15,8 +15,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-from models.sequences import Example, build_sequences
 from torch import Tensor
 
 from flows.config import load_config
@@ -24,6 +22,7 @@ from flows.planning.plan import Plan
 from infra.devices.backends.base import Tree
 from infra.devices.backends.xla import backend as xla
 from infra.devices.mesh import Spec
+from models.examples import Example, Text
 from tasks.training.state import TrainState
 from tasks.training.step import TrainStep
 
@@ -49,11 +48,12 @@ def measure(config: str, overrides: Sequence[str]) -> dict[str, Any]:
     plan = Plan.of(run := load_config(config, overrides=overrides))
     os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(plan.mesh.size))
     backend = Unallocated("bf16", plan.mesh, xla.connect(run.compute)[0])
-    model, length = plan.transformer(), run.dalle.text.max_tokens
+    model = plan.generator()
+    length = run.dalle.text.max_tokens
     size = plan.models["dalle"].microbatch_size * plan.mesh.num_replicas
     train = dataclasses.replace(run.dalle.train, batch_size=size)
-    example = Example("text_to_image", [0], np.zeros(model.vocabulary.num_cells, int), 1.0)
-    batch = backend.put((build_sequences([example] * size, model.vocabulary, length),))
+    example = Example("text_to_image", Text([0]), model.spec.latents.zeros(*model.spec.grid), 1.0)
+    batch = backend.put(model.inputs([example] * size, length))
 
     started = time.monotonic()
     state = TrainState.allocate(model, train, backend)

@@ -1,7 +1,6 @@
 """The whole encode stage, its start included, against the VAE alone on images in memory."""
 
 import contextlib
-import dataclasses
 import functools
 import tempfile
 from pathlib import Path
@@ -15,10 +14,12 @@ from benchmarks.photos import photographs, write_folder
 from benchmarks.turns import report, timed
 from infra import storage
 from infra.devices.compute import ComputeConfig
+from infra.images import ImagePolicy
 from infra.runtime.mapping import map_here
 from infra.storage.manifest import Manifest, store
 from models.autoencoders.vae.model import Vae
 from models.config import VaeConfig
+from models.spec import AutoencoderSpec
 from tasks.data.config import DataConfig
 from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import ShardSet
@@ -28,16 +29,18 @@ from tasks.stages.encode.task import encode
 from tasks.training.checkpoints import snapshot, store_tensors
 from tasks.training.state import initialise
 
-_SIZE, _SECONDS = 64, 60
+_SIZE = 64
+_SECONDS = 60
 
 
 def measure() -> dict[str, Any]:
-    backend, model = shapes.prepare("cpu"), Vae(VaeConfig(), channels=3).eval()
+    backend = shapes.prepare("cpu")
+    model = Vae(AutoencoderSpec(VaeConfig(), ImagePolicy(_SIZE).as_json())).eval()
     initialise(model, 0, backend)
 
     @torch.inference_mode()
     def bare() -> float:
-        """At its best batch size."""
+        """Return the images that the VAE alone encodes a second, at its best batch size."""
         pixels = torch.randint(256, (256, _SIZE, _SIZE, 3), dtype=torch.uint8)
 
         def run(size: int) -> None:
@@ -52,11 +55,11 @@ def measure() -> dict[str, Any]:
         manifest = write_folder(Path(root, "data"), photographs(count, (_SIZE, _SIZE)))
         config = DataConfig(str(manifest), image_size=_SIZE, image_column="image_path")
         shards = ShardSet(shard_dataset(config, f"{root}/out", mapper=map_here)[0])
-        uri, weights = f"{root}/out/vae/random", snapshot(dict(model.named_parameters()), backend)
-        parts: dict[str, Any] = {"model": model.config, "image": config.policy}
-        description = storage.to_json({k: dataclasses.asdict(v) for k, v in parts.items()})
+        uri = f"{root}/out/vae/random"
+        weights = snapshot(dict(model.named_parameters()), backend)
         files = store_tensors(uri, "vae", weights, backend.hosts)
-        files["vae.json"] = store(uri, "vae.json", description)
+        for name, description in model.spec.files().items():
+            files[name] = store(uri, name, storage.to_json(description))
         vae = Manifest(uri, "vae", "random", files=files).commit()
         outbox: Any = mock.Mock()  # For MLflow, which this stage tells nothing.
         target = create_target(ComputeConfig(), Client("encode", f"{root}/out", outbox))

@@ -49,7 +49,8 @@ _SAMPLES = 20  # For each prompt.
 
 def measure(source: str, which: str, *models: str) -> dict[str, object]:
     judge = Classifier(*read_labelled(source, ImagePolicy(32), str(storage.home() / "storage")))
-    left, wanted = list(judge.classes), dict[str, str]()
+    left = list(judge.classes)
+    wanted = dict[str, str]()
     for word, prompts in PROMPTS[which].items():
         left.remove(caption := next(each for each in left if word in each))
         wanted |= dict.fromkeys(prompts, caption)
@@ -57,7 +58,8 @@ def measure(source: str, which: str, *models: str) -> dict[str, object]:
         raise ValueError(f"The training captions have the word {min(seen)}.")
 
     def agreement(model: str, classes: dict[str, str], count: int) -> dict[str, float]:
-        bundle, found = load_bundle(model), {}
+        bundle = load_bundle(model)
+        found = {}
         for seed, (prompt, caption) in enumerate(classes.items()):
             images = torch.from_numpy(pixels_of(bundle.generate(prompt, count, seed=seed)))
             found[prompt] = judge.agreement(images, [caption] * count)

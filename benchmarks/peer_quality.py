@@ -23,15 +23,19 @@ from infra.images import ImagePolicy
 from infra.runtime.memory import tune_for_compute
 from models.io.published import import_library
 
-_BATCH_SIZE, _LR, _CAPTION_DROPOUT = 32, 2e-3, 0.1
-_STEPS, _GUIDANCES = 16, (2, 3)
+_BATCH_SIZE = 32
+_LR = 2e-3
+_CAPTION_DROPOUT = 0.1
+_STEPS = 16
+_GUIDANCES = (2, 3)
 
 
 class Peer:
     def __init__(self, num_classes: int) -> None:
         torch.manual_seed(0)
         tune_for_compute()
-        self._backend, self._no_class = Backend.on("cpu", "fast"), num_classes
+        self._backend = Backend.on("cpu", "fast")
+        self._no_class = num_classes
         self._unet = import_library("diffusers").UNet2DModel(
             in_channels=12,
             out_channels=12,
@@ -52,13 +56,15 @@ class Peer:
             return F.pixel_shuffle(self._unet(folded, 1000 * sigma, labels).sample.float(), 2)
 
     def train(self, images: Tensor, labels: Tensor, seconds: float) -> int:
-        """Returns the number of steps."""
+        """Train for that long, and return the number of steps."""
         optimizer = torch.optim.AdamW(self._unet.parameters(), betas=(0.9, 0.95), fused=True)
-        started, steps = time.monotonic(), 0
+        started = time.monotonic()
+        steps = 0
         while (done := (time.monotonic() - started) / seconds) < 1:
             optimizer.param_groups[0]["lr"] = _LR * min(25 * done + 0.01, 1, (1 - done) / 0.4)
             rows = torch.randint(len(images), [_BATCH_SIZE])
-            clean, sigma = images[rows].movedim(-1, 1) / 127.5 - 1, torch.randn(len(rows)).sigmoid()
+            clean = images[rows].movedim(-1, 1) / 127.5 - 1
+            sigma = torch.randn(len(rows)).sigmoid()
             given = labels[rows].where(torch.rand(len(rows)) > _CAPTION_DROPOUT, self._no_class)
             noise = torch.randn_like(clean)
             found = self._velocity(clean.lerp(noise, sigma[:, None, None, None]), sigma, given)
@@ -84,7 +90,8 @@ def measure(seconds: str, *sources: str) -> dict[str, Any]:
     root = str(storage.home() / "storage")
     (train, captions), (test, _) = (read_labelled(s, ImagePolicy(32), root) for s in sources)
     judge = Classifier(train, captions)
-    peer, reference = Peer(len(judge.classes)), Reference(test, judge)
+    peer = Peer(len(judge.classes))
+    reference = Reference(test, judge)
     labels = torch.tensor([*map(judge.classes.index, captions)])
     results: dict[str, Any] = {"steps": peer.train(train, labels, float(seconds))}
     asked = torch.arange(COUNT) % len(judge.classes)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import ResNetModel
 
-_MEAN, _STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+_MEAN = torch.tensor([0.485, 0.456, 0.406])
+_STD = torch.tensor([0.229, 0.224, 0.225])
 
 
 class Perceptual:
@@ -19,7 +20,7 @@ class Perceptual:
 
     @torch.no_grad()
     def distance(self, first: Tensor, second: Tensor) -> float:
-        """The mean over pairs of uint8 [count, side, side, channels] images."""
+        """Return the mean distance over pairs of uint8 [count, side, side, channels] images."""
         total = 0.0
         for a, b in zip(first.split(32), second.split(32), strict=True):
             for x, y in zip(self._features(a), self._features(b), strict=True):

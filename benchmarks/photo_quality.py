@@ -14,30 +14,31 @@ import torch
 from benchmarks.classifier import read_labelled
 from benchmarks.reference import COUNT, Reference
 from infra import storage
-from infra.images import ImagePolicy
 from infra.sheets import SheetRow, contact_sheet
-from models.io.loading import load_vae
+from models.io.loading import ModelFiles
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.stored_models import find_model
 from tasks.evaluation.metrics.task_metrics import pixels_of
 from tasks.inference.loading import open_model
 
-_CAPTIONS_SHOWN, _SAMPLES_SHOWN = 16, 6
+_CAPTIONS_SHOWN = 16
+_SAMPLES_SHOWN = 6
 
 
 @torch.no_grad()
 def measure(model: str, source: str, sheet: Path) -> dict[str, object]:
     stored = find_model(model)
-    policy = ImagePolicy(**stored.describe("vae")["image"])
-    test, captions = read_labelled(source, policy, str(storage.home() / "storage"))
-    reference, vae = Reference(test), load_vae(locator(stored.files), "cpu")
+    test, captions = read_labelled(source, stored.policy, str(storage.home() / "storage"))
+    reference = Reference(test)
+    vae = ModelFiles(locator(stored.files)).load_autoencoder("cpu")
     copies = torch.cat([vae.decode(vae.encode(each)) for each in test[:COUNT].split(16)])
     results: dict[str, object] = {"reconstructions": reference.distances(copies)}
     shown = slice(0, COUNT, COUNT // _SAMPLES_SHOWN + 1)
     rows: list[SheetRow] = [("Test images", [*test[shown].numpy()])]
     rows.append(("Reconstructed", [*copies[shown].numpy()]))
     if "transformer.json" in stored.files:
-        bundle, wanted = open_model(stored), captions[:COUNT]
+        bundle = open_model(stored)
+        wanted = captions[:COUNT]
         drawn = {
             text: bundle.generate(text, wanted.count(text), seed=seed)
             for seed, text in enumerate(sorted(set(wanted)))

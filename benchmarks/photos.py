@@ -14,7 +14,8 @@ from tasks.data.formats.common import Example
 
 
 def photographs(count: int, size: tuple[int, int] = (640, 480)) -> Iterator[Example]:
-    data, uniforms = skimage.data, np.random.default_rng(0)
+    data = skimage.data
+    uniforms = np.random.default_rng(0)
     photos = [data.astronaut(), data.coffee(), data.rocket(), data.immunohistochemistry()]
     for number in range(count):
         top, left, bottom, right = uniforms.integers(1, 48, 4)
@@ -25,7 +26,7 @@ def photographs(count: int, size: tuple[int, int] = (640, 480)) -> Iterator[Exam
 
 
 def write_folder(folder: Path, examples: Iterator[Example]) -> Path:
-    """Returns the manifest, whose `url` is there for img2dataset."""
+    """Write the images and return their manifest, whose `url` is there for img2dataset."""
     folder.mkdir()
     with (folder / "captions.jsonl").open("w") as manifest:
         for number, example in enumerate(examples):

@@ -18,22 +18,23 @@ from torch import Tensor
 from benchmarks.classifier import Classifier, read_labelled, share_equal
 from benchmarks.reference import Reference
 from infra import storage
-from infra.images import ImagePolicy
 from models.bundle import Bundle
-from models.conditions import halve, resize
+from models.conditions import double, halve
 from tasks.artifacts.stored_models import find_model
 from tasks.evaluation.metrics import task_metrics
 from tasks.inference.loading import open_model
 
 _NUM_SAMPLES = 1000
 _NUM_RANKINGS = 50  # For each class.
-_NUM_UPSCALED, _NUM_DOUBLED, _NUM_TRACED = 500, 160, 200
+_NUM_UPSCALED = 500
+_NUM_DOUBLED = 160
+_NUM_TRACED = 200
 
 Figures = dict[str, object]
 
 
 def nearest_distances(images: Tensor, references: Tensor) -> dict[str, float]:
-    """The RMS difference, out of 255, between each image and the reference most like it."""
+    """Measure the RMS difference, out of 255, between each image and its nearest reference."""
     flat = images.flatten(1).double()
     parts = [torch.cdist(flat, part.flatten(1).double()).amin(1) for part in references.split(4096)]
     distances = torch.stack(parts).amin(0) / flat.shape[1] ** 0.5
@@ -66,7 +67,8 @@ def drawing(bundle: Bundle, judge: Classifier, train: Tensor, test: Tensor) -> F
 
 
 def captioning(bundle: Bundle, images: np.ndarray, labels: list[str]) -> Figures:
-    classes, wins = sorted(set(labels)), []
+    classes = sorted(set(labels))
+    wins = []
     places = np.stack([np.flatnonzero(np.array(labels) == c)[:_NUM_RANKINGS] for c in classes], 1)
     for one_of_each in places:
         for right, text in enumerate(classes):
@@ -78,13 +80,14 @@ def captioning(bundle: Bundle, images: np.ndarray, labels: list[str]) -> Figures
 
 
 def upscaling(bundle: Bundle, judge: Classifier, data: task_metrics.HeldOut) -> Figures:
-    """Without a prompt, so that the class can come only from the image."""
+    """Upscale without a prompt, so that the class can come only from the image."""
     from benchmarks.perceptual import Perceptual
 
-    truth, perceptual = torch.from_numpy(data.images), Perceptual()
+    truth = torch.from_numpy(data.images)
+    perceptual = Perceptual()
     small = [halve(image) for image in data.images]
     ours = _stack(bundle.upscale(small, mode="low-level"))
-    bicubic = torch.from_numpy(np.stack([resize(each, bundle.size) for each in small]))
+    bicubic = torch.from_numpy(np.stack([double(each) for each in small]))
     return {
         "upscaled_class_kept": judge.agreement(ours, [texts[0] for texts in data.captions]),
         "upscaled_perceptual_distance": perceptual.distance(ours, truth),
@@ -92,13 +95,16 @@ def upscaling(bundle: Bundle, judge: Classifier, data: task_metrics.HeldOut) -> 
     }
 
 
-def seams(bundle: Bundle, images: np.ndarray, grid: int) -> Figures:
-    """Centred subjects have their outlines at the same few borders, seams or none.
+def seams(bundle: Bundle, images: np.ndarray) -> Figures:
+    """Measure the seams between the windows of doubled images.
 
+    Centred subjects have their outlines at the same few borders, seams or none.
     So the ratio is also taken with the images rolled by every whole number of tokens, which
     gives each border the same content.
     """
-    step, count = bundle.size // (2 * grid), 2 * grid
+    grid = bundle.spec.grid
+    count = 2 * grid[0]
+    step = bundle.height // count
     rolled = [
         np.roll(each, (step * shift, step * (shift + n)), (0, 1))
         for n, each in enumerate(images[: len(images) // count])
@@ -107,7 +113,7 @@ def seams(bundle: Bundle, images: np.ndarray, grid: int) -> Figures:
     metrics: Figures = {}
     for name, inputs in {"as_they_are": list(images), "rolled": rolled}.items():
         doubled = task_metrics.pixels_of(bundle.upscale(inputs))
-        smooth = np.stack([resize(each, 2 * bundle.size) for each in inputs])
+        smooth = np.stack([double(each) for each in inputs])
         ours, bicubic = (task_metrics.seam_ratio(each, grid) for each in (doubled, smooth))
         metrics[f"seam_ratio_{name}"] = {"model": ours, "bicubic": bicubic}
     return metrics
@@ -115,15 +121,14 @@ def seams(bundle: Bundle, images: np.ndarray, grid: int) -> Figures:
 
 def measure(model: str, train_source: str, test_source: str) -> Figures:
     stored = find_model(model)
-    policy = ImagePolicy(**stored.describe("vae")["image"])
+    policy = stored.policy
     root = str(storage.home() / "storage")
     train, (test, labels) = (read_labelled(s, policy, root) for s in (train_source, test_source))
-    judge, bundle = Classifier(*train), open_model(stored)
-
-    grid = stored.describe("transformer")["vocabulary"]["grid"]
+    judge = Classifier(*train)
+    bundle = open_model(stored)
 
     def first(count: int) -> task_metrics.HeldOut:
-        return task_metrics.HeldOut(test[:count].numpy(), [[text] for text in labels[:count]], grid)
+        return task_metrics.HeldOut(test[:count].numpy(), [[text] for text in labels[:count]])
 
     metrics: Figures = {"classifier_on_test_images": judge.agreement(test, labels)}
     metrics |= drawing(bundle, judge, train[0], test)
@@ -131,7 +136,7 @@ def measure(model: str, train_source: str, test_source: str) -> Figures:
         metrics |= captioning(bundle, test.numpy(), labels)
     if "super_resolution" in bundle.tasks:
         metrics |= upscaling(bundle, judge, first(_NUM_UPSCALED))
-        metrics |= seams(bundle, test[:_NUM_DOUBLED].numpy(), grid)
+        metrics |= seams(bundle, test[:_NUM_DOUBLED].numpy())
     if "edges_to_image" in bundle.tasks:
         metrics |= task_metrics.tracing(bundle, first(_NUM_TRACED))[0]
     return metrics

@@ -18,7 +18,8 @@ _CONFIG = EvaluateConfig(features="facebook/dinov2-small", feature_size=112)
 class Reference:
     def __init__(self, images: Tensor, judge: Classifier | None = None) -> None:
         pinned = pin_extractors(_CONFIG.features, None)["features"]
-        self._features, self._judge = Features(pinned, _CONFIG.feature_size), judge
+        self._features = Features(pinned, _CONFIG.feature_size)
+        self._judge = judge
         self._images = images[:: len(images) // COUNT][:COUNT]
         self._found = self._features(self._images.numpy())
 

@@ -26,7 +26,8 @@ def memory(root: psutil.Process) -> int:
 
 
 def main(command: list[str]) -> int:
-    started, peak = time.monotonic(), 0
+    started = time.monotonic()
+    peak = 0
     with subprocess.Popen(command) as process:
         while process.poll() is None:
             peak = max(peak, memory(psutil.Process(process.pid)))

@@ -9,7 +9,7 @@ from benchmarks.shapes import TEXT_SIZE, Shape
 from benchmarks.turns import rates, report, timed
 from infra.devices.backends import Backend
 from models.config import SamplingConfig
-from models.sequences import Example
+from models.examples import Example, Text
 from tasks.training.state import initialise, place
 
 _COUNT = 8
@@ -24,20 +24,22 @@ def billion() -> dict[str, Any]:
 
 
 def _compare(shape: Shape, backend: Backend) -> dict[str, Any]:
-    model, llama = shape.ours(), shape.llama(backend.device).eval().to(backend.dtype)
+    model = shape.ours()
+    llama = shape.llama(backend.device).eval().to(backend.dtype)
     place(model, backend)
     initialise(model, 0, backend)
     sampler = model.eval().requires_grad_(False).sampler_for_inference()
     texts = torch.randint(TEXT_SIZE, (_COUNT, shape.caption))
-    examples = [Example("text_to_image", text) for text in texts.tolist()]
+    examples = [Example("text_to_image", Text(ids)) for ids in texts.tolist()]
 
     def ours() -> None:
         with backend.autocast():
             sampler.images(examples, [(0, n) for n in range(_COUNT)], SamplingConfig(guidance=1))
 
     def theirs() -> None:
-        """Its quickest: nothing keeps it from drawing text, which would cost it more."""
-        ids, options = texts.to(backend.device), {"max_new_tokens": shape.grid**2, "top_k": 0}
+        """Let Llama draw any token, since keeping it to image codes would slow it down."""
+        ids = texts.to(backend.device)
+        options = {"max_new_tokens": shape.grid**2, "top_k": 0}
         with torch.inference_mode():
             llama.generate(ids, do_sample=True, pad_token_id=0, **options).cpu()
 

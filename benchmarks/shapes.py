@@ -8,9 +8,11 @@ import torch
 
 from infra.devices.backends import Backend
 from infra.runtime.memory import tune_for_compute
-from models.config import TransformerConfig
-from models.generators.transformer.model import Transformer
-from models.sequences import Vocabulary
+from models.config import VaeConfig
+from models.generators.transformer.config import TransformerConfig
+from models.interfaces import Generator
+from models.io.loading import create_generator
+from models.spec import AutoencoderSpec, ModelSpec
 
 TEXT_SIZE = 50_258
 REHEARSING = bool(os.environ.get("TESSERA_REHEARSE"))
@@ -30,11 +32,16 @@ class Shape:
 
     @property
     def config(self) -> TransformerConfig:
-        return TransformerConfig(self.width, self.num_layers, self.num_heads)
+        return TransformerConfig(
+            width=self.width, num_layers=self.num_layers, num_heads=self.num_heads
+        )
 
-    def ours(self) -> Transformer:
-        with torch.device("meta"):
-            return Transformer(self.config, Vocabulary(TEXT_SIZE, self.num_codes, self.grid))
+    def ours(self) -> Generator:
+        vae = VaeConfig(((1, 8),), quantizer="gumbel", num_codes=self.num_codes)
+        autoencoder = AutoencoderSpec(vae, {"size": 2 * self.grid, "channels": 3})
+        return create_generator(
+            ModelSpec(autoencoder, self.config, TEXT_SIZE, self.text_slots, self.caption)
+        )
 
     def llama(self, device: torch.device) -> Any:
         from transformers import LlamaConfig, LlamaForCausalLM
@@ -58,7 +65,7 @@ if REHEARSING:
 
 
 def prepare(device: str) -> Backend:
-    """The peers get the same tuning of the process as we do."""
+    """Tune this process, for the peers as for us, and return its backend."""
     tune_for_compute()
     torch.manual_seed(0)
     backend = Backend.on("cpu" if REHEARSING else device)

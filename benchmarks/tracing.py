@@ -11,25 +11,25 @@ import statistics
 import threading
 from typing import Any
 
-import numpy as np
 import psutil
-import torch
-from models.sequences import Example, build_sequences
 
 from benchmarks.turns import timed
 from flows.config import load_config
 from flows.planning.plan import Plan
 from infra.devices.backends import create_backend
-from models.generators.transformer.model import Transformer
+from models.examples import Example, Text
 from models.interfaces import Generator
+from models.io.loading import create_generator
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep
 
-_CAPTION, _NUM_HOSTS, _STEPS = 14, 4, 12
+_CAPTION = 14
+_NUM_HOSTS = 4
+_STEPS = 12
 
 
 def _let_this_thread_go_first() -> None:
-    """Virtual devices compute on the host's own cores, which chips do not."""
+    """Lower the other threads, since virtual devices use the host's cores and chips do not."""
     for thread in psutil.Process().threads():
         if thread.id != threading.get_native_id():
             with contextlib.suppress(ProcessLookupError):
@@ -41,20 +41,25 @@ def measure() -> dict[str, Any]:
     os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(plan.mesh.size // _NUM_HOSTS))
     import torch_xla
 
-    backend, real, train = create_backend(run.compute, "bf16"), plan.transformer(), run.dalle.train
-    with torch.device("meta"):
-        narrow = dataclasses.replace(real.config, width=8 * real.config.num_heads)
-        model = Transformer(narrow, dataclasses.replace(real.vocabulary, grid=2))
+    backend = create_backend(run.compute, "bf16")
+    real = plan.generator()
+    train = run.dalle.train
+    narrow = dataclasses.replace(real.spec.config, width=8 * real.spec.config.num_heads)
+    four_cells = {"size": 2 * real.spec.latents.reduction, "channels": 3}
+    autoencoder = dataclasses.replace(real.spec.autoencoder, image=four_cells)
+    model = create_generator(dataclasses.replace(real.spec, autoencoder=autoencoder, config=narrow))
     small = dataclasses.replace(train, batch_size=backend.num_replicas)
     state = TrainState.allocate(model, small, backend)
     initialise(model, 0, backend)
 
     def batch(of: Generator, rows: int) -> Any:
-        example = Example("text_to_image", [1] * _CAPTION, np.zeros(of.vocabulary.num_cells), 1.0)
-        sequences = build_sequences([example] * rows, of.vocabulary, run.dalle.text.max_tokens)
-        return backend.put((sequences,))
+        latents = of.spec.latents.zeros(*of.spec.grid)
+        example = Example("text_to_image", Text([1] * _CAPTION), latents, 1.0)
+        return backend.put(of.inputs([example] * rows, run.dalle.text.max_tokens))
 
-    step, steps, batches = TrainStep(state, small, backend, 0), [], []
+    step = TrainStep(state, small, backend, 0)
+    steps = []
+    batches = []
     for _ in range(_STEPS):
         inputs = [batch(model, small.batch_size)]
         _let_this_thread_go_first()

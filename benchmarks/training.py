@@ -14,8 +14,8 @@ from benchmarks import shapes
 from benchmarks.shapes import TEXT_SIZE, Shape
 from benchmarks.turns import PEERS, peer_python, rates, report, timed
 from infra.devices.backends import Backend
+from models.examples import Example, Text
 from models.layers.onednn import fastest_matmuls
-from models.sequences import Example, build_sequences
 from tasks.training.config import TrainConfig
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep
@@ -25,7 +25,8 @@ Turn = Callable[[], float]
 
 
 def example() -> dict[str, Any]:
-    shape, backend = shapes.EXAMPLE, shapes.prepare("cpu")
+    shape = shapes.EXAMPLE
+    backend = shapes.prepare("cpu")
     with _dalle_pytorch(shape) as (peer, size):
         found = rates({"ours": _ours(shape, backend, 4), "dalle-pytorch": peer}, 2)
     sizes = {"ours": shapes.count(shape.ours()), "dalle-pytorch": size}
@@ -33,7 +34,8 @@ def example() -> dict[str, Any]:
 
 
 def dense() -> dict[str, Any]:
-    shape, backend = shapes.DENSE, shapes.prepare("cpu")
+    shape = shapes.DENSE
+    backend = shapes.prepare("cpu")
     with _dalle_pytorch(shape) as (peer, _):
         return _against_llama(shape, backend, 1, {"dalle-pytorch": peer})
 
@@ -48,7 +50,8 @@ def _against_llama(
     llama = shape.llama(backend.device)
     turns = {"ours": _ours(shape, backend, steps), "llama": _llama(llama, shape, backend, steps)}
     found = rates(turns | others | {"matmul": _matmul(backend)}, 4)
-    flops, matmul = found["ours"] * shape.ours().estimate(shape.caption).flops, found.pop("matmul")
+    flops = found["ours"] * shape.ours().estimate(shape.caption).flops
+    matmul = found.pop("matmul")
     result = report(found, "llama", "samples a second")
     result["parameters"] = {"ours": shapes.count(shape.ours()), "llama": shapes.count(llama)}
     result |= {"matmul_gflops": round(matmul / 1e9), "share_of_matmul": round(flops / matmul, 3)}
@@ -72,16 +75,21 @@ def _turn(step: Callable[[], object], work: float, steps: int, backend: Backend)
 
 
 def _ours(shape: Shape, backend: Backend, steps: int) -> Turn:
-    model, config = shape.ours(), TrainConfig(batch_size=shape.batch_size)
-    state, uniforms = TrainState.allocate(model, config, backend), np.random.default_rng(0)
+    model = shape.ours()
+    config = TrainConfig(batch_size=shape.batch_size)
+    state = TrainState.allocate(model, config, backend)
+    rng = np.random.default_rng(0)
     initialise(model, 0, backend)
     train_step = TrainStep(state, config, backend, 0)
 
     def step() -> None:
-        texts = uniforms.integers(TEXT_SIZE, size=(shape.batch_size, shape.caption)).tolist()
-        codes = uniforms.integers(shape.num_codes, size=(shape.batch_size, shape.grid**2))
-        rows = [Example("text_to_image", *row, 0.125) for row in zip(texts, codes, strict=True)]
-        batch = backend.put((build_sequences(rows, model.vocabulary),))
+        texts = rng.integers(TEXT_SIZE, size=(shape.batch_size, shape.caption)).tolist()
+        codes = rng.integers(shape.num_codes, size=(shape.batch_size, shape.grid, shape.grid))
+        rows = [
+            Example("text_to_image", Text(ids), own, 0.125)
+            for ids, own in zip(texts, codes, strict=True)
+        ]
+        batch = backend.put(model.inputs(rows, None))
         train_step([batch], _LR)
 
     return _turn(step, shape.batch_size, steps, backend)
@@ -114,7 +122,7 @@ def _matmul(backend: Backend) -> Turn:
 
 @contextlib.contextmanager
 def _dalle_pytorch(shape: Shape) -> Iterator[tuple[Turn, int]]:
-    """Its turn and its number of parameters. It times a step for each line that it is sent."""
+    """Start the peer, and yield its turn and its size. It times a step for each line sent."""
     line = [peer_python("dalle-pytorch"), "-W", "ignore", "-m", "benchmarks.peers.dalle_step"]
     line.append(json.dumps(dataclasses.asdict(shape) | {"text_size": TEXT_SIZE}))
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

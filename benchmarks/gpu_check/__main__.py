@@ -38,7 +38,7 @@ def main() -> int:
 
     if not (options.rehearse or torch.cuda.is_available()):
         parser.error("torch finds no GPU here; --rehearse runs a small copy on the CPU")
-    os.environ["TESSERA_REHEARSE"] = "1" * options.rehearse
+    os.environ["TESSERA_REHEARSE"] = "1" if options.rehearse else ""
     device = "a rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
     (out := options.out.absolute()).mkdir(parents=True, exist_ok=True)
     passed = []
@@ -52,7 +52,8 @@ def main() -> int:
 
 
 def _run(part: str, out: Path) -> dict[str, object]:
-    (minutes, line), started = _PARTS[part], time.monotonic()
+    minutes, line = _PARTS[part]
+    started = time.monotonic()
     command = [sys.executable, "-m", *(word.format(out=out) for word in line.split())]
     with (log := out / f"{part}.log").open("w") as file:
         try:

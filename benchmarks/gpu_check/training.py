@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from models.sequences import Example, Vocabulary, build_sequences
 from PIL import Image
 
 from benchmarks.shapes import REHEARSING
@@ -20,10 +19,12 @@ from infra.devices.backends import Backend, create_backend
 from infra.devices.compute import ComputeConfig
 from infra.sheets import contact_sheet
 from infra.storage.manifest import Manifest
-from models.autoencoders.vae.model import Vae
-from models.config import SamplingConfig, TransformerConfig, VaeConfig
-from models.generators.transformer.model import Transformer
+from models.config import SamplingConfig, VaeConfig
+from models.examples import Example, Text
+from models.generators.transformer.config import TransformerConfig
 from models.interfaces import Trainable
+from models.io.loading import create_autoencoder, create_generator
+from models.spec import AutoencoderSpec, ModelSpec
 from tasks.demo import shapes
 from tasks.demo.checker import read_image
 from tasks.training.checkpoints import Checkpoints
@@ -33,7 +34,9 @@ from tasks.training.loop import Trainer
 from tasks.training.step import Inputs
 
 _WORDS = [*shapes.COLOURS, *shapes.OUTLINES]
-_STEPS, _BATCH_SIZE, _SAMPLES_PER_PAIR = 20 if REHEARSING else 2000, 16, 4
+_STEPS = 20 if REHEARSING else 2000
+_BATCH_SIZE = 16
+_SAMPLES_PER_PAIR = 4
 _LEAST_RIGHT = 0.0 if REHEARSING else 0.8
 
 
@@ -60,10 +63,8 @@ def _train(model: Trainable, objective: InMemory, backend: Backend) -> dict[str,
     config = TrainConfig(_STEPS, batch_size=_BATCH_SIZE, lr=3e-3, final_lr_fraction=0, log_every=10)
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(folder, "model", Manifest(folder, "model", ""), 2, backend)
-        trainer, started = (
-            Trainer(objective, config, 0, backend, checkpoints, Journal()),
-            time.time(),
-        )
+        trainer = Trainer(objective, config, 0, backend, checkpoints, Journal())
+        started = time.time()
         first, *_, last = trainer.train(model, lambda: False).record.curves
     return {
         "first_loss": first["loss"],
@@ -76,20 +77,20 @@ def measure(out: Path) -> dict[str, Any]:
     backend = create_backend(ComputeConfig(device="cpu" if REHEARSING else "cuda"), "auto")
     scenes = list(itertools.product(shapes.TRAINED, (16, 24, 32), (16, 24, 32), (11, 15)))
     pixels = torch.from_numpy(np.stack([shapes.draw(*pair, *place) for pair, *place in scenes]))
-    texts = {pair: [_WORDS.index(word) for word in pair] for pair in shapes.TRAINED}
-    with torch.device("meta"):
-        vae = Vae(config := VaeConfig(((2, 64),), 4, levels=(5, 5, 5, 4)), 3)
-        vocabulary = Vocabulary(len(_WORDS), config.vocab_size, 6, config.levels)
-        transformer = Transformer(TransformerConfig(96, 3, 3), vocabulary)
+    texts = {pair: Text([_WORDS.index(word) for word in pair]) for pair in shapes.TRAINED}
+    vae_config = VaeConfig(((2, 64),), 4, levels=(5, 5, 5, 4))
+    vae = create_autoencoder(AutoencoderSpec(vae_config, {"size": pixels.shape[1], "channels": 3}))
+    config = TransformerConfig(width=96, num_layers=3, num_heads=3)
+    transformer = create_generator(ModelSpec(vae.spec, config, len(_WORDS), 2, 2))
 
     images = InMemory(lambda rows: (pixels[rows], torch.tensor(1.0)), len(scenes))
     metrics: dict[str, Any] = {"vae": _train(vae, images, backend)}
-    codes = vae.requires_grad_(False).encode(backend.put(pixels)).flatten(1).cpu().numpy()
+    codes = vae.requires_grad_(False).encode(backend.put(pixels)).cpu().numpy()
     examples = [
         Example("text_to_image", texts[s[0]], c) for s, c in zip(scenes, codes, strict=True)
     ]
     tokens = InMemory(
-        lambda rows: (build_sequences([examples[row] for row in rows], vocabulary),), len(scenes)
+        lambda rows: transformer.inputs([examples[row] for row in rows], None), len(scenes)
     )
     metrics["transformer"] = _train(transformer, tokens, backend)
 

@@ -18,7 +18,7 @@ def janus_inputs(processor: Any, prompts: Sequence[str]) -> Any:
 def janus_draws(
     model: Any, processor: Any, prompts: Sequence[str], guidance: float, greedy: bool = True
 ) -> Tensor:
-    """[prompts, cells] codes."""
+    """Draw [prompts, cells] codes."""
     settings = model.generation_config
     settings.update(guidance_scale=guidance, do_sample=not greedy, top_k=None)
     inputs = janus_inputs(processor, prompts).to(model.device)
@@ -27,7 +27,7 @@ def janus_draws(
 
 @torch.inference_mode()
 def janus_codes(model: Any, processor: Any, images: np.ndarray) -> Tensor:
-    """[images, cells] codes, by DeepSeek's rule: the nearest once both sides have length 1.
+    """Return [images, cells] codes by DeepSeek's rule: the nearest once both have length 1.
 
     The library's own `encode` leaves out that normalisation.
     """
@@ -51,7 +51,7 @@ def janus_pixels(model: Any, processor: Any, codes: Tensor) -> np.ndarray:
 
 @torch.inference_mode()
 def vq_round_trip(model: Any, images: np.ndarray, black: int) -> tuple[Tensor, np.ndarray]:
-    """Codes and pixels, as the pipelines of aMUSEd (`black` is 0) and Kandinsky (-1) make them."""
+    """Make codes and pixels as the pipelines of aMUSEd (`black` is 0) and Kandinsky (-1) do."""
     from diffusers.image_processor import VaeImageProcessor
 
     processor = VaeImageProcessor(do_resize=False, do_normalize=black < 0)

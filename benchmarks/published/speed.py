@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from models.sequences import Example
 
 from benchmarks import shapes
 from benchmarks.published import references, stand_ins
@@ -15,6 +14,7 @@ from flows.config import load_config
 from flows.planning.plan import Plan
 from infra.devices.accelerators import GIB
 from infra.devices.backends import Backend
+from models.examples import Example, Text
 from tasks import load_bundle
 from tasks.training.sizing.cost import Cost
 from tasks.training.state import TrainState, initialise
@@ -25,7 +25,7 @@ _PROMPT_TOKENS = 32
 
 
 def sampling() -> dict[str, Any]:
-    """From prompts to pixels, with guidance, on a grid of 16 x 16."""
+    """Time drawing from prompts to pixels, with guidance, on a grid of 16 x 16."""
     shapes.prepare("cpu")
     model = stand_ins.random_janus(stand_ins.janus_config(512, 6, 16, 16384))
     with tempfile.TemporaryDirectory() as folder:
@@ -45,19 +45,22 @@ def sampling() -> dict[str, Any]:
 
 
 def billion() -> dict[str, Any]:
-    """Three steps of one image, as `finetune` takes them in bfloat16."""
+    """Time three steps of one image, as `finetune` takes them in bfloat16."""
     shapes.prepare("cpu")
     run = load_config("finetune", overrides=["dalle.train={batch_size: 1, precision: bf16}"])
-    plan, backend = Plan.of(run), Backend.on("auto", "bf16")
-    model, config = plan.transformer(), run.dalle.train
+    plan = Plan.of(run)
+    backend = Backend.on("auto", "bf16")
+    model = plan.generator()
+    config = run.dalle.train
     planned = Cost(model, _PROMPT_TOKENS).memory(config, plan.mesh, half=True).total(1)
     state = TrainState.allocate(model, config, backend)
     initialise(model, 0, backend)
-    random, vocabulary = np.random.default_rng(0), model.vocabulary
-    text = random.integers(vocabulary.text_size, size=_PROMPT_TOKENS).tolist()
-    codes = random.integers(vocabulary.image_size, size=vocabulary.num_cells)
+    rng = np.random.default_rng(0)
+    text = Text(rng.integers(model.spec.text_size, size=_PROMPT_TOKENS).tolist())
+    codes = rng.integers(model.spec.latents.num_codes, size=model.spec.grid)
     batch = [backend.put(model.inputs([Example("text_to_image", text, codes)], None))]
-    step, losses = TrainStep(state, config, backend, 0), []
+    step = TrainStep(state, config, backend, 0)
+    losses = []
     seconds = [
         timed(lambda: losses.append(step(batch, config.lr)["loss"].item())) for _ in range(3)
     ]

@@ -24,7 +24,8 @@ from infra.images import ImagePolicy
 from infra.services.embedded import prefect_api
 from tasks.inference.publishing.export import export_model
 
-_VQ_STEPS, _NUM_CODES = 800, 256
+_VQ_STEPS = 800
+_NUM_CODES = 256
 _PRETRAINING = "steps: 1200, lr: 6.0e-3, eval_every: 1200"
 _TUNING = "hours: 0.012, eval_every: 50, patience: 3"
 _COMMON = "dalle.train={batch_size: 16, optimizer: muon, precision: fp32}"
@@ -32,7 +33,7 @@ _RATES = (3e-3, 1e-2)
 
 
 def train_vq(model: Any, images: Tensor) -> None:
-    """The codes are fixed points on a sphere, so that none can fall out of use."""
+    """Train a VQ-VAE whose codes are fixed points on a sphere, so that none falls out of use."""
     codebook = F.normalize(torch.randn_like(model.quantize.embedding.weight), dim=-1)
     model.quantize.embedding.weight.data.copy_(codebook)
     optimizer = torch.optim.AdamW(model.parameters())
