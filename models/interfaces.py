@@ -98,7 +98,8 @@ class Autoencoder(Trainable):
         self.spec = spec
 
     @abstractmethod
-    def encode(self, pixels: Tensor) -> Tensor: ...
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Return int64 [batch, rows, columns] codes, or [batch, rows, columns, channels] values."""
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor: ...

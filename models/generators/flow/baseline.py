@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .batches import Batch
+from .batches import LEAST_SIGMA, Batch
 
 
 def linear_filter_losses(train: np.ndarray, batch: Batch) -> np.ndarray:
@@ -20,5 +20,5 @@ def linear_filter_losses(train: np.ndarray, batch: Batch) -> np.ndarray:
         signal = spectrum(clean - mean)
         noisy = (1 - sigma) * signal + sigma * spectrum(noise)
         denoised = (1 - sigma) * power / ((1 - sigma) ** 2 * power + sigma**2) * noisy
-        losses.append(np.mean(np.abs(denoised - signal) ** 2) / sigma**2)
+        losses.append(np.mean(np.abs(denoised - signal) ** 2) / max(sigma, LEAST_SIGMA) ** 2)
     return np.array(losses)

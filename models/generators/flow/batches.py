@@ -18,6 +18,8 @@ from ...layers.dropout import example_keys
 from ...spec import ModelSpec
 from ..common import Control
 
+LEAST_SIGMA = 0.05
+"""Below this noise level, the weight of the loss grows no further."""
 _INPAINTING_SHARE = 0.1
 _TRAINING_STREAM = 4  # The order of samples and the choices of task have 0 to 3.
 
@@ -74,6 +76,10 @@ def build_prompts(
 def build_batch(
     examples: Sequence[Example], spec: ModelSpec, fixed_text_length: int | None
 ) -> Batch:
+    """Give each example its noise, and a sigma whose logit is normal around `noise_shift`.
+
+    Some training examples are also shown a clean region, which teaches inpainting.
+    """
     latents = stack_latents(examples)
     clean = spec.latents.to_floats(latents)
     noise = np.empty_like(clean, order="C")

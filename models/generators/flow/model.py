@@ -22,12 +22,11 @@ from ...layers.lowering import layer_norm
 from ...spec import ModelSpec
 from ..common import padded, text_table_size
 from .baseline import linear_filter_losses
-from .batches import Batch, Prompts, build_batch
+from .batches import LEAST_SIGMA, Batch, Prompts, build_batch
 from .layers import ConvBlock, Down, JointBlock, Level, Up, convolve, fold, unfold
 from .sampling import FlowSampler
 
 _MAX_BASELINE_IMAGES = 256
-_LEAST_SIGMA = 0.05  # Below this, the loss's weight grows no further.
 _NUM_FREQUENCIES = 16
 _BLOCK_SPLITS: dict[str, Split] = {
     "query_key": "outputs",
@@ -130,6 +129,9 @@ class Flow(Generator):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Return each example's mean squared error of the velocity, in the cells that are drawn.
 
+        The model predicts the clean latents. The velocity is `(noisy - clean) / sigma`, so its
+        error is that of the prediction divided by sigma.
+
         Overshooting a value at the end of its range costs nothing, since `denoise` clips it. A
         black ground then comes out black, and not faintly noisy.
         """
@@ -138,7 +140,7 @@ class Flow(Generator):
         keys = batch.dropout_keys if self.training else None
         denoised = self._denoise(noisy, batch.sigma, batch.kept, batch.prompts, keys)
         denoised = torch.where(batch.clean * denoised.sign() >= 1, self.clip(denoised), denoised)
-        errors = ((denoised - batch.clean) / sigma.clamp(min=_LEAST_SIGMA)).square().mean(-1)
+        errors = ((denoised - batch.clean) / sigma.clamp(min=LEAST_SIGMA)).square().mean(-1)
         drawn = (~batch.kept[..., 0]).float()
         loss = (errors * drawn).sum((1, 2)) / drawn.sum((1, 2)).clamp(min=1)
         return {"loss": loss, "image_loss": loss, "text_loss": torch.zeros_like(loss)}

@@ -132,7 +132,11 @@ class Transformer(AutoregressiveGenerator):
         return (build_sequences(examples, self.spec, text_length),)
 
     def forward(self, batch: Sequences) -> dict[str, Tensor]:
-        """Return each example's losses, in nats per token.
+        """Return each example's losses, as [batch] tensors.
+
+        "image_loss" is in nats per code, and "text_loss" in nats per text token, or 0 without a
+        caption. "loss" is the first, plus the example's `text_weight` times the second, plus any
+        z-loss.
 
         They are means within an example, so a batch's loss does not depend on how it is split
         into microbatches or across devices.
@@ -202,6 +206,7 @@ class Transformer(AutoregressiveGenerator):
     ) -> Tensor:
         """Embed the tokens and run the blocks. Given `real`, only those slots are computed."""
         packing = Packing.of(ids, real)
+        # Time -1 is the control token just before the image, so a prompt lies before that.
         is_caption = (positions[..., 0] < -1) & (ids != Control.START.id_in(self.spec))
         if dropout_keys is not None:  # Each example's key becomes one for each of its tokens.
             dropout_keys = packing.pack(spread(dropout_keys, ids.shape[1]))

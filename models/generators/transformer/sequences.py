@@ -43,7 +43,8 @@ class Sequences(NamedTuple):
     text_targets: Tensor  # [batch, text length]
     text_mask: Tensor  # [batch, text length]: 1 where there is a target
     text_weight: Tensor  # [batch]
-    # Flat indices of what is not padding. None means compute everything.
+    # These are flat indices of the slots that are not padding: `real` into `ids`, and `real_text`
+    # into `text_targets`. With None, every slot is computed.
     real: Tensor | None
     real_text: Tensor | None
     conditions: Tensor | None  # [batch, height, width, channels], if the model reads them

@@ -154,10 +154,10 @@ def images_of(index: pa.Table) -> pa.ChunkedArray:
     return pc.utf8_slice_codeunits(index["id"], 0, HASH_DIGITS)
 
 
-def read_images(shard: Shard, rows: Sequence[int], policy: ImagePolicy | None = None) -> np.ndarray:
+def read_images(shard: Shard, rows: Sequence[int]) -> np.ndarray:
     """Read the images of some rows of the index, as uint8 [len(rows), *shard.shape]."""
     spans = _byte_spans(shard.index)[np.asarray(rows, np.int64)]
-    return _read(shard.tar, spans.tolist(), policy or shard.policy)
+    return _read(shard.tar, spans.tolist(), shard.policy)
 
 
 def iter_records(

@@ -90,7 +90,8 @@ class Record:
     """The whole row, for those who carry its other columns along."""
     split: int = 0
     """Whether a file was split into a caption for each line: 0 if not, 1 if so, and 2 if its lines
-    look like one piece of prose, so that the user should be told."""
+    look like one piece of prose, so that the user should be told. This has nothing to do with the
+    held-out split."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,7 +80,8 @@ class DalleSettings:
     train: TrainConfig = field(default_factory=TrainConfig)
     """How the generator is trained."""
     caption_dropout: float = field(default=0.1, metadata={"ge": 0, "lt": 1})
-    """The share of images shown without their caption, which guidance needs."""
+    """The least share of images shown without their caption, which guidance needs. Captioning
+    examples count towards it, so it has no effect while their share is at least as large."""
     mirror: bool = False
     """Show half of the images mirrored, which helps with few data: with 1,000 images of CIFAR-10,
     the held-out loss falls from 8.60 to 7.34. They are encoded twice."""

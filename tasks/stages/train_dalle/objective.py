@@ -27,8 +27,8 @@ from tasks.training.step import Inputs
 
 _CAPTIONS_LOOKED_AT = 200
 _PREVIEWS_PER_PROMPT = 2
-# Each use of randomness seeds a stream of its own, from (seed, stream, step). The order of samples
-# has streams 0 and 1, and a generator's own noise has stream 4.
+# Each use of randomness has a stream of its own, whose number is part of its seed. The order of
+# samples has 0 and 1, a generator's own noise has 4, and dropout has 6.
 _CHOICES_STREAM = 2
 _MIRROR_STREAM = 3
 _TEXT_STREAM = 5
@@ -75,7 +75,8 @@ class DalleObjective:
         """Return the model's inputs for these rows of a step's batch, which all hosts share."""
         size = self.config.batch_size
         self.train_set.prefetch(self._order.upcoming_shards(step * size))
-        samples = self._order[[step * size + row for row in rows]]  # [rows, 2]: shard and row.
+        # `rows` are places in the batch. A sample is a shard and a place in that shard's index.
+        samples = self._order[[step * size + row for row in rows]]
         # Drawn for the whole batch, so that a row's choices do not depend on who loads it.
         uniforms = np.random.default_rng([self._seed, _CHOICES_STREAM, step]).random((size, 3))
         is_mirrored = np.random.default_rng([self._seed, _MIRROR_STREAM, step]).integers(

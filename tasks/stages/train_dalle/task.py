@@ -34,6 +34,7 @@ def train_dalle(
     vae = Manifest.load(vae_uri, "vae")
     job = dalle_job(context, tokens, vae, settings, evaluate, sampling)
     adopt_mislabelled(job, tokens, vae)
+    # On the run's target, this calls `make` in this folder's job.py, which `KINDS` names.
     output, ran = run_job(job, f"Training the {family_named(settings.model.type).noun}", context)
     return stopwatch.result(output, ran, "steps", "loss", "parameters")
 

@@ -55,7 +55,7 @@ class ImageDataset(Dataset):
         pixels = np.empty((len(samples), *self._policy.shape), np.uint8)
         for shard in np.unique(samples[:, 0]).tolist():
             here = samples[:, 0] == shard
-            pixels[here] = read_images(self._shards[shard], samples[here, 1].tolist(), self._policy)
+            pixels[here] = read_images(self._shards[shard], samples[here, 1].tolist())
         return pixels
 
 
@@ -99,7 +99,7 @@ class TokenDataset(Dataset):
         return files + self._images.files(shard) if self.reads_pixels else files
 
     def __getitem__(self, samples: np.ndarray) -> list[tuple[np.ndarray, list[str]]]:
-        """Return the latents and the captions of each sample."""
+        """Return each sample's latents and captions. `samples` is [count, 2]: shard and row."""
         found = []
         for number, row in samples.tolist():
             shard = self._open(number)
