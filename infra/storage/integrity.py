@@ -38,7 +38,7 @@ def damaged(files: Iterable[File], *, thorough: bool = False) -> dict[File, str]
     files = list(dict.fromkeys(files))
     stats = _stats({file.url for file in files})
     problems = {}
-    hashes = {}  # By URL, the hash of what is there now.
+    hashes: dict[str, Any] = {}  # By URL, the hash of what is there now.
     to_read = {}
     unseen = []
     with _records() as database:
