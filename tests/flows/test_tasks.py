@@ -116,3 +116,10 @@ def test_an_export_has_a_card_and_draws_the_same(bundle, tmp_path):
     assert np.array_equal(load_bundle(tmp_path).generate("a")[0], bundle.generate("a")[0])
     listed = [line.split("  ")[0] for line in tessera("models", "list").stdout.splitlines()]
     assert listed[listed.index("models:/multi/2 @champion") + 1] == "models:/multi/1"
+
+
+def test_a_batch_whose_workers_cannot_read_its_image_names_the_file(multi, tmp_path):
+    (tmp_path / "p.txt").write_text("a red circle")
+    arguments = ["batch", MODEL, tmp_path / "p.txt", tmp_path / "out"]
+    error = tessera_here(*arguments, "--edges", tmp_path / "lost.png", status=2).stderr
+    assert "lost.png: There is no such file." in error

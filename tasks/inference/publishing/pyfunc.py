@@ -158,7 +158,7 @@ class VaeAlone:
 def _request(row: dict[str, Any], params: dict[str, Any]) -> GenerateRequest:
     """Gather the settings of the task from a row's columns and the parameters of the whole call."""
     task = params.get("task", "generate")
-    settings = {}
+    settings: dict[str, Any] = {}
     for setting in settings_of(task):
         name = setting.name
         if setting.column is None:
