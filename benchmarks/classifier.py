@@ -21,7 +21,7 @@ def read_labelled(source: str, policy: ImagePolicy, root: str) -> tuple[Tensor, 
     config = DataConfig(source, image_size=policy.size, channels=3 if policy.channels == 3 else 1)
     shards = ShardSet(shard_dataset(config, root)[0])
     parts = [shard for split in SPLITS for shard in shards.shards(split)]
-    images = [read_images(shard, range(shard.num_samples), policy) for shard in parts]
+    images = [read_images(shard, range(shard.num_samples)) for shard in parts]
     captions = [row[0] for s in parts for row in read_index(s.index)["captions"].to_pylist()]
     return torch.from_numpy(np.concatenate(images)), captions
 

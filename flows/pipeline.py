@@ -23,9 +23,9 @@ from tasks.data.shards import ShardSet
 from tasks.evaluation.promotion.data_change import check_data
 from tasks.evaluation.promotion.rule import Challenger, judge, rules_of, too_few_to_compare
 from tasks.jobs.launch import Context
+from tasks.jobs.stage_tasks import StageResult, status_in_words
 from tasks.maintenance.repair import healing
 from tasks.reporting import publish_markdown, say
-from tasks.reporting.stage_tasks import StageResult, status_in_words
 from tasks.stages import Stage
 from tasks.stages.curate.task import curate, share_report
 from tasks.stages.encode.task import encode

@@ -5,9 +5,9 @@ from typing import Any
 
 from infra.progress import clock
 from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
+from tasks.jobs.stage_tasks import status_in_words
 from tasks.reporting.markdown import code, join, section, table, text
 from tasks.reporting.metrics import metrics_table
-from tasks.reporting.stage_tasks import status_in_words
 from tasks.stages.register.task import no_champion_yet
 
 

@@ -56,6 +56,9 @@ KINDS = {
 }
 """By the `kind` in their manifests, each before those that it may depend on."""
 
+CLAIM = "run-"
+"""Begins the name of an empty file in a bundle's folder, for an MLflow run that registered it."""
+
 _BY_FOLDER = {kind.folder: kind for kind in KINDS.values()}
 _KEY = "[0-9a-f]{24}"
 # Whatever has another form of name is not ours, or is too small to matter, and is never touched.

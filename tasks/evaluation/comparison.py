@@ -21,8 +21,8 @@ from tasks.evaluation.held_out.training_history import TrainingHistory, history_
 from tasks.evaluation.measurement import measure
 from tasks.evaluation.ranking import findings
 from tasks.jobs.launch import Context
+from tasks.jobs.stage_tasks import stage_task
 from tasks.reporting import publish_image
-from tasks.reporting.stage_tasks import stage_task
 from tasks.training.config import TrainConfig
 
 

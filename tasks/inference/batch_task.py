@@ -18,9 +18,9 @@ from tasks.artifacts.stored_models import StoredModel
 from tasks.inference.batches import predict_in_parts
 from tasks.inference.gallery import LISTING
 from tasks.inference.queries import Query, parse_query, read_queries
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.reporting import format_metric, log, publish_image, publish_markdown, say, stage_progress
 from tasks.reporting.markdown import code, join, section, table
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 
 _ROWS_SHOWN = 20
 _LARGEST_SHEET = 1600  # Pixels. It is stored in Prefect's database.

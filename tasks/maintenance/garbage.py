@@ -13,12 +13,9 @@ from infra.errors import FullDiskError, UserError
 from infra.storage import leases
 from infra.storage.manifest import MANIFEST
 from infra.tracking import registry
-from tasks.artifacts.kinds import KINDS, folder_of, path_in_root
+from tasks.artifacts.kinds import CLAIM, KINDS, folder_of, path_in_root
 from tasks.artifacts.lineage import follow_storage
 from tasks.maintenance.inventory import Folder, take_inventory
-
-CLAIM = "run-"
-"""Begins the name of an empty file in a bundle's folder, for an MLflow run that registered it."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ import tenacity
 from infra.storage.manifest import DamagedError
 from infra.tracking import registry
 from tasks.artifacts.kinds import root_of
-from tasks.maintenance.registered import folder_of_version
+from tasks.inference.publishing.registered import folder_of_version
 from tasks.maintenance.verification import verify
 from tasks.reporting import say
 

@@ -23,7 +23,7 @@ from tasks.artifacts.outputs import discard, discard_damaged, without_optional
 from tasks.data.config import DataConfig
 from tasks.data.ingest.sharding import shard_dataset
 from tasks.data.shards import ShardSet
-from tasks.maintenance import registered
+from tasks.inference.publishing import registered
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.curation import Curation
 from tasks.stages.encode.encoding import Encoding

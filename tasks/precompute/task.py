@@ -4,11 +4,11 @@ import dataclasses
 import logging
 
 from infra.tracking import Run
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.precompute.embeddings import EmbedPlan, write_embeddings
 from tasks.precompute.latents import LatentsPlan, write_latents
 from tasks.precompute.output import REJECTS, Outcome
 from tasks.reporting import say, stage_progress
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 
 
 @stage_task

@@ -25,8 +25,8 @@ from tasks.artifacts.parts import OutputFolder, commit_part, complete_parts
 from tasks.artifacts.pretrained import check_safetensors, pin_transformers, read_licence
 from tasks.data.shards import read_index
 from tasks.jobs.encoder_workers import describe_workers, encoder_workers
+from tasks.jobs.stage_tasks import Stopwatch
 from tasks.reporting import say, stage_progress
-from tasks.reporting.stage_tasks import Stopwatch
 from tasks.training.data.text_states import (
     ENTRY,
     INDEX,

@@ -8,9 +8,9 @@ from tasks.data.check.report import data_report
 from tasks.data.config import DataConfig
 from tasks.data.ingest.sharding import shard_dataset
 from tasks.demo import shapes
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.maintenance.repair import healing
 from tasks.reporting import publish_markdown, stage_progress
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 
 
 @stage_task

@@ -16,7 +16,6 @@ from flows.planning.plan import Plan
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tasks import load_bundle
-from tasks.inference.predictions import Request
 from tasks.stages.train_dalle import objective
 from tests.stored.make_home import write_images
 from tests.support import hub_model, tessera_here, tessera_json_here
@@ -125,10 +124,3 @@ def test_families_that_share_a_vae_are_compared_by_their_images(in_process, imag
 def test_settings_that_do_not_go_together_are_refused_before_any_work(recipe, change, message):
     with pytest.raises(UserError, match=message):
         load_config(recipe, overrides=[change])
-
-
-def test_a_batch_request_without_the_newer_options_is_described_as_it_was_first():
-    names = ["task", "n", "seed", "best_of", "edges", "mode", "sampling", "batch_size"]
-    plain = Request("generate", sampling={"top_k": None, "steps": None}).as_json()
-    assert (list(plain), plain["sampling"]) == (names, {"top_k": None})
-    assert Request("generate", strength=0.5).as_json()["strength"] == 0.5

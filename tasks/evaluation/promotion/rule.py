@@ -21,7 +21,7 @@ from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.evaluation.promotion.gates import failed_gates, gated_metrics
 from tasks.evaluation.promotion.rollbacks import rejected_ancestor
 from tasks.jobs.launch import Context
-from tasks.reporting.stage_tasks import stage_task
+from tasks.jobs.stage_tasks import stage_task
 from tasks.training.config import TrainConfig
 
 _FEWEST_SAMPLES = 4

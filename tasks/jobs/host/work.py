@@ -74,7 +74,8 @@ class Work:
         parent: Weights | None = None,
     ) -> Manifest:
         """Train, and return `output` with the weights, stored as `name`, and the curves added."""
-        job, backend = self.job, self.backend
+        job = self.job
+        backend = self.backend
         _log.info("Training %s.", backend.describe())
         keep = config.keep_checkpoints
         checkpoints = Checkpoints(job.url("checkpoints"), name, output, keep, backend)
@@ -100,13 +101,15 @@ class Work:
 
     def fit(self, config: TrainConfig, cost: Cost) -> TrainConfig:
         """Choose a model's precision and mesh, and return `config` with a microbatch that fits."""
-        backend, wanted = self.backend, config.precision
+        backend = self.backend
+        wanted = config.precision
         if self.job.kind in TRAINED and backend.device.type == "cpu" and wanted in ("auto", "fast"):
             best = precision.best_on_this_cpu(cost.model, wanted)
             kept = backend.hosts.first(lambda: precision.keep_choice(self.job.url(), best, wanted))
             backend.dtype = DTYPES[kept]
         check_batch(backend.mesh, config.batch_size, "vae" if self.job.kind == "vae" else "dalle")
-        half, rows = backend.dtype != torch.float32, config.batch_size // backend.num_replicas
+        half = backend.dtype != torch.float32
+        rows = config.batch_size // backend.num_replicas
         smallest = min(backend.hosts.gather(backend.accelerator.memory_bytes))
         layout = cost.layout(config, self.job.compute, backend.mesh, half, smallest)
         backend.use_mesh(layout.mesh)

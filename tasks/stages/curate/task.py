@@ -11,9 +11,9 @@ from tasks.data.check.report import escape
 from tasks.data.config import DataConfig
 from tasks.data.shards import REPORT, ShardSet
 from tasks.demo import shapes
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.reporting import publish_link, publish_markdown, say, stage_progress
 from tasks.reporting.markdown import code, join, table
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.curation import Curation
 from tasks.stages.curate.report import facts

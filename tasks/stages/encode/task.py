@@ -14,8 +14,8 @@ from tasks.data.shards import SPLITS, ShardSet
 from tasks.jobs.encoder_workers import describe_workers
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.reporting import say, stage_progress
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.encode.encoding import Encoding
 from tasks.stages.encode.on_ray import encode_on_ray
 

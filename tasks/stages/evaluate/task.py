@@ -13,8 +13,8 @@ from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
 from tasks.evaluation.scoring import Scoring, score
 from tasks.jobs.launch import Context, run_job
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.reporting import format_metric, publish_image, say
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.evaluate.config import EvaluationSpec
 from tasks.stages.train_dalle.config import DalleSettings
 from tasks.stages.train_dalle.tokenizer import prepare_tokenizer

@@ -15,17 +15,17 @@ from infra.tracking.registry import CHAMPION, DECISION_TAG, REASON_TAG, Version
 from models.config import CAVEATS, SamplingConfig
 from tasks.artifacts.bundles import content_digest, select
 from tasks.artifacts.keys import keyed
+from tasks.artifacts.kinds import CLAIM
 from tasks.artifacts.stored_models import StoredModel
 from tasks.evaluation.metrics.junk import weak_tasks
 from tasks.evaluation.promotion import decisions
 from tasks.evaluation.promotion.rule import Verdict
 from tasks.inference.publishing.card import model_card, with_gutters
 from tasks.inference.publishing.packaging import save_model
+from tasks.inference.publishing.registered import restore_version
 from tasks.jobs.launch import Context
-from tasks.maintenance.garbage import CLAIM
-from tasks.maintenance.registered import restore_version
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.reporting import publish_decision, say
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
 
 _VERSION = 1
 

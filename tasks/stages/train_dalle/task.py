@@ -10,7 +10,7 @@ from tasks.artifacts.bundles import vae_digest
 from tasks.artifacts.migrations.ignored_settings import key_under
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.train_dalle.config import DalleSettings, DalleSpec, PreviewConfig
 from tasks.stages.train_dalle.earlier_models import adopt_mislabelled
 from tasks.stages.train_dalle.inputs import training_inputs

@@ -13,7 +13,7 @@ from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
-from tasks.reporting.stage_tasks import StageResult, Stopwatch, stage_task
+from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.train_vae.config import VaeSettings, VaeSpec
 from tasks.stages.train_vae.network import WEIGHTS, fetch_network
 
