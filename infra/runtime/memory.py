@@ -28,10 +28,7 @@ def _skip_the_last_collection() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc keep the blocks that are freed.
-
-    By default it hands large ones back to the kernel, so every training step faults them in again.
-    """
+    """Have glibc keep the blocks that are freed, and not hand large ones back to the kernel."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_MAX, 0)
@@ -53,4 +50,3 @@ def tune_for_compute() -> None:
 
     # Denormal numbers turn up in Adam's running squares, and are many times slower.
     torch.set_flush_denormal(True)
-    keep_freed_memory()
