@@ -22,7 +22,7 @@ def test_words_gain_only_where_they_say_something_about_the_codes():
     assert word_gains(codes, [f"A {'cat' if each else 'dog'}." for each in kinds]).mean() > 3
     for captions in (rng.choice(["a cat", "a dog"], 300), [f"IMG_{n}" for n in range(300)]):
         gains = word_gains(codes, captions)
-        assert gains.mean() < 2 * standard_error(gains)
+        assert gains.mean() <= 2 * standard_error(gains)  # Both are 0 if no word counts.
 
 
 def test_the_filters_loss_on_white_noise_is_that_of_the_formula():
