@@ -6,11 +6,10 @@ import gc
 import platform
 import sys
 
-# The numbers of the options of `mallopt` and `madvise`, from the system's headers.
+# The numbers of the options of `mallopt`, from the system's headers.
 _TRIM_THRESHOLD = -1
 _TOP_PAD = -2
 _MMAP_MAX = -4
-_POPULATE_FOR_WRITING = 23
 
 
 def collect_garbage_seldom() -> None:
@@ -34,14 +33,6 @@ def keep_freed_memory() -> None:
         mallopt(_MMAP_MAX, 0)
         mallopt(_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_TOP_PAD, 64 * 2**20)
-
-
-def populate(address: int, size: int) -> None:
-    """Get all the pages of a new mapping in one call. An older kernel just declines."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(address), ctypes.c_size_t(size), _POPULATE_FOR_WRITING
-        )
 
 
 def tune_for_compute() -> None:

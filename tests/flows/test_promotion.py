@@ -11,6 +11,7 @@ from PIL import Image
 
 from flows.evaluation import evaluation
 from infra import tracking
+from infra.devices.compute import ComputeConfig
 from infra.storage.manifest import Manifest, store
 from infra.tracking import registry
 from tasks.artifacts.kinds import root_of
@@ -103,7 +104,8 @@ def test_a_comparison_reads_one_record_and_not_the_whole_chain(nights, monkeypat
 
 def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
     stages = nights.worse["stages"]
-    context = SimpleNamespace(name="nightly", root=root_of(stages["encode"]["uri"]))
+    target = SimpleNamespace(compute=ComputeConfig())
+    context = SimpleNamespace(name="nightly", root=root_of(stages["encode"]["uri"]), target=target)
     dalle = Manifest.load(stages["train_dalle"]["uri"])
     shards = ShardSet.open(stages["shard"]["uri"])
 

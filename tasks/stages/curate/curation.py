@@ -129,7 +129,6 @@ class Curation:
             settings=settings,
             files={"rejects": shards.manifest.files["rejects"]},
             details=details,
-            format=shards.manifest.format,
         )
 
     def _decide(self, output: Manifest, table: Table, root: str, progress: Progress) -> Manifest:
