@@ -36,7 +36,7 @@ BRIEF = [
     "dalle.train={steps: 8, batch_size: 4, lr: 0.02, checkpoint_every: 2, patience: null}",
     "dalle.train.precision=fp32",
     "evaluate={samples_per_prompt: 1, prompts: [a red circle], task_samples: 2}",
-    "promote={min_samples: 4, min_caption_gain: null}",
+    "promote={min_samples: 4, min_caption_gain: null, allow_junk: true}",
 ]
 TINY_OWN = ["data.image_size=16", "vae.train.steps=2", "vae.min_code_usage=0"]
 

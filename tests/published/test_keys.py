@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from infra.errors import UserError
 from tasks import load_bundle
 from tasks.artifacts.bundles import content_digest
-from tasks.artifacts.pretrained import JOINT_CLASSES, pin_transformers
+from tasks.artifacts.pretrained import JOINT_CLASSES, ModelClass, pin, pin_transformers
 from tasks.artifacts.stored_models import find_model
 from tasks.inference.publishing.card import model_card
 from tasks.precompute.config import EmbedConfig
@@ -130,6 +130,14 @@ def test_latents_for_other_programs_keep_their_commit_through_an_edit(hub):
         plan = EmbedPlan.of(EmbedConfig(model="org/siglip"))
         assert plan.description["model"]["revision"] == commit
         hub.edit_cards()
+
+
+def test_a_name_with_a_commit_is_not_taken_for_a_folder_of_that_name(hub, monkeypatch, tmp_path):
+    (commit,) = hub.history["org/janus"]
+    (tmp_path / "org" / "janus").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    ref = pin("org/janus", [""], lambda _: ModelClass("transformers", "Any"), revision=commit)
+    assert (ref.name, ref.revision) == ("org/janus", commit)
 
 
 def test_a_config_that_cannot_be_fetched_is_not_taken_to_be_absent(hub):

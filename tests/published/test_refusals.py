@@ -10,6 +10,7 @@ import pytest
 from benchmarks.published import stand_ins
 from infra.errors import UserError
 from models.errors import ModelError
+from tests.precompute.support import save_tiny_clip
 
 
 @pytest.fixture
@@ -46,13 +47,17 @@ def test_pickled_weights(refused, janus, tmp_path):
     ("change", "message"),
     [
         ("data.image_size=32", "set data.image_size=16"),
-        ("dalle.tasks.image_to_text=1", "tuned only to draw"),
-        ("dalle.text.encoder=google-t5/t5-small", "reads prompts itself"),
+        ("dalle.tasks.image_to_text=1", "A Janus model cannot learn to caption"),
         ("compute={accelerator: h100, mesh: {model: 2}}", "not split along compute.mesh.model"),
     ],
 )
 def test_settings_that_janus_cannot_take(refused, janus, change, message):
     refused(message, f"dalle.init=hf:{janus}", change)
+
+
+def test_a_text_encoder_for_janus(refused, janus, tmp_path):
+    encoder = save_tiny_clip(tmp_path / "clip")
+    refused("reads prompts itself", f"dalle.init=hf:{janus}", f"dalle.text.encoder={encoder}")
 
 
 def test_too_little_memory(refused, janus, monkeypatch):
