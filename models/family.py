@@ -39,7 +39,10 @@ class ModelFamily(ABC):
 
     @abstractmethod
     def check(self, spec: Any) -> None:
-        """Raise a `ModelError` for settings, latents or a text encoder that it cannot take."""
+        """Raise a `ModelError` for settings or latents that it cannot take."""
+
+    def check_text_encoder(self) -> None:  # noqa: B027 (Most families take one.)
+        """Raise if it takes no frozen text encoder. This is asked before one is downloaded."""
 
     def min_parameters(self, spec: Any) -> int:
         """Return a lower bound, by which a model that is far too large is refused at once."""

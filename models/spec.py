@@ -180,6 +180,8 @@ class ModelSpec:
                 f"dalle.tasks.super_resolution halves images, and {width} by {height} pixels "
                 "cannot be halved. Make data.image_size even."
             )
+        if self.text_encoder:
+            family.check_text_encoder()
         family.check(self)
 
 

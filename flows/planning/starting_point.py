@@ -58,13 +58,16 @@ def check_starting_point(run: RunConfig, trains: bool) -> None:
     dalle = run.dalle
     bases = []
     encoder = None
-    if trains and dalle.text.encoder:
-        encoder = pin_encoder(dalle.text.encoder, dalle.text.max_tokens)
-        bases.append(encoder)
     # A champion's own checks wait for the data, since it may have to be downloaded.
     name = likely_parent(dalle, run.name) if dalle.init != CHAMPION or dalle.retrain.start else None
-    if name:
-        bases += _check_parent(run, find_model(name), encoder, trains)
+    parent = find_model(name) if name else None
+    if trains and dalle.text.encoder:
+        if parent:
+            parent.spec.family.check_text_encoder()
+        encoder = pin_encoder(dalle.text.encoder, dalle.text.max_tokens)
+        bases.append(encoder)
+    if parent:
+        bases += _check_parent(run, parent, encoder, trains)
     elif trains and dalle.init != CHAMPION:
         check_lora_has_parent(dalle)
     if run.vae.reuse and (name or not is_published(run.vae.reuse)):

@@ -111,7 +111,7 @@ class ModelFiles:
     def untuned_weights(self) -> Weights | None:
         """Return those of the model under its adapters, or of the base that it was tuned from."""
         if self.spec.lora:
-            return self.frozen_weights()
+            return self.unmerged_weights()
         base = self.spec.base
         return _published(base) if base and not self.spec.has_base_weights else None
 

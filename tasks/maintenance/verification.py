@@ -13,6 +13,7 @@ from infra.storage import fetch, integrity, leases
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest
 from infra.tracking import registry
 from infra.tracking.serving_guard import guard_old_versions
+from models.errors import ModelError
 from tasks.artifacts.bundles import select
 from tasks.artifacts.copies import restore
 from tasks.artifacts.keys import from_json
@@ -130,7 +131,7 @@ def _repair(root: str, outputs: list[Manifest], damaged: set[File], report: _Rep
             if output.kind == kind and not lost.isdisjoint(output.files.values()):
                 try:
                     remake(root, output)
-                except UserError as error:
+                except (UserError, ModelError) as error:
                     report.notes.append(f"{output.uri} cannot be made again. {error}")
                     continue
                 remaining = restore(root, integrity.damaged(lost))

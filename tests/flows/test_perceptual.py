@@ -11,7 +11,8 @@ from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from models.autoencoders.perceptual import PerceptualTokenizer
 from models.config import LossConfig, VaeConfig
-from models.io.loading import create_image_tokenizer
+from models.io.loading import create_autoencoder
+from models.spec import AutoencoderSpec
 from tasks.artifacts.stored_models import find_model
 from tasks.stages.train_vae import objective
 from tests.flows.support import BRIEF
@@ -30,11 +31,10 @@ def resnet(tmp_path_factory):
 
 @pytest.fixture
 def judged(resnet):
-    vae = create_image_tokenizer(VaeConfig(((2, 8),), 2, norm=True, extra_decoder_layers=1), 3)
+    config = VaeConfig(((2, 8),), 2, norm=True, extra_decoder_layers=1)
+    vae = create_autoencoder(AutoencoderSpec(config, {"size": 32, "channels": 3}))
     weights = load_file(resnet[0] / "model.safetensors")
-    model = PerceptualTokenizer(vae, 3, LossConfig(1, 1), weights.__getitem__).to_empty(
-        device="cpu"
-    )
+    model = PerceptualTokenizer(vae, LossConfig(1, 1), weights.__getitem__).to_empty(device="cpu")
     for name, each in model.named_parameters():
         each.data.copy_(model.initial_value(name, each.shape, torch.Generator().manual_seed(0)))
     return model

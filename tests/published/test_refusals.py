@@ -10,7 +10,6 @@ import pytest
 from benchmarks.published import stand_ins
 from infra.errors import UserError
 from models.errors import ModelError
-from tests.precompute.support import save_tiny_clip
 
 
 @pytest.fixture
@@ -55,9 +54,9 @@ def test_settings_that_janus_cannot_take(refused, janus, change, message):
     refused(message, f"dalle.init=hf:{janus}", change)
 
 
-def test_a_text_encoder_for_janus(refused, janus, tmp_path):
-    encoder = save_tiny_clip(tmp_path / "clip")
-    refused("reads prompts itself", f"dalle.init=hf:{janus}", f"dalle.text.encoder={encoder}")
+def test_a_text_encoder_for_janus(refused, janus):
+    """It is refused before the encoder is looked for."""
+    refused("reads prompts itself", f"dalle.init=hf:{janus}", "dalle.text.encoder=t5-small")
 
 
 def test_too_little_memory(refused, janus, monkeypatch):

@@ -50,8 +50,9 @@ class JanusFamily(PublishedFamily):
     def check(self, spec: ModelSpec) -> None:
         if spec.base is None:
             raise ModelError("Janus starts from published weights. Set dalle.init=hf:NAME.")
-        if spec.text_encoder:
-            raise ModelError("Janus reads prompts itself. Leave dalle.text.encoder out.")
+
+    def check_text_encoder(self) -> None:
+        raise ModelError("Janus reads prompts itself. Leave dalle.text.encoder out.")
 
     def min_parameters(self, spec: ModelSpec) -> int:
         return spec.config.block_parameters
