@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 _MAX_WORDS = 256
+_MIN_USES = 10
+"""A rarer word, such as the number in a file's name, would seem to help only because its counts
+are noisy for every image but the few that have it."""
 _MAX_PROBES = 1024
 
 
@@ -25,7 +28,9 @@ def word_gains(codes: np.ndarray, captions: Sequence[str]) -> np.ndarray:
     # A rare word says little, so each word's counts start from the overall frequencies.
     prior = num_codes * np.bincount(codes.ravel()) / codes.size
     counts = {}
-    for word, _ in commonest:
+    for word, num_uses in commonest:
+        if num_uses < _MIN_USES:
+            break
         with_word = codes[[word in each for each in words]]
         counts[word] = prior + np.bincount(with_word.ravel(), minlength=num_codes)
     totals = {word: each.sum() for word, each in counts.items()}
