@@ -16,8 +16,9 @@ import torch
 from PIL import Image
 
 from flows.config import load_config
-from infra import storage, tracking
+from infra import tracking
 from infra.errors import UserError
+from infra.services import secret
 from infra.services.embedded import prefect_server
 from infra.storage.manifest import Manifest
 from infra.tracking import registry
@@ -102,12 +103,15 @@ def test_a_bundle_or_a_checkpoint_draws_the_same_in_any_batch(first, drawn):
         assert np.array_equal(np.stack(images[3:5]), drawn[1])
 
 
+def vae_and_tokens(stages):
+    files = ModelFiles(locator(Manifest.load(stages["train_vae"]["uri"]).files))
+    vae = files.load_autoencoder("cpu")
+    return vae, TokenDataset(Manifest.load(stages["encode"]["uri"]), "train", vae.spec.latents)
+
+
 def test_a_training_image_is_its_own_nearest(first):
-    stages, root = first.result["stages"], str(storage.home() / "storage")
-    train = TokenDataset(Manifest.load(stages["encode"]["uri"]), "train", root)
-    vae = ModelFiles(locator(Manifest.load(stages["train_vae"]["uri"]).files)).load_autoencoder(
-        "cpu"
-    )
+    stages = first.result["stages"]
+    vae, train = vae_and_tokens(stages)
     images = np.stack([train.pixels(sample) for sample in train.spread(9)])
     found, count = nearest(images, train, vae)
     assert np.array_equal(found, images)
@@ -127,7 +131,10 @@ def test_prefect_has_the_tasks_the_report_and_the_images(first):
     from prefect.client.orchestration import SyncPrefectClient
     from prefect.client.schemas.filters import FlowRunFilter
 
-    with prefect_server() as address, SyncPrefectClient(f"{address}/api") as client:
+    with (
+        prefect_server() as address,
+        SyncPrefectClient(f"{address}/api", auth_string=secret.credentials()) as client,
+    ):
         runs = [run for run in client.read_flow_runs() if run.parameters.get("name") == "spine"]
         earliest = FlowRunFilter(id={"any_": [min(runs, key=lambda run: run.created).id]})
         artifacts = client.read_artifacts(flow_run_filter=earliest)
@@ -148,17 +155,12 @@ def test_mirroring_adds_the_codes_of_mirrored_images_and_trains_on_them(first, s
     stages = tessera_json_here(*arguments)["stages"]
     assert stages["encode"]["metrics"]["encoded"] == stages["shard"]["metrics"]["num_train"]
     assert weights({"stages": stages}, "train_dalle") != weights(first.result, "train_dalle")
-    train = TokenDataset(
-        Manifest.load(stages["encode"]["uri"]), "train", str(storage.home() / "storage")
-    )
-    vae = ModelFiles(locator(Manifest.load(stages["train_vae"]["uri"]).files)).load_autoencoder(
-        "cpu"
-    )
+    vae, train = vae_and_tokens(stages)
     samples = train.spread(9)
     images = np.stack([train.mirror.pixels(sample) for sample in samples])
     assert np.array_equal(images[0], train.pixels(samples[0])[:, ::-1])
     stored = np.stack([codes for codes, _ in train.mirror[samples]])
-    assert np.array_equal(stored, vae.encode(torch.from_numpy(images)).flatten(1))
+    assert np.array_equal(stored, vae.encode(torch.from_numpy(images)))
 
 
 def test_ray_starts_once_for_large_data_and_gives_the_same_codes(
@@ -169,19 +171,19 @@ def test_ray_starts_once_for_large_data_and_gives_the_same_codes(
     done = tessera(*arguments, "--json", cwd=first.project, env={mark: 1})
     assert (done.stderr.count("Starting Ray"), survivors(mark)) == (0, [])
 
-    def samples(result, root):
-        train = TokenDataset(Manifest.load(result["stages"]["encode"]["uri"]), "train", str(root))
+    def samples(result):
+        _, train = vae_and_tokens(result["stages"])
         return sorted((texts, codes.tolist()) for codes, texts in train[train.spread(len(train))])
 
-    expected = samples(first.result, storage.home() / "storage")
-    assert samples(json.loads(done.stdout), tmp_path) == expected
+    expected = samples(first.result)
+    assert samples(json.loads(done.stdout)) == expected
     assert len(expected) > 40
 
     monkeypatch.setattr("tasks.stages.encode.task._PIXELS_WORTH_RAY", 0)
     arguments = command(first.data, *changes, f"storage={tmp_path}/large", until="encode")
     done = tessera_here(*arguments, "--json")
     assert done.stderr.count("Starting Ray") == 1
-    assert samples(json.loads(done.stdout), tmp_path / "large") == expected
+    assert samples(json.loads(done.stdout)) == expected
     assert "Ray" not in tessera_here(*arguments).stderr
 
 
