@@ -154,7 +154,7 @@ def test_the_shares_of_a_large_dataset_come_from_a_fair_sample(shop, monkeypatch
     assert 0 < abs(amounts["max_removed"] - 0.6) < 0.08
 
 
-def test_a_champion_of_the_first_release_is_guarded_too(released, in_process, tmp_path):  # noqa: F811
+def test_a_champion_of_format_1_is_guarded_too(released, in_process, tmp_path):  # noqa: F811
     images = shutil.copytree(released / "images", tmp_path / "images")
     rows = (images / "captions.jsonl").read_text().splitlines()
     (images / "captions.jsonl").write_text("\n".join(row for row in rows if "green" not in row))
@@ -166,8 +166,10 @@ def test_a_champion_of_the_first_release_is_guarded_too(released, in_process, tm
     assert "of the champion's own held-out images" in result["reason"]
 
 
-def test_an_evaluation_by_the_first_release_is_given_a_margin_too(released, in_process):  # noqa: F811
+def test_an_evaluation_of_format_1_is_given_a_margin_too(released, in_process, monkeypatch):  # noqa: F811
     changes = ["promote={when: better, margin: 1000}"]
+    # At 8 px, two of its five held-out shapes look just like others that it trained on.
+    monkeypatch.setattr("tasks.evaluation.promotion.rule._FEWEST_SAMPLES", 3)
     result = in_process.run(released / "kept.yaml", name="anew", overrides=changes)
     assert result["stages"]["evaluate"]["status"] == "cached"
     assert re.match("Its caption_gain .* allowed for noise", result["reason"])

@@ -48,7 +48,7 @@ def test_a_config_that_format_2_stored_with_its_run_loads():
     ("settings", "message"),
     [
         (["vae.model.levels=[64,64,64,64,64]"], "levels"),
-        (["vae.model.levels=[256,256,256,256,256]"], "levels"),
+        (["vae.model.levels=[1000,1000,1000,1000]"], "levels give 1,000,000,000,000 codes"),
         (
             ["dalle.model.type=flow", "vae.model.type=pixels", "dalle.model.patch_size=5"],
             "patch_size",

@@ -105,7 +105,7 @@ def test_families_that_share_a_vae_are_compared_by_their_images(in_process, imag
     assert run()["promoted"]
     unjudged = run("dalle.model.type=flow")
     assert unjudged["stages"]["encode"]["status"] == "cached"
-    assert not unjudged["promoted"] and "kind of generator is another" in unjudged["reason"]
+    assert not unjudged["promoted"] and "different kinds of generator" in unjudged["reason"]
     features = {"features": str(hub_model("facebook/dinov2-small")), "feature_size": 28}
     judged = run("dalle.model.type=flow", f"evaluate={json.dumps(features)}")
     assert "its kernel distance is" in judged["reason"]
@@ -114,11 +114,11 @@ def test_families_that_share_a_vae_are_compared_by_their_images(in_process, imag
 @pytest.mark.parametrize(
     ("recipe", "change", "message"),
     [
-        ("flow", "dalle.tasks.image_to_text=1", "cannot caption"),
+        ("flow", "dalle.tasks.image_to_text=1", "cannot learn to caption"),
         ("flow", "data.image_size=36", "divide the side by 8, but it has 36 pixels"),
         ("flow", "vae.model={type: vae, quantizer: gumbel}", "needs vae.model.quantizer=fsq"),
-        ("flow", "dalle.model.type=transformer", "pixels needs dalle.model.type=flow"),
-        ("smoke", "dalle.model.patch_size=2", "stages need dalle.model.type=flow"),
+        ("flow", "dalle.model.type=transformer", "It needs dalle.model.type=flow"),
+        ("smoke", "dalle.model.patch_size=2", "has no setting dalle.model.patch_size"),
     ],
 )
 def test_settings_that_do_not_go_together_are_refused_before_any_work(recipe, change, message):

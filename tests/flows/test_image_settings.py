@@ -63,7 +63,7 @@ def run(images, tmp_path_factory):
 def test_what_is_set_holds_and_the_rest_is_inherited(run, start, given, wanted):
     result = run("child", start, f"data={given}")
     assert ShardSet.open(result["stages"]["shard"]["uri"]).policy == wanted
-    assert ImagePolicy(**find_model(result["model"]).describe("vae")["image"]) == wanted
+    assert find_model(result["model"]).policy == wanted
 
 
 def test_the_new_model_reads_an_image_by_its_own_fit_also_when_served(run, tmp_path):
@@ -85,7 +85,7 @@ def test_the_new_model_reads_an_image_by_its_own_fit_also_when_served(run, tmp_p
 
 def test_a_champion_hands_its_settings_on_and_the_rerun_is_cached(run):
     first = run("parent", "dalle.init=champion", "seed=1")
-    assert ImagePolicy(**find_model(first["model"]).describe("vae")["image"]) == PARENTS
+    assert find_model(first["model"]).policy == PARENTS
     assert run("parent", "dalle.init=champion", "seed=1")["model"] == first["model"]
 
 

@@ -97,7 +97,6 @@ def test_the_number_of_processes_follows_the_devices(device, mesh, gpus, machine
         "dalle.model.width=1000000",
         "dalle.model.num_layers=1000000000",
         "vae.model.stages=[[2, 16], [2, 10000000]]",
-        "vae.model.levels=[1000, 1000, 1000, 1000]",
     ],
 )
 def test_a_model_that_cannot_fit_is_refused_before_anything_is_stored(
