@@ -93,6 +93,8 @@ def serving(patch, cache):
         patch.setattr(constants, "ENDPOINT", hub.url)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         patch.setattr(hf_api.api, "endpoint", hub.url)
+        # `transformers` keeps a client, which has the address that held when it was first needed.
+        patch.setattr("transformers.utils.hub._hf_api", None)
         use_cache(patch, cache)
         try:
             yield hub
