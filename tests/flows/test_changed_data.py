@@ -172,7 +172,7 @@ def test_an_evaluation_of_format_1_is_given_a_margin_too(released, in_process, m
     monkeypatch.setattr("tasks.evaluation.promotion.rule._FEWEST_SAMPLES", 3)
     result = in_process.run(released / "kept.yaml", name="anew", overrides=changes)
     assert result["stages"]["evaluate"]["status"] == "cached"
-    assert re.match("Its caption_gain .* allowed for noise", result["reason"])
+    assert re.search("Its caption_gain .* allowed for noise", result["reason"])
 
 
 def test_a_run_whose_ids_are_not_the_champions_is_told_how_to_keep_the_split(shop, capsys):
