@@ -131,10 +131,10 @@ def tags(version: Version) -> dict[str, str]:
 
 def set_evaluation(version: Version, metrics: Mapping[str, float], run: tracking.Run) -> None:
     """Keep a version's figures with it, since its run may go on to evaluate other things."""
-    method = tracking.client().get_run(run.id).data.tags.get(tracking.SCORING_TAG, "")
-    is_scored = "scored_samples" in metrics
-    if is_scored or _EVALUATION_TAG not in tags(version):
-        set_tag(version, _EVALUATION_TAG, json.dumps([metrics, method if is_scored else ""]))
+    method = ""
+    if "scored_samples" in metrics:
+        method = tracking.client().get_run(run.id).data.tags.get(tracking.SCORING_TAG, "")
+    set_tag(version, _EVALUATION_TAG, json.dumps([metrics, method]))
 
 
 def evaluation(version: Version) -> tuple[dict[str, float], str]:

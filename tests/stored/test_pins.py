@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from flows.config import load_config
+from infra import tracking
+from infra.tracking import registry
 from tasks import load_bundle
 from tests.stored.make_home import PROMPT
 from tests.stored.surface import surface
@@ -115,3 +117,11 @@ def test_the_registered_model_takes_the_columns_and_parameters_that_it_took(rele
         for part in ("inputs", "outputs", "params"):
             before, now = (getattr(each.signature, part) for each in (old, new))
             assert before is None or all(each in now.to_dict() for each in before.to_dict())
+
+
+def test_a_rerun_without_judges_leaves_a_versions_scores(released, in_process):
+    version = registry.Version("kept", 1)
+    run = tracking.client().get_model_version("kept", "1").run_id
+    tracking.Run(run).metrics("evaluation", {"frechet_distance": 4.0})
+    in_process.run(released / "kept.yaml")
+    assert registry.evaluation(version)[0]["frechet_distance"] == 4

@@ -102,7 +102,9 @@ def register(
             return None
         _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
         version, is_new = _version(context.name, bundle.key, bundle.files, bundle, run)
-        registry.set_evaluation(version, metrics, run)
+        # A rerun without judges leaves the scores that a version has.
+        if is_new or "scored_samples" in metrics:
+            registry.set_evaluation(version, metrics, run)
         if verdict is None:
             outcome = "unchanged"
             headline = ""
