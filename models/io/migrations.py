@@ -12,7 +12,7 @@ from ..latents import LatentSpec
 
 BUNDLE_FORMAT = 3
 
-_ALWAYS_STATED = {
+ALWAYS_STATED = {
     "VaeConfig": "stages stack_factor quantizer levels num_codes code_dim hard eval_hard "
     "temperature temperature_start anneal_steps kl_weight",
     "SamplingConfig": "guidance temperature top_k top_p",
@@ -52,7 +52,7 @@ def upgrade_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def stated(settings: Any) -> dict[str, Any]:
     """Return settings as a bundle stores them, which a new setting leaves as they were."""
-    always = _ALWAYS_STATED[type(settings).__name__].split()
+    always = ALWAYS_STATED[type(settings).__name__].split()
     return {
         field.name: getattr(settings, field.name)
         for field in dataclasses.fields(settings)

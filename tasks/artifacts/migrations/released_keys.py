@@ -5,14 +5,15 @@ Keys still include them, so that stored outputs are found. A new setting does no
 
 from typing import Any
 
+from models.io.migrations import ALWAYS_STATED
+
 _ALWAYS_KEYED = {
+    **ALWAYS_STATED,
     "ImagePolicy": "size channels fit background",
     "CurateConfig": "captioner caption_prompt caption_mode caption_tokens near_duplicates "
     "blank min_side max_aspect drop_least_similar similarity_model drop_paths"
     " drop_captions",
     "VaeSettings": "reuse model train",
-    "VaeConfig": "stages stack_factor quantizer levels num_codes code_dim hard eval_hard "
-    "temperature temperature_start anneal_steps kl_weight",
     "LossConfig": "perceptual_weight adversarial_weight adversarial_start enlarge",
     "TrainConfig": "steps epochs hours batch_size lr warmup_steps decay final_lr_fraction "
     "optimizer beta1 beta2 epsilon weight_decay clip_norm precision "
@@ -24,7 +25,6 @@ _ALWAYS_KEYED = {
     "TextConfig": "tokenizer vocab_size max_tokens",
     "LoraConfig": "rank alpha",
     "RetrainConfig": "length lr",
-    "SamplingConfig": "guidance temperature top_k top_p",
     "EvaluateConfig": "prompts samples_per_prompt max_samples task_samples",
     "PromoteConfig": "when min_caption_gain min_psnr max_image_loss max_frechet_distance "
     "min_clip_score margin min_samples max_shrink max_growth max_removed "
