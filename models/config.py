@@ -41,13 +41,17 @@ class VaeConfig:
     anneal_steps: int | None = field(default=None, metadata={"ge": 1})
     """Gumbel: the steps that annealing takes; by default the whole of training."""
     kl_weight: float = field(default=0.0, metadata={"ge": 0})
-    """Gumbel: the weight of the KL divergence from a uniform choice of code."""
+    """The weight of each cell's KL divergence: for Gumbel from a uniform choice of code, and for
+    `kl` from the standard normal distribution. With `kl` it is 0.0001 unless you set it."""
     norm: bool = False
     """Normalise the channels at each place before every residual branch and the quantizer."""
     extra_decoder_layers: int = field(default=0, metadata={"ge": 0})
     """Give each stage of the decoder this many more layers than the encoder's has."""
     type: str = "vae"
-    """The kind of autoencoder. `pixels` is for a flow model, and has nothing to train or set."""
+    """The kind of autoencoder. `vae` gives codes. The others are for a flow model: `kl` gives
+    continuous latents, and `pixels` has nothing to train or set."""
+    latent_channels: int = field(default=4, metadata={"ge": 1})
+    """`kl`: how many numbers each cell of the latents holds."""
 
     def __post_init__(self) -> None:
         if not self.stages or min(min(stage) for stage in self.stages) < 1:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .errors import ModelError
+
 
 @dataclass(frozen=True)
 class LatentSpec:
@@ -32,11 +34,22 @@ class LatentSpec:
         return cls(reduction, math.prod(levels), len(levels), tuple(levels))
 
     @property
+    def is_continuous(self) -> bool:
+        return not (self.num_codes or self.levels)
+
+    @property
     def dtype(self) -> np.dtype:
         """The type in which latents are stored."""
         if count := self.num_codes or max(self.levels, default=0):
             return np.min_scalar_type(count - 1)
         return np.dtype(np.float16)
+
+    def to_stored(self, latents: np.ndarray) -> np.ndarray:
+        """Convert latents to `dtype`. Raise for any that would be rounded, overflow or be NaN."""
+        if self.is_continuous:
+            check_fits_float16(latents)
+        is_float = latents.dtype.kind == "f"
+        return latents.astype(self.dtype, casting="same_kind" if is_float else "unsafe")
 
     def zeros(self, *shape: int) -> np.ndarray:
         """Return latents for cells in this shape, in the types that autoencoders work in."""
@@ -66,3 +79,12 @@ class LatentSpec:
     @property
     def _top_levels(self) -> np.ndarray:
         return np.array(self.levels, np.float32) - 1
+
+
+def check_fits_float16(latents: np.ndarray) -> None:
+    largest = np.abs(latents).max(initial=0)
+    if not largest <= np.finfo(np.float16).max:  # NaN fails this too.
+        raise ModelError(
+            f"The autoencoder gave a latent of {largest:g}, which cannot be stored in 16 bits. Its "
+            "weights or its scaling factor are wrong, so use another."
+        )

@@ -11,6 +11,7 @@ from infra.images import ImagePolicy
 from infra.runtime import telemetry
 from infra.storage.manifest import File
 from models.autoencoders import published_config
+from models.autoencoders.diffusers_configs import CONTINUOUS, describe_continuous
 from models.family import PublishedFamily
 from models.generators import families
 from models.io.hub import CONFIG
@@ -31,6 +32,7 @@ PREFIX = "hf:"
 _URI = re.compile(r"hf:(?P<name>[^#]*?)(?:@(?P<revision>[\w.-]+))?(?:#(?P<subfolder>.*))?")
 _SUBFOLDERS = ("", "vqvae", "movq", "vae")  # Where a pipeline of `diffusers` has its autoencoder.
 _VQ_MODEL = "VQModel"
+_NOMINAL_SIZE = 256  # An autoencoder takes any size, and a run that reuses it states its own.
 
 
 def is_published(model: str | None) -> bool:
@@ -79,9 +81,17 @@ def _describe(base: Reference) -> tuple[AutoencoderSpec, ModelSpec | None]:
     """Describe its autoencoder, and its generator if it has one."""
     family = _family_of(base["config"])
     spec = family.describe(base) if family else None
-    autoencoder = spec.autoencoder if spec else _describe_vq_model(base)
+    autoencoder = spec.autoencoder if spec else _describe_autoencoder(base)
     autoencoder = replace(autoencoder, image=ImagePolicy(**autoencoder.image).as_json())
     return autoencoder, spec and replace(spec, autoencoder=autoencoder)
+
+
+def _describe_autoencoder(base: Reference) -> AutoencoderSpec:
+    if base["architecture"] == _VQ_MODEL:
+        return _describe_vq_model(base)
+    config, channels = describe_continuous(base["name"], base["config"])
+    image = {"size": _NOMINAL_SIZE, "channels": channels}
+    return AutoencoderSpec(config, image, base | {"submodule": ""})
 
 
 def _describe_vq_model(base: Reference) -> AutoencoderSpec:
@@ -123,7 +133,7 @@ def _recognise(model: str, config: dict[str, Any]) -> ModelClass:
     if family := _family_of(config):
         return ModelClass(family.library, family.architecture)
     kind = config.get("model_type") or config.get("_class_name")
-    if kind == _VQ_MODEL:
+    if kind in (_VQ_MODEL, *CONTINUOUS):
         return ModelClass("diffusers", kind)
     if kind == "multi_modality":
         raise UserError(
@@ -131,7 +141,10 @@ def _recognise(model: str, config: dict[str, Any]) -> ModelClass:
             "weights as converted for transformers, such as hf:deepseek-community/Janus-Pro-1B."
         )
     hint = " For text, set dalle.text.encoder." if kind in TEXT_ENCODERS else ""
+    if kind is None and "#" not in model:  # Some pipelines have an empty config.json at their top.
+        hint = f" If it is a pipeline, name its autoencoder's folder, as in {model}#vae."
     raise UserError(
-        f"{model} is a {kind} model. Tessera can start from Janus, or reuse its VQ-VAE or a "
-        f"VQModel of diffusers.{hint}"
+        f"{model} is a {kind or 'nameless kind of'} model. Tessera can start from Janus, and can "
+        f"reuse its VQ-VAE or these classes of diffusers: {', '.join([*CONTINUOUS, _VQ_MODEL])}."
+        f"{hint}"
     )

@@ -27,7 +27,8 @@ def refused(in_process, images):
     [
         ({"model_type": "t5"}, "is a t5 model.*dalle.text.encoder"),
         ({"model_type": "multi_modality"}, "needs its remote code"),
-        ({"_class_name": "AutoencoderKL"}, "is a AutoencoderKL model"),
+        ({"_class_name": "AutoencoderKLWan"}, "is a AutoencoderKLWan model.*AutoencoderKL,"),
+        ({}, "name its autoencoder.s folder"),
         ([], "cannot be read"),
     ],
 )

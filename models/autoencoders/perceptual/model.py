@@ -78,12 +78,14 @@ class PerceptualTokenizer(Trainable):
         kept = 3 * area / 4 * WIDTHS[0] + 16 * sum(map(math.prod, zip(areas, WIDTHS, strict=True)))
         return own._replace(flops=own.flops + flops, rest=own.rest + value_bytes * kept)
 
-    def forward(self, pixels: Tensor, temperature: Tensor, ratio: Tensor) -> dict[str, Tensor]:
-        """Return each image's losses. `ratio` is the adversarial weight.
+    def forward(
+        self, pixels: Tensor, temperature: Tensor, ratio: Tensor, *keys: Tensor
+    ) -> dict[str, Tensor]:
+        """Return each image's losses. `ratio` is the adversarial weight, and `keys` are passed on.
 
         Both sides learn from the gradient of "loss", whose value leaves their contest out.
         """
-        target, signal, loss = self.tokenizer.reconstruct(pixels, temperature)
+        target, signal, loss = self.tokenizer.reconstruct(pixels, temperature, *keys)
         with torch.no_grad():
             reals = self._features(target)
         judged = []

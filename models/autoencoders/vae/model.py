@@ -1,4 +1,4 @@
-"""A fully convolutional autoencoder around a quantizer."""
+"""A fully convolutional autoencoder around a quantizer, or around a normal distribution."""
 
 import math
 
@@ -74,8 +74,10 @@ class Vae(Autoencoder):
         return [*self.encoder, *self.decoder]
 
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        if name.endswith("bias"):
+        if name.endswith(("bias", "quantizer.mean")):
             return torch.zeros(shape)
+        if name.endswith("quantizer.std"):
+            return torch.ones(shape)
         noise = torch.randn(shape, generator=generator)
         if "codebook" in name:
             return noise
@@ -87,13 +89,15 @@ class Vae(Autoencoder):
         small = name.endswith((".out.weight", f"decoder.{len(self.decoder) - 1}.expand.weight"))
         return noise * (0.1 if small else math.sqrt(2)) / math.sqrt(shape[1:].numel())
 
-    def forward(self, pixels: Tensor, temperature: Tensor) -> dict[str, Tensor]:
-        """Return the training loss of each image."""
-        return {"loss": self.reconstruct(pixels, temperature)[2]}
+    def forward(self, pixels: Tensor, temperature: Tensor, *keys: Tensor) -> dict[str, Tensor]:
+        """Return the training loss of each image. A `kl` model is trained with `noise_keys`."""
+        return {"loss": self.reconstruct(pixels, temperature, *keys)[2]}
 
-    def reconstruct(self, pixels: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def reconstruct(
+        self, pixels: Tensor, temperature: Tensor, *keys: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         target = _to_signal(pixels)
-        vectors, penalty = self.quantizer(self._features(target), temperature)
+        vectors, penalty = self.quantizer(self._features(target), temperature, *keys)
         signal = self._signal(vectors).float()
         # Decoding clips, so going beyond pure black or white is no error.
         signal = torch.where((target.abs() == 1) & (signal * target > 1), target, signal)
@@ -107,6 +111,8 @@ class Vae(Autoencoder):
         return ((signal.clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).movedim(1, -1)
 
     def vectors(self, latents: np.ndarray) -> Tensor:
+        if self.spec.latents.is_continuous:
+            return super().vectors(latents)
         return self.quantizer.vectors(torch.from_numpy(latents).long()).movedim(1, -1)
 
     def estimate(

@@ -1,4 +1,4 @@
-"""How faithfully a VAE gives images back, and how much of its codebook it uses."""
+"""How faithfully a VAE gives images back, and how much of any codebook it uses."""
 
 import math
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from models.latents import check_fits_float16
 from tasks.evaluation.metrics.paired import standard_error
 
 _WINDOW = 11
@@ -53,6 +54,12 @@ class ReconstructionMetrics:
         self._similarities += ssim(images, copies).tolist()
         if self._num_codes:
             self._codes.append(latents.flatten())
+        else:  # Decoding would turn NaN into pixels without a word.
+            check_fits_float16(latents.numpy())
+
+    def loss(self) -> float:
+        """Return the mean squared error on a scale from -1 to 1, as training has it."""
+        return float(np.mean(self._squared_errors)) / 127.5**2
 
     def result(self) -> dict[str, float]:
         """PSNR is of the pooled squared error. Usage is of the codes that could have appeared."""

@@ -13,7 +13,7 @@ from tasks.training.config import TrainConfig
 class VaeSettings:
     reuse: str | None = None
     """Train no VAE, and take that of a registry version (`models:/NAME/3`), a URL, or a published
-    model (`hf:NAME#SUBFOLDER`)."""
+    model (`hf:NAME#SUBFOLDER`), whose latents may be codes or continuous."""
     pixel_range: tuple[int, int] | None = None
     """Black and white as a published VQModel takes them: [-1, 1], or [0, 1] for aMUSEd's."""
     source: str | None = field(default=None, metadata=UNKEYED)
@@ -29,7 +29,8 @@ class VaeSettings:
     train: TrainConfig = field(default_factory=TrainConfig)
     """How the VAE is trained."""
     min_code_usage: float = field(default=0.05, metadata={"ge": 0, "le": 1} | UNKEYED)
-    """Stop before the generator if held-out images use a smaller share of the codes."""
+    """Stop before the generator if held-out images use a smaller share of the codes, if the
+    latents are codes."""
 
     @property
     def is_trained(self) -> bool:

@@ -41,7 +41,7 @@ def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
         inputs["vae"] = reused.key
         sources["reuse"] = reused.uri
         key_settings = {}
-    elif settings.loss.perceptual_weight:
+    elif settings.is_trained and settings.loss.perceptual_weight:
         name = settings.loss.network
         network = StoredModel(name, {WEIGHTS: fetch_network(name)}, {}).copy_to(context.root)
         inputs["network"] = network.key
@@ -78,16 +78,20 @@ def reused_vae(settings: VaeSettings, policy: ImagePolicy, any_size: bool = True
 def _published_for(
     spec: AutoencoderSpec, settings: VaeSettings, policy: ImagePolicy
 ) -> AutoencoderSpec:
-    """A published tokenizer is convolutional, and takes any size that its reduction divides."""
+    """A published autoencoder is convolutional, and takes any size that its reduction divides."""
     step = spec.latents.reduction
     channels = spec.image["channels"]
     if policy.size % step or policy.channels != channels:
         raise UserError(
-            f"{settings.reuse} makes a token of every {step} pixels each way, from {channels} "
+            f"{settings.reuse} reduces images {step} times each way, and takes {channels} "
             f"channels. Set data.image_size={policy.size + -policy.size % step} and "
             f"data.channels={channels}."
         )
     if spec.base and settings.pixel_range:
+        if "pixel_range" not in spec.base:
+            raise UserError(
+                f"{settings.reuse} always takes pixels from -1 to 1. Leave vae.pixel_range out."
+            )
         return replace(spec, base=spec.base | {"pixel_range": list(settings.pixel_range)})
     return spec
 
