@@ -46,8 +46,7 @@ def upgrade(description: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Formats 1 and 2 gave every generator every family's settings. Keep those of its own."""
     kind = settings.get("type", "transformer")
-    own = {each.name for each in dataclasses.fields(family_named(kind).config_class)}
-    return {name: value for name, value in settings.items() if name in own} | {"type": kind}
+    return family_named(kind).own_settings(settings) | {"type": kind}
 
 
 def stated(settings: Any) -> dict[str, Any]:

@@ -64,11 +64,13 @@ def test_each_side_learns_from_its_own_loss_however_the_batch_is_split(judged):
         assert (whole - split).norm() < 1e-3 * whole.norm()
 
 
+@pytest.mark.parametrize("kind", ["vae", "kl"])
 def test_it_resumes_to_the_same_bits_and_stores_the_vae_alone(
-    in_process, images, resnet, monkeypatch, tmp_path
+    in_process, images, resnet, monkeypatch, tmp_path, kind
 ):
     loss = {"perceptual_weight": 1, "adversarial_weight": 1, "network": str(resnet[0])}
     changes = [*BRIEF, f"vae.loss={json.dumps(loss)}", "vae.model.norm=true"]
+    changes += [f"vae.model.type={kind}", "dalle.model.type=flow"]
     changes += ["vae.train={steps: 6, batch_size: 2, checkpoint_every: 2, ema_decay: 0.9}"]
 
     def train(storage):
@@ -90,8 +92,11 @@ def test_it_resumes_to_the_same_bits_and_stores_the_vae_alone(
         train("broken")
     name = "vae-00000.safetensors"
     assert train("broken").files[name].sha256 == unbroken.files[name].sha256
-    assert asked.count(0) == 1 and "discriminator_loss" in unbroken.metrics
+    # The first batches are read once more to measure continuous latents.
+    assert asked.count(0) == 1 + (kind == "kl") and "discriminator_loss" in unbroken.metrics
     stored = load_file(unbroken.files[name].url)
+    statistics = [stored.pop(f"quantizer.{each}", None) for each in ("mean", "std")]
+    assert all((each is not None) == (kind == "kl") for each in statistics)
     assert sum(each.numel() for each in stored.values()) == unbroken.metrics["parameters"] < 10**5
 
 

@@ -1,11 +1,16 @@
+import math
 from typing import get_args, get_type_hints
 
+import numpy as np
 import pytest
 import torch
 
 from models.autoencoders.vae.model import Vae
 from models.autoencoders.vae.quantizers.fsq import Fsq
+from models.autoencoders.vae.quantizers.gaussian import Gaussian, hashed_keys
 from models.config import VaeConfig
+from models.errors import ModelError
+from models.latents import LatentSpec
 from models.spec import AutoencoderSpec
 from tests.models.tiny import randomised
 
@@ -18,6 +23,10 @@ def vae(channels=3, **changes):
     options = {"stages": ((2, 24),), "stack_factor": 2, "num_codes": 32, "code_dim": 8} | changes
     described = AutoencoderSpec(VaeConfig(**options), {"size": 16, "channels": channels})
     return randomised(Vae(described))
+
+
+def noise_keys(seed, step, rows):
+    return hashed_keys((seed, step, row) for row in rows)
 
 
 def blocks(count=8, side=16, channels=3):
@@ -85,3 +94,47 @@ def test_a_channel_that_has_drifted_into_saturation_is_pulled_back():
     quantizer(features, torch.ones(()))[1].sum().backward()
     assert (features.grad[0, 0] > 0).all()
     assert (features.grad[0, 1] == 0).all()
+
+
+def test_a_kl_model_learns_and_gives_channels_last_latents():
+    torch.manual_seed(0)
+    model = vae(type="kl", latent_channels=3, kl_weight=1e-4).train()
+    pixels = blocks()[:, :, :12]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for step in range(120):
+        model(pixels, ONE, noise_keys(0, step, range(8)))["loss"].mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.quantizer.mean.copy_(torch.tensor([1.0, -2, 3]))  # Decoding undoes any normalisation.
+    model.quantizer.std.copy_(torch.tensor([0.1, 2, 5]))
+    latents = model.encode(pixels)
+    assert latents.shape == (8, 4, 3, 3)
+    error = model.decode(latents).float() - pixels
+    assert error.square().mean() < 0.1 * pixels.float().var()
+
+
+def test_the_gaussians_noise_and_penalty_are_those_of_its_distribution():
+    gaussian = Gaussian(VaeConfig(type="kl", latent_channels=2, kl_weight=0.5))
+    features = torch.tensor([1.0, -2, 6, 6 + math.log(4)]).view(1, 4, 1, 1).expand(4, 4, 64, 48)
+    wanted = torch.distributions.Normal(torch.tensor([1.0, -2]), torch.tensor([1.0, 2]))
+    samples, penalty = gaussian(features, ONE, noise_keys(0, 0, range(4)))
+    divergence = torch.distributions.kl_divergence(wanted, torch.distributions.Normal(0, 1))
+    torch.testing.assert_close(penalty, 0.5 * divergence.sum().expand(4))
+    uniform = wanted.cdf(samples.movedim(1, -1))
+    assert uniform.histc(8, 0, 1).tolist() == pytest.approx([uniform.numel() / 8] * 8, rel=0.07)
+
+    def drawn(seed, step):
+        return wanted.cdf(
+            gaussian(features, ONE, noise_keys(seed, step, range(4)))[0].movedim(1, -1)
+        )
+
+    others = [drawn(1, 0), drawn(0, 1), *(uniform.roll(1, axis) for axis in range(4))]
+    correlations = torch.stack([each.flatten() for each in (uniform, *others)]).corrcoef()[0, 1:]
+    assert correlations.abs().max() < 0.036  # Four standard errors, for pairs that occur twice.
+    assert torch.equal(gaussian(features[:2], ONE, noise_keys(0, 0, range(2, 4)))[0], samples[2:])
+
+
+@pytest.mark.parametrize("value", [7e4, -math.inf, math.nan])
+def test_continuous_latents_never_overflow_in_silence(value):
+    with pytest.raises(ModelError, match="cannot be stored in 16 bits"):
+        LatentSpec(8, channels=2).to_stored(np.array([0, value], np.float32))

@@ -1,17 +1,20 @@
 """A fully convolutional autoencoder around a quantizer, or around a normal distribution."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...examples import NoiseKey
 from ...interfaces import Autoencoder, Estimate
 from ...layers import Conv2d
 from ...layers.lowering import channel_norm, pixel_shuffle, pixel_unshuffle
 from ...spec import AutoencoderSpec
 from .quantizers import create_quantizer
+from .quantizers.gaussian import hashed_keys
 
 
 class Residual(nn.Module):
@@ -89,8 +92,12 @@ class Vae(Autoencoder):
         small = name.endswith((".out.weight", f"decoder.{len(self.decoder) - 1}.expand.weight"))
         return noise * (0.1 if small else math.sqrt(2)) / math.sqrt(shape[1:].numel())
 
+    def noise_inputs(self, keys: Sequence[NoiseKey]) -> tuple[Tensor, ...]:
+        # Gumbel noise is drawn by the backend instead, as it was for the models that are stored.
+        return (hashed_keys(keys),) if self.spec.latents.is_continuous else ()
+
     def forward(self, pixels: Tensor, temperature: Tensor, *keys: Tensor) -> dict[str, Tensor]:
-        """Return the training loss of each image. A `kl` model is trained with `noise_keys`."""
+        """Return the training loss of each image. `keys` are what `noise_inputs` gave."""
         return {"loss": self.reconstruct(pixels, temperature, *keys)[2]}
 
     def reconstruct(

@@ -31,16 +31,17 @@ def normalise_latents(
     if gaussian is None or backend.fetch(gaussian.std).ne(1).any():
         return False
     num_steps = math.ceil(min(_MEASURED_SAMPLES, objective.num_samples) / config.batch_size)
-    num_cells = 0
+    num_cells = 0.0
     sums = torch.zeros(2, gaussian.output_dim, dtype=torch.float64)  # Of values, and of squares.
     for step in range(num_steps):
+        weight = objective.weight(step)  # A batch of a rare bucket may repeat its images.
         for rows in microbatches(config, backend):
             pixels = objective.batch(step, rows, 1.0)[0]
             latents = model.encode(backend.put(pixels))
             backend.end_step()
             cells = backend.collect(latents).double().flatten(0, 2)  # [cells, channels]
-            num_cells += len(cells)
-            sums += torch.stack([cells.sum(0), cells.square().sum(0)])
+            num_cells += weight * len(cells)
+            sums += weight * torch.stack([cells.sum(0), cells.square().sum(0)])
     mean, mean_square = sums / num_cells
     std = (mean_square - mean.square()).clamp(min=0).sqrt()
     std = std.clamp(min=max(_LEAST_SHARE_OF_LARGEST_STD * std.max().item(), _LEAST_STD))

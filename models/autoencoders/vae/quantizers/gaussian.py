@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ....config import VaeConfig
+from ....examples import NoiseKey
 from ....layers.dropout import spread
 from . import Quantizer
 
@@ -52,9 +53,9 @@ class Gaussian(Quantizer):
         return (codes.float() * self.std + self.mean).movedim(-1, 1)
 
 
-def noise_keys(seed: int, step: int, rows: Iterable[int]) -> Tensor:
-    """Return an int32 key for each of some rows of a step's batch."""
-    states = [np.random.SeedSequence([seed, step, row]).generate_state(1) for row in rows]
+def hashed_keys(keys: Iterable[NoiseKey]) -> Tensor:
+    """Turn each image's key into one int32, from which its noise is hashed on the device."""
+    states = [np.random.SeedSequence(key).generate_state(1) for key in keys]
     return torch.from_numpy(np.concatenate(states).view("i4"))
 
 
