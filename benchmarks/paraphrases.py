@@ -8,6 +8,7 @@ Settings are chosen on the development list alone. The two lists share no name f
 import json
 import sys
 
+import numpy as np
 import torch
 
 from benchmarks.classifier import Classifier, read_labelled
@@ -61,7 +62,8 @@ def measure(source: str, which: str, *models: str) -> dict[str, object]:
         bundle = load_bundle(model)
         found = {}
         for seed, (prompt, caption) in enumerate(classes.items()):
-            images = torch.from_numpy(pixels_of(bundle.generate(prompt, count, seed=seed)))
+            drawn = pixels_of(bundle.generate(prompt, count, seed=seed))
+            images = torch.from_numpy(np.stack(drawn))
             found[prompt] = judge.agreement(images, [caption] * count)
         return found
 

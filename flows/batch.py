@@ -38,6 +38,8 @@ def batch(
     mask: str | None = None,
     strength: float | None = None,
     steps: Count | None = None,
+    width: Count | None = None,
+    height: Count | None = None,
 ) -> dict[str, Any]:
     """Answer typed prompts or a file of them, in parallel. Finished parts are not done again.
 
@@ -64,6 +66,8 @@ def batch(
         mask: White where that image is to be drawn anew. The rest of it is kept.
         strength: How far a flow model may depart from that image, up to 1.
         steps: A flow model's steps from noise to an image.
+        width: In pixels. By default, as in the given image, or the commonest in training.
+        height: In pixels, likewise.
     """
     arguments = locals()
     settings = {name: arguments[name] for name in SETTINGS}

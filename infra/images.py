@@ -7,17 +7,27 @@ import contextlib
 import functools
 import importlib.util
 import io
+import itertools
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+Fit = Literal["crop", "pad", "bucket"]
+Shape = tuple[int, int]
+"""A height and a width in pixels."""
+
 MAX_PIXELS = 80_000_000
 _PROFILE_ROUNDING = 3  # Levels of 255.
+# Stored shards and models depend on these, so they must never change.
+_BUCKET_ASPECTS = ((4, 3), (3, 2), (16, 9), (5, 2))
+_BUCKET_AREA_ERROR = 0.1
+_BUCKET_STEPS = (64, 32, 16)
 
 # Pillow knows more, but some of those (EPS) are decoded by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
@@ -52,9 +62,10 @@ class ImagePolicy:
     """How any image is given a model's shape and colours."""
 
     size: int
-    """The height in pixels, and the width too unless `width` is set."""
+    """The height in pixels, and the width too unless `width` is set. With buckets, it is the
+    side of the square whose area they all have."""
     channels: int = 3
-    fit: Literal["crop", "pad"] = "crop"
+    fit: Fit = "crop"
     background: tuple[int, int, int] = (255, 255, 255)
     """The colour behind transparency, and of padding."""
     width: int | None = None
@@ -65,15 +76,39 @@ class ImagePolicy:
         if self.width == self.size:  # A square has one form, so that it has one key.
             object.__setattr__(self, "width", None)
         is_empty = self.size < 1 or (self.width is not None and self.width < 1)
-        if is_empty or self.channels not in (1, 3) or self.fit not in ("crop", "pad"):
-            raise ValueError(f"{self} needs a positive size, 1 or 3 channels, and crop or pad.")
+        if is_empty or self.channels not in (1, 3) or self.fit not in get_args(Fit):
+            raise ValueError(f"{self} needs a positive size, 1 or 3 channels, and a known fit.")
+        if self.width and self.fit == "bucket":
+            raise ValueError(
+                "data.image_width gives every image one shape, and data.fit=bucket keeps the shape "
+                "of each. Set only one of them."
+            )
         if len(self.background) != 3 or not all(0 <= each <= 255 for each in self.background):
             raise ValueError(f"The background is three numbers up to 255, not {self.background}.")
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The height, the width and the channels."""
+        """The height, the width and the channels. With buckets, those of the square."""
         return self.size, self.width or self.size, self.channels
+
+    @property
+    def buckets(self) -> tuple[Shape, ...]:
+        """The shapes that images may get, the square first, or none if they all get one."""
+        return _buckets(self.size) if self.fit == "bucket" else ()
+
+    def at(self, shape: Sequence[int] | None) -> "ImagePolicy":
+        """Return the policy that gives every image this [height, width, ...], if one is given."""
+        if shape is None:
+            return self
+        fit = "crop" if self.fit == "bucket" else self.fit
+        return replace(self, size=shape[0], width=shape[1], fit=fit)
+
+    def for_image(self, width: int, height: int, among: Sequence[Shape] = ()) -> "ImagePolicy":
+        """Return the policy for one image: that of the nearest bucket, or nearest of `among`."""
+        shapes = among or self.buckets
+        if not shapes:
+            return self
+        return self.at(max(shapes, key=functools.partial(kept_share, width, height)))
 
     def scaled(self, factor: float) -> "ImagePolicy":
         width = self.width and int(factor * self.width)
@@ -87,6 +122,34 @@ class ImagePolicy:
         """Return it by the names that its fields have under `data`."""
         values = asdict(self)
         return {"image_size": values.pop("size"), "image_width": values.pop("width"), **values}
+
+
+@functools.cache
+def _buckets(size: int) -> tuple[Shape, ...]:
+    """Choose a shape for each of the usual aspects, upright and on its side.
+
+    Sides are multiples of about an eighth of the size, and of at least 8, so that the autoencoders
+    which suit that size divide them.
+    """
+    step = math.gcd(size, next((each for each in _BUCKET_STEPS if 8 * each <= size), 8))
+    longs = range(size, 4 * size + 1, step)
+    candidates = [
+        (short, long)
+        for short, long in itertools.product(range(step, size + 1, step), longs)
+        if abs(short * long - size**2) <= _BUCKET_AREA_ERROR * size**2
+    ]
+    candidates.sort(key=lambda shape: abs(shape[0] * shape[1] - size**2))  # This settles ties.
+    shapes = [(size, size)]
+    for width, height in _BUCKET_ASPECTS:
+        short, long = max(candidates, key=functools.partial(kept_share, width, height))
+        shapes += [(short, long), (long, short)]
+    return tuple(dict.fromkeys(shapes))
+
+
+def kept_share(width: int, height: int, shape: Sequence[int]) -> float:
+    """Return the share of an image that is left once it is cropped to [height, width, ...]."""
+    sides = width * shape[0], height * shape[1]
+    return min(sides) / max(sides)
 
 
 def load_image(data: bytes, policy: ImagePolicy, max_pixels: int = MAX_PIXELS) -> np.ndarray:
@@ -156,6 +219,7 @@ def fit_image(
     resize: Callable[[Image.Image, int, int], Image.Image] = bicubic,
 ) -> np.ndarray:
     """Crop the middle of a decoded image, or pad it, into uint8 pixels of the policy's shape."""
+    policy = policy.for_image(*image.size)
     height, width, _ = policy.shape
     is_wider = image.width * height > image.height * width
     if policy.fit == "crop":

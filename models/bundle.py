@@ -9,11 +9,11 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,9 +21,10 @@ from PIL import Image
 from torch import Tensor
 
 from . import conditions
+from .batching import map_by_shape
 from .config import SamplingConfig
 from .errors import ModelError
-from .examples import Example, NoiseKey, Text
+from .examples import Example, NoiseKey, Shape, Text
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
 from .io.loading import ModelFiles, choose_device, create_generator
 from .layers.lowering import has_bfloat16
@@ -39,11 +40,12 @@ _DEFAULT_STRENGTH = 0.6
 """How much noise hides an image that is drawn anew without a mask."""
 ImageInput = Image.Image | np.ndarray | bytes | str | Path
 """An image, its uint8 pixels, the content of its file, or the file's path."""
-Item = TypeVar("Item")
 
 
 class ImageReader(Protocol):
     """Brings any image to a model's size, as its training data were, or raises `ModelError`."""
+
+    def at(self, shape: Shape) -> "ImageReader": ...
 
     def pixels(self, image: ImageInput, halved: bool = False) -> np.ndarray: ...
 
@@ -93,7 +95,10 @@ class Bundle:
         """What it was trained for, by the names in `dalle.tasks`."""
         self.caveats: dict[str, str] = {}
         """A warning for each task at which evaluation found it no better than a baseline."""
-        self.height, self.width, self._channels = self.spec.autoencoder.image_shape
+        self.sizes = [(width, height) for height, width in self.spec.shapes]
+        """The widths and the heights that it can draw, the commonest in training first."""
+        self.width, self.height = self.sizes[0]
+        self._channels = self.spec.autoencoder.image_shape[2]
         self.size = self.height
         """The side of its images in pixels, or their height if they are not square."""
 
@@ -122,6 +127,8 @@ class Bundle:
         n: int = 1,
         *,
         seed: int = 0,
+        width: int | None = None,
+        height: int | None = None,
         best_of: int | None = None,
         edges: ImageInput | None = None,
         negative_prompt: str | None = None,
@@ -132,6 +139,9 @@ class Bundle:
         **sampling: Any,
     ) -> list[Image.Image]:
         """Draw `n` images for each prompt, those of the first prompt first.
+
+        `width` and `height` choose one of `sizes`. Without them, it draws the size that is nearest
+        in shape to `image` or `edges`, or else the first.
 
         With `best_of`, that many are drawn, and the `n` that `rank` likes most are kept, best
         first. `edges` is an image, or a map of thin lines, whose edges are to be followed. An
@@ -146,6 +156,8 @@ class Bundle:
         request = GenerateRequest(
             n=n,
             seed=seed,
+            width=width,
+            height=height,
             best_of=best_of,
             edges=edges,
             negative_prompt=negative_prompt,
@@ -158,9 +170,10 @@ class Bundle:
         if best_of:
             self._require("image_to_text")
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        check_total(len(prompts) * request.num_drawn, self.height, self.width)
-        examples = self._examples(prompts, request)
-        edit = None if image is None else self._edit(request)
+        shape = self.shape_for(request)
+        check_total(len(prompts) * request.num_drawn, *shape)
+        examples = self._examples(prompts, request, shape)
+        edit = None if image is None else self._edit(request, shape)
         draw = functools.partial(self._redraw, edit) if edit else self._sampler.images
         latents = self._draw(draw, examples, request)
         if best_of:
@@ -168,8 +181,8 @@ class Bundle:
             scores = self._scores(latents, texts, request)
 
         images = []
-        places_by_prompt = _batches(range(len(latents)), request.num_drawn)
-        for prompt, places in zip(prompts, places_by_prompt, strict=True):
+        for number, prompt in enumerate(prompts):
+            places = list(range(number * request.num_drawn, (number + 1) * request.num_drawn))
             reading = self.reading(prompt)
             if best_of:  # Only those that are kept are decoded.
                 places.sort(key=lambda place: -scores[place])
@@ -180,6 +193,14 @@ class Bundle:
                 images.append(self._decode(latents[place], info, edit))
         return images
 
+    def shape_for(self, request: GenerateRequest) -> Shape:
+        """Return the height and the width that a request gets, or refuse those it asks for."""
+        source = request.edges if request.image is None else request.image
+        if source is None or request.width or request.height:
+            return self.spec.shape_for(request.width, request.height)
+        height, width, _ = self.reader.pixels(source).shape
+        return height, width
+
     def caption(
         self, images: ImageInput | Iterable[ImageInput], *, batch_size: int = BATCH_SIZE
     ) -> list[str]:
@@ -187,15 +208,16 @@ class Bundle:
         request = GenerateRequest("caption", batch_size=batch_size)
         self._require("image_to_text")
         greedy = SamplingConfig(temperature=0)
-        captions: list[str] = []
-        for batch in _batches(map(self._encode, _several(images)), request.batch_size):
+        latents = [self._encode(self.reader.pixels(image)) for image in _several(images)]
+
+        def write(places: list[int]) -> list[list[int]]:
+            batch = np.stack([latents[place] for place in places])
             keys = [(0, 0)] * len(batch)  # Greedy decoding uses no noise.
             with self._autocast():
-                texts = self._sampler.texts(
-                    np.stack(batch), keys, greedy, self._tokenizer.max_tokens
-                )
-            captions += map(self._tokenizer.decode, texts)
-        return captions
+                return self._sampler.texts(batch, keys, greedy, self._tokenizer.max_tokens)
+
+        texts = map_by_shape(write, [each.shape for each in latents], request.batch_size)
+        return [self._tokenizer.decode(text) for text in texts]
 
     def rank(
         self, text: str, images: ImageInput | Iterable[ImageInput], *, batch_size: int = BATCH_SIZE
@@ -210,9 +232,9 @@ class Bundle:
         readable = {}
         for place, image in enumerate(given):
             with contextlib.suppress(ModelError):
-                readable[place] = self._encode(image)
+                readable[place] = self._encode(self.reader.pixels(image))
         texts = self._tokenizer.encode([text]) * len(readable)
-        scores = iter(self._scores(readable.values(), texts, request))
+        scores = iter(self._scores(list(readable.values()), texts, request))
         return [next(scores) if place in readable else None for place in range(len(given))]
 
     def upscale(
@@ -229,17 +251,19 @@ class Bundle:
         """Draw each image again `n` times, with more detail.
 
         "double" goes from the model's size to twice that, and "low-level" from half the model's
-        size to its size. An image of any other size is first brought to the smaller one.
+        size to its size. An image of any other size is first brought to the smaller one, in the
+        nearest of the model's shapes.
         """
         request = GenerateRequest("upscale", n, seed, mode=mode, batch_size=batch_size, **sampling)
         self._require("super_resolution")
         doubles = mode == "double"
         (text,) = self._tokenizer.encode([prompt])
+        scale = 2 if doubles else 1
         examples = []
         for image in _several(images):
             condition = conditions.from_small(self.reader.pixels(image, halved=not doubles))
-            examples.append(Example("super_resolution", text, condition=condition))
-        scale = 2 if doubles else 1
+            grid = self.spec.autoencoder.grid_at([side // scale for side in condition.shape])
+            examples.append(Example("super_resolution", text, condition=condition, grid=grid))
         check_total(len(examples) * n, scale * self.height, scale * self.width)
         in_windows = functools.partial(draw_in_windows, self._sampler)
         latents = self._draw(in_windows if doubles else self._sampler.images, examples, request)
@@ -301,25 +325,29 @@ class Bundle:
                 changes[name] = value
         return replace(self.sampling, **changes)
 
-    def _examples(self, prompts: Sequence[str], request: GenerateRequest) -> list[Example]:
+    def _examples(
+        self, prompts: Sequence[str], request: GenerateRequest, shape: Shape
+    ) -> list[Example]:
         """Encode each prompt, with the request's edges and its negative prompt."""
         task = "text_to_image" if request.edges is None else "edges_to_image"
         self._require(task)
         condition = None
         if request.edges is not None:
-            condition = conditions.from_edges(self.reader.edges(request.edges), self._channels)
+            edges = self.reader.at(shape).edges(request.edges)
+            condition = conditions.from_edges(edges, self._channels)
+        grid = self.spec.autoencoder.grid_at(shape)
         negative = None
         if request.negative_prompt and not request.negative_prompt.isspace():
             if self._sampling_for(request).guidance <= 1:
                 raise ModelError("A negative prompt has no effect unless guidance is above 1.")
             (unwanted,) = self._tokenizer.encode([request.negative_prompt])
-            negative = Example(task, unwanted, condition=condition)
+            negative = Example(task, unwanted, condition=condition, grid=grid)
         return [
-            Example(task, text, condition=condition, negative=negative)
+            Example(task, text, condition=condition, negative=negative, grid=grid)
             for text in self._tokenizer.encode(prompts)
         ]
 
-    def _edit(self, request: GenerateRequest) -> _Edit:
+    def _edit(self, request: GenerateRequest, shape: Shape) -> _Edit:
         """Read the image that a request starts from, and its mask."""
         has_mask = request.mask is not None
         strength = request.strength or (1.0 if has_mask else _DEFAULT_STRENGTH)
@@ -329,11 +357,9 @@ class Bundle:
                 f"Only a flow model can start from a noisy image, and this is a {family.noun}. "
                 "Give it a mask of the part to draw anew, and no strength."
             )
-        pixels = self.reader.pixels(request.image)
-        if has_mask:
-            mask = self.reader.mask(request.mask, request.image)
-        else:
-            mask = np.ones(pixels.shape[:2], bool)
+        reader = self.reader.at(shape)
+        pixels = reader.pixels(request.image)
+        mask = reader.mask(request.mask, request.image) if has_mask else np.ones(shape, bool)
         return _Edit(pixels, self._encode(pixels), mask, strength)
 
     def _redraw(
@@ -344,8 +370,8 @@ class Bundle:
         config: SamplingConfig,
     ) -> Tensor:
         """Draw a batch that starts from an image. A cell is drawn anew if any of its pixels is."""
-        rows, columns = self.spec.grid
-        masked_cells = edit.mask.reshape(rows, self.height // rows, columns, -1).any((1, 3))
+        rows, columns = edit.latents.shape[:2]
+        masked_cells = edit.mask.reshape(rows, len(edit.mask) // rows, columns, -1).any((1, 3))
         kept = torch.from_numpy(~masked_cells).expand(len(examples), -1, -1)
         latents = edit.latents.expand(len(examples), *edit.latents.shape)
         return self._sampler.images(examples, keys, config, Start(latents, kept, edit.strength))
@@ -355,31 +381,34 @@ class Bundle:
     ) -> list[Tensor]:
         """Draw all the latents of each example in turn, with a function like `Sampler.images`."""
         config = self._sampling_for(request)
-        wanted = itertools.product(examples, range(request.num_drawn))
-        latents: list[Tensor] = []
-        for batch in _batches(wanted, request.batch_size):
+        wanted = list(itertools.product(examples, range(request.num_drawn)))
+
+        def draw_batch(places: list[int]) -> Tensor:
+            batch = [wanted[place] for place in places]
             keys = [(request.seed, index) for _, index in batch]
             with self._autocast():
-                latents += draw([example for example, _ in batch], keys, config)
-        return latents
+                return draw([example for example, _ in batch], keys, config)
+
+        grids = [example.grid for example, _ in wanted]
+        return map_by_shape(draw_batch, grids, request.batch_size)
 
     def _scores(
-        self, latents: Iterable[Tensor], texts: Sequence[Text], request: GenerateRequest
+        self, latents: Sequence[Tensor], texts: Sequence[Text], request: GenerateRequest
     ) -> list[float]:
         """Return the log-probability of each text as the caption of the image at its place."""
-        scores = []
-        for batch in _batches(zip(latents, texts, strict=True), request.batch_size):
-            batch_latents, batch_texts = zip(*batch, strict=True)
+
+        def score(places: list[int]) -> list[float]:
+            batch = np.stack([latents[place] for place in places])
             with self._autocast():
-                scores += self._sampler.scores(np.stack(batch_latents), batch_texts)
-        return scores
+                return self._sampler.scores(batch, [texts[place] for place in places])
+
+        return map_by_shape(score, [each.shape for each in latents], request.batch_size)
 
     # The VAE takes one image at a time, since convolutions round differently for each batch size.
 
     @torch.no_grad()
-    def _encode(self, image: ImageInput) -> Tensor:
-        pixels = torch.tensor(self.reader.pixels(image), device=self._vae_device)
-        return self._vae.encode(pixels[None]).cpu()[0]
+    def _encode(self, pixels: np.ndarray) -> Tensor:
+        return self._vae.encode(torch.tensor(pixels[None], device=self._vae_device)).cpu()[0]
 
     @torch.no_grad()
     def _decode(
@@ -391,12 +420,6 @@ class Bundle:
         image = Image.fromarray(pixels[..., 0] if self._channels == 1 else pixels)
         image.info.update(info)
         return image
-
-
-def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    items = iter(items)
-    while batch := list(itertools.islice(items, size)):
-        yield batch
 
 
 def _several(images: Any) -> Iterable[ImageInput]:

@@ -7,6 +7,8 @@ import numpy as np
 
 from .tasks import TASKS
 
+Shape = tuple[int, int]
+"""The height and the width of an image in pixels, or the rows and the columns of its latents."""
 NoiseKey = tuple[int, ...]
 """Seeds the noise of one example, so that it does not depend on the rest of its batch.
 
@@ -43,6 +45,8 @@ class Example:
     """The prompt that guidance steers away from. By default, the same one without its text."""
     noise_key: NoiseKey = ()
     """Held-out examples have none, and get the same noise every time."""
+    grid: Shape | None = None
+    """The rows and the columns to draw for a prompt. By default, the model's commonest."""
 
     @property
     def text_states(self) -> np.ndarray | None:
@@ -59,9 +63,3 @@ def contrasts(examples: Sequence[Example], guidance: float) -> list[Example]:
 
 def stack_latents(examples: Sequence[Example]) -> np.ndarray:
     return np.stack([each.latents for each in examples if each.latents is not None])
-
-
-def stack_conditions(examples: Sequence[Example], shape: Sequence[int]) -> np.ndarray:
-    """Stack the conditions. An example without one gets zeros, which a model reads as nothing."""
-    nothing = np.zeros(shape, np.int8)
-    return np.stack([nothing if each.condition is None else each.condition for each in examples])

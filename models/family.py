@@ -4,6 +4,7 @@ A family answers all that can be known without building a model, so it imports t
 `create`. The `Generator` that it builds has the loss, the sampler and the memory estimate.
 """
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -41,6 +42,11 @@ class ModelFamily(ABC):
     def check(self, spec: Any) -> None:
         """Raise a `ModelError` for settings or latents that it cannot take."""
 
+    def own_settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Keep those of the settings under `dalle.model` that this family has."""
+        names = {field.name for field in dataclasses.fields(self.config_class)}
+        return {name: value for name, value in values.items() if name in names}
+
     def check_text_encoder(self) -> None:  # noqa: B027 (Most families take one.)
         """Raise if it takes no frozen text encoder. This is asked before one is downloaded."""
 
@@ -70,6 +76,8 @@ class PublishedFamily(ModelFamily):
     architecture: str
     """The name of its class in that library."""
     default_sampling: Mapping[str, Any]
+    code_rule: Mapping[str, str] = MappingProxyType({})
+    """The entries of its autoencoder's `base` that say how codes are chosen. Format 2 had none."""
 
     @abstractmethod
     def describe(self, base: dict[str, Any]) -> Any:

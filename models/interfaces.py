@@ -104,12 +104,18 @@ class Autoencoder(Trainable):
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor: ...
 
-    def reconstruct(self, pixels: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def reconstruct(
+        self, pixels: Tensor, temperature: Tensor, *noise: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the images, their differentiable reconstructions and the loss of each.
 
         Both kinds of image have channels first and run from -1 to 1. A perceptual loss needs this.
         """
         raise ModelError(f"vae.model.type={self.spec.config.type} has no use for vae.loss.")
+
+    def noise_inputs(self, keys: Sequence[NoiseKey]) -> tuple[Tensor, ...]:
+        """Return any further arguments of `forward` in training, given a key for each image."""
+        return ()
 
     def vectors(self, latents: np.ndarray) -> Tensor:
         """Return a vector for each cell, such that cells which look alike lie close together."""

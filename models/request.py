@@ -59,6 +59,10 @@ class GenerateRequest:
     task: Task = "generate"
     n: int = _setting(1, "Images for each query.", parameter="count")
     seed: int = _setting(0, "Another seed gives other images.", column="seed")
+    width: int | None = _setting(
+        None, "In pixels. By default, as in the given image or in training.", tasks=("generate",)
+    )
+    height: int | None = _setting(None, "In pixels, likewise.", tasks=("generate",))
     best_of: int | None = _setting(
         None, "Draw this many, and keep the -n that score highest.", tasks=("generate",)
     )
@@ -99,6 +103,9 @@ class GenerateRequest:
                 raise ModelError(
                     f"Cannot keep {self.n} images out of {self.best_of}. Raise best_of."
                 )
+        for name, side in {"width": self.width, "height": self.height}.items():
+            if side is not None and side < 1:
+                raise ModelError(f"{name} must be at least 1, not {side}.")
         if self.image is None and (self.mask is not None or self.strength is not None):
             raise ModelError("A mask or a strength needs an image to start from.")
         if self.strength is not None and not 0 < self.strength <= 1:

@@ -6,13 +6,16 @@ is needed here, so settings can be checked before any work.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
+
+import numpy as np
 
 from .autoencoders import KINDS, AutoencoderKind
 from .config import VaeConfig
 from .errors import ModelError
+from .examples import Example, Shape
 from .family import ModelFamily
 from .generators import families, family_named
 from .io import pins
@@ -56,25 +59,35 @@ class AutoencoderSpec:
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
-        """The height, the width and the channels of its images."""
+        """The height, the width and the channels of its images. With buckets, of the square."""
         height = self.image["size"]
         return height, self.image.get("width") or height, self.image["channels"]
 
     @functools.cached_property
-    def grid(self) -> tuple[int, int]:
-        """The rows and the columns of an image's latents."""
-        height, width, _ = self.image_shape
-        return height // self.latents.reduction, width // self.latents.reduction
+    def grid(self) -> Shape:
+        """The rows and the columns of the latents of an image of `image_shape`."""
+        return self.grid_at(self.image_shape[:2])
 
-    def check(self) -> None:
-        """Raise unless it can encode its images."""
+    def grid_at(self, shape: Sequence[int]) -> Shape:
+        """Return the rows and the columns of the latents of [height, width, ...] pixels."""
+        return shape[0] // self.latents.reduction, shape[1] // self.latents.reduction
+
+    def check(self, buckets: Sequence[Shape] = ()) -> None:
+        """Raise unless it can encode its images, which may have the shapes of any `buckets`."""
         step = self.latents.reduction
         height, width, _ = self.image_shape
         for setting, side in {"image_size": height, "image_width": width}.items():
             if side % step:
                 raise ModelError(
-                    f"data.{setting} is {side}, but the VAE makes a token of every {step} pixels "
-                    f"each way. Use a multiple of {step}, such as {side + -side % step}."
+                    f"data.{setting} is {side}, but the VAE reduces images {step} times each "
+                    f"way. Use a multiple of {step}, such as {side + -side % step}."
+                )
+        for height, width in buckets:
+            if height % step or width % step:
+                raise ModelError(
+                    f"One of the buckets is {width} by {height} px, but the VAE reduces images "
+                    f"{step} times each way. Set data.image_size={8 * step} or a multiple "
+                    "of it, or data.fit=crop."
                 )
         if self.latents.num_codes > 2**32:
             raise ModelError(
@@ -104,6 +117,8 @@ class ModelSpec:
     """Whether it reads its weights from `base`, and stores at most adapters."""
     lora: Mapping[str, Any] | None = None
     """The `rank` and the `alpha` of its adapters."""
+    buckets: tuple[Shape, ...] = ()
+    """The shapes that it has learned, the commonest first, if it or a parent had buckets."""
 
     @classmethod
     def read(cls, read: Read) -> "ModelSpec":
@@ -115,11 +130,12 @@ class ModelSpec:
         config = values.pop("model")
         del values["format"]
         values["tasks"] = tuple(values["tasks"])
+        values["buckets"] = tuple(map(tuple, values.get("buckets", ())))
         return cls(autoencoder, family_named(config["type"]).config_class(**config), **values)
 
     def as_json(self) -> dict[str, Any]:
         """Describe the generator. The autoencoder has its own files."""
-        values = {name: value for name, value in asdict(self).items() if value is not None}
+        values = {name: value for name, value in asdict(self).items() if value not in (None, ())}
         del values["autoencoder"]
         values["model"] = values.pop("config")
         return values | {"format": BUNDLE_FORMAT}
@@ -137,7 +153,13 @@ class ModelSpec:
         return self.autoencoder.latents
 
     @property
-    def grid(self) -> tuple[int, int]:
+    def shapes(self) -> tuple[Shape, ...]:
+        """The heights and the widths that it can draw. The first is its default."""
+        return self.buckets or (self.autoencoder.image_shape[:2],)
+
+    @property
+    def grid(self) -> Shape:
+        """The grid that its tables are laid out for. With buckets, that of the square."""
         return self.autoencoder.grid
 
     @property
@@ -145,16 +167,54 @@ class ModelSpec:
         return math.prod(self.grid)
 
     @property
+    def grids(self) -> list[Shape]:
+        """The rows and the columns of the latents of each of its `shapes`."""
+        return [self.autoencoder.grid_at(shape) for shape in self.shapes]
+
+    def grid_of(self, example: Example) -> Shape:
+        """Return the rows and the columns of an example's latents, or of those it asks for."""
+        if example.latents is not None:
+            return example.latents.shape[0], example.latents.shape[1]
+        return example.grid or self.grids[0]
+
+    def shape_for(self, width: int | None, height: int | None) -> Shape:
+        """Return its commonest shape with the sides that are given, or say which is nearest."""
+
+        def distance(shape: Shape) -> float:
+            sides = zip(shape, (height, width), strict=True)
+            return sum(math.log(own / wanted) ** 2 for own, wanted in sides if wanted)
+
+        nearest = min(self.shapes, key=distance)
+        if not distance(nearest):
+            return nearest
+        asked = f"{width} by {height} px"
+        if not (width and height):
+            asked = f"a width of {width} px" if width else f"a height of {height} px"
+        others = ", ".join(f"{w} by {h}" for h, w in sorted(self.shapes) if (h, w) != nearest)
+        rest = f"It also draws {others}."
+        if not others:
+            rest = "For more shapes, train on images of those with data.fit=bucket."
+        raise ModelError(
+            f"This model cannot draw {asked}. The nearest size that it can draw is {nearest[1]} "
+            f"by {nearest[0]} (width by height). {rest}"
+        )
+
+    @property
     def references(self) -> list[Reference]:
         """The published models that it builds on."""
         return [each for each in (self.autoencoder.base, self.base, self.text_encoder) if each]
 
     @property
-    def condition_shape(self) -> tuple[int, ...]:
-        """[height, width, channels] of a condition, or nothing if none of its tasks has one."""
-        height, width, channels = self.autoencoder.image_shape
+    def condition_channels(self) -> int:
+        """The channels of a condition, or 0 if none of its tasks has one."""
         is_conditioned = any(TASKS[task].condition for task in self.tasks)
-        return (height, width, channels + 1) if is_conditioned else ()
+        return self.autoencoder.image_shape[2] + 1 if is_conditioned else 0
+
+    def stack_conditions(self, examples: Sequence[Example]) -> np.ndarray:
+        """Stack a batch's conditions. An example without one gets zeros, which mean nothing."""
+        sides = [side * self.latents.reduction for side in self.grid_of(examples[0])]
+        nothing = np.zeros((*sides, self.condition_channels), np.int8)
+        return np.stack([nothing if e.condition is None else e.condition for e in examples])
 
     @property
     def text_width(self) -> int:
@@ -167,7 +227,7 @@ class ModelSpec:
 
     def check(self) -> None:
         """Raise unless the generator can learn its tasks from the autoencoder's latents."""
-        self.autoencoder.check()
+        self.autoencoder.check(self.buckets)
         family = self.family
         for task in self.tasks:
             if task not in family.tasks:
@@ -193,7 +253,7 @@ def autoencoder_kind(name: str) -> AutoencoderKind:
     for family in families():
         kinds |= family.autoencoders
     if name not in kinds:
-        raise ModelError(
-            f"vae.model.type should be one of {', '.join(sorted(kinds))}, not {name!r}"
-        )
+        # Published kinds are named by `vae.reuse`, and not by this setting.
+        offered = ", ".join(sorted(each for each in kinds if not each.startswith("published")))
+        raise ModelError(f"vae.model.type should be one of {offered}, not {name!r}")
     return kinds[name]

@@ -28,7 +28,7 @@ def draw_in_windows(
     sampler: Sampler, examples: Sequence[Example], keys: Sequence[NoiseKey], config: SamplingConfig
 ) -> Tensor:
     """Draw twice the rows and the columns, for examples whose conditions have twice the size."""
-    rows, columns = sampler.spec.grid
+    rows, columns = sampler.spec.grid_of(examples[0])
     cell_side = sampler.spec.latents.reduction  # In pixels.
     latents = torch.from_numpy(sampler.spec.latents.zeros(len(examples), 2 * rows, 2 * columns))
     is_drawn = torch.zeros(latents.shape[:3], dtype=torch.bool)

@@ -52,6 +52,9 @@ class InMemory:
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
         return self.inputs(np.random.default_rng(step).integers(self.num_samples, size=len(rows)))
 
+    def weight(self, step: int) -> float:
+        return 1.0
+
     def held_out(self, model: Trainable, count: int) -> dict[str, float]:
         return {}
 

@@ -94,6 +94,7 @@ def check(
                 {
                     **counts,
                     **{name: details[name] for name in _CHECK_DETAILS},
+                    "fitting": details.get("fitting"),
                     "duplicate_groups": list(survey.duplicate_groups()),
                     "warnings": list(survey.warnings()),
                     "rejects": [dataclasses.asdict(each) for each in found.rejects()],

@@ -10,6 +10,7 @@ from typing import Any, Self
 import pydantic
 
 from flows.config import documents, mtf, pipes, settings
+from flows.config.autoencoder import refuse_unused, with_kinds_defaults
 from flows.config.generator import build_generator
 from infra import storage
 from infra.devices.compute import ComputeConfig
@@ -99,7 +100,10 @@ class RunConfig(pydantic.BaseModel):
         dalle = merged.get("dalle")
         if isinstance(dalle, Mapping) and isinstance(dalle.get("model"), Mapping):
             merged["dalle"] = {**dalle, "model": build_generator(dalle["model"], from_recipe)}
+        if "vae" in merged:
+            merged["vae"] = with_kinds_defaults(merged["vae"])
         run = settings.build(cls, merged)
+        refuse_unused(run.vae, given - from_recipe)
         run._given = given
         run._from_recipe = from_recipe
         run._typed_sources = pipes.typed_sources(data, changes)
@@ -137,8 +141,10 @@ class RunConfig(pydantic.BaseModel):
         if min(self.evaluate.guidances, default=0) < 0:
             raise ValueError("Each of evaluate.guidances should be 0 or more.")
         if not self.vae.reuse and self.dalle.init in (None, CHAMPION):
-            trains_anew = not self.dalle.init and "train_dalle" in self.stages()
-            (self.model_spec if trains_anew else self.model_spec.autoencoder).check()
+            spec = self.model_spec
+            spec.autoencoder.check(spec.buckets)
+            if not self.dalle.init and "train_dalle" in self.stages():
+                spec.check()
         return self
 
     @property

@@ -80,7 +80,7 @@ class Plan:
             return None
         _, parent = describe_published(model)
         if parent is None:
-            raise UserError(f"{model} is an image tokenizer. It goes in vae.reuse.")
+            raise UserError(f"{model} is an autoencoder. It goes in vae.reuse.")
         return parent
 
     def generator(self) -> Generator:

@@ -15,7 +15,7 @@ from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.stages.encode_text import pin_encoder
 from tasks.stages.train_dalle.config import model_spec
-from tasks.stages.train_dalle.earlier_models import choose_janus_codes
+from tasks.stages.train_dalle.earlier_models import choose_code_rule
 from tasks.stages.train_dalle.parents import (
     check_lora_has_parent,
     inherited_architecture,
@@ -37,6 +37,11 @@ def with_parents_images(run: RunConfig) -> RunConfig:
         return run
     theirs = _training_policy(model).as_settings()
     inherited = {name: theirs[name] for name in unset}
+    # Buckets and one oblong shape exclude each other, and what the user set wins.
+    if run.data.fit == "bucket":
+        inherited.pop("image_width", None)
+    elif run.data.image_width and inherited.get("fit") == "bucket":
+        del inherited["fit"]
     return run.model_copy(update={"data": replace(run.data, **inherited)})
 
 
@@ -48,8 +53,8 @@ def _training_policy(model: str) -> ImagePolicy:
 
 
 def with_right_codes(run: RunConfig, data: ShardSet) -> RunConfig:
-    """Choose the rule by which Janus's VQ-VAE encodes, for a run whose parent is in place."""
-    vae, dalle = choose_janus_codes(run.vae, run.dalle, data, run.seed, run.root)
+    """Choose the rule by which a published autoencoder encodes, once the parent is in place."""
+    vae, dalle = choose_code_rule(run.vae, run.dalle, data, run.seed, run.root)
     return run.model_copy(update={"vae": vae, "dalle": dalle})
 
 
@@ -70,14 +75,14 @@ def check_starting_point(run: RunConfig, trains: bool) -> None:
         bases += _check_parent(run, parent, encoder, trains)
     elif trains and dalle.init != CHAMPION:
         check_lora_has_parent(dalle)
-    if run.vae.reuse and (name or not is_published(run.vae.reuse)):
+    if run.vae.reuse and name:
         find_model(run.vae.reuse)
     elif run.vae.reuse:
         autoencoder = reused_vae(run.vae, run.data.policy).autoencoder
         bases += filter(None, [autoencoder.base])
         if trains:
             model_spec(dalle, autoencoder).check()
-    elif not dalle.init and run.vae.loss.perceptual_weight:
+    elif run.vae.is_trained and not dalle.init and run.vae.loss.perceptual_weight:
         fetch_network(run.vae.loss.network)
     if trains and dalle.lora.rank:
         import_extra("peft", "finetune")

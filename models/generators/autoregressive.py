@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..config import SamplingConfig
-from ..examples import NoiseKey
+from ..examples import NoiseKey, Shape
 from ..interfaces import Generator, Runtime, Sampler, Start
 from ..layers.attention import KvCache
 from ..layers.decoding import Capture, Step, cuda_graph, prepare_for_decoding
@@ -60,9 +60,10 @@ class Canvas:
     """The codes of some images, as they are drawn. Its tensors only ever change in place."""
 
     def __init__(
-        self, keys: Sequence[NoiseKey], num_cells: int, start: Start | None, device: torch.device
+        self, keys: Sequence[NoiseKey], grid: Shape, start: Start | None, device: torch.device
     ) -> None:
-        self._keys = token_keys(keys, num_cells).to(device)
+        self.grid = grid
+        self._keys = token_keys(keys, grid[0] * grid[1]).to(device)
         self.codes = torch.full_like(self._keys, -1)
         """[cells, batch], with -1 for what is yet to be drawn."""
         if start:
@@ -93,13 +94,13 @@ class AutoregressiveSampler(Sampler):
 
     def _finish(self, canvas: Canvas, draw_next: Step) -> Tensor:
         """Draw every cell after the first. `draw_next` may change only tensors, and in place."""
-        remaining = self.spec.num_cells - 1
+        remaining = len(canvas.codes) - 1
         if self._capture and remaining:
             draw_next = self._capture(draw_next)  # This draws one cell as it records.
             remaining -= 1
         for _ in range(remaining):
             draw_next()
-        return self.runtime.fetch(canvas.codes).T.reshape(-1, *self.spec.grid)
+        return self.runtime.fetch(canvas.codes).T.reshape(-1, *canvas.grid)
 
 
 class AutoregressiveGenerator(Generator):

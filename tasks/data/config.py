@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from infra.images import MAX_PIXELS, ImagePolicy
+from infra.images import MAX_PIXELS, Fit, ImagePolicy
 
 _MAX_SHARD_SAMPLES = 2048
 _MAX_SHARD_BYTES = 192 * 2**20
@@ -67,7 +67,8 @@ class DataConfig:
     """Held-out data. Without it, `eval_fraction` of the source is held out."""
 
     image_size: int = field(default=256, metadata={"ge": 1, "le": 8192})
-    """The side in pixels of the square that every image becomes, or its height."""
+    """The side in pixels of the square that every image becomes, or its height. With buckets, every
+    image has about the area of that square."""
 
     image_width: int | None = field(default=None, metadata={"ge": 1, "le": 8192})
     """The width in pixels of every image, if they are not to be square."""
@@ -75,8 +76,9 @@ class DataConfig:
     channels: Literal[1, 3] = 3
     """3 for colour, 1 for grey."""
 
-    fit: Literal["crop", "pad"] = "crop"
-    """Give an image that shape by cropping its middle, or by padding it."""
+    fit: Fit = "crop"
+    """Give an image that shape by cropping its middle or by padding it, or keep its own shape to
+    the nearest [bucket](data.md#buckets)."""
 
     background: tuple[int, int, int] = (255, 255, 255)
     """The red, green and blue, up to 255, behind transparency and in padding."""

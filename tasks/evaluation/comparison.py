@@ -4,15 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from infra import storage
 from infra.errors import UserError
 from infra.images import encode_png
 from infra.sheets import side_by_side
 from infra.storage.manifest import digest
 from infra.tracking import Run
-from tasks.artifacts.arrays import load_array
+from tasks.artifacts.arrays import load_images
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import DEFAULT_PROMPTS, EvaluateConfig
@@ -53,8 +51,9 @@ def compare(
     ]
     blocks = {}
     for each in measured:
-        rows = np.split(load_array(each.output, "drawn"), len(prompts))
-        blocks[each.label] = [(prompt, [*row]) for prompt, row in zip(prompts, rows, strict=True)]
+        drawn = load_images(each.output, "drawn")
+        n = config.samples_per_prompt
+        blocks[each.label] = [(text, drawn[k * n : (k + 1) * n]) for k, text in enumerate(prompts)]
     png = encode_png(side_by_side(blocks))
     sheet = storage.join(storage.absolute(out), f"comparison-{digest(png.hex())[:8]}.png")
     storage.write_bytes(sheet, png)

@@ -4,6 +4,7 @@ It reads pixels and not tokens, so the model may have any VAE, and no other imag
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 
 from infra import storage
 from infra.storage.manifest import Manifest
+from models.batching import map_by_shape
 from models.examples import Example
 from models.family import NATS
 from models.interfaces import Autoencoder
 from models.io.loading import ModelFiles, create_generator
-from tasks.artifacts.arrays import to_npy
+from tasks.artifacts.arrays import images_to_npy, to_npy
 from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import MeasurementSpec
@@ -33,6 +35,8 @@ from tasks.training.sizing.cost import Cost
 from tasks.training.state import load
 from tasks.training.step import Inputs
 
+_NO_PIXELS = np.empty(0, np.uint8)
+
 
 @torch.no_grad()
 def make(work: Work, spec: MeasurementSpec) -> Manifest:
@@ -47,76 +51,78 @@ def make(work: Work, spec: MeasurementSpec) -> Manifest:
     train = work.fit(spec.train, Cost(model, longest))
     load(model, parts.weights(), backend)
     vae = parts.load_autoencoder(backend.device)
-    encoded = _encode(work, spec, vae, Reader.of(parts.autoencoder_spec))
+    encoded, metrics = _encode(work, spec, vae)
+    grids = [(each.latents.shape[0], each.latents.shape[1]) for each in encoded]
 
     def inputs(shift: int, rows: np.ndarray) -> Inputs:
         examples = [
-            Example("text_to_image", texts[row - shift], encoded.latents[row]) for row in rows
+            Example("text_to_image", texts[row - shift], encoded[row].latents) for row in rows
         ]
         return model.inputs(examples, longest if backend.fixed_shapes else None)
 
     own, shuffled = (
-        sample_losses(model, functools.partial(inputs, shift), len(texts), train, backend)
+        sample_losses(model, functools.partial(inputs, shift), grids, train, backend)
         for shift in (0, 1)
     )
     losses = Losses(own["image_loss"], shuffled["image_loss"])
-    metrics = encoded.metrics | losses.metrics()
+    metrics |= losses.metrics()
     if model.spec.family.loss_id == NATS:
         metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.spec.num_cells
-    arrays = {"losses": losses.own, "gains": losses.gains}
+    files = work.store("losses.npy", to_npy(losses.own))
+    files |= work.store("gains.npy", to_npy(losses.gains))
     bundle = bundle_on(backend, model, parts, spec.sampling, tokenizer)
     if count := config.task_samples:
-        captions = [[each] for each in spec.captions[:count]]
-        held_out = HeldOut(encoded.inputs[:count], captions)
+        pixels = [bundle.reader.pixels(each.original) for each in encoded[:count]]
+        held_out = HeldOut(pixels, [[each] for each in spec.captions[:count]])
         for task in MEASURES.keys() & set(bundle.tasks):
             metrics |= MEASURES[task](bundle, held_out)[0]
+    images = {}
     if config.prompts:
         drawn = bundle.generate(
             config.prompts, config.samples_per_prompt, seed=spec.seed, batch_size=config.batch_size
         )
-        arrays["drawn"] = pixels_of(drawn)
-    files = {}
+        images["drawn"] = pixels_of(drawn)
     if count := spec.num_scored:  # These have the form that the job of scores reads.
-        arrays["samples"] = draw_one_for_each(
-            work, model, vae, texts[:count], spec.sampling, config.batch_size
+        images["samples"] = draw_one_for_each(
+            work, model, vae, texts[:count], grids[:count], spec.sampling, config.batch_size
         )
-        arrays["originals"] = encoded.originals[:count]
-        arrays["reconstructions"] = encoded.reconstructions[:count]
-        files = work.store("captions.json", storage.to_json(spec.captions[:count]))
-    for name, array in arrays.items():
-        files |= work.store(f"{name}.npy", to_npy(array))
+        images["originals"] = [each.original for each in encoded[:count]]
+        images["reconstructions"] = [each.reconstruction for each in encoded[:count]]
+        files |= work.store("captions.json", storage.to_json(spec.captions[:count]))
+    for name, each in images.items():
+        files |= work.store(f"{name}.npy", images_to_npy(each))
     return work.job.manifest(files=files, details={"metrics": metrics})
 
 
 class _Encoded(NamedTuple):
-    """The held-out images. Pixels are kept only for the first, which further measures need."""
+    """A held-out image. Pixels are kept only for the first ones, which further measures need."""
 
     latents: np.ndarray
-    originals: np.ndarray  # As they are stored
-    inputs: np.ndarray  # At the model's size
-    reconstructions: np.ndarray
-    metrics: dict[str, float]
+    original: np.ndarray = _NO_PIXELS
+    reconstruction: np.ndarray = _NO_PIXELS
 
 
-def _encode(work: Work, spec: MeasurementSpec, vae: Autoencoder, reader: Reader) -> _Encoded:
+def _encode(
+    work: Work, spec: MeasurementSpec, vae: Autoencoder
+) -> tuple[list[_Encoded], dict[str, float]]:
+    """Encode the images at the model's size, and measure how well they come back."""
     backend = work.backend
     dataset = ImageDataset(ShardSet.open(work.job.sources["shards"]), "eval")
-    num_kept = max(1, spec.num_scored, spec.evaluate.task_samples)
+    reader = Reader.of(vae.spec)
+    samples = np.array(spec.samples)
+    num_kept = max(spec.num_scored, spec.evaluate.task_samples)
     metrics = ReconstructionMetrics(vae.spec.latents.num_codes)
-    latents = []
-    kept = []
-    for start in range(0, len(spec.samples), spec.evaluate.batch_size):
-        work.journal.progress(start, len(spec.samples))
-        originals = dataset[np.array(spec.samples[start : start + spec.evaluate.batch_size])]
-        resized = [reader.pixels(each) for each in originals]
-        inputs = torch.from_numpy(np.stack(resized))
-        encoded = vae.encode(inputs.to(backend.device))
-        copies = backend.fetch(vae.decode(encoded))
-        latents.append(backend.fetch(encoded))
-        metrics.add(inputs, copies, latents[-1])
-        if start < num_kept:
-            kept.append((originals, inputs.numpy(), copies.numpy()))
-    originals, at_size, reconstructions = map(np.concatenate, zip(*kept, strict=True))
-    return _Encoded(
-        torch.cat(latents).numpy(), originals, at_size, reconstructions, metrics.result()
-    )
+
+    def encode(rows: list[int]) -> Iterator[_Encoded]:
+        work.journal.progress(rows[0], len(samples))
+        originals = dataset[samples[rows]]
+        inputs = torch.from_numpy(np.stack([reader.pixels(each) for each in originals]))
+        on_device = vae.encode(inputs.to(backend.device))
+        copies = backend.fetch(vae.decode(on_device))
+        latents = backend.fetch(on_device)
+        metrics.add(inputs, copies, latents)
+        for row, own, *pixels in zip(rows, latents.numpy(), originals, copies.numpy(), strict=True):
+            yield _Encoded(own, *pixels) if row < num_kept else _Encoded(own)
+
+    encoded = map_by_shape(encode, dataset.buckets_of(samples), spec.evaluate.batch_size)
+    return encoded, metrics.result()

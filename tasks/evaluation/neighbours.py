@@ -4,6 +4,8 @@ Images are compared by the vectors of their latents. The generator can have memo
 else, and the tokens are a few hundred times less to read than the pixels.
 """
 
+import math
+
 import numpy as np
 import torch
 
@@ -16,12 +18,19 @@ _VALUES_AT_ONCE = 2**24
 
 @torch.no_grad()
 def nearest(images: np.ndarray, train: TokenDataset, vae: Autoencoder) -> tuple[np.ndarray, int]:
-    """Return each image's nearest training image, and how many were searched, on the CPU."""
-    latents = torch.cat([vae.encode(each) for each in torch.from_numpy(images).split(8)])
+    """Return each image's nearest training image, and how many were searched.
+
+    With buckets, the images' own is searched.
+    """
+    device = next(vae.parameters(), torch.empty(0)).device
+    batches = torch.from_numpy(images).split(8)
+    latents = torch.cat([vae.encode(each.to(device)).cpu() for each in batches])
+    vae.cpu()  # The stored latents are compared on the host, by the vectors of any codebook.
     queries = vae.vectors(latents.numpy()).flatten(1)
     least = torch.full([len(queries)], torch.inf)
     places = torch.zeros(len(queries), 2).long()
-    shards = range(0, len(train.shard_sizes), -(-len(train.shard_sizes) // _MAX_SHARDS))
+    shards = [n for n, each in enumerate(train.shard_buckets) if each in (None, images.shape[1:3])]
+    shards = shards[:: math.ceil(len(shards) / _MAX_SHARDS)]
     step = max(1, _VALUES_AT_ONCE // queries.shape[1])
     for shard in shards:
         stored = train.latents(shard)

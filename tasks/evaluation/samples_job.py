@@ -5,8 +5,9 @@ import torch
 
 from infra import storage
 from infra.storage.manifest import Manifest
+from models.batching import map_by_shape
 from models.io.loading import ModelFiles, create_generator
-from tasks.artifacts.arrays import to_npy
+from tasks.artifacts.arrays import images_to_npy
 from tasks.artifacts.bundles import locator
 from tasks.evaluation.config import SamplesSpec
 from tasks.evaluation.drawing import draw_one_for_each
@@ -28,17 +29,21 @@ def make(work: Work, spec: SamplesSpec) -> Manifest:
     samples = np.array(spec.samples)
     captions = [texts[0] for _, texts in held_out[samples]]
     texts = tokenizer_of(stored).encode(captions)
-    originals = np.stack([held_out.pixels(each) for each in samples])
-    copies = [
-        backend.fetch(vae.decode(vae.encode(batch.to(backend.device))))
-        for batch in torch.from_numpy(originals).split(spec.batch_size)
-    ]
-    arrays = {
-        "samples": draw_one_for_each(work, model, vae, texts, spec.sampling, spec.batch_size),
+    originals = [held_out.pixels(each) for each in samples]
+    grids = [vae.spec.grid_at(each.shape) for each in originals]
+
+    def reconstruct(rows: list[int]) -> np.ndarray:
+        pixels = torch.from_numpy(np.stack([originals[row] for row in rows]))
+        return backend.fetch(vae.decode(vae.encode(pixels.to(backend.device)))).numpy()
+
+    images = {
+        "samples": draw_one_for_each(
+            work, model, vae, texts, grids, spec.sampling, spec.batch_size
+        ),
         "originals": originals,
-        "reconstructions": torch.cat(copies).numpy(),
+        "reconstructions": map_by_shape(reconstruct, grids, spec.batch_size),
     }
     output = work.store("captions.json", storage.to_json(captions))
-    for name, array in arrays.items():
-        output |= work.store(f"{name}.npy", to_npy(array))
+    for name, each in images.items():
+        output |= work.store(f"{name}.npy", images_to_npy(each))
     return work.job.manifest(files=output)

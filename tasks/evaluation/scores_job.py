@@ -3,7 +3,7 @@
 import json
 
 from infra.storage.manifest import File, Manifest
-from tasks.artifacts.arrays import load_array, to_npy
+from tasks.artifacts.arrays import load_images, to_npy
 from tasks.evaluation.config import ScoresSpec
 from tasks.evaluation.metrics.distances import (
     caption_gains,
@@ -27,15 +27,15 @@ def make(work: Work, spec: ScoresSpec) -> Manifest:
     config = spec.evaluate
     drawn = Manifest.load(work.job.sources["drawn"])
     extractors = pin_extractors(config.features, config.clip)
-    samples = load_array(drawn, "samples")
-    originals = load_array(drawn, "originals")
+    samples = load_images(drawn, "samples")
+    originals = load_images(drawn, "originals")
     metrics: dict[str, float] = {"scored_samples": len(samples)}
     files: dict[str, File] = {}
     if "features" in extractors:
         features = Features(extractors["features"], config.feature_size)
         reference = features(originals)
         ours = features(samples)
-        copies = features(load_array(drawn, "reconstructions"))
+        copies = features(load_images(drawn, "reconstructions"))
         for prefix, found in {"": ours, "reconstruction_": copies}.items():
             metrics[f"{prefix}frechet_distance"] = frechet_distance(found, reference)
             metrics[f"{prefix}kernel_distance"] = kernel_distance(found, reference)

@@ -31,7 +31,7 @@ def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
     files = ModelFiles(locator(stored.files))
     sampling = SamplingConfig(**stored.sampling)
     if device != "xla":
-        bundle = Bundle.open(files, Reader.of(spec.autoencoder), sampling, device)
+        bundle = Bundle.open(files, Reader.of(spec), sampling, device)
     else:
         backend = create_backend(ComputeConfig(device="xla"), "auto")
         model = create_generator(spec)

@@ -21,7 +21,7 @@ def bundle_on(
         files.load_autoencoder(backend.device),
         model.sampler(Runtime(text_length, backend.end_step, backend.fetch)),
         tokenizer or files.load_tokenizer(),
-        Reader.of(files.autoencoder_spec),
+        Reader.of(model.spec),
         sampling,
         backend.autocast,
     )

@@ -1,8 +1,9 @@
 """A bundle's answers to queries. An image that cannot be read spoils only its own place."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -37,14 +38,18 @@ class Predictor:
         self.bundle = open_model(model, device)
         self._request = request
         self._arguments = request.arguments()
-        self._shared_inputs = []
         # The request names its images by URL. Each is read once, and a bad one stops all work.
+        files = {}
         for name, url in request.images().items():
-            try:
-                self._arguments[name] = read_file(url)
+            with _naming(url):
+                files[name] = read_file(url)
+                self.bundle.reader.pixels(files[name])
+        self._arguments |= files
+        self._shape = self.bundle.shape_for(replace(request, **files))
+        self._shared_inputs = []
+        for name, url in request.images().items():
+            with _naming(url):
                 self._shared_inputs.append(self._as_seen(name))
-            except ModelError as error:
-                raise UserError(f"{url}: {error}") from None
 
     def __call__(self, queries: Sequence[Query]) -> Iterator[Prediction]:
         """Answer the queries in order, taking as many at once as fill a batch."""
@@ -63,7 +68,7 @@ class Predictor:
 
     def _as_seen(self, name: str) -> np.ndarray:
         """Return the pixels that show what the model takes from one of the request's images."""
-        reader = self.bundle.reader
+        reader = self.bundle.reader.at(self._shape)
         file = self._arguments[name]
         if name == "edges":
             return reader.edges(file) * np.uint8(255)
@@ -108,6 +113,15 @@ class Predictor:
             # An empty file cannot be read either, so it keeps its place and gets no score.
             images = [b"" if each is None else each for each in prediction.inputs]
             prediction.scores = self.bundle.rank(prediction.query.text, images, **self._arguments)
+
+
+@contextlib.contextmanager
+def _naming(url: str) -> Iterator[None]:
+    """Say which file a `ModelError` is about."""
+    try:
+        yield
+    except ModelError as error:
+        raise UserError(f"{url}: {error}") from None
 
 
 def read_file(url: str) -> bytes:

@@ -4,6 +4,7 @@ Registered models carry a copy of this file, beside `models/` and `infra/images.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,30 +26,40 @@ _MAX_DRAWING_SCALE = 4
 class Reader:
     """Crops or pads images, drawings and masks to a model's size, or raises `ModelError`."""
 
-    def __init__(self, policy: images.ImagePolicy) -> None:
+    def __init__(self, policy: images.ImagePolicy, shapes: Sequence[images.Shape] = ()) -> None:
+        """With `shapes`, an image gets the nearest of those, and not of all the buckets."""
         self._policy = policy
+        self._shapes = shapes
 
     @classmethod
-    def of(cls, autoencoder: spec.AutoencoderSpec) -> "Reader":
-        return cls(images.ImagePolicy(**autoencoder.image))
+    def of(cls, model: spec.ModelSpec | spec.AutoencoderSpec) -> "Reader":
+        """Make the reader for the shapes that a generator has learned, or that a VAE takes."""
+        if isinstance(model, spec.ModelSpec):
+            return cls(images.ImagePolicy(**model.autoencoder.image), model.buckets)
+        return cls(images.ImagePolicy(**model.image))
+
+    def at(self, shape: images.Shape) -> "Reader":
+        """Return a reader that gives every image this height and width."""
+        return Reader(self._policy.at(shape))
 
     def pixels(self, source: bundle.ImageInput, halved: bool = False) -> np.ndarray:
         """Return uint8 [height, width, channels], at the model's size or at half of it."""
-        policy = self._policy.scaled(0.5) if halved else self._policy
-        return images.fit_image(_decode(source, policy), policy)
+        scale = 0.5 if halved else 1
+        image = _decode(source, self._policy.scaled(scale))
+        return images.fit_image(image, self._policy_for(image).scaled(scale))
 
     def edges(self, source: bundle.ImageInput) -> np.ndarray:
         """Return bool [height, width]: the lines of a drawing, or else an image's Canny edges."""
         in_colour = _decode(source, replace(self._policy, channels=3))
-        lines = _lines(in_colour, self._policy)
+        lines = _lines(in_colour, self._policy_for(in_colour))
         return conditions.canny(self.pixels(source)) if lines is None else lines
 
     def mask(self, source: bundle.ImageInput, image: bundle.ImageInput) -> np.ndarray:
         """Return bool [height, width]: where a mask is white, once it is fitted as its image is."""
-        policy = replace(self._policy, channels=1, background=(0, 0, 0))
+        whole = _decode(image, self._policy)
+        policy = replace(self._policy_for(whole), channels=1, background=(0, 0, 0))
         mask = _decode(source, policy)
-        width, height = _decode(image, policy).size
-        if not math.isclose(mask.width / mask.height, width / height, rel_tol=0.02):
+        if not math.isclose(mask.width / mask.height, whole.width / whole.height, rel_tol=0.02):
             raise errors.ModelError("The mask must have the same proportions as its image.")
         white = images.fit_image(mask, policy)[..., 0] > 127
         if not white.any():
@@ -57,6 +68,9 @@ class Reader:
                 "it white where the image is to be drawn anew."
             )
         return white
+
+    def _policy_for(self, image: Image.Image) -> images.ImagePolicy:
+        return self._policy.for_image(*image.size, self._shapes)
 
 
 def size_in_words(shape: tuple[int, ...]) -> str:

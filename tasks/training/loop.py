@@ -104,7 +104,7 @@ class Trainer:
             lr = schedule.lr(record.step, record.seconds)
             batch = feed.next(record)
             with _stepping(record):
-                results = train_step(batch, lr)
+                results = train_step(batch, lr, self._objective.weight(record.step))
             self._unlogged.append(results)
             # All hosts must agree on the time and on stopping, or they would take other branches.
             proposal = [time.monotonic() - started, should_stop()]

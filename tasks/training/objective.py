@@ -1,6 +1,7 @@
 """What the loop needs to know about the thing that it trains."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 from infra.devices.backends import Backend
+from models.batching import batches_by_shape
 from models.interfaces import Trainable
 from tasks.training.config import TrainConfig
 from tasks.training.step import Inputs
@@ -22,6 +24,9 @@ class Objective(Protocol):
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
         """Make some rows of the batch at `step`, on the host. No earlier call may affect them."""
 
+    def weight(self, step: int) -> float:
+        """Return how much the gradient of the batch at `step` counts, up to 1."""
+
     def held_out(self, model: Any, count: int) -> dict[str, float]:
         """Return the mean losses over up to `count` held-out samples."""
 
@@ -29,38 +34,37 @@ class Objective(Protocol):
 
 
 def held_out_batches(
-    count: int, config: TrainConfig, backend: Backend
-) -> Iterator[tuple[np.ndarray, int]]:
-    """Split `count` samples into batches. Yield this host's rows, and how many are new.
+    shapes: Sequence[Hashable], config: TrainConfig, backend: Backend
+) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """Split samples of these shapes into batches. Yield this host's rows, and the whole batch's.
 
-    The last batch is filled up with repeats, which its number of new samples leaves out.
+    This host's may include repeats, which fill up the last batch of each shape.
     """
     size = config.eval_batch_size or config.batch_size
     size += -size % backend.num_replicas
     if config.microbatch_size:
         size = min(size, config.microbatch_size * backend.num_replicas)
-    for start in range(0, count, size):
-        rows = np.array(backend.own_rows(range(start, start + size)))
-        yield rows % count, min(size, count - start)
+    for places in batches_by_shape(shapes, size):
+        yield np.resize(places, size)[backend.own_rows(range(size))], places
 
 
 @torch.no_grad()
 def sample_losses(
     model: Trainable,
     inputs: Callable[[np.ndarray], Inputs],
-    count: int,
+    shapes: Sequence[Hashable],
     config: TrainConfig,
     backend: Backend,
 ) -> dict[str, np.ndarray]:
-    """Return each of the model's losses, for each of `count` samples."""
-    found: dict[str, list[np.ndarray]] = {}
-    for rows, num_new in held_out_batches(count, config, backend):
+    """Return each of the model's losses, for each of the samples whose shapes are given."""
+    found: dict[str, np.ndarray] = defaultdict(lambda: np.empty(len(shapes)))
+    for rows, places in held_out_batches(shapes, config, backend):
         with backend.autocast():
             losses = model(*backend.put(inputs(rows)))
         backend.end_step()
         for name, each in losses.items():
-            found.setdefault(name, []).append(backend.collect(each)[:num_new].double().numpy())
-    return {name: np.concatenate(batches) for name, batches in found.items()}
+            found[name][places] = backend.collect(each)[: len(places)].double().numpy()
+    return dict(found)
 
 
 def means(losses: dict[str, np.ndarray]) -> dict[str, float]:

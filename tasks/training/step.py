@@ -48,8 +48,11 @@ class TrainStep:
         self._run_update = backend.program(self._update, tensors)
         self._run_both = backend.program(self._both, tensors)
 
-    def __call__(self, batch: Sequence[Inputs], lr: float) -> Scalars:
-        """Learn from a batch, given as microbatches on the device. The results stay there."""
+    def __call__(self, batch: Sequence[Inputs], lr: float, weight: float = 1.0) -> Scalars:
+        """Learn from a batch, given as microbatches on the device. The results stay there.
+
+        `weight` scales the gradient once it has been clipped, which would otherwise undo it.
+        """
         backend = self._backend
         record = self._state.record
         shares = []
@@ -58,13 +61,16 @@ class TrainStep:
             backend.reduce_gradients(number == len(batch) - 1)
             if self._accumulates:  # As one program, a compiler would unroll them all.
                 shares.append(self._run_accumulate(inputs))
-        rate = backend.scalar(lr)
-        results = self._run_update(shares, rate) if shares else self._run_both(batch[0], rate)
+        scalars = backend.scalar(lr), backend.scalar(weight)
+        if shares:
+            results = self._run_update(shares, *scalars)
+        else:
+            results = self._run_both(batch[0], *scalars)
         record.step += 1
         return results
 
-    def _both(self, inputs: Inputs, lr: Tensor | float) -> Scalars:
-        return self._update([self._accumulate(inputs)], lr)
+    def _both(self, inputs: Inputs, lr: Tensor | float, weight: Tensor | float) -> Scalars:
+        return self._update([self._accumulate(inputs)], lr, weight)
 
     def _accumulate(self, inputs: Inputs) -> Scalars:
         """Add a microbatch's gradients, and return its shares of the batch's mean losses."""
@@ -74,7 +80,7 @@ class TrainStep:
         self._backend.backward(shares["loss"] * self._loss_scale())
         return {name: each.detach() for name, each in shares.items()}
 
-    def _update(self, shares: list[Scalars], lr: Tensor | float) -> Scalars:
+    def _update(self, shares: list[Scalars], lr: Tensor | float, weight: Tensor | float) -> Scalars:
         """Clip the gradients and apply them, unless they or the loss are not finite."""
         state = self._state
         backend = self._backend
@@ -88,7 +94,7 @@ class TrainStep:
         skip = (~(norm + totals["loss"]).isfinite()).float()
         excess = (norm / clip_norm).clamp(min=1) if clip_norm else 1.0
         count = state.optimizer.state["count"].clone()
-        state.optimizer.step(lr, scale * excess, skip)
+        state.optimizer.step(lr, scale * excess / weight, skip)
         state.average.update(count)
         state.model.zero_grad(set_to_none=not self._keeps_gradients)
         if backend.dtype == torch.float16:

@@ -161,6 +161,34 @@ def flow(folder, backend):
     return {"losses": losses, "codes": codes.tolist(), "recompiled": counts[1] - counts[0]}
 
 
+def buckets(folder, backend):
+    """Both families, on a portrait and a landscape bucket in turn, the second with less weight."""
+    shapes = ((4, 12), (12, 6))  # The flow model has to pad the second.
+    fsq = autoencoder((4, 4), levels=(5, 6))
+    found = {"losses": [], "codes": [], "compiled": []}
+    for kind, settings in {"transformer": {}, "flow": {"stages": ((1, 8),)}}.items():
+        model = create_generator(replace(spec(fsq, kind, num_layers=1, **settings), buckets=shapes))
+        config = TrainConfig(batch_size=4)
+        state = TrainState.allocate(model, config, backend)
+        initialise(model, 0, backend)
+        backend.end_step()
+        step = TrainStep(state, config, backend, seed=0)
+        for number in range(5):
+            grid = model.spec.grids[number % 2]
+            batch = examples([number, 5, 3, 2], seed=number, grid=grid)
+            batch = [replace(batch[row], noise_key=(row,)) for row in backend.own_rows(range(4))]
+            inputs = backend.put(model.inputs(batch, runtime(backend).text_length))
+            before = compilations() if backend.fixed_shapes else 0
+            results = step([inputs], 0.02, weight=1 / (1 + number % 2))
+            found["compiled"].append(compilations() - before if backend.fixed_shapes else 0)
+            found["losses"].append(results["loss"].cpu().item())
+        sampler = model.eval().sampler(runtime(backend))
+        prompts = [Example("text_to_image", Text([1]), grid=model.spec.grids[0])] * 2
+        drawn = sampler.images(prompts, [(0, 0), (0, 1)], SamplingConfig(steps=2))
+        found["codes"].append(drawn.tolist())
+    return found
+
+
 class _Drawn(Weights):
     """Stands for a published base's weights."""
 

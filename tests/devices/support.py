@@ -93,6 +93,13 @@ def assert_flow_follows_one_device(results):
         assert (found["codes"], found["recompiled"]) == (wanted["codes"], 0)
 
 
+def assert_buckets_follow_one_device(results):
+    wanted = scenes.buckets(None, Backend.on("cpu"))
+    for found in results:
+        assert found["losses"] == pytest.approx(wanted["losses"], abs=1e-4)
+        assert found["codes"] == wanted["codes"]
+
+
 def assert_adapters_follow_one_device(results, in_bfloat16):
     wanted = scenes.adapters(None, Backend.on("cpu"))
     assert wanted["losses"][2] < wanted["losses"][0] - 0.1

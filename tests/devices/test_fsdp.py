@@ -9,6 +9,7 @@ from tests.devices.support import (
     alone,
     assert_adapters_follow_one_device,
     assert_adversarial_training_follows_one_device,
+    assert_buckets_follow_one_device,
     assert_flow_follows_one_device,
     assert_follows_one_device,
     assert_others_follow_one_device,
@@ -37,6 +38,7 @@ SCRIPT = RUNS | {
     "stopped": ("train", (1, 2, 2), {"folder": "moved", "stop_after": 4}),
     "moved": ("train", (4, 1, 1), {"sample": True}),
     "flow": ("flow", (1, 2, 2), {}),
+    "buckets": ("buckets", (1, 2, 2), {}),
     "adapters": ("adapters", (2, 2, 1), {}),
     "adapters_bf16": ("adapters", (1, 4, 1), {"precision": "bf16"}),
     "adversarial": ("adversarial", (1, 4, 1), {}),
@@ -73,6 +75,10 @@ def test_other_tasks_and_options_follow_one_device(results):
 
 def test_a_flow_model_follows_one_device(results):
     assert_flow_follows_one_device(results["flow"])
+
+
+def test_buckets_follow_one_device(results):
+    assert_buckets_follow_one_device(results["buckets"])
 
 
 def test_lora_on_janus_follows_one_device(results):

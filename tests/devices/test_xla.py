@@ -6,6 +6,7 @@ from tests.devices.support import (
     alone,
     assert_adapters_follow_one_device,
     assert_adversarial_training_follows_one_device,
+    assert_buckets_follow_one_device,
     assert_flow_follows_one_device,
     assert_follows_one_device,
     assert_others_follow_one_device,
@@ -32,6 +33,7 @@ SCRIPT = RUNS | {
     "moved": ("train", (4, 1, 1), {"sample": True}),
     "bf16": ("train", (1, 2, 2), {"precision": "bf16", "optimizer": "muon"}),
     "flow": ("flow", (1, 2, 2), {}),
+    "buckets": ("buckets", (1, 2, 2), {}),
     "adapters": ("adapters", (2, 2, 1), {}),
     "adapters_bf16": ("adapters", (1, 4, 1), {"precision": "bf16"}),
     "adversarial": ("adversarial", (1, 4, 1), {}),
@@ -61,6 +63,14 @@ def test_other_tasks_and_options_follow_one_device(results):
 
 def test_a_flow_model_follows_one_device(results):
     assert_flow_follows_one_device(results["flow"])
+
+
+def test_buckets_follow_one_device(results):
+    assert_buckets_follow_one_device(results["buckets"])
+
+
+def test_each_bucket_is_compiled_once(results):
+    assert results["buckets"][0]["compiled"] == [1, 1, 0, 0, 0] * 2
 
 
 def test_lora_on_janus_follows_one_device(results):

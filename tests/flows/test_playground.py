@@ -15,12 +15,14 @@ from infra.services import secret
 from tasks import load_bundle
 from tasks.inference.gallery import origin_of
 from tests.flows.support import BRIEF, assert_refuses_foreign_pages, chromium, serving
+from tests.frames import write_frames
 from tests.in_process import InProcess
 from tests.support import TESSERA, tessera_json_here
 
 pytestmark = pytest.mark.slow
 
 PLAIN, MODEL, FLOW = "models:/pair/1", "models:/pair/2", "models:/pair-flow/1"
+BUCKETS = "models:/pair-buckets/1"
 PROMPT = "a red circle"
 
 
@@ -29,8 +31,12 @@ def browser(pair, images, tmp_path_factory):
     changes = [*BRIEF, "sampling.steps=2", "data.image_width=48"]
     changes += ["dalle.tasks.edges_to_image=1", "evaluate.task_samples=2"]
     with pytest.MonkeyPatch.context() as patch:
-        InProcess(patch).run("flow", images, "pair-flow", changes)
-    command, folder = [TESSERA, "playground", MODEL, FLOW], tmp_path_factory.mktemp("playground")
+        run = InProcess(patch).run
+        run("flow", images, "pair-flow", changes)
+        frames = write_frames(tmp_path_factory.mktemp("frames"))
+        run("flow", frames, "pair-buckets", [*BRIEF, "sampling.steps=2", "data.fit=bucket"])
+    command = [TESSERA, "playground", MODEL, FLOW, BUCKETS]
+    folder = tmp_path_factory.mktemp("playground")
     with chromium() as page, serving(command, "/", folder / "log", cwd=folder) as url:
         page.goto(re.search(r"http://\S+", (folder / "log").read_text())[0])
         assert page.url == f"{url}/"
@@ -292,3 +298,15 @@ def test_nothing_is_out_of_view_on_a_phone(page):
         box = each.bounding_box()
         assert box["x"] >= 0 and box["x"] + box["width"] <= 360
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_size_is_chosen_among_the_models_buckets(page):
+    expect(page.get_by_label("Size", exact=True)).to_be_hidden()
+    choose(page, "Version", BUCKETS)
+    fill(page, prompt=PROMPT)
+    assert go(page)[0][0].shape == (24, 40, 3)
+    page.get_by_label("Size", exact=True).select_option("24 by 40 px")
+    wanted = load_bundle(BUCKETS, "cpu").generate(PROMPT, 4, width=24, height=40)
+    assert np.array_equal(go(page)[0], wanted)
+    page.get_by_role("tab", name="Edit").click()
+    expect(page.get_by_label("Size", exact=True)).to_be_hidden()

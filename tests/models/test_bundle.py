@@ -90,7 +90,7 @@ def test_best_of_keeps_the_highest_scores_among_the_same_draws(bundle):
 def text_logits(model, codes, text):
     """After the image and `text`, without a cache."""
     batch = build_sequences([Example("image_to_text", Text(text), codes)], model.spec)
-    return model.next_logits(batch.ids, batch.positions, "text")[0]
+    return model.next_logits(batch.ids, batch.positions, batch.grid, "text")[0]
 
 
 def test_a_score_is_the_sum_of_the_captions_log_probabilities(model):

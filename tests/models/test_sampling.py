@@ -21,13 +21,14 @@ PROBABILITIES = torch.tensor([0.05, 0.5, 0.15, 0.3])
 @torch.no_grad()
 def decode_plainly(model, example, draw, config):
     """One image, with no cache and no batch: every token reads the whole sequence again."""
-    cells = torch.from_numpy(cell_positions(model.spec))
+    cells = torch.from_numpy(cell_positions(model.spec.grid))
     codes = torch.zeros(0, dtype=torch.long)
 
     def logits(example):
         ids, positions, *_ = build_prompts([example], model.spec, "image")
         ids = torch.cat([ids, codes[None] + text_table_size(model.spec)], 1)
-        return model.next_logits(ids, torch.cat([positions, cells[None, : len(codes)]], 1), "image")
+        positions = torch.cat([positions, cells[None, : len(codes)]], 1)
+        return model.next_logits(ids, positions, model.spec.grid, "image")
 
     for key in token_keys([draw], len(cells)):
         guided = guide(logits(example), logits(replace(example, text=Text())), config.guidance)

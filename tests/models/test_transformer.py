@@ -59,7 +59,7 @@ def test_each_loss_is_that_of_predicting_a_token_from_those_before_it(task, spli
     for part, wanted in targets.items():
         start = ([2, 12] if task == "image_to_text" else [6, 1])[part == "text"]
         logits = [
-            model.next_logits(batch.ids[:, :end], batch.positions[:, :end], part)
+            model.next_logits(batch.ids[:, :end], batch.positions[:, :end], batch.grid, part)
             for end in range(start, start + len(wanted))
         ]
         expected = F.cross_entropy(torch.cat(logits), torch.tensor(wanted))
@@ -70,8 +70,8 @@ def test_ids_that_pad_the_tables_have_no_logits():
     model = transformer()
     prompts = build_prompts(examples([3]), spec(), "image")
     assert model.image_head.out_features == 128
-    assert model.next_logits(prompts.ids, prompts.positions, "image").shape == (1, 30)
-    assert model.next_logits(prompts.ids, prompts.positions, "text").shape == (1, 21)
+    assert model.next_logits(prompts.ids, prompts.positions, (3, 3), "image").shape == (1, 30)
+    assert model.next_logits(prompts.ids, prompts.positions, (3, 3), "text").shape == (1, 21)
 
 
 def test_rope_rotates_each_pair_as_a_product_of_complex_numbers_does():

@@ -32,7 +32,7 @@ def randomised(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(model.initial_value(name, parameter.shape, generator))
-        if name == "modulation.weight":  # It would start with no effect.
+        if name in ("modulation.weight", "frame.weight"):  # These would start with no effect.
             parameter.data.normal_(std=0.1, generator=generator)
     return model.eval()
 

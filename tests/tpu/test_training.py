@@ -50,7 +50,7 @@ def test_two_hosts_go_on_when_one_falls_silent_and_then_encode(
     ) as context:
         encoding = Encoding(shards, output, context.root)
         tokens = encoding.output
-        encoder = Encoder(output.files, shards.policy, 8, Backend.on("cpu"))
+        encoder = Encoder(output.files, 8, Backend.on("cpu"))
         assert len(encoding.missing()) == 6  # With one done, a host runs out in the last round.
         encoder(first := encoding.orders[encoding.missing()[0]])
         num_done = Manifest.load(first.output.uri).metrics["pictures"]

@@ -43,6 +43,6 @@ def test_the_figures_of_the_tasks():
     edges = canny(IMAGE)[None]
     assert (edge_f1(edges, IMAGE[None]), edge_f1(edges, 0 * IMAGE[None])) == (1, 0)
     ramp = np.broadcast_to(np.arange(16, dtype=np.uint8)[:, None], (1, 16, 16, 1)).copy()
-    assert seam_ratio(ramp, grid=(4, 4)) == 1
+    assert seam_ratio(ramp, cell=2) == 1
     ramp[:, :, 6:] += 4  # Windows hand over after 3 and 5 of the 8 tokens.
-    assert seam_ratio(ramp, grid=(4, 4)) == 3
+    assert seam_ratio(ramp, cell=2) == 3

@@ -40,9 +40,12 @@ class ToyObjective:
             batch.text_weight[0] = torch.nan
         return (batch,)
 
+    def weight(self, step):
+        return 1.0
+
     def held_out(self, model, count):
         inputs = functools.partial(self._inputs, 99)
-        return means(sample_losses(model, inputs, 11, self._config, self._backend))
+        return means(sample_losses(model, inputs, [None] * 11, self._config, self._backend))
 
     def preview(self, model):
         torch.rand(1)  # Training must not notice.
@@ -65,7 +68,7 @@ class ToyImages(ToyObjective):
 
     def held_out(self, model, count):
         inputs = functools.partial(self.batch, 0, progress=0)
-        return means(sample_losses(model, inputs, 5, self._config, self._backend))
+        return means(sample_losses(model, inputs, [None] * 5, self._config, self._backend))
 
 
 def train(

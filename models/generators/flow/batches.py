@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...examples import Example, stack_conditions, stack_latents
+from ...examples import Example, stack_latents
 from ...layers.dropout import example_keys
 from ...spec import ModelSpec
 from ..common import Control
@@ -68,8 +68,9 @@ def build_prompts(
         for row, own in zip(states.numpy(), found, strict=True):
             if own is not None:
                 row[1 : 1 + len(own)] = own
-    shape = spec.condition_shape
-    conditions = torch.from_numpy(stack_conditions(examples, shape)) if shape else None
+    conditions = None
+    if spec.condition_channels:
+        conditions = torch.from_numpy(spec.stack_conditions(examples))
     return Prompts(torch.from_numpy(ids), torch.from_numpy(mask), states, conditions)
 
 

@@ -22,14 +22,17 @@ class FlowFamily(ModelFamily):
 
     def check(self, spec: ModelSpec) -> None:
         if not spec.latents.channels:
-            raise ModelError("A flow model needs vae.model.quantizer=fsq or vae.model.type=pixels.")
+            raise ModelError(
+                "A flow model needs vae.model.quantizer=fsq, vae.model.type=kl or pixels, or a "
+                "continuous autoencoder in vae.reuse."
+            )
         reduction = spec.config.patch_size * 2 ** len(spec.config.stages)
+        unit = "latents" if spec.latents.reduction > 1 else "pixels"
         for side in spec.grid:
             if side % reduction:
                 raise ModelError(
                     f"dalle.model.patch_size and stages divide the side by {reduction}, but it has "
-                    f"{side} {'codes' if spec.latents.num_codes else 'pixels'}. Change them, or "
-                    "data.image_size."
+                    f"{side} {unit}. Change them, or data.image_size."
                 )
 
     def min_parameters(self, spec: ModelSpec) -> int:

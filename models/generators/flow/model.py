@@ -18,6 +18,7 @@ from ...interfaces import Estimate, Generator, Runtime, Split, count_parameters
 from ...layers import Conv2d, Embedding, Linear
 from ...layers.attention import rope_table
 from ...layers.dropout import branch, dropout
+from ...layers.frames import NUM_FRAME_FEATURES, frame_features, table_cells
 from ...layers.lowering import layer_norm
 from ...spec import ModelSpec
 from ..common import padded, text_table_size
@@ -52,13 +53,17 @@ class Flow(Generator):
         patch_values = config.patch_size**2 * (spec.latents.channels + 1)
         # Latents with levels lie between -1 and 1, and the others have been normalised.
         self._data_std = 0.5 if spec.latents.levels else 1.0
-        self._num_patches = spec.num_cells // config.patch_size**2
+        self._table = spec.grid[0] // config.patch_size, spec.grid[1] // config.patch_size
+        # The cells along the side of one of the transformer's tokens.
+        self._token_side = config.patch_size * 2 ** len(config.stages)
         self._pixels_per_patch = config.patch_size * spec.latents.reduction
         self.embedding = Embedding(text_table_size(spec), width)
         self.time = Linear(2 * _NUM_FREQUENCIES, width)
         self.mix = Linear(width, width)
         self.patches = Linear(patch_values, widths[0])
-        self.cell_embedding = Embedding(padded(self._num_patches), widths[0])
+        self.cell_embedding = Embedding(padded(math.prod(self._table)), widths[0])
+        if spec.buckets:
+            self.frame = Linear(NUM_FRAME_FEATURES, widths[0])
         self.levels = nn.ModuleList(
             Level(depth, channels, coarser, config)
             for (depth, channels), coarser in zip(config.stages, widths[1:], strict=True)
@@ -68,8 +73,8 @@ class Flow(Generator):
         self.head = Conv2d(widths[0], patch_values, 3, padding=1, bias=False)
         if spec.text_width:
             self.text_projection = Linear(spec.text_width, width)
-        if spec.condition_shape:  # With no bias, a condition of zeros adds exactly nothing.
-            self.stem = Linear(spec.condition_shape[-1] * self._pixels_per_patch**2, widths[0])
+        if spec.condition_channels:  # With no bias, a condition of zeros adds exactly nothing.
+            self.stem = Linear(spec.condition_channels * self._pixels_per_patch**2, widths[0])
 
     def blocks(self) -> list[nn.Module]:
         kinds = (ConvBlock, Down, Up, JointBlock)
@@ -81,7 +86,7 @@ class Flow(Generator):
 
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """Draw a weight, such that every block starts as the identity."""
-        if name.endswith(("modulation.weight", "out.weight", "head.weight")):
+        if name.endswith(("modulation.weight", "out.weight", "head.weight", "frame.weight")):
             return torch.zeros(shape)
         std = {"embedding.weight": 1.0, "cell_embedding.weight": 0.1}.get(name)
         return torch.randn(shape, generator=generator) * (std or shape[1:].numel() ** -0.5)
@@ -90,7 +95,10 @@ class Flow(Generator):
         self, text_length: float = 0, value_bytes: int = 4, tensor_parallel_size: int = 1
     ) -> Estimate:
         config = self.config
-        area = self._num_patches
+        num_cells = max(
+            math.prod(side + -side % self._token_side for side in grid) for grid in self.spec.grids
+        )
+        area = num_cells // config.patch_size**2
         products = float(count_parameters([self.patches, self.head]) * area)
         inputs = []
         insides = []
@@ -109,7 +117,7 @@ class Flow(Generator):
         inputs += [4 * tokens * width] * depth
         norms = (4 * 4 + 2 * value_bytes) * width
         insides += [tokens * (norms + split / tensor_parallel_size)] * depth
-        rest = 4 * 12 * self.spec.num_cells * self.spec.latents.channels + 4 * inputs[0]
+        rest = 4 * 12 * num_cells * self.spec.latents.channels + 4 * inputs[0]
         return Estimate(tokens, 6 * products, inputs, insides, rest)
 
     def inputs(self, examples: Sequence[Example], text_length: int | None) -> tuple[Batch]:
@@ -192,11 +200,12 @@ class Flow(Generator):
         dropout_keys: Iterator[Tensor | None],
     ) -> Tensor:
         """Go down the U-Net's levels, through the transformer, and up again."""
-        x = self.patches(fold(x, self.config.patch_size)).float()
-        cells = torch.arange(self._num_patches, device=x.device).view(1, *x.shape[1:3])
-        x = x + self.cell_embedding(cells)
+        rows, columns = x.shape[1:3]
+        x = self.patches(fold(_pad(x, self._token_side), self.config.patch_size)).float()
+        x = x + self._places(x)
         if (conditions := prompts.conditions) is not None:
-            x = x + self.stem(fold(conditions.float() / 64, self._pixels_per_patch))
+            pixels = _pad(conditions.float() / 64, self._token_side * self.spec.latents.reduction)
+            x = x + self.stem(fold(pixels, self._pixels_per_patch))
         skips = []
         levels = cast(list[Level], list(self.levels))
         for level in levels:
@@ -211,7 +220,17 @@ class Flow(Generator):
                 x = block(x, context, next(dropout_keys))
         scale, shift = self.head_modulation(context)[:, None, None].chunk(2, -1)
         patches = convolve(self.head, torch.addcmul(shift, layer_norm(x), 1 + scale))
-        return unfold(patches, self.config.patch_size).float()
+        return unfold(patches, self.config.patch_size)[:, :rows, :columns].float()
+
+    def _places(self, patches: Tensor) -> Tensor:
+        """Return [1, rows, columns, width] vectors that say where each of the patches lies."""
+        grid = patches.shape[1], patches.shape[2]
+        axes = [torch.arange(size, device=patches.device) for size in grid]
+        rows, columns = (each[None] for each in torch.meshgrid(axes, indexing="ij"))
+        places = self.cell_embedding(table_cells(rows, columns, grid, self._table))
+        if self.spec.buckets:
+            places = places + self.frame(frame_features(rows, columns, grid))
+        return places
 
     def _transform(
         self,
@@ -237,3 +256,12 @@ class Flow(Generator):
         for layer in self.layers:
             x = layer(x, context, rope_cos_sin, visible, next(dropout_keys))
         return x[:, : len(cells)].unflatten(1, grid)
+
+
+def _pad(x: Tensor, multiple: int) -> Tensor:
+    """Add zeros below and to the right of [batch, rows, columns, channels], up to a multiple.
+
+    A bucket's sides suit the autoencoder, but need not divide into this model's tokens.
+    """
+    below, right = (-side % multiple for side in x.shape[1:3])
+    return F.pad(x, (0, 0, 0, right, 0, below)) if below or right else x

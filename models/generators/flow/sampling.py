@@ -39,7 +39,7 @@ class FlowSampler(Sampler):
     ) -> Tensor:
         latents = self.spec.latents
         if start is None:
-            shape = (len(examples), *self.spec.grid)
+            shape = (len(examples), *self.spec.grid_of(examples[0]))
             start = Start(
                 torch.from_numpy(latents.zeros(*shape)), torch.zeros(shape, dtype=torch.bool)
             )

@@ -41,6 +41,7 @@ class JanusFamily(PublishedFamily):
     default_sampling = MappingProxyType(
         {"guidance": 5.0, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
     )
+    code_rule = MappingProxyType({"code_distance": "cosine"})
 
     def create(self, spec: ModelSpec) -> object:
         from .model import Janus
@@ -50,6 +51,8 @@ class JanusFamily(PublishedFamily):
     def check(self, spec: ModelSpec) -> None:
         if spec.base is None:
             raise ModelError("Janus starts from published weights. Set dalle.init=hf:NAME.")
+        if spec.buckets:
+            raise ModelError("Janus draws only squares. Set data.fit=crop or data.fit=pad.")
 
     def check_text_encoder(self) -> None:
         raise ModelError("Janus reads prompts itself. Leave dalle.text.encoder out.")
@@ -73,7 +76,7 @@ class JanusFamily(PublishedFamily):
         widths = [vq.base_channels * each for each in vq.channel_multiplier]
         side = math.isqrt(config.vision_config.num_image_tokens) * 2 ** (len(widths) - 1)
         shared = {name: value for name, value in base.items() if name != "token_ids"}
-        use = {"submodule": "model.vqmodel", "pixel_range": [-1, 1], "code_distance": "cosine"}
+        use = {"submodule": "model.vqmodel", "pixel_range": [-1, 1], **self.code_rule}
         autoencoder = AutoencoderSpec(
             published_config(widths, vq.num_embeddings),
             {"size": side, "channels": vq.in_channels},

@@ -21,7 +21,7 @@ class JanusSampler(AutoregressiveSampler):
         start: Start | None = None,
     ) -> Tensor:
         model = self.model
-        canvas = Canvas(keys, self.spec.num_cells, start, self.device)
+        canvas = Canvas(keys, self.spec.grid, start, self.device)
         guided = config.guidance != 1
         texts = [each.text.ids for each in examples]
         if guided:  # What guidance steers away from rides in the same batch.

@@ -29,9 +29,10 @@ class TransformerFamily(ModelFamily):
     def check(self, spec: ModelSpec) -> None:
         latents = spec.latents
         if not latents.num_codes:
+            given = "continuous latents" if latents.is_continuous else "pixels"
             raise ModelError(
-                f"A transformer predicts codes, and vae.model.type={spec.autoencoder.config.type} "
-                "gives none. It needs dalle.model.type=flow."
+                f"A transformer predicts codes, and this autoencoder gives {given}. It needs "
+                "dalle.model.type=flow, or else use an autoencoder with codes."
             )
         if latents.num_codes > _MAX_CODES:
             raise ModelError(
@@ -54,7 +55,7 @@ class TransformerFamily(ModelFamily):
         return replace(config, condition_norm=True)
 
     def introduction(self, spec: ModelSpec) -> str:
-        rows, columns = spec.grid
+        rows, columns = spec.grids[0]
         return (
             f"A DALL-E style model, {'fine-tuned' if spec.lora else 'trained'} with Tessera. Its "
             f"transformer has {spec.config.num_layers} layers of width {spec.config.width}, and "

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...examples import Example
+from ...examples import Example, Shape
 from ...interfaces import Estimate, Kernel, Split, count_parameters
 from ...layers import Embedding, LayerNorm, Linear
 from ...layers.attention import Attention, KvCache, Packing, rope_table
 from ...layers.dropout import branch, dropout, spread
+from ...layers.frames import NUM_FRAME_FEATURES, frame_features, table_cells
 from ...layers.lowering import floor_divide
 from ...spec import ModelSpec
 from ..autoregressive import AutoregressiveGenerator
@@ -61,6 +62,8 @@ class Transformer(AutoregressiveGenerator):
         self.embedding = Embedding(self._first_code_id + padded(self._num_classes), config.width)
         # RoPE is relative; this tells a token where in the image it is.
         self.cell_embedding = Embedding(padded(spec.num_cells + 1), config.width)
+        if spec.buckets:
+            self.frame = Linear(NUM_FRAME_FEATURES, config.width)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
         self.norm = LayerNorm(config.width)
         self.text_head = Linear(config.width, self._first_code_id)
@@ -70,8 +73,8 @@ class Transformer(AutoregressiveGenerator):
             self.digits_in = Linear(num_features, config.width)
             if self.low is None:
                 self.digits_out = Linear(config.width, num_features)
-        if spec.condition_shape:
-            self.stem = ConditionStem(config, spec.condition_shape[-1], spec.latents.reduction)
+        if spec.condition_channels:
+            self.stem = ConditionStem(config, spec.condition_channels, spec.latents.reduction)
         if spec.text_width:  # It has no bias, so slots without a state get nothing.
             self.text_projection = Linear(spec.text_width, config.width)
         if config.caption_modulation:  # All blocks share it, as in PixArt (Chen et al., 2023).
@@ -97,8 +100,8 @@ class Transformer(AutoregressiveGenerator):
         if "norm" in name:
             return torch.ones(shape)
         is_new_condition = name == "stem.mix.weight" and self.config.condition_norm
-        if name == "modulation.weight" or is_new_condition:  # These start with no effect.
-            return torch.zeros(shape)
+        if name in ("modulation.weight", "frame.weight") or is_new_condition:
+            return torch.zeros(shape)  # These start with no effect.
         std = 0.5 / math.sqrt(shape[1:].numel())
         if name.endswith(".out.weight"):  # Two branches a layer add to the residual stream.
             std /= math.sqrt(2 * self.config.num_layers)
@@ -109,7 +112,7 @@ class Transformer(AutoregressiveGenerator):
     ) -> Estimate:
         """Count attention's arithmetic whole, as PaLM's MFU does, though half of it is masked."""
         config = self.config
-        cells = self.spec.num_cells
+        cells = max(map(math.prod, self.spec.grids))
         low = self.low
         tokens = cells + text_length + 2  # There are two control tokens.
         depth = config.num_layers
@@ -150,9 +153,9 @@ class Transformer(AutoregressiveGenerator):
             )
         if batch.text_states is not None:
             states = self.text_projection(batch.text_states)
-            added.append(F.pad(states, (0, 0, 0, self.spec.num_cells)))
+            added.append(F.pad(states, (0, 0, 0, math.prod(batch.grid))))
         keys = batch.dropout_keys if self.training else None
-        hidden = self._hidden(batch.ids, batch.positions, added, batch.real, keys)
+        hidden = self._hidden(batch.ids, batch.positions, batch.grid, added, batch.real, keys)
 
         # These are [batch, targets], and "z" is the weighted z-loss.
         image, image_z = self._image_losses(_take(hidden, batch.image_at), batch.image_targets)
@@ -177,6 +180,7 @@ class Transformer(AutoregressiveGenerator):
         self,
         ids: Tensor,
         positions: Tensor,
+        grid: Shape,
         modality: str,
         cache: KvCache | None = None,
         added: Sequence[Tensor] = (),
@@ -186,7 +190,7 @@ class Transformer(AutoregressiveGenerator):
         Each of `added` is added to the embeddings of the last slots, as many as it has.
         """
         added = [F.pad(each, (0, 0, ids.shape[1] - each.shape[1], 0)) for each in added]
-        hidden = self._hidden(ids, positions, added, cache=cache)[:, -1]
+        hidden = self._hidden(ids, positions, grid, added, cache=cache)[:, -1]
         if modality == "text":
             return self._text_logits(hidden)
         logits = self._image_logits(hidden)
@@ -199,6 +203,7 @@ class Transformer(AutoregressiveGenerator):
         self,
         ids: Tensor,
         positions: Tensor,
+        grid: Shape,
         added: Sequence[Tensor],
         real: Tensor | None = None,
         dropout_keys: Tensor | None = None,
@@ -213,10 +218,8 @@ class Transformer(AutoregressiveGenerator):
         if cache is not None:
             cache.advance(ids.shape[1])
         positions = packing.pack(positions)
-        _, row, column = positions.unbind(-1)
-        cell = (row - 1).clamp(min=0) * self.spec.grid[1] + column
         # The residual stream is float32.
-        x = self._embed(packing.pack(ids)).float() + self.cell_embedding(cell)
+        x = self._embed(packing.pack(ids)).float() + self._places(positions, grid)
         if added:
             x = x + packing.pack(sum(added[1:], added[0]))
         x = dropout(x, self.config.embed_dropout, dropout_keys)
@@ -225,6 +228,15 @@ class Transformer(AutoregressiveGenerator):
         for number, layer in enumerate(self.layers):
             x = layer(x, rope_cos_sin, packing, cache, branch(dropout_keys, number), *modulation)
         return packing.unpack(self.norm(x))
+
+    def _places(self, positions: Tensor, grid: Shape) -> Tensor:
+        """Return the vectors that say where each token lies. Text has the table's first."""
+        _, rows, columns = (positions - 1).unbind(-1)
+        cells = table_cells(rows, columns, grid, self.spec.grid)
+        places = self.cell_embedding((cells + 1) * (rows >= 0))
+        if self.spec.buckets:  # Text gets these too, so the shape is known from the first cell.
+            places = places + self.frame(frame_features(rows, columns, grid))
+        return places
 
     def _modulation(
         self,

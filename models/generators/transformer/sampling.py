@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...config import SamplingConfig
-from ...examples import Example, NoiseKey, Text, contrasts, stack_conditions
+from ...examples import Example, NoiseKey, Text, contrasts
 from ...interfaces import Start
 from ..autoregressive import AutoregressiveSampler, Canvas, choose, token_keys
 from ..common import Control, text_table_size
@@ -41,24 +41,25 @@ class TransformerSampler(AutoregressiveSampler):
     ) -> Tensor:
         spec = self.spec
         device = self.device
-        canvas = Canvas(keys, spec.num_cells, start, device)
+        grid = spec.grid_of(examples[0])
+        canvas = Canvas(keys, grid, start, device)
         unwanted = contrasts(examples, config.guidance)
         copies = 2 if unwanted else 1  # What guidance steers away from rides in the same batch.
         by_cell = None  # [batch, cells, width]: what the conditions add as each cell is predicted
         if examples[0].condition is not None:
-            conditions = torch.from_numpy(stack_conditions(examples, spec.condition_shape))
+            conditions = torch.from_numpy(spec.stack_conditions(examples))
             by_cell = self.model.read_conditions(conditions.to(device)).repeat(copies, 1, 1)
         fixed = self.runtime.text_length
         min_length = 0 if fixed is None else spec.text_slots(fixed) + 2  # With two controls.
         prompts = self.to_device(build_prompts([*examples, *unwanted], spec, "image", min_length))
-        cache = self._cache(prompts.mask, spec.num_cells)
-        cells = torch.from_numpy(cell_positions(spec)).to(device)
+        cache = self._cache(prompts.mask, math.prod(grid))
+        cells = torch.from_numpy(cell_positions(grid)).to(device)
 
         def draw(ids: Tensor, positions: Tensor, *added: Tensor) -> None:
             """Read some more tokens, and draw the cell that follows them."""
             if by_cell is not None:
                 added += (by_cell.index_select(1, canvas.step),)
-            logits = self.model.next_logits(ids, positions, "image", cache, added)
+            logits = self.model.next_logits(ids, positions, grid, "image", cache, added)
             with_text, without = logits.chunk(2) if unwanted else (logits, logits)
             canvas.draw(guide(with_text, without, config.guidance), config)
             self.runtime.end_step()
@@ -79,6 +80,7 @@ class TransformerSampler(AutoregressiveSampler):
         end = Control.END.id_in(self.spec)
         examples = [Example("image_to_text", Text(), each) for each in latents]
         ids, positions, mask, _ = self.to_device(build_prompts(examples, self.spec, "text"))
+        grid = self.spec.grid_of(examples[0])
         cache = self._cache(mask, max_tokens)
         bits = token_keys(keys, max_tokens).to(self.device)
         tick = torch.tensor([1, 0, 0]).to(self.device)  # A caption moves on in time alone.
@@ -86,7 +88,7 @@ class TransformerSampler(AutoregressiveSampler):
         step = torch.zeros(1, dtype=torch.int64, device=self.device)
         tokens = np.full((len(examples), max_tokens + 1), end)
         for place in range(max_tokens):
-            logits = self.model.next_logits(ids, positions, "text", cache)
+            logits = self.model.next_logits(ids, positions, grid, "text", cache)
             ids = choose(logits, bits.index_select(0, step)[0], config)[:, None]
             positions = positions[:, -1:] + tick
             step = step + 1

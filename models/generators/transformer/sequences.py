@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...examples import Example, stack_conditions, stack_latents
+from ...examples import Example, Shape, stack_latents
 from ...layers.dropout import example_keys
 from ...spec import ModelSpec
 from ..common import Control, text_table_size
@@ -50,6 +50,7 @@ class Sequences(NamedTuple):
     conditions: Tensor | None  # [batch, height, width, channels], if the model reads them
     text_states: Tensor | None  # [batch, first slots, width], if the model reads them
     dropout_keys: Tensor | None  # [batch], if the model has dropout
+    grid: Shape  # The rows and the columns of every image
 
 
 class Prompts(NamedTuple):
@@ -68,9 +69,9 @@ class _Row(NamedTuple):
     """The first slot of the "text" and of the "image"."""
 
 
-def cell_positions(spec: ModelSpec) -> np.ndarray:
+def cell_positions(grid: Shape) -> np.ndarray:
     """Return [cells, 3] positions, row by row."""
-    rows, columns = np.divmod(np.arange(spec.num_cells), spec.grid[1])
+    rows, columns = np.divmod(np.arange(grid[0] * grid[1]), grid[1])
     return np.stack([0 * rows, rows + 1, columns + 1], -1)
 
 
@@ -79,6 +80,7 @@ def build_sequences(
 ) -> Sequences:
     """Lay out a batch. With `fixed_text_length`, its shapes never change, as compilers need."""
     codes = stack_latents(examples).reshape(len(examples), -1).astype(np.int64)
+    num_cells = codes.shape[1]
     if codes.min() < 0 or codes.max() >= spec.latents.num_codes:  # XLA would not notice.
         raise ValueError(f"Codes must be below {spec.latents.num_codes}, not {codes.max()}")
     rows = [_lay_out(example, spec) for example in examples]
@@ -90,7 +92,7 @@ def build_sequences(
     length = lengths.max()
     text_length = num_targets.max()
     if fixed_text_length is not None:
-        length = spec.num_cells + spec.text_slots(fixed_text_length) + _MOST_CONTROLS
+        length = num_cells + spec.text_slots(fixed_text_length) + _MOST_CONTROLS
         text_length = fixed_text_length + 1
 
     mask = np.arange(length) < lengths[:, None]
@@ -106,11 +108,13 @@ def build_sequences(
         return np.array([[row.starts[part] - 1] for row in rows]) + np.arange(count)
 
     packs = fixed_text_length is None
-    shape = spec.condition_shape
+    conditions = None
+    if spec.condition_channels:
+        conditions = torch.from_numpy(spec.stack_conditions(examples))
     return Sequences(
         ids=torch.from_numpy(ids),
         positions=torch.from_numpy(positions),
-        image_at=torch.from_numpy(predicting("image", spec.num_cells)),
+        image_at=torch.from_numpy(predicting("image", num_cells)),
         image_targets=torch.from_numpy(codes),
         text_at=torch.from_numpy(predicting("text", text_length) * text_mask),
         text_targets=torch.from_numpy(text_targets),
@@ -118,9 +122,10 @@ def build_sequences(
         text_weight=torch.tensor([example.text_weight for example in examples]),
         real=torch.from_numpy(np.flatnonzero(mask)) if packs and not mask.all() else None,
         real_text=torch.from_numpy(np.flatnonzero(text_mask)) if packs else None,
-        conditions=torch.from_numpy(stack_conditions(examples, shape)) if shape else None,
-        text_states=_states_in_slots(examples, ids[:, : length - spec.num_cells], spec),
+        conditions=conditions,
+        text_states=_states_in_slots(examples, ids[:, : length - num_cells], spec),
         dropout_keys=example_keys(examples) if spec.config.has_dropout else None,
+        grid=spec.grid_of(examples[0]),
     )
 
 
@@ -158,11 +163,12 @@ def _lay_out(example: Example, spec: ModelSpec, until: str | None = None) -> _Ro
             pieces.append(np.asarray(example.text.ids, np.int64))
     ids = np.concatenate(pieces)
     first = starts["image"]
-    after = first + spec.num_cells
     positions = np.zeros((len(ids), 3), np.int64)
     positions[:first, 0] = np.arange(-first, 0)
     if until != "image":
-        positions[first:after] = cell_positions(spec)
+        cells = cell_positions(spec.grid_of(example))
+        after = first + len(cells)
+        positions[first:after] = cells
         positions[after:, 0] = np.arange(1, len(ids) - after + 1)
     return _Row(ids, positions, starts)
 

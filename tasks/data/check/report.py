@@ -85,6 +85,11 @@ def _facts(counts: Mapping[str, float], details: Mapping[str, Any]) -> Iterator[
             least, median, most = details["spreads"][name]
             spread = f"{least:,} to {most:,}, median {median:,}" if least < most else f"{most:,}"
             yield label, spread
+    if fitting := details.get("fitting"):
+        for bucket, count in fitting["buckets"]:
+            yield "Bucket", f"{bucket} px: {count:,}"
+        yield "Cropped", f"{fitting['cropped']:.1%} of the average image"
+        yield "Images enlarged", f"{fitting['enlarged']:,}"
 
 
 def escape(text: str) -> str:

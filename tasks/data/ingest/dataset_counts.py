@@ -59,7 +59,7 @@ class DatasetCounts:
         counts = {name: self.counts[name] for name in _TOTALS}
         counts["rejected"] = sum(reasons.values())
         counts["kept"] = counts["read"] - counts["rejected"]
-        details = {
+        details: dict[str, Any] = {
             "formats": ledger.formats,
             "notes": [*ledger.notes, *self._notes(ledger, resized)],
             "by_source": self._by_source(ledger),
@@ -71,6 +71,13 @@ class DatasetCounts:
             "duplicates": self.examples["duplicates"],
             "spreads": {name: _spread(bins) for name in _SPREADS if (bins := self.histogram(name))},
         }
+        # Counts that were carried over from format 2 lack these for the images of that time.
+        if resized and self.counts["fitted"] == self.counts["pictures"] > 0:
+            details["fitting"] = {
+                "buckets": Counter(self.histogram("bucket")).most_common(),
+                "cropped": self.counts["cropped_thousandths"] / 1000 / self.counts["fitted"],
+                "enlarged": self.counts["enlarged"],
+            }
         return Summary(counts, details)
 
     def _by_source(self, ledger: Ledger) -> list[dict[str, Any]]:
@@ -110,10 +117,11 @@ class DatasetCounts:
                 f"Images that have no caption yet: {with_example('uncaptioned', 'such as')}."
             )
         # Photographs of up to 16:9 bear cropping, but a long subject is left unrecognisable.
-        if counts["long"] and resized and config.fit == "crop":
+        if counts["long"] and resized and config.fit != "pad":
+            buckets = "data.fit=bucket keeps more, and " if config.fit == "crop" else ""
             notes.append(
                 f"Images that lose half or more to cropping: {counts['long']:,}. "
-                "data.fit=pad keeps it all."
+                f"{buckets}data.fit=pad keeps it all."
             )
         return notes
 

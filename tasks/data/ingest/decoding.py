@@ -46,10 +46,15 @@ class DecodedImage:
     """uint8 [height, width, channels], as the model sees it."""
     file_format: str | None
     original_size: tuple[int, int]
-    """The width and the height that the file has."""
+    """The width and the height that the file has, once it is upright."""
 
 
-def read_file(url: str, size: int | None, config: DataConfig) -> bytes | tuple[str, str]:
+def read_file(
+    url: str,
+    size: int | None,
+    config: DataConfig,
+    how_to_skip: str = "set data.skip_unreachable=true",
+) -> bytes | tuple[str, str]:
     """Return an image file's bytes, or else the reason and the detail of its reject."""
     try:
         if (size or 0) > config.max_record_bytes:
@@ -70,9 +75,8 @@ def read_file(url: str, size: int | None, config: DataConfig) -> bytes | tuple[s
     except fetch.UnreachableError as error:
         if config.skip_unreachable:
             return base.UNREACHABLE, "its server kept failing"
-        raise fetch.UnreachableError(
-            f"{error} To go on without such files, set data.skip_unreachable=true."
-        ) from None
+        message = f"{error} To go on without such files, {how_to_skip}."
+        raise fetch.UnreachableError(message) from None
 
 
 def content_hash(data: bytes, max_pixels: int) -> str:
@@ -88,10 +92,15 @@ def decode(data: bytes, config: DataConfig, payload: Payload) -> DecodedImage:
     """Decode an image file and fit it to the policy, or raise an `ImageError`."""
     policy = config.policy
     opened = images.open_image(data, config.max_pixels)
-    header = opened.format, opened.size  # Decoding may rotate and reduce the image in place.
+    file_format = opened.format
+    short, long = sorted(opened.size)  # Decoding may rotate and reduce the image in place.
+
+    def upright_size() -> tuple[int, int]:
+        return (long, short) if opened.width > opened.height else (short, long)
+
     if config.image_ids != "original":
         decoded = format1.decode_with_resized_id(opened, policy, as_view=payload == "view")
-        return DecodedImage(*decoded, *header)
+        return DecodedImage(*decoded, file_format, upright_size())
 
     profile = opened.info["icc_profile"] if images.needs_srgb_conversion(opened) else None
     image_id = _id_of_jpeg(data, opened) if opened.format in ("JPEG", "MPO") else None
@@ -101,7 +110,7 @@ def decode(data: bytes, config: DataConfig, payload: Payload) -> DecodedImage:
         image_id = short_hash(f"{unconverted.size}".encode(), unconverted.tobytes())
     srgb_id = short_hash(image_id.encode(), profile) if profile else None
     pixels = images.fit_image(whole, policy, quick_bicubic)
-    return DecodedImage(image_id, srgb_id, whole, pixels, *header)
+    return DecodedImage(image_id, srgb_id, whole, pixels, file_format, upright_size())
 
 
 def encode(

@@ -102,7 +102,9 @@ def _new_thumbnails(ledger: Ledger, new_tars: Collection[str], temp: Path) -> Th
     rows = db.execute("SELECT tar, record, rowid - 1 FROM new_images ORDER BY tar")
     for name, in_tar in itertools.groupby(rows, lambda row: row[0]):
         _, records, places = zip(*in_tar, strict=True)
-        found = read_thumbnails(StoredImages(ledger.tars[name].file, ledger.config.policy, records))
+        tar = ledger.tars[name]
+        policy = ledger.config.policy.at(tar.bucket)
+        found = read_thumbnails(StoredImages(tar.file, policy, records))
         pixels[list(places)] = found.pixels
         originals[list(places)] = found.originals
     return Thumbnails(pixels, originals)
@@ -118,7 +120,10 @@ def _old_copies(
     """List, for each group of new images, the ids of its copies in the old tars."""
     policy = ledger.config.policy
     names = {tar.file: name for name, tar in old_tars.items()}
-    stored = [StoredImages(tar.file, policy, range(tar.num_records)) for tar in old_tars.values()]
+    stored = [
+        StoredImages(tar.file, policy.at(tar.bucket), range(tar.num_records))
+        for tar in old_tars.values()
+    ]
     matches = [
         (int(firsts[place]), (names[images.tar], record))
         for place, images, record in copies_among(thumbnails, stored)

@@ -153,7 +153,7 @@ def publish(
     listed = ShardList(uri, {name: store(uri, path.name, path) for name, path in tables.items()})
     for split, tar, index in shards:
         file = stored.get(index.sha256, index.file)
-        listed.add(split, tar.file, file, index.num_samples, tar.num_records)
+        listed.add(split, tar.file, file, index.num_samples, tar.num_records, tar.bucket)
     details = summary.details | {"shards": listed.shards, "config": dataclasses.asdict(config)}
     output = Manifest(uri, KIND, key, inputs, settings, listed.files, metrics, _as_loaded(details))
     return output.commit(), True

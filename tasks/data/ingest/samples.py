@@ -4,14 +4,16 @@ Rows that have the same image under the same name are one sample, with all of th
 same image under another name is a sample of its own, which is counted as a duplicate.
 """
 
+import functools
 import itertools
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
 from infra.errors import UserError
+from infra.images import ImagePolicy, kept_share
 from tasks.data.config import DataConfig
 from tasks.data.ingest.dataset_counts import NUM_EXAMPLES, DatasetCounts
 from tasks.data.ingest.ledger import Ledger
@@ -72,7 +74,7 @@ def make_samples(ledger: Ledger, cutoff: int) -> DatasetCounts:
 def _samples(ledger: Ledger, cutoff: int, totals: DatasetCounts) -> Iterator[tuple[object, ...]]:
     """Yield the rows of the table `samples`, image by image, and count them in `totals`."""
     counts = totals.counts
-    model_height, model_width, _ = ledger.config.policy.shape
+    policy = ledger.config.policy
     kept_rows = map(_KeptRow._make, ledger.db.execute(_KEPT_ROWS))
     for image_id, same_image in itertools.groupby(kept_rows, attrgetter("image_id")):
         rows = list(same_image)
@@ -82,14 +84,28 @@ def _samples(ledger: Ledger, cutoff: int, totals: DatasetCounts) -> Iterator[tup
         counts["copies"] += leader != image_id and rows[0].group is None
         for row in rows:
             counts[f"tar {row.tar}"] += 1
-            sides = row.width * model_height, row.height * model_width
-            counts["long"] += max(sides) >= 2 * min(sides)  # Cropping would take half of it.
+        counts.update(_effects_of_fitting(policy, rows[0].width, rows[0].height))
 
         # An image's rows go to one side together, even from different groups.
         is_below_cutoff = min(split_score(leader, row.group) for row in rows) < cutoff
         for from_eval_source, side in itertools.groupby(rows, attrgetter("from_eval_source")):
             held_out = bool(from_eval_source) or is_below_cutoff
             yield from _samples_of_image(ledger, side, image_id, held_out, totals)
+
+
+@functools.lru_cache(maxsize=4096)  # A few cameras make most of a dataset's sizes.
+def _effects_of_fitting(policy: ImagePolicy, width: int, height: int) -> Counter[str]:
+    """Count what the policy does to one image of this size."""
+    own = policy.for_image(width, height)
+    shape = own.shape[:2]
+    kept = kept_share(width, height, shape) if own.fit == "crop" else 1
+    scales = shape[0] / height, shape[1] / width
+    scale = max(scales) if own.fit == "crop" else min(scales)
+    counts = Counter(fitted=1, long=int(kept <= 0.5), enlarged=int(scale > 1))
+    counts["cropped_thousandths"] = round(1000 * (1 - kept))
+    if policy.buckets:
+        counts[f"bucket {shape[1]} by {shape[0]}"] = 1
+    return counts
 
 
 def _samples_of_image(

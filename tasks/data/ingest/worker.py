@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from infra import storage
-from infra.images import ImageError
+from infra.images import ImageError, Shape
 from infra.storage import fetch
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, store
@@ -124,7 +124,8 @@ class _PartWriter:
         }
         self._known_contents = _open_hashes(job.known_contents)
         self._recent_contents: set[str] = set()
-        self._open_tars: dict[bool, TarWriter] = {}  # By whether they are held out.
+        # These go by whether they are held out, and by their bucket.
+        self._open_tars: dict[tuple[bool, Shape | None], TarWriter] = {}
         self._finished_tars: list[Tar] = []
         self._preview_scores: list[int] = []
         self.num_decoded = 0
@@ -203,7 +204,7 @@ class _PartWriter:
         if payload != "preview" or self._wins_a_preview(image.id):
             # Two files of one image differ as originals, and are the same once decoded.
             stem = content if payload == "original" else image.srgb_id or image.id
-            tar = self._tar_for(image.id, group)
+            tar = self._tar_for(image, group)
             member = tar.add(f"{stem}.{suffix}", encoded)
             if payload == "pixels":
                 original = *image.whole.size, image.file_format in _LOSSLESS_FORMATS
@@ -235,8 +236,8 @@ class _PartWriter:
             return True
         return heapq.heappushpop(self._preview_scores, score) != score
 
-    def _tar_for(self, image_id: str, group: str | None) -> TarWriter:
-        """Give the open tar of an image's likely split, beginning a new one if that is full.
+    def _tar_for(self, image: decoding.DecodedImage, group: str | None) -> TarWriter:
+        """Give the open tar of an image's bucket and likely split, or a new one if that is full.
 
         The indexes decide the split. Tars follow it so that evaluation fetches few bytes.
         """
@@ -244,16 +245,18 @@ class _PartWriter:
         if config.eval_source is not None or self._job.payload == "view":
             held_out = self._held_out
         else:
-            held_out = split_score(image_id, group) < config.eval_fraction * RANKS
-        tar = self._open_tars.get(held_out)
+            held_out = split_score(image.id, group) < config.eval_fraction * RANKS
+        height, width = image.pixels.shape[:2]
+        bucket = (height, width) if config.fit == "bucket" else None
+        tar = self._open_tars.get((held_out, bucket))
         if tar and len(tar.members) >= config.images_per_shard:
-            self._finished_tars.append(self._open_tars.pop(held_out).finish(self._folder))
+            self._finished_tars.append(self._open_tars.pop((held_out, bucket)).finish(self._folder))
             tar = None
         if tar is None:
             number = len(self._finished_tars) + len(self._open_tars)
-            tar = TarWriter(self._temp / f"{self._key}-{number}", held_out)
+            tar = TarWriter(self._temp / f"{self._key}-{number}", held_out, bucket)
             self._cleanup.callback(tar.stream.close)
-            self._open_tars[held_out] = tar
+            self._open_tars[held_out, bucket] = tar
         return tar
 
 

@@ -9,7 +9,7 @@ This module reads them. Training hosts import it, so it needs neither Ray nor to
 import functools
 import hashlib
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infra.devices.compute import num_local_cores
-from infra.images import ImagePolicy
+from infra.images import ImagePolicy, Shape
 from infra.storage.cache import local_path
 from infra.storage.manifest import DamagedError, File, Manifest, store
 from tasks.data.shards import codecs
@@ -64,6 +64,8 @@ class Shard:
     """The number of images in the tar, including those that have left the dataset."""
     policy: ImagePolicy
     """How the tar's images were fitted. They all have one shape."""
+    bucket: Shape | None = None
+    """That shape, in a dataset that has several."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -99,13 +101,15 @@ class ShardSet:
         """List the shards of these splits, in the order in which their tars were written."""
         files = self.manifest.files
         policy = self.policy
-        return [
-            Shard(
-                files[each["tar"]], files[each["index"]], each["samples"], each["records"], policy
-            )
-            for split in splits
-            for each in self.manifest.details["shards"][split]
-        ]
+        shards = []
+        for split in splits:
+            for each in self.manifest.details["shards"][split]:
+                tar = files[each["tar"]]
+                index = files[each["index"]]
+                bucket = bucket_in(each)
+                counts = each["samples"], each["records"]
+                shards.append(Shard(tar, index, *counts, policy.at(bucket), bucket))
+        return shards
 
 
 class ShardList:
@@ -116,14 +120,32 @@ class ShardList:
         self.files = files
         self.shards: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
 
-    def add(self, split: str, tar: File, index: File | Path, samples: int, records: int) -> None:
+    def add(
+        self,
+        split: str,
+        tar: File,
+        index: File | Path,
+        samples: int,
+        records: int,
+        bucket: Shape | None = None,
+    ) -> None:
         """Append a shard to a split. An index that is still a local file is stored first."""
         name = f"{split}/{len(self.shards[split]):05}"
         names = {"tar": f"{name}.tar", "index": f"{name}.parquet"}
         if not isinstance(index, File):
             index = store(self._uri, names["index"], index)
         self.files |= {names["tar"]: tar, names["index"]: index}
-        self.shards[split].append(names | {"samples": samples, "records": records})
+        counts = {"samples": samples, "records": records}
+        self.shards[split].append(names | counts | bucket_as_json(bucket))
+
+
+def bucket_as_json(bucket: Shape | None) -> dict[str, Any]:
+    """Return what a manifest's entry for a tar says of its bucket, which is nothing without one."""
+    return {"bucket": list(bucket)} if bucket else {}
+
+
+def bucket_in(entry: Mapping[str, Any]) -> Shape | None:
+    return tuple(entry["bucket"]) if "bucket" in entry else None
 
 
 def short_hash(*pieces: bytes) -> str:

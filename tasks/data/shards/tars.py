@@ -6,17 +6,19 @@ Every tar belongs to a part, which is a folder under `shards/parts/` with a mani
 import posixpath
 import tarfile
 import tempfile
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from infra import storage
+from infra.images import Shape
 from infra.storage import fetch, integrity
 from infra.storage.manifest import File, Manifest, digest, store
 from tasks.data.dedup.stored import find_thumbnails, store_thumbnails
 from tasks.data.dedup.thumbnails import Original, Thumbnails, from_bytes
-from tasks.data.shards import TAR_BLOCK
+from tasks.data.shards import TAR_BLOCK, bucket_as_json, bucket_in
 
 PART_KIND = "shard-part"
 END_BYTES = 2 * TAR_BLOCK  # The zeros that end a tar.
@@ -35,20 +37,23 @@ class Tar:
     num_records: int
     held_out: bool
     """Which split its images were in when it was written. The indexes have the last word."""
+    bucket: Shape | None = None
+    """The shape of its images, in a dataset that has several."""
 
     def as_json(self) -> dict[str, Any]:
         """Return its entry in the `tars` detail of a manifest, which `tars_of` reads."""
-        return {"name": self.name, "records": self.num_records, "held_out": self.held_out}
+        entry = {"name": self.name, "records": self.num_records, "held_out": self.held_out}
+        return entry | bucket_as_json(self.bucket)
 
 
 def tars_of(manifest: Manifest) -> dict[str, Tar]:
     """Give the tars of a part or of a source's history, by name and oldest first."""
-    return {
-        each["name"]: Tar(
-            each["name"], manifest.files[each["name"]], each["records"], each["held_out"]
-        )
-        for each in manifest.details["tars"]
-    }
+    tars = {}
+    for each in manifest.details["tars"]:
+        name = each["name"]
+        file = manifest.files[name]
+        tars[name] = Tar(name, file, each["records"], each["held_out"], bucket_in(each))
+    return tars
 
 
 def files_of(tars: Iterable[Tar]) -> dict[str, File]:
@@ -67,9 +72,10 @@ class Member(NamedTuple):
 class TarWriter:
     """Writes a tar whose members have no time and no owner, so that its bytes are repeatable."""
 
-    def __init__(self, path: Path, held_out: bool) -> None:
+    def __init__(self, path: Path, held_out: bool, bucket: Shape | None = None) -> None:
         self._path = path
         self._held_out = held_out
+        self._bucket = bucket
         self.stream = path.open("wb")
         self.members: dict[str, Member] = {}
         self.thumbnails: dict[int, tuple[bytes, Original]] = {}
@@ -96,17 +102,16 @@ class TarWriter:
         if self.thumbnails:
             pixels, originals = zip(*self.thumbnails.values(), strict=True)
             store_thumbnails(file, from_bytes(pixels, originals))
-        return Tar(self._path.name, file, len(self.members), self._held_out)
+        return Tar(self._path.name, file, len(self.members), self._held_out, self._bucket)
 
 
 def groups_to_merge(tars: Collection[Tar], shard_size: int) -> Iterator[list[Tar]]:
-    """Group each split's small tars, oldest first, so that every group fits in a shard."""
-    for held_out in (False, True):
-        small = [
-            tar
-            for tar in tars
-            if tar.held_out == held_out and tar.num_records < _SMALL_SHARE * shard_size
-        ]
+    """Group the small tars of each split and bucket, oldest first, to fit in a shard."""
+    alike = defaultdict(list)
+    for tar in sorted(tars, key=lambda tar: tar.held_out):
+        if tar.num_records < _SMALL_SHARE * shard_size:
+            alike[tar.held_out, tar.bucket].append(tar)
+    for small in alike.values():
         if len(small) < _FEWEST_TO_MERGE:
             continue
         groups: list[list[Tar]] = [[]]
@@ -139,7 +144,7 @@ def merge(folder: str, tars: Sequence[Tar]) -> Tar:
     if len(thumbnails) == len(tars):
         store_thumbnails(file, Thumbnails.join(thumbnails))
 
-    merged = Tar(name, file, _count_records(tars), held_out)
+    merged = Tar(name, file, _count_records(tars), held_out, tars[0].bucket)
     details = {"tars": [merged.as_json()], _MERGED: pieces}
     Manifest(uri, PART_KIND, key, files={name: file}, details=details).commit()
     return merged

@@ -30,7 +30,7 @@ def training_images(datasets: Iterable[ShardSet]) -> list[StoredImages]:
             records = np.unique(record_numbers(read_index(shard.index)))
             if tar in found:
                 records = np.union1d(records, found[tar].records)
-            found[tar] = StoredImages(shard.tar, dataset.policy, records)
+            found[tar] = StoredImages(shard.tar, shard.policy, records)
     return list(found.values())
 
 
@@ -41,7 +41,7 @@ def thumbnails_at(dataset: ShardSet, places: Sequence[Place]) -> Thumbnails:
     for (split, number), own in itertools.groupby((places[n] for n in order), lambda p: p[:2]):
         shard = shards[split][number]
         records = record_numbers(read_index(shard.index))[[row for _, _, row in own]]
-        parts.append(read_thumbnails(StoredImages(shard.tar, dataset.policy, records)))
+        parts.append(read_thumbnails(StoredImages(shard.tar, shard.policy, records)))
     return Thumbnails.join(parts)[np.argsort(order).astype(np.int64)]
 
 

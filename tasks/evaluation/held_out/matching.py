@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from infra.runtime.mapping import map_once_it_pays
 from infra.storage.manifest import File, Manifest
+from models.conditions import resize
 from tasks.data.shards import ShardSet, images_of, read_images, read_index
 from tasks.evaluation.held_out.copies import Place
 
@@ -89,7 +90,9 @@ def _look_alike(pairs: list[tuple[IndexEntry, IndexEntry]], *datasets: ShardSet)
 
     def pixels(entry: IndexEntry, shards: ShardSet) -> np.ndarray:
         shard = shards.shards(entry.split)[entry.shard]
-        return read_images(shard, [entry.row]).ravel()
+        (image,) = read_images(shard, [entry.row])
+        height, width, _ = shards.policy.shape  # The two may lie in different buckets.
+        return resize(image, height, width).ravel()
 
     few = pairs[:: -(-len(pairs) // _PAIRS_LOOKED_AT)]
     with np.errstate(invalid="ignore"):  # A blank image correlates with nothing.

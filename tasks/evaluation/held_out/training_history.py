@@ -105,7 +105,7 @@ def _locate(images: pa.Array, dataset: ShardSet, indexes: Container[str]) -> Ite
             index = read_index(shard.index)
             records = index.filter(pc.is_in(images_of(index), images))["record"].to_pylist()
             if records:
-                yield StoredImages(shard.tar, dataset.policy, records)
+                yield StoredImages(shard.tar, shard.policy, records)
 
 
 def _merged(sets: Iterable[StoredImages]) -> tuple[StoredImages, ...]:

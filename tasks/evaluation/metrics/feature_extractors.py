@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from infra.errors import UserError, import_extra
+from models.batching import map_by_shape
 from models.conditions import resize
 from models.io.published import HubRef
 from tasks.artifacts.migrations.commit_keys import as_in_stored_keys
@@ -29,7 +30,7 @@ def pin_extractors(features: str | None, clip: str | None) -> dict[str, HubRef]:
 
 
 class Features:
-    """Turns uint8 [images, height, width, channels] into DINOv2's [images, features]."""
+    """Turns uint8 [height, width, channels] images into DINOv2's [images, features]."""
 
     def __init__(self, pinned: HubRef, size: int) -> None:
         from models.text.encoders import ImageEncoder
@@ -37,7 +38,7 @@ class Features:
         self._encoder = ImageEncoder(pinned)
         self._size = size
 
-    def __call__(self, images: np.ndarray) -> np.ndarray:
+    def __call__(self, images: Sequence[np.ndarray]) -> np.ndarray:
         return _embed_resized(self._encoder, images, self._size)
 
 
@@ -58,17 +59,20 @@ class InceptionFeatures:
             ) from error
         self._model.to(self._device)
 
-    def __call__(self, images: np.ndarray) -> np.ndarray:
+    def __call__(self, images: Sequence[np.ndarray]) -> np.ndarray:
         import torch
 
-        pixels = torch.tensor(images).expand(-1, -1, -1, 3).movedim(-1, 1)
-        with torch.inference_mode():
-            found = [self._model(each.to(self._device))[0] for each in pixels.split(_BATCH_SIZE)]
-        return torch.cat(found).cpu().numpy()
+        def embed(places: list[int]) -> np.ndarray:
+            pixels = torch.from_numpy(np.stack([images[place] for place in places]))
+            in_colour = pixels.expand(-1, -1, -1, 3).movedim(-1, 1)
+            with torch.inference_mode():
+                return self._model(in_colour.to(self._device))[0].cpu().numpy()
+
+        return np.stack(map_by_shape(embed, [each.shape for each in images], _BATCH_SIZE))
 
 
 def clip_scores(
-    pinned: HubRef, captions: Sequence[str], sets: Sequence[np.ndarray]
+    pinned: HubRef, captions: Sequence[str], sets: Sequence[Sequence[np.ndarray]]
 ) -> list[np.ndarray]:
     """Return, for each set of images, 100 times the cosine of each image with its caption."""
     from models.text.encoders import JointEncoder
@@ -80,7 +84,7 @@ def clip_scores(
     return [100 * (each * texts[places]).sum(1) for each in images]
 
 
-def _embed_resized(encoder: "ImageEncoder", images: np.ndarray, size: int) -> np.ndarray:
+def _embed_resized(encoder: "ImageEncoder", images: Sequence[np.ndarray], size: int) -> np.ndarray:
     vectors = []
     for start in range(0, len(images), _BATCH_SIZE):
         batch = [resize(each, size, size) for each in images[start : start + _BATCH_SIZE]]

@@ -42,7 +42,10 @@ def junk_warning(metrics: Mapping[str, float]) -> str | None:
 def _poor_reconstructions(metrics: Mapping[str, float]) -> str | None:
     if "psnr" not in metrics or metrics["psnr"] + _noise(metrics, "psnr") >= _MIN_PSNR:
         return None
-    return f"The VAE gives images back at only {metrics['psnr']:.1f} dB: train it for longer."
+    remedy = "train it for longer"
+    if metrics.get("vae_is_published"):
+        remedy = "raise data.image_size, or name another in vae.reuse"
+    return f"The VAE gives images back at only {metrics['psnr']:.1f} dB: {remedy}."
 
 
 def _hardly_trained(metrics: Mapping[str, float]) -> str | None:

@@ -1,5 +1,6 @@
 """Metrics for captioning, upscaling and following edges, in forms that need no class labels."""
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -23,8 +24,8 @@ _DOUBLED = 16
 
 @dataclass(frozen=True)
 class HeldOut:
-    images: np.ndarray
-    """uint8 [samples, height, width, channels]."""
+    images: Sequence[np.ndarray]
+    """uint8 [height, width, channels], each in one of the model's shapes."""
     captions: Sequence[Sequence[str]]
 
 
@@ -44,7 +45,7 @@ def captioning(bundle: Bundle, data: HeldOut) -> Illustrated:
     for place, (text, *_) in enumerate(data.captions):
         others = np.roll(np.arange(len(written)), -place).tolist()
         rivals = [k for k in others if text not in data.captions[k]][: _CANDIDATES - 1]
-        own, *rest = np.array(bundle.rank(text, data.images[[place, *rivals]]))
+        own, *rest = np.array(bundle.rank(text, [data.images[k] for k in (place, *rivals)]))
         wins.append(all(own > score for score in rest))
         chances.append(1 / (1 + len(rivals)))
     metrics = {
@@ -60,18 +61,19 @@ def captioning(bundle: Bundle, data: HeldOut) -> Illustrated:
 def upscaling(bundle: Bundle, data: HeldOut) -> Illustrated:
     small = [halve(image) for image in data.images]
     ours = pixels_of(bundle.upscale(small, mode="low-level"))
-    bicubic = np.stack([double(each) for each in small])
+    bicubic = [double(each) for each in small]
     doubled = pixels_of(bundle.upscale(data.images[:_DOUBLED]))
     metrics = {}
-    truth = torch.from_numpy(data.images)
-    for name, copies in {"upscale": ours, "bicubic": bicubic}.items():
-        error = (truth.double() - torch.from_numpy(copies)).square().mean().item()
-        metrics[f"{name}_psnr"] = psnr(error)
-        metrics[f"{name}_ssim"] = ssim(truth, torch.from_numpy(copies)).mean().item()
+    truths = [torch.tensor(each[None]) for each in data.images]
+    for name, images in {"upscale": ours, "bicubic": bicubic}.items():
+        pairs = [(a, torch.tensor(b[None])) for a, b in zip(truths, images, strict=True)]
+        errors = [(truth.double() - copy).square().mean().item() for truth, copy in pairs]
+        metrics[f"{name}_psnr"] = psnr(statistics.fmean(errors))
+        metrics[f"{name}_ssim"] = statistics.fmean(ssim(*pair).item() for pair in pairs)
     # Subjects have outlines in typical places, so even interpolation does not give a ratio of 1.
-    smooth = np.stack([double(each) for each in data.images[:_DOUBLED]])
+    smooth = [double(each) for each in data.images[:_DOUBLED]]
     for name, images in {"seam_ratio": doubled, "bicubic_seam_ratio": smooth}.items():
-        if (ratio := seam_ratio(images, bundle.spec.grid)) is not None:
+        if (ratio := seam_ratio(images, bundle.spec.latents.reduction)) is not None:
             metrics[name] = ratio
     label = "half size, bicubic, model, original, doubled"
     columns = zip(small[:_SHOWN], bicubic, ours, data.images, doubled, strict=False)
@@ -79,15 +81,16 @@ def upscaling(bundle: Bundle, data: HeldOut) -> Illustrated:
 
 
 def tracing(bundle: Bundle, data: HeldOut) -> Illustrated:
-    edges = np.stack([canny(image) for image in data.images])
+    edges = [canny(image) for image in data.images]
     drawn: dict[bool, list[Image.Image]] = {True: [], False: []}
     for seed, (image, (text, *_)) in enumerate(zip(data.images, data.captions, strict=True)):
-        for guided, images in drawn.items():
-            images += bundle.generate(text, seed=seed, edges=image if guided else None)
+        height, width, _ = image.shape
+        drawn[True] += bundle.generate(text, seed=seed, edges=image)
+        drawn[False] += bundle.generate(text, seed=seed, width=width, height=height)
     traced = pixels_of(drawn[True])
     free = pixels_of(drawn[False])
     metrics = {"edge_f1": edge_f1(edges, traced), "edge_f1_unconditioned": edge_f1(edges, free)}
-    maps = edges[:_SHOWN, ..., None] * np.uint8(255)
+    maps = [each[..., None] * np.uint8(255) for each in edges[:_SHOWN]]
     columns = zip(data.images, maps, traced, free, strict=False)
     return metrics, [("original, its edges, with them, without", row) for row in columns]
 
@@ -105,22 +108,23 @@ def word_f1(first: str, second: str) -> float:
     return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
 
 
-def edge_f1(edges: np.ndarray, images: np.ndarray) -> float:
+def edge_f1(edges: Sequence[np.ndarray], images: Sequence[np.ndarray]) -> float:
     """Score the images' Canny edges against `edges`, pixel for pixel and pooled."""
-    found = np.stack([canny(image) for image in images])
-    return float(2 * (found & edges).sum() / max(1, found.sum() + edges.sum()))
+    wanted = np.concatenate(edges, axis=None)
+    found = np.concatenate([canny(image) for image in images], axis=None)
+    return float(2 * (found & wanted).sum() / max(1, found.sum() + wanted.sum()))
 
 
-def seam_ratio(doubled: np.ndarray, grid: Sequence[int]) -> float | None:
-    """The mean step in value across window borders, over that across other token borders.
+def seam_ratio(doubled: Sequence[np.ndarray], cell: int) -> float | None:
+    """Divide the mean step in value across windows' borders by that across other cells' borders.
 
-    None if there is nothing to compare with.
+    `cell` is the side of one in pixels. The result is None if there is nothing to compare with.
     """
     seams = []
     others = []
-    for axis, size in enumerate(grid, 1):
-        cell = doubled.shape[axis] // (2 * size)
-        steps = np.abs(np.diff(np.moveaxis(doubled.astype(float), axis, 0), axis=0)).mean((1, 2, 3))
+    for image, axis in itertools.product(doubled, (0, 1)):
+        size = image.shape[axis] // (2 * cell)
+        steps = np.abs(np.diff(np.moveaxis(image.astype(float), axis, 0), axis=0)).mean((1, 2))
         borders = steps[cell - 1 :: cell]
         is_seam = np.isin(np.arange(1, 2 * size), [end for _, end in spans(size)])
         seams.extend(borders[is_seam])
@@ -128,5 +132,5 @@ def seam_ratio(doubled: np.ndarray, grid: Sequence[int]) -> float | None:
     return float(np.mean(seams) / np.mean(others)) if any(others) else None
 
 
-def pixels_of(images: Sequence[Image.Image]) -> np.ndarray:
-    return np.stack([np.atleast_3d(np.asarray(image)) for image in images])
+def pixels_of(images: Sequence[Image.Image]) -> list[np.ndarray]:
+    return [np.atleast_3d(np.asarray(image)) for image in images]

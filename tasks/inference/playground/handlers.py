@@ -105,7 +105,9 @@ def _edges(model: OpenModel, question: Question) -> Answer:
     bundle = model.bundle
     source: Image.Image | bytes
     if question.strokes:
-        source = inputs.sketch(question.strokes, bundle.width, bundle.height)
+        settings = _settings(model, question, "generate")
+        height, width = bundle.spec.shape_for(settings.get("width"), settings.get("height"))
+        source = inputs.sketch(question.strokes, width, height)
         shown = []
     else:
         source = question.file.content

@@ -45,6 +45,7 @@ class OpenModel:
             "name": self.name,
             "width": self.bundle.width,
             "height": self.bundle.height,
+            "sizes": self.bundle.sizes,
             "tasks": self.bundle.tasks,
             "caveats": self.bundle.caveats,
             "unusable_settings": sorted(self.unusable_settings),

@@ -110,7 +110,7 @@ def _bases(stored: StoredModel) -> list[tuple[str, str, str]]:
     parts = {
         "Generator": spec.base,
         "Text encoder": spec.text_encoder,
-        "Image tokenizer": spec.autoencoder.base,
+        "Autoencoder": spec.autoencoder.base,
     }
     rows = []
     for part, base in parts.items():
@@ -128,9 +128,12 @@ def _bases(stored: StoredModel) -> list[tuple[str, str, str]]:
 
 def _introduction(stored: StoredModel) -> str:
     spec = stored.spec
-    height, width, _ = spec.autoencoder.image_shape
+    default, *others = (f"{width} by {height}" for height, width in spec.shapes)
+    sizes = f"{default} pixels"
+    if others:
+        sizes += f" by default, and it also draws {', '.join(others)} (width by height)"
     adapters = f" Its LoRA adapters have rank {spec.lora['rank']}." if spec.lora else ""
-    return f"{spec.family.introduction(spec)} Its images are {width} by {height} pixels.{adapters}"
+    return f"{spec.family.introduction(spec)} Its images are {sizes}.{adapters}"
 
 
 def _uses(stored: StoredModel, prompt: str, is_public: bool) -> Iterator[str]:

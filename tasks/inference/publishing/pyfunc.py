@@ -51,7 +51,7 @@ def _load_pyfunc(folder: str) -> "WholeModel | VaeAlone":
     if not Path(folder, "transformer.json").exists():
         return VaeAlone(files)
     sampling = SamplingConfig(**contents["sampling"])
-    bundle = Bundle.open(files, Reader.of(files.autoencoder_spec), sampling)
+    bundle = Bundle.open(files, Reader.of(files.spec), sampling)
     if CAVEATS in contents["files"]:
         bundle.caveats = json.loads(locate(CAVEATS).read_bytes())
     return WholeModel(bundle)

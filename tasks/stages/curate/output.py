@@ -71,7 +71,7 @@ class KeptSamples:
                 index += [row] * repeats
             tar = self._table.tars[number]
             path = write_rows(temp / "index.parquet", INDEX_SCHEMA, index)
-            listed.add(SPLITS[held_out], tar.file, path, len(index), tar.num_records)
+            listed.add(SPLITS[held_out], tar.file, path, len(index), tar.num_records, tar.bucket)
         return listed
 
     def digests(self, shards: ShardSet) -> dict[str, str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infra.errors import UserError
+from infra.images import Shape
 from infra.storage.manifest import File
 from tasks.data.scratch import insert
 from tasks.data.shards import SPLITS, ShardSet, read_index
@@ -48,6 +49,7 @@ FROM stored LEFT JOIN views USING (origin, side, captions) ORDER BY side, origin
 class Tar:
     file: File
     num_records: int
+    bucket: Shape | None
 
 
 class Table:
@@ -98,7 +100,8 @@ class Table:
         def rows() -> Iterator[tuple[object, ...]]:
             for held_out, split in enumerate(SPLITS):
                 for shard in shards.shards(split):
-                    tar = tars.setdefault(Tar(shard.tar, shard.num_records), len(tars))
+                    own = Tar(shard.tar, shard.num_records, shard.bucket)
+                    tar = tars.setdefault(own, len(tars))
                     side = held_out if self.has_eval_source else 0
                     for row in read_index(shard.index).select(columns).to_pylist():
                         row["captions"] = json.dumps(row["captions"])

@@ -21,7 +21,7 @@ from models.latents import LatentSpec
 from tasks.artifacts.arrays import to_npy
 from tasks.artifacts.bundles import vae_digest
 from tasks.artifacts.parts import OutputFolder, commit_part
-from tasks.data.shards import SPLITS, ShardSet, iter_records
+from tasks.data.shards import SPLITS, Shard, ShardSet, iter_records
 from tasks.data.shards.tars import pieces_of
 from tasks.jobs.job import Spec
 
@@ -42,6 +42,7 @@ class TarToEncode:
 
     root: str
     tar: File
+    policy: ImagePolicy
     output: Manifest
 
     def stored_latents(self) -> dict[int, np.ndarray]:
@@ -57,9 +58,9 @@ class TarToEncode:
             start += num_records
         return found
 
-    def batches(self, policy: ImagePolicy, size: int, skip: Container[int]) -> Iterator[np.ndarray]:
+    def batches(self, size: int, skip: Container[int]) -> Iterator[np.ndarray]:
         """Yield uint8 [images, height, width, channels], without the records in `skip`."""
-        for batch in iter_records(self.tar, policy, size, skip):
+        for batch in iter_records(self.tar, self.policy, size, skip):
             yield batch[:, :, ::-1].copy() if "mirrored" in self.output.inputs else batch
 
     def commit(
@@ -71,9 +72,7 @@ class TarToEncode:
             upgrade_latents(stored[record][None], spec)[0] if record in stored else next(rest)
             for record in range(len(new) + len(stored))
         ]
-        # Floats are refused where whole numbers are due, and never rounded in silence.
-        casting: Any = "same_kind" if latents[0].dtype.kind == "f" else "unsafe"
-        array = np.stack(latents, dtype=spec.dtype, casting=casting)
+        array = spec.to_stored(np.stack(latents))
         commit_part(self.output, {_LATENTS: to_npy(array)}, pictures=len(new))
 
 
@@ -110,9 +109,9 @@ class Encoding:
                 self._indexes[f"{name}.parquet"] = shard.index
                 self.largest_tar = max(self.largest_tar, shard.num_records)
                 inputs = {"vae": vae_id, "tar": shard.tar.sha256}
-                self._add(f"{name}.npy", shard.tar, inputs)
+                self._add(f"{name}.npy", shard, inputs)
                 if mirror and split == "train":
-                    self._add(f"{name}.mirrored.npy", shard.tar, inputs | _MIRRORED)
+                    self._add(f"{name}.mirrored.npy", shard, inputs | _MIRRORED)
 
     def missing(self) -> list[str]:
         """Return the keys of the `orders` whose latents are not stored."""
@@ -133,10 +132,15 @@ class Encoding:
             "encoded": sum(parts[key].metrics["pictures"] for key in encoded),
         }
         sources = {name: storage.relative(uri, self._root) for name, uri in self.sources.items()}
-        details = {"shard_sizes": sizes, "sources": sources}
+        details: dict[str, Any] = {"shard_sizes": sizes, "sources": sources}
+        if self.shards.policy.buckets:
+            details["buckets"] = {
+                split: [list(shard.shape[:2]) for shard in self.shards.shards(split)]
+                for split in SPLITS
+            }
         return replace(self.output, files=files | self._indexes, metrics=metrics, details=details)
 
-    def _add(self, file_name: str, tar: File, inputs: dict[str, str]) -> None:
+    def _add(self, file_name: str, shard: Shard, inputs: dict[str, str]) -> None:
         part = _describe(self._root, _PART_KIND, inputs)
-        self.orders[part.key] = TarToEncode(self._root, tar, part)
+        self.orders[part.key] = TarToEncode(self._root, shard.tar, shard.policy, part)
         self._part_keys[file_name] = part.key

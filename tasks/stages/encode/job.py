@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from infra.devices.backends import Backend
-from infra.images import ImagePolicy
 from infra.storage.manifest import File, Manifest
+from models.batching import batches_by_shape
 from models.io.loading import ModelFiles, create_autoencoder
 from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
@@ -24,16 +24,13 @@ _PIXELS_PER_ACCELERATOR_BATCH = 2**22
 class Encoder:
     """Encodes a tar on this host's devices. All hosts call it together, and keep in lockstep."""
 
-    def __init__(
-        self, vae: Mapping[str, File], policy: ImagePolicy, largest_tar: int, backend: Backend
-    ) -> None:
+    def __init__(self, vae: Mapping[str, File], largest_tar: int, backend: Backend) -> None:
         """`largest_tar` is a number of images. No batch needs to be larger."""
-        self._policy = policy
         self._backend = backend
         stored = ModelFiles(locator(vae))
         self._model = create_autoencoder(stored.autoencoder_spec)
         load(self._model, stored.autoencoder_weights(), backend)
-        height, width, _ = policy.shape
+        height, width, _ = stored.autoencoder_spec.image_shape  # All buckets have about its area.
         is_cpu = backend.device.type == "cpu"
         num_pixels = _PIXELS_PER_CPU_BATCH if is_cpu else _PIXELS_PER_ACCELERATOR_BATCH
         enough = math.ceil(largest_tar * backend.hosts.count / backend.num_replicas)
@@ -41,13 +38,16 @@ class Encoder:
         self._rows = backend.own_rows(range(images_per_replica * backend.num_replicas))
 
     @torch.no_grad()
-    def __call__(self, order: TarToEncode | None) -> None:
-        """Encode a tar and store its latents. A host that has no tar left is given None."""
+    def __call__(self, order: TarToEncode, is_mine: bool = True) -> None:
+        """Encode a tar and store its latents. Tars that hosts take together have one shape.
+
+        A host that has no tar left keeps step with another's, of which it reads nothing.
+        """
         backend = self._backend
         rows = self._rows
-        stored = order.stored_latents() if order else {}
-        batches = order.batches(self._policy, len(rows), stored) if order else ()
-        no_images = np.empty((0, *self._policy.shape), np.uint8)
+        stored = order.stored_latents() if is_mine else {}
+        batches = order.batches(len(rows), stored) if is_mine else ()
+        no_images = np.empty((0, *order.policy.shape), np.uint8)
         new: list[np.ndarray] = []
         for pixels in itertools.chain(batches, itertools.repeat(no_images)):
             if not backend.hosts.all_reduce_max([len(pixels)])[0]:  # No host has an image left.
@@ -57,7 +57,7 @@ class Encoder:
             latents = self._model.encode(backend.put(torch.from_numpy(padded)))
             backend.end_step()
             new.extend(backend.collect(latents)[rows.start : rows.start + len(pixels)].numpy())
-        if order:
+        if is_mine:
             order.commit(new, stored, self._model.spec.latents)
 
 
@@ -68,12 +68,15 @@ def make(work: Work, spec: TokensSpec) -> Manifest:
     shards = ShardSet.open(job.sources["shards"])
     vae = Manifest.load(job.sources["vae"])
     encoding = Encoding(shards, vae, job.root, "mirrored" in job.inputs)
-    encode = Encoder(vae.files, shards.policy, encoding.largest_tar, work.backend)
+    encode = Encoder(vae.files, encoding.largest_tar, work.backend)
     missing = hosts.first(encoding.missing)
+    orders = [encoding.orders[key] for key in missing]
     total = len(encoding.orders)
-    for start in range(0, len(missing), hosts.count):
-        work.journal.progress(total - len(missing) + start, total)
-        mine = start + hosts.index
-        encode(encoding.orders[missing[mine]] if mine < len(missing) else None)
+    done = total - len(missing)
+    for places in batches_by_shape([order.policy.shape for order in orders], hosts.count):
+        work.journal.progress(done, total)
+        is_mine = hosts.index < len(places)
+        encode(orders[places[hosts.index if is_mine else 0]], is_mine)
+        done += len(places)
     hosts.gather(None)  # Every host's latents are stored.
     return encoding.finish(missing) if hosts.index == 0 else encoding.output

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping
 
-from infra.images import ImagePolicy
 from infra.progress import Progress, no_progress
 from infra.runtime.memory import tune_for_compute
 from infra.runtime.ray_runtime import map_on_ray
@@ -20,10 +19,9 @@ def encode_on_ray(
     missing = encoding.missing()
     total = len(encoding.orders)
     counts = itertools.count(total - len(missing) + 1)
-    policy = encoding.shards.policy
     complete_parts(
         [encoding.orders[key] for key in missing],
-        functools.partial(_encoder, encoding.vae.files, policy, encoding.largest_tar, device),
+        functools.partial(_encoder, encoding.vae.files, encoding.largest_tar, device),
         spread=functools.partial(map_on_ray, use_gpu=device != "cpu"),
         on_result=lambda _: progress(next(counts), total),
     )
@@ -31,11 +29,11 @@ def encode_on_ray(
 
 
 def _encoder(
-    vae: Mapping[str, File], policy: ImagePolicy, largest_tar: int, device: str
+    vae: Mapping[str, File], largest_tar: int, device: str
 ) -> Callable[[TarToEncode], None]:
     # These are imported here, so that the flow's own process does not import torch.
     from infra.devices.backends import Backend
     from tasks.stages.encode.job import Encoder
 
     tune_for_compute()
-    return Encoder(vae, policy, largest_tar, Backend.on(device, "fp32"))
+    return Encoder(vae, largest_tar, Backend.on(device, "fp32"))

@@ -1,11 +1,14 @@
 """Measure a trained model on held-out data, and draw its sheets."""
 
+import statistics
+
 import numpy as np
 from PIL import Image
 
 from infra.images import encode_png
 from infra.sheets import SheetRow, contact_sheet
 from infra.storage.manifest import Manifest
+from models.bundle import Bundle, ImageReader
 from models.family import NATS
 from models.interfaces import Autoencoder, Generator
 from models.io.loading import ModelFiles, create_generator
@@ -13,9 +16,10 @@ from models.io.weights import named_tensors
 from models.tasks import TASKS
 from tasks.artifacts.bundles import locator
 from tasks.evaluation.metrics.paired import Losses, standard_error
-from tasks.evaluation.metrics.task_metrics import MEASURES, HeldOut, Illustrated, pixels_of
+from tasks.evaluation.metrics.task_metrics import MEASURES, HeldOut, Illustrated
 from tasks.evaluation.metrics.word_gains import word_gains
 from tasks.evaluation.neighbours import median_distance, nearest
+from tasks.inference.preprocessing import Reader
 from tasks.jobs.host.work import Work
 from tasks.stages.evaluate.config import EvaluationSpec
 from tasks.stages.train_dalle.config import DalleSpec, PreviewConfig
@@ -29,6 +33,7 @@ Samples = list[tuple[str, list[Image.Image]]]
 _SAMPLES_COUNTED = 8192
 _CELLS_COUNTED = 2**23
 _BASE_SAMPLES = 4
+_PROMPTS_IN_EVERY_SHAPE = 2
 _OF_THE_VAE = ("psnr", "psnr_error", "ssim", "code_usage")
 
 
@@ -61,10 +66,14 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
     if model.spec.family.loss_id == NATS:
         metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.spec.num_cells
     samples = objective.samples(model, config.samples_per_prompt)
-    data = _held_out(held_out, config.task_samples)
-    measured, rows = _copying(samples, data, train, parts.load_autoencoder("cpu"))
+    data = _held_out(held_out, config.task_samples, bundle.reader)
+    # The search has many shapes, for each of which a tracing compiler would make a program.
+    device = "cpu" if work.backend.fixed_shapes else work.backend.device
+    measured, rows = _copying(samples, data, train, parts.load_autoencoder(device))
     metrics |= measured
     sheets = {"samples": contact_sheet(samples), "nearest": contact_sheet(rows)}
+    if len(bundle.sizes) > 1:
+        sheets["shapes"] = contact_sheet(_in_every_shape(bundle, objective.prompts, spec.seed))
     for done, task in enumerate((task for task in bundle.tasks if task in MEASURES), 1):
         work.journal.progress(done, len(bundle.tasks))
         losses = objective.held_out(model, config.max_samples, task)
@@ -81,10 +90,20 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
         sheets["base"] = contact_sheet(_side_by_side(before, samples))
     vae = Manifest.load(job.sources["vae"])
     metrics |= {name: value for name, value in vae.metrics.items() if name in _OF_THE_VAE}
+    if parts.autoencoder_spec.base:
+        metrics["vae_is_published"] = 1
     files = work.store("reconstructions.png", vae.files["reconstructions.png"].read())
     for name, sheet in sheets.items():
         files |= work.store(f"{name}.png", encode_png(sheet))
     return job.manifest(files=files, metrics=metrics)
+
+
+def _in_every_shape(bundle: Bundle, prompts: list[str], seed: int) -> list[SheetRow]:
+    """Draw the first prompts at each size, since a rare bucket may be drawn far worse."""
+    prompts = prompts[:_PROMPTS_IN_EVERY_SHAPE]
+    sizes = sorted(bundle.sizes)
+    columns = [bundle.generate(prompts, seed=seed, width=w, height=h) for w, h in sizes]
+    return list(zip(prompts, zip(*columns, strict=True), strict=True))
 
 
 def _side_by_side(before: Samples, after: Samples) -> list[SheetRow]:
@@ -97,13 +116,25 @@ def _side_by_side(before: Samples, after: Samples) -> list[SheetRow]:
 def _baselines(
     model: Generator, train: TokenDataset, held_out: TokenDataset, losses: np.ndarray
 ) -> dict[str, float]:
-    """Measure what needs no training. `losses` are the model's own, in the order of `spread`."""
+    """Measure what needs no training. `losses` are the model's own, in the order of `spread`.
+
+    A baseline is of one shape, so with buckets it is measured in the fullest held-out one.
+    """
     count = max(1, min(_SAMPLES_COUNTED, _CELLS_COUNTED // model.spec.num_cells))
-    latents, captions = _read(train, count)
-    theirs, _ = _read(held_out, min(count, len(losses)))
+    trained_on = train.spread(count)
+    measured = held_out.spread(min(count, len(losses)))
+    in_training = train.buckets_of(trained_on)
+    in_held_out = held_out.buckets_of(measured)
+    shared = [bucket for bucket in in_held_out if bucket in in_training]
+    if not shared:
+        return {}
+    bucket = statistics.mode(shared)
+    places = [place for place, each in enumerate(in_held_out) if each == bucket]
+    latents, captions = _read(train, trained_on[[each == bucket for each in in_training]])
+    theirs, _ = _read(held_out, measured[places])
     metrics = {}
     for name, baseline in model.baseline_losses(latents, theirs).items():
-        differences = losses[: len(baseline)] - baseline
+        differences = losses[places[: len(baseline)]] - baseline
         metrics[name] = float(losses.mean() - differences.mean())
         metrics["over_baseline_error"] = standard_error(differences)
     if model.spec.family.loss_id == NATS:
@@ -112,8 +143,8 @@ def _baselines(
     return metrics
 
 
-def _read(tokens: TokenDataset, count: int) -> tuple[np.ndarray, list[str]]:
-    found = tokens[tokens.spread(count)]
+def _read(tokens: TokenDataset, samples: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    found = tokens[samples]
     return np.stack([latents for latents, _ in found]), [captions[0] for _, captions in found]
 
 
@@ -123,13 +154,19 @@ def _copying(
     train: TokenDataset,
     vae: Autoencoder,
 ) -> Illustrated:
-    """Measure how near samples lie to training images, beside how near held-out images do."""
-    drawn = np.stack([pixels_of(images) for _, images in samples])
+    """Measure how near samples lie to training images, beside how near held-out images do.
+
+    With buckets, all are brought to the fullest one. That is the shape in which samples are drawn,
+    unless the model is evaluated on other data than it learned from.
+    """
+    reader = Reader.of(vae.spec).at(next(iter(train.buckets()), vae.spec.image_shape[:2]))
+    drawn = np.array([[reader.pixels(image) for image in images] for _, images in samples])
     flat = np.concatenate(drawn)
-    found, count = nearest(np.concatenate([flat, data.images]), train, vae)
+    unseen = np.stack([reader.pixels(image) for image in data.images])
+    found, count = nearest(np.concatenate([flat, unseen]), train, vae)
     metrics = {
         "nearest_distance": median_distance(flat, found[: len(flat)]),
-        "held_out_nearest_distance": median_distance(data.images, found[len(flat) :]),
+        "held_out_nearest_distance": median_distance(unseen, found[len(flat) :]),
         "nearest_among": count,
     }
     rows: list[SheetRow] = []
@@ -140,7 +177,8 @@ def _copying(
     return metrics, rows
 
 
-def _held_out(tokens: TokenDataset, count: int) -> HeldOut:
+def _held_out(tokens: TokenDataset, count: int, reader: ImageReader) -> HeldOut:
+    """Read some held-out images, each in the nearest shape that the model has learned."""
     samples = tokens.spread(count)
-    images = np.stack([tokens.pixels(sample) for sample in samples])
+    images = [reader.pixels(tokens.pixels(sample)) for sample in samples]
     return HeldOut(images, [captions for _, captions in tokens[samples]])

@@ -27,6 +27,7 @@ _IMAGES = {
     "nearest": "Each sample above the training image that is most like it",
     "reconstructions": "Held-out images above what the VAE makes of them",
     "image_to_text": "Held-out images under the model's captions",
+    "shapes": "The same prompts and seed, at each size that the model can draw",
     "super_resolution": "Held-out images, halved and upscaled again",
     "edges_to_image": "What the model draws along the edges of held-out images",
 }

@@ -1,8 +1,10 @@
 """The settings of the train_dalle stage, and the description of its job."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from infra.images import ImagePolicy, Shape
 from models.config import GeneratorConfig, SamplingConfig
 from models.generators import family_named
 from models.spec import AutoencoderSpec, ModelSpec, Reference
@@ -114,12 +116,18 @@ def model_spec(
     autoencoder: AutoencoderSpec,
     parent: ModelSpec | None = None,
     text_encoder: Reference | None = None,
+    buckets: Sequence[Shape] | None = None,
 ) -> ModelSpec:
     """Describe the model that these settings train, with its captions taken at their limits.
 
-    `settings.model` must already be that of the parent, if there is one.
+    `settings.model` must already be that of the parent, if there is one. `buckets` are those of the
+    training data, the fullest first. Until the data are known, it may need any.
     """
     rank = settings.lora.rank
+    policy = ImagePolicy(**autoencoder.image)
+    buckets = policy.buckets if buckets is None else buckets
+    if parent and parent.buckets:  # It keeps the shapes that it has learned, if it keeps buckets.
+        buckets = [*buckets, *parent.buckets] if buckets else [policy.shape[:2]]
     return ModelSpec(
         autoencoder,
         settings.model,
@@ -131,4 +139,5 @@ def model_spec(
         base=parent.base if parent else None,
         has_base_weights=bool(rank and parent and parent.has_base_weights),
         lora={"rank": rank, "alpha": float(settings.lora.alpha or rank)} if rank else None,
+        buckets=tuple(dict.fromkeys(buckets)),
     )

@@ -14,6 +14,7 @@ from tasks.reporting import say
 from tasks.stages.encode_text import choose_encoder, describe_encoder, encode_text
 from tasks.stages.train_dalle.config import DalleSettings, model_spec
 from tasks.stages.train_dalle.tokenizer import prepare_tokenizer
+from tasks.training.data.datasets import TokenDataset
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ def training_inputs(
     if not encoder and (num_cut := tokenizer.metrics["captions_cut"]):
         say(f"{num_cut} captions are cut to dalle.text.max_tokens={max_tokens}.", logging.WARNING)
 
-    spec = model_spec(settings, autoencoder_of(vae.files), inherited, encoder)
+    autoencoder = autoencoder_of(vae.files)
+    buckets = TokenDataset(tokens, "train", autoencoder.latents).buckets()
+    spec = model_spec(settings, autoencoder, inherited, encoder, buckets)
     spec.check()
 
     digests = {"tokens": tokens.key, "tokenizer": content_digest(tokenizer.files)}

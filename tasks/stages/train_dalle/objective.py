@@ -19,8 +19,8 @@ from tasks.evaluation.config import DEFAULT_PROMPTS
 from tasks.inference.on_mesh import bundle_on
 from tasks.stages.train_dalle.config import DalleSpec
 from tasks.stages.train_dalle.mixture import Mixture
+from tasks.training.data.batch_order import BatchOrder
 from tasks.training.data.datasets import TokenDataset
-from tasks.training.data.shuffle import Shuffle
 from tasks.training.data.text_states import tokenizer_of
 from tasks.training.objective import means, sample_losses
 from tasks.training.step import Inputs
@@ -28,7 +28,7 @@ from tasks.training.step import Inputs
 _CAPTIONS_LOOKED_AT = 200
 _PREVIEWS_PER_PROMPT = 2
 # Each use of randomness has a stream of its own, whose number is part of its seed. The order of
-# samples has 0 and 1, a generator's own noise has 4, and dropout has 6.
+# samples has 0, 1 and 7, a generator's own noise has 4, and dropout has 6.
 _CHOICES_STREAM = 2
 _MIRROR_STREAM = 3
 _TEXT_STREAM = 5
@@ -59,13 +59,13 @@ class DalleObjective:
         self._mixture = Mixture(spec.stage, tokenizer)
         self._shares = spec.stage.tasks.shares()
         train.reads_pixels = any(TASKS[task].condition for task in self._mixture.tasks)
-        self._order = Shuffle(train.shard_sizes, spec.seed)
+        self._order = BatchOrder(train, self.config.batch_size, spec.seed)
         length = longest_caption if backend.fixed_shapes else None
         self._inputs = functools.partial(model.inputs, text_length=length)
         captions = [texts[0] for _, texts in held_out[held_out.spread(_CAPTIONS_LOOKED_AT)]]
         distinct = list(dict.fromkeys(captions))
         self.prompts = list(spec.evaluate.prompts) or sorted(distinct[:DEFAULT_PROMPTS])
-        self.num_samples = len(train)
+        self.num_samples = self._order.num_samples
         self._bundles: dict[Generator, Bundle] = {}
         cost = model.estimate(statistics.fmean(map(len, tokenizer.encode(captions))))
         self.tokens_per_sample = cost.tokens
@@ -74,9 +74,8 @@ class DalleObjective:
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
         """Return the model's inputs for these rows of a step's batch, which all hosts share."""
         size = self.config.batch_size
-        self.train_set.prefetch(self._order.upcoming_shards(step * size))
         # `rows` are places in the batch. A sample is a shard and a place in that shard's index.
-        samples = self._order[[step * size + row for row in rows]]
+        samples = self._order.samples(step, rows)
         # Drawn for the whole batch, so that a row's choices do not depend on who loads it.
         uniforms = np.random.default_rng([self._seed, _CHOICES_STREAM, step]).random((size, 3))
         is_mirrored = np.random.default_rng([self._seed, _MIRROR_STREAM, step]).integers(
@@ -94,6 +93,9 @@ class DalleObjective:
             text = self._tokenizer.with_noise(example.text, self._noise, (_TEXT_STREAM, *key))
             examples.append(replace(example, text=text, noise_key=key))
         return self._inputs(examples)
+
+    def weight(self, step: int) -> float:
+        return self._order.weight(step)
 
     def held_out(self, model: Generator, count: int, task: str | None = None) -> dict[str, float]:
         """Return the mean held-out losses of a task, which is drawing unless another is named.
@@ -122,7 +124,7 @@ class DalleObjective:
                 examples.append(self._mixture.example(task, latents, captions[0], pixels))
             return self._inputs(examples)
 
-        return sample_losses(model, inputs, len(samples), self.config, self._backend)
+        return sample_losses(model, inputs, dataset.buckets_of(samples), self.config, self._backend)
 
     def preview(self, model: Generator) -> Image.Image:
         return contact_sheet(self.samples(model, _PREVIEWS_PER_PROMPT), columns=5)

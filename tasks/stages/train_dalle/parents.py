@@ -100,7 +100,7 @@ def inherit(
     weights |= {task: rehearsal for task in unset if not weights[task]}
     model = inherited_architecture(parent, dalle, given, from_recipe)
     is_conditioned = any(weight and TASKS[task].condition for task, weight in weights.items())
-    if is_conditioned and not parent.condition_shape:
+    if is_conditioned and not parent.condition_channels:
         model = parent.family.with_first_condition(model)
     text = replace(dalle.text, tokenizer=copy.files["tokenizer.json"].url)
     if "dalle.text.max_tokens" not in given:

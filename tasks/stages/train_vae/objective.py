@@ -15,8 +15,8 @@ from models.spec import AutoencoderSpec
 from tasks.data.shards import ShardSet
 from tasks.evaluation.metrics.reconstruction import ReconstructionMetrics
 from tasks.stages.train_vae.config import VaeSettings
+from tasks.training.data.batch_order import BatchOrder
 from tasks.training.data.datasets import ImageDataset
-from tasks.training.data.shuffle import Shuffle
 from tasks.training.objective import held_out_batches, means, sample_losses
 from tasks.training.step import Inputs
 
@@ -40,18 +40,23 @@ class VaeObjective:
         self._config = settings.train
         self._backend = backend
         self._loss = settings.loss if isinstance(model, PerceptualTokenizer) else None
-        self._order = Shuffle(self._train.shard_sizes, seed)
-        self.num_samples = len(self._train)
+        self._seed = seed
+        self._autoencoder = model.tokenizer if isinstance(model, PerceptualTokenizer) else model
+        self._order = BatchOrder(self._train, self._config.batch_size, seed)
+        self.num_samples = self._order.num_samples
         cost = model.estimate()
         self._num_codes = AutoencoderSpec(settings.model, shards.policy.as_json()).latents.num_codes
         self.tokens_per_sample = cost.tokens
         self.flops_per_sample = cost.flops
 
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
-        self._train.prefetch(self._order.upcoming_shards(step * self._config.batch_size))
-        samples = self._order[[step * self._config.batch_size + row for row in rows]]
+        samples = self._order.samples(step, rows)
         temperature = self._model.temperature_at(step, progress)
-        return self._inputs(self._train[samples], temperature, progress)
+        noise = self._autoencoder.noise_inputs([(self._seed, step, row) for row in rows])
+        return *self._inputs(self._train[samples], temperature, progress), *noise
+
+    def weight(self, step: int) -> float:
+        return self._order.weight(step)
 
     def _inputs(self, pixels: np.ndarray, temperature: float, progress: float) -> Inputs:
         weights = [self._loss.adversarial_weight_at(progress)] if self._loss else []
@@ -63,17 +68,23 @@ class VaeObjective:
         def inputs(rows: np.ndarray) -> Inputs:
             return self._inputs(self._held_out[samples[rows]], self._model.temperature, 1.0)
 
-        return means(sample_losses(model, inputs, len(samples), self._config, self._backend))
+        buckets = self._held_out.buckets_of(samples)
+        return means(sample_losses(model, inputs, buckets, self._config, self._backend))
 
     def preview(self, model: Tokenizer) -> Image.Image:
-        batches = self._round_trips(model, _PREVIEW_IMAGES)
-        images, copies, _ = (torch.cat(each).numpy() for each in zip(*batches, strict=True))
-        return contact_sheet([("Held-out images", [*images]), ("Reconstructed", [*copies])])
+        images: list[np.ndarray] = []
+        copies: list[np.ndarray] = []
+        for originals, reconstructed, _ in self._round_trips(model, _PREVIEW_IMAGES):
+            images.extend(originals.numpy())
+            copies.extend(reconstructed.numpy())
+        return contact_sheet([("Held-out images", images), ("Reconstructed", copies)])
 
     def assess(self, model: Tokenizer, count: int) -> dict[str, float]:
         metrics = ReconstructionMetrics(self._num_codes)
         for batch in self._round_trips(model, count):
             metrics.add(*batch)
+        if self._autoencoder.spec.base:  # A second pass through a published model is costly.
+            return {"loss": metrics.loss()} | metrics.result()
         return self.held_out(model, count) | metrics.result()
 
     @torch.no_grad()
@@ -81,9 +92,10 @@ class VaeObjective:
         """Yield batches of held-out images, reconstructions and latents, on the host."""
         backend = self._backend
         samples = self._held_out.spread(count)
-        for rows, num_new in held_out_batches(len(samples), self._config, backend):
+        buckets = self._held_out.buckets_of(samples)
+        for rows, places in held_out_batches(buckets, self._config, backend):
             images = backend.put(torch.from_numpy(self._held_out[samples[rows]]))
             latents = model.encode(images)
             copies = model.decode(latents)
             backend.end_step()
-            yield [backend.collect(each)[:num_new] for each in (images, copies, latents)]
+            yield [backend.collect(each)[: len(places)] for each in (images, copies, latents)]

@@ -1,6 +1,7 @@
 """Random access to one split of stored images or tokens, by (shard, row) pairs."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from infra import storage
+from infra.images import Shape
 from infra.storage.cache import local_path, prefetch
 from infra.storage.manifest import File, Manifest
 from models.io.migrations import upgrade_latents
@@ -20,6 +22,8 @@ class Dataset:
     """The samples of one split. A sample is named by its shard and its row there."""
 
     shard_sizes: list[int]
+    shard_buckets: list[Shape | None]
+    """The shape of each shard's images, or None if the dataset has only one."""
     _prefetched: Sequence[int] = ()
 
     def files(self, shard: int) -> list[File]:
@@ -34,6 +38,17 @@ class Dataset:
     def __len__(self) -> int:
         return sum(self.shard_sizes)
 
+    def buckets(self) -> list[Shape]:
+        """List the buckets that hold samples, the fullest first."""
+        counts: Counter[Shape] = Counter()
+        for bucket, size in zip(self.shard_buckets, self.shard_sizes, strict=True):
+            if bucket:
+                counts[bucket] += size
+        return sorted(counts, key=lambda bucket: (-counts[bucket], bucket))
+
+    def buckets_of(self, samples: np.ndarray) -> list[Shape | None]:
+        return [self.shard_buckets[shard] for shard in samples[:, 0]]
+
     def spread(self, count: int) -> np.ndarray:
         """Choose up to `count` samples from across the shards, and start to download them."""
         samples = spread(self.shard_sizes, count)
@@ -44,15 +59,15 @@ class Dataset:
 class ImageDataset(Dataset):
     def __init__(self, shards: ShardSet, split: str) -> None:
         self._shards = shards.shards(split)
-        self._policy = shards.policy
         self.shard_sizes = [shard.num_samples for shard in self._shards]
+        self.shard_buckets = [shard.bucket for shard in self._shards]
 
     def files(self, shard: int) -> list[File]:
         return [self._shards[shard].index, self._shards[shard].tar]
 
     def __getitem__(self, samples: np.ndarray) -> np.ndarray:
-        """Read uint8 [samples, height, width, channels] pixels."""
-        pixels = np.empty((len(samples), *self._policy.shape), np.uint8)
+        """Read uint8 [samples, height, width, channels] pixels. The samples share a bucket."""
+        pixels = np.empty((len(samples), *self._shards[samples[0, 0]].shape), np.uint8)
         for shard in np.unique(samples[:, 0]).tolist():
             here = samples[:, 0] == shard
             pixels[here] = read_images(self._shards[shard], samples[here, 1].tolist())
@@ -91,6 +106,9 @@ class TokenDataset(Dataset):
         # A champion's tokens may lie under another storage root than the job's.
         self._shards_uri = storage.join(tokens.uri, "../..", tokens.details["sources"]["shards"])
         self.shard_sizes = tokens.details["shard_sizes"][split]
+        self.shard_buckets = [None] * len(self.shard_sizes)
+        if buckets := tokens.details.get("buckets"):
+            self.shard_buckets = [(height, width) for height, width in buckets[split]]
         self._open = functools.lru_cache(maxsize=2 * WINDOW_SHARDS)(self._read)
 
     def files(self, shard: int) -> list[File]:

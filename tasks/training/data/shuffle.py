@@ -17,9 +17,10 @@ class Shuffle:
     Any position is found without replaying those before it.
     """
 
-    def __init__(self, shard_sizes: Sequence[int], seed: int) -> None:
+    def __init__(self, shard_sizes: Sequence[int], seed: int, window: int = WINDOW_SHARDS) -> None:
         self._sizes = np.asarray(shard_sizes, np.int64)
         self._seed = seed
+        self._window = window
         self.num_samples = int(self._sizes.sum())
         self._windows = functools.lru_cache(maxsize=4)(self._deal)
         self._samples = functools.lru_cache(maxsize=4)(self._shuffle)
@@ -48,7 +49,7 @@ class Shuffle:
     def _deal(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
         """Return each window's shards, and the place in the epoch at which each starts."""
         shards = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._sizes))
-        windows = np.array_split(shards, math.ceil(len(shards) / WINDOW_SHARDS))
+        windows = np.array_split(shards, math.ceil(len(shards) / self._window))
         return windows, np.cumsum([0] + [self._sizes[window].sum() for window in windows])
 
     def _shuffle(self, epoch: int, window: int) -> np.ndarray:

@@ -12,6 +12,7 @@ let choosing = Promise.resolve();
 /** Whether any chosen model has a use for a setting. */
 function isUsable(setting) {
   if (setting === "best_of") return chosen.some((model) => model.tasks.includes("image_to_text"));
+  if (setting === "width") return chosen.some((model) => model.sizes.length > 1);
   return chosen.some((model) => !model.unusable_settings.includes(setting));
 }
 
@@ -24,9 +25,10 @@ function about(model) {
   const day = model.created && new Date(model.created).toLocaleDateString([], { dateStyle: "medium" });
   const tasks = Object.values(TABS).filter((each) => model.tasks.includes(each.task));
   const verbs = new Intl.ListFormat("en-GB").format(new Set(tasks.map((each) => each.verb)));
+  const shapes = model.sizes.length > 1 ? " and in other shapes" : "";
   const data = model.num_images ? `, from ${model.num_images.toLocaleString("en")} images` : "";
   return [
-    make("p", {}, `Trained to ${verbs} at ${size(model)} px${data}.`),
+    make("p", {}, `Trained to ${verbs} at ${size(model)} px${shapes}${data}.`),
     model.decision && make(
       "details", {}, make("summary", {}, `Registered ${day}, ${model.decision}`), model.reason,
     ),
@@ -60,10 +62,29 @@ function choose() {
     const [first, second] = [await describe($("#version")), await describe($("#rival"))];
     chosen = [first, second?.uri !== first?.uri && second].filter(Boolean);
     document.title = `${chosen.map((model) => model.name).join(" and ")} · Tessera playground`;
-    if (chosen.length) sketch.reshape(chosen[0].width, chosen[0].height);
+    offerSizes();
     layOut();
     for (const model of chosen) results.latest(tab)?.ask(model);
   });
+}
+
+/** List the sizes that the chosen models can draw, and keep the choice if it is among them. */
+function offerSizes() {
+  const kept = `${$("#width").value} by ${$("#height").value}`;
+  const sizes = chosen.flatMap((model) => model.sizes).sort(([a], [b]) => a - b);
+  const names = [...new Set(sizes.map((sides) => sides.join(" by ")))];
+  $("#size").replaceChildren(
+    new Option("The commonest in training", ""),
+    ...names.map((name) => new Option(`${name} px`, name, false, name === kept)),
+  );
+  takeSize();
+}
+
+function takeSize() {
+  const [width = "", height = ""] = $("#size").value.match(/\d+/g) ?? [];
+  $("#width").value = width;
+  $("#height").value = height;
+  if (chosen.length) sketch.reshape(+width || chosen[0].width, +height || chosen[0].height);
 }
 
 function layOut() {
@@ -73,7 +94,8 @@ function layOut() {
     Object.assign(each, { ariaSelected: name === tab, tabIndex: name === tab ? 0 : -1 });
     each.classList.toggle("lacking", chosen.every((model) => lack(model, name)));
   }
-  const source = tab === "edges" ? form.elements.source.value : "image";
+  // Drawing from a prompt starts from no image, as a sketch does.
+  const source = { edges: form.elements.source.value, draw: "sketch" }[tab] ?? "image";
   for (const part of form.querySelectorAll("[data-tabs], [data-needs]")) {
     const { tabs = tab, needs, source: own = source } = part.dataset;
     const isOffered = !needs || isUsable(needs);
@@ -207,6 +229,7 @@ $("#file").addEventListener("replaced", () => {
 // A browser cannot point to a wrong value that is folded away.
 $("#more").addEventListener("invalid", () => ($("#more").open = true), true);
 for (const radio of form.elements.source) radio.onchange = layOut;
+$("#size").onchange = takeSize;
 $("#n").oninput = () => ($("#count").value = $("#n").value);
 $("#new-seed").onclick = () => ($("#seed").value = 1 + Math.floor(Math.random() * 99999));
 $("#close").onclick = () => $("dialog").close();
