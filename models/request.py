@@ -32,7 +32,12 @@ class Setting(NamedTuple):
     column: str | None = None
     """The column that gives it to a served model, if each row may have its own."""
     parameter: str | None = None
-    """The name of a served model's parameter for it, if that differs from its own."""
+    """The name of a served model's parameter for it, if that differs from its own. A setting with
+    a column has no parameter unless one is named, and then a row's own value wins."""
+
+    @property
+    def is_parameter(self) -> bool:
+        return bool(self.parameter or not self.column)
 
     @property
     def flag(self) -> str:
@@ -49,6 +54,10 @@ def _image(help: str, column: str) -> Any:
     return _setting(None, help, tasks=("generate",), is_image=True, column=column)
 
 
+def _side(name: str, help: str) -> Any:
+    return _setting(None, help, tasks=("generate",), column=name, parameter=name)
+
+
 @dataclass(frozen=True)
 class GenerateRequest:
     """What is asked of a model for each prompt or image. None leaves a setting to the model.
@@ -59,10 +68,8 @@ class GenerateRequest:
     task: Task = "generate"
     n: int = _setting(1, "Images for each query.", parameter="count")
     seed: int = _setting(0, "Another seed gives other images.", column="seed")
-    width: int | None = _setting(
-        None, "In pixels. By default, as in the given image or in training.", tasks=("generate",)
-    )
-    height: int | None = _setting(None, "In pixels, likewise.", tasks=("generate",))
+    width: int | None = _side("width", "In pixels. By default, as in --image or in training.")
+    height: int | None = _side("height", "In pixels, with the same default.")
     best_of: int | None = _setting(
         None, "Draw this many, and keep the -n that score highest.", tasks=("generate",)
     )

@@ -132,6 +132,10 @@ def test_the_command_a_batch_and_a_server_draw_the_size_asked_for(runs, in_proce
     served = mlflow.pyfunc.load_model(str(tmp_path / "export"))
     (reply,) = served.predict(pd.DataFrame({"prompt": [PROMPT]}), {"height": 40})["image"]
     assert np.array_equal(Image.open(io.BytesIO(base64.b64decode(reply))), wanted)
+    rows = pd.DataFrame({"prompt": [PROMPT] * 2, "width": [32, 40]})
+    replies = served.predict(rows, {"width": 24})["image"]
+    sizes = [Image.open(io.BytesIO(base64.b64decode(each))).size for each in replies]
+    assert sizes == [(32, 32), (40, 24)]
     with pytest.raises(Exception, match="nearest size that it can draw is 40 by 24"):
         served.predict(pd.DataFrame({"prompt": [PROMPT]}), {"width": 41})
 

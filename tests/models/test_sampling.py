@@ -13,7 +13,7 @@ from models.generators.common import text_table_size
 from models.generators.transformer.sampling import TransformerSampler, guide
 from models.generators.transformer.sequences import build_prompts, cell_positions
 from models.interfaces import Runtime
-from tests.models.tiny import autoencoder, examples, transformer
+from tests.models.tiny import examples, randomised, spec, transformer
 
 PROBABILITIES = torch.tensor([0.05, 0.5, 0.15, 0.3])
 
@@ -21,19 +21,20 @@ PROBABILITIES = torch.tensor([0.05, 0.5, 0.15, 0.3])
 @torch.no_grad()
 def decode_plainly(model, example, draw, config):
     """One image, with no cache and no batch: every token reads the whole sequence again."""
-    cells = torch.from_numpy(cell_positions(model.spec.grid))
+    grid = example.latents.shape
+    cells = torch.from_numpy(cell_positions(grid))
     codes = torch.zeros(0, dtype=torch.long)
 
     def logits(example):
         ids, positions, *_ = build_prompts([example], model.spec, "image")
         ids = torch.cat([ids, codes[None] + text_table_size(model.spec)], 1)
         positions = torch.cat([positions, cells[None, : len(codes)]], 1)
-        return model.next_logits(ids, positions, model.spec.grid, "image")
+        return model.next_logits(ids, positions, grid, "image")
 
     for key in token_keys([draw], len(cells)):
         guided = guide(logits(example), logits(replace(example, text=Text())), config.guidance)
         codes = torch.cat([codes, choose(guided, key, config)])
-    return codes.view(model.spec.grid)
+    return codes.view(grid)
 
 
 def replaying(step):
@@ -70,8 +71,9 @@ def replaying(step):
     ],
 )
 def test_cached_batched_decoding_equals_uncached(config, text_length, capture, grid):
-    model = transformer(autoencoder(grid), caption_modulation=config.guidance > 3)
-    batch = examples([6, 0, 1, 3])
+    described = replace(spec(caption_modulation=config.guidance > 3), buckets=((6, 6), (4, 8)))
+    model = randomised(described.family.create(described))
+    batch = examples([6, 0, 1, 3], grid=grid)
     draws = [(7, index) for index in range(4)]
     expected = [decode_plainly(model, *each, config) for each in zip(batch, draws, strict=True)]
     found = TransformerSampler(model, Runtime(text_length), capture).images(batch, draws, config)

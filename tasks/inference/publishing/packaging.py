@@ -105,7 +105,7 @@ def _interface(sampling: Mapping[str, Any]) -> tuple[Any, Any]:
     for name, setting in SETTINGS.items():
         if setting.column:
             inputs[setting.column] = _mlflow_type(setting.type)
-        elif name != "batch_size":
+        if setting.is_parameter and name != "batch_size":
             # A signature cannot say None, so 0 stands for it.
             default = own_defaults.get(name, setting.default) or 0
             kind = _mlflow_type(setting.type)

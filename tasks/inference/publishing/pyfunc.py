@@ -161,15 +161,15 @@ def _request(row: dict[str, Any], params: dict[str, Any]) -> GenerateRequest:
     settings: dict[str, Any] = {}
     for setting in settings_of(task):
         name = setting.name
-        if setting.column is None:
+        if setting.is_parameter:
             value = params.get(setting.parameter or name, setting.default)
             # In the signature, 0 stands for None. Only for a sampling setting is it a value.
             is_unset = value == 0 and setting.default is None and not hasattr(SamplingConfig, name)
             settings[name] = None if is_unset else value
-        elif row.get(setting.column):
+        if setting.column and row.get(setting.column):
             value = _image(row, setting.column) if setting.is_image else row[setting.column]
             # A column of whole numbers becomes one of floats if it has a gap.
-            settings[name] = int(value) if setting.type is int else value
+            settings[name] = int(value) if isinstance(value, float) else value
     return GenerateRequest(task, **settings)
 
 
