@@ -1,10 +1,7 @@
 """The flows that precompute text latents and embeddings for other people's trainers."""
 
-import contextlib
 import dataclasses
-import functools
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from flows.execution.context import titled
@@ -12,12 +9,13 @@ from flows.execution.runs import flow, name_run_after
 from infra import storage, tracking
 from infra.storage.manifest import digest
 from infra.tracking.outbox import Outbox
+from tasks.jobs.stage_tasks import StageResult
 from tasks.precompute import task
 from tasks.precompute.config import EmbedConfig, LatentsConfig
 from tasks.precompute.embeddings import EmbedPlan
 from tasks.precompute.latents import LatentsPlan
 from tasks.precompute.plan import Plan
-from tasks.reporting import say
+from tasks.reporting import warn
 
 
 @flow("latents", activity="latents")
@@ -30,9 +28,7 @@ def latents(source: str, dest: str, config: LatentsConfig | None = None) -> dict
         config: The encoders and the form of the output. By default, those of MosaicML's script.
     """
     name_run_after(dest)
-    plan = LatentsPlan.of(config or LatentsConfig())
-    with _tracked("latents", source, dest, plan) as run:
-        return dataclasses.asdict(task.latents(source, dest, plan, run))
+    return _run(task.latents, source, dest, LatentsPlan.of(config or LatentsConfig()))
 
 
 @flow("embed", activity="embed")
@@ -45,18 +41,15 @@ def embed(source: str, dest: str, config: EmbedConfig | None = None) -> dict[str
         config: The model, and how images are made square.
     """
     name_run_after(dest)
-    plan = EmbedPlan.of(config or EmbedConfig())
-    with _tracked("embed", source, dest, plan) as run:
-        return dataclasses.asdict(task.embed(source, dest, plan, run))
+    return _run(task.embed, source, dest, EmbedPlan.of(config or EmbedConfig()))
 
 
-@contextlib.contextmanager
-def _tracked(experiment: str, source: str, dest: str, plan: Plan) -> Iterator[tracking.Run]:
-    """Keep one MLflow run for one request, however often it is interrupted or repeated."""
+def _run(stage: Callable[..., StageResult], source: str, dest: str, plan: Plan) -> dict[str, Any]:
+    """Run a task, in one MLflow run for one request, however often that is repeated."""
     places = {"source": source, "dest": storage.absolute(dest)}
     parameters = places | {"config": dataclasses.asdict(plan.config), "output": plan.description}
     with (
-        tracking.open_run(experiment, digest([places, plan.recipe]), parameters) as run,
-        titled(Outbox(lambda: run, functools.partial(say, level=logging.WARNING))),
+        tracking.open_run(stage.__name__, digest([places, plan.recipe]), parameters) as run,
+        titled(Outbox(lambda: run, warn)),
     ):
-        yield run
+        return dataclasses.asdict(stage(source, dest, plan, run))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -11,20 +10,20 @@ import yaml
 from flows.config import RunConfig
 from flows.execution import runs
 from infra import storage, tracking
+from infra.devices.local_gpus import hiding_gpus
 from infra.storage.manifest import digest
 from infra.tracking.outbox import Outbox, open_outbox
 from infra.tracking.serving_guard import guard_old_versions
 from tasks.artifacts.keys import keyed
 from tasks.artifacts.lineage import follow_storage
+from tasks.artifacts.migrations.commit_keys import keying_for
 from tasks.data.shards import ShardSet
 from tasks.jobs.launch import Context
 from tasks.jobs.targets import Client, create_target
-from tasks.reporting import publish_link, say
+from tasks.reporting import publish_link, say, warn
 
 if TYPE_CHECKING:
     from infra.tracking.weights_and_biases import WandbRun
-
-_warn = functools.partial(say, level=logging.WARNING)
 
 
 @contextlib.contextmanager
@@ -58,15 +57,17 @@ def open_context(
     open_run = functools.partial(tracking.open_run, experiment, key, values, run.artifacts)
     tensorboard = run.tensorboard and storage.join(storage.absolute(run.tensorboard), run.name)
     with (
-        open_outbox(open_run, _warn) as outbox,
+        open_outbox(open_run, warn) as outbox,
         _wandb_run(run, digest([experiment, key])) as wandb,
         titled(outbox, wandb),
     ):
         outbox.send("introduction", introduce)
         outbox.send("storage", lambda _: follow_storage(run.root))
-        outbox.send("guard", lambda _: guard_old_versions(tracking.client(), _warn, model_names))
+        outbox.send("guard", lambda _: guard_old_versions(tracking.client(), warn, model_names))
         target = create_target(run.compute, Client(run.name, run.root, outbox))
-        with contextlib.closing(target):
+        # Encoders and judges take any GPU that they can see.
+        gpus = hiding_gpus() if run.compute.device == "cpu" else contextlib.nullcontext()
+        with contextlib.closing(target), gpus, keying_for(run.root):
             yield Context(run.name, run.root, run.seed, target, outbox, tensorboard, wandb)
 
 
@@ -107,4 +108,4 @@ def _wandb_run(run: RunConfig, key: str) -> contextlib.AbstractContextManager["W
         if place.startswith("http"):
             publish_link("wandb", place, "Curves and previews in Weights & Biases")
 
-    return open_wandb_run(run.wandb, key, run.model_dump(mode="json"), announce, _warn)
+    return open_wandb_run(run.wandb, key, run.model_dump(mode="json"), announce, warn)

@@ -93,6 +93,14 @@ def list_names(url: str) -> list[str]:
     return []
 
 
+def find(url: str) -> dict[str, dict[str, Any]]:
+    """Return what fsspec says of every file below a folder, by the file's path from there."""
+    fs, path = filesystem(url)
+    with attempting("list", url):
+        found = fs.find(path, detail=True)
+    return {name[len(path) :].strip("/"): info for name, info in found.items()}
+
+
 def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
     """Read a whole file, or its bytes from `start` up to `end`."""
     fs, path = filesystem(url)

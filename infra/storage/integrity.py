@@ -123,13 +123,7 @@ def _stats(urls: Collection[str]) -> dict[str, _Stat]:
         if len(group) < _FILES_WORTH_A_LISTING:
             single += group
             continue
-        fs, path = storage.filesystem(folder)
-        with storage.attempting("list", folder):
-            listing = fs.find(path, detail=True)
-        listed = {
-            storage.join(folder, storage.relative(name, path)): info
-            for name, info in listing.items()
-        }
+        listed = {storage.join(folder, path): info for path, info in storage.find(folder).items()}
         found |= {url: _remote_stat(listed[url]) for url in group if url in listed}
     found |= zip(single, fetch.concurrently(_stat, single), strict=True)
     return {url: stat for url, stat in found.items() if stat}

@@ -149,7 +149,7 @@ def _configure_mlflow() -> None:
 
 
 @contextlib.contextmanager
-def answering() -> Iterator[None]:
+def naming_an_outage() -> Iterator[None]:
     """Raise `InterruptedRunError` if the MLflow server does not answer in this block."""
     try:
         yield
@@ -164,7 +164,7 @@ def or_none(get: Callable[[], Any]) -> Any:
     from mlflow.exceptions import MlflowException
 
     try:
-        with answering():
+        with naming_an_outage():
             return get()
     except MlflowException as error:
         # A missing alias is reported as an invalid parameter.
@@ -173,8 +173,9 @@ def or_none(get: Callable[[], Any]) -> Any:
         raise
 
 
-def has_run(run_id: str) -> bool:
-    return or_none(lambda: client().get_run(run_id)) is not None
+def find_run(run_id: str) -> Any:
+    """Return MLflow's record of a run, or None if it has none."""
+    return or_none(lambda: client().get_run(run_id))
 
 
 @dataclass(frozen=True)

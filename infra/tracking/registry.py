@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from infra import storage, tracking
 from infra.errors import UserError
 from infra.storage.manifest import digest
 from infra.tracking import or_none
+from infra.tracking.paging import all_versions
 
 CHAMPION = "champion"
 CHALLENGER = "challenger"
@@ -33,6 +34,11 @@ _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<number>\d+
 class Version:
     name: str
     number: int
+
+    @classmethod
+    def of(cls, record: Any) -> "Version":
+        """Name the version that one of MLflow's records describes."""
+        return cls(record.name, int(record.version))
 
     @property
     def uri(self) -> str:
@@ -66,47 +72,36 @@ def resolve(uri: str) -> Version:
             f"The registry has no {uri}. Its models are: {names or 'none yet'}. TESSERA_HOME and "
             "MLFLOW_TRACKING_URI choose the registry."
         )
-    return Version(name, int(found.version))
+    return Version.of(found)
 
 
 def versions(name: str | None = None) -> dict[Version, list[str]]:
     """The aliases of every version, or of one model's, by name and then newest first."""
-    found = {}
     aliases_of = functools.cache(lambda n: tracking.client().get_registered_model(n).aliases)
-    for each in _search(name and f"name = '{name}'"):
-        aliases = [a for a, at in aliases_of(each.name).items() if int(at) == int(each.version)]
-        found[Version(each.name, int(each.version))] = aliases
-    return dict(sorted(found.items(), key=lambda item: (item[0].name, -item[0].number)))
+    return {
+        version: [a for a, at in aliases_of(version.name).items() if int(at) == version.number]
+        for version in sorted(tags_of_versions(name), key=lambda each: (each.name, -each.number))
+    }
 
 
 def bundles() -> dict[Version, str]:
     """For each version that Tessera registered, where its bundle lay in storage."""
-    return {
-        Version(each.name, int(each.version)): each.tags[BUNDLE_TAG]
-        for each in _search(None)
-        if BUNDLE_TAG in each.tags
-    }
+    every = tags_of_versions().items()
+    return {version: tags[BUNDLE_TAG] for version, tags in every if BUNDLE_TAG in tags}
 
 
-def tags_of_versions(name: str) -> dict[Version, dict[str, str]]:
-    return {Version(name, int(each.version)): each.tags for each in _search(f"name = '{name}'")}
-
-
-def _search(query: str | None) -> Iterator[Any]:
-    token = None
-    while True:
-        with tracking.answering():
-            page = tracking.client().search_model_versions(query, page_token=token)
-        yield from page
-        if not (token := page.token):
-            return
+def tags_of_versions(name: str | None = None) -> dict[Version, dict[str, str]]:
+    """Return the tags of every version, or of one model's."""
+    with tracking.naming_an_outage():
+        found = all_versions(tracking.client(), name and f"name = '{name}'")
+        return {Version.of(each): each.tags for each in found}
 
 
 def find(name: str, key: str) -> Version | None:
     """The version that was registered under `key`."""
     query = f"name = '{name}' and tags.`{tracking.KEY_TAG}` = '{key}'"
     found = tracking.client().search_model_versions(query)
-    return Version(name, int(found[0].version)) if found else None
+    return Version.of(found[0]) if found else None
 
 
 def add(name: str, key: str, folder: Path, run: tracking.Run, tags: Mapping[str, str]) -> Version:
@@ -122,11 +117,17 @@ def add(name: str, key: str, folder: Path, run: tracking.Run, tags: Mapping[str,
     version = client.create_model_version(
         name, model.artifact_location, run.id, tags, model_id=model.model_id
     )
-    return Version(name, int(version.version))
+    return Version.of(version)
+
+
+def record_of(version: Version) -> Any:
+    """Fetch a version as MLflow has it now."""
+    with tracking.naming_an_outage():
+        return tracking.client().get_model_version(version.name, str(version.number))
 
 
 def tags(version: Version) -> dict[str, str]:
-    return tracking.client().get_model_version(version.name, str(version.number)).tags
+    return record_of(version).tags
 
 
 def set_evaluation(version: Version, metrics: Mapping[str, float], run: tracking.Run) -> None:
@@ -165,9 +166,8 @@ def run_file(version: Version, folder: str, name: str) -> bytes | None:
 
 
 def _run_of(version: Version) -> Any:
-    client = tracking.client()
-    run_id = client.get_model_version(version.name, str(version.number)).run_id
-    return run_id and or_none(lambda: client.get_run(run_id))
+    run_id = record_of(version).run_id
+    return run_id and tracking.find_run(run_id)
 
 
 def set_tag(version: Version, name: str, value: str) -> None:
@@ -181,21 +181,22 @@ def describe(version: Version, markdown: str) -> None:
 
 def holder(name: str, alias: str) -> Version | None:
     found = or_none(lambda: tracking.client().get_model_version_by_alias(name, alias))
-    return found and Version(name, int(found.version))
+    return found and Version.of(found)
 
 
 def set_alias(version: Version, alias: str) -> None:
     tracking.client().set_registered_model_alias(version.name, alias, str(version.number))
 
 
-def promote(version: Version) -> None:
-    """Make a version the champion, and note whose place it takes."""
+def promote(version: Version) -> Version | None:
+    """Make a version the champion, and note and return the one whose place it takes."""
     with tracking.lock():
         if (before := holder(version.name, CHAMPION)) and before != version:
             set_tag(version, _REPLACED_TAG, str(before.number))
         set_alias(version, CHAMPION)
         if holder(version.name, CHALLENGER) == version:
             tracking.client().delete_registered_model_alias(version.name, CHALLENGER)
+    return before
 
 
 def roll_back(name: str) -> Version:
@@ -213,7 +214,7 @@ def roll_back(name: str) -> Version:
 
 def location(version: Version) -> str:
     """The local path or the URL of the version's MLflow model."""
-    with tracking.answering():
+    with tracking.naming_an_outage():
         uri = tracking.client().get_model_version_download_uri(version.name, str(version.number))
     return url2pathname(urlsplit(uri).path) if uri.startswith("file:") else uri
 

@@ -9,12 +9,13 @@ import contextlib
 import functools
 import posixpath
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from infra import storage
 from infra.storage.manifest import digest
+from infra.tracking.paging import all_versions
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -52,7 +53,7 @@ def guard_old_versions(
     Of the versions in a bucket or on an MLflow server, only those of the models in `remote_names`
     are changed, since a shared registry also holds other people's.
     """
-    for version in _our_versions(client):
+    for version in all_versions(client, "tags.`tessera.key` LIKE '%'"):
         try:
             if version.source.startswith(("/", "file:")):
                 _add_guard(version.source, client.tracking_uri)
@@ -69,16 +70,6 @@ def guard_old_versions(
                 f"models:/{version.name}/{version.version} may be served without a password, "
                 f"because its code could not be brought up to date: {error}"
             )
-
-
-def _our_versions(client: "MlflowClient") -> Iterator[Any]:
-    token = None
-    while True:
-        page = client.search_model_versions("tags.`tessera.key` LIKE '%'", page_token=token)
-        yield from page
-        token = page.token
-        if not token:
-            return
 
 
 def _add_guard(source: str, tracking_uri: str) -> None:

@@ -69,6 +69,11 @@ _PLACE = re.compile(
 )
 
 
+def output_uri(root: str, kind: str, key: str = "") -> str:
+    """Return where an output lies, or without a key, the folder of all the outputs of its kind."""
+    return storage.join(root, KINDS[kind].folder, key)
+
+
 def folder_of(path: str) -> str | None:
     """Return the folder that is kept or removed whole with a file. Both are below the root."""
     match = _FOLDER.match(path)
@@ -100,15 +105,13 @@ def path_in_root(url: str) -> str | None:
 
 def list_files(root: str) -> dict[str, dict[str, Any]]:
     """List the files of all outputs, with what fsspec says of each, by their paths in the root."""
-    fs, start = storage.filesystem(root)
     known = {kind.folder.partition("/")[0] for kind in KINDS.values()}
-    found: dict[str, dict[str, Any]] = {}
-    for top in storage.list_names(root):
-        if top in known or _has_outputs(root, top):
-            with storage.attempting("list", root):
-                listing = fs.find(posixpath.join(start, top), detail=True)
-            found |= {storage.relative(name, start): info for name, info in listing.items()}
-    return found
+    return {
+        f"{top}/{path}": info
+        for top in storage.list_names(root)
+        if top in known or _has_outputs(root, top)
+        for path, info in storage.find(storage.join(root, top)).items()
+    }
 
 
 def _has_outputs(root: str, top: str) -> bool:

@@ -11,7 +11,8 @@ from infra.errors import UserError
 from infra.storage.manifest import MANIFEST, Manifest
 from infra.tracking import registry
 from models.config import SamplingConfig
-from tasks.artifacts.kinds import KINDS, path_in_root, root_of, source
+from tasks.artifacts.kinds import output_uri, path_in_root, root_of, source
+from tasks.artifacts.parts import OutputFolder
 from tasks.artifacts.published import is_published
 from tasks.data.shards import CURATED_KIND, DROPPED, REPORT
 
@@ -20,7 +21,7 @@ _CURATION = ("curate", "models", "reasons", "by_source")
 
 def follow_storage(root: str) -> None:
     """Tell the registry of the versions whose bundles have moved to this root."""
-    here = set(storage.list_names(storage.join(root, KINDS["bundle"].folder)))
+    here = set(storage.list_names(output_uri(root, "bundle")))
     for version, old in registry.bundles().items() if here else ():
         if posixpath.basename(old) in here and root_of(old) != root and _is_gone(old):
             registry.set_tag(version, registry.BUNDLE_TAG, _nearest(old, root))
@@ -92,12 +93,9 @@ def evaluation_of(model: str, sampling: Mapping[str, Any]) -> Manifest | None:
     dalle = training_of(model)
     if dalle is None or not (root := root_of(dalle.uri)):
         return None
-    folder = storage.join(root, KINDS["evaluation"].folder)
-    for name in storage.list_names(folder):
-        found = Manifest.find(storage.join(folder, name))
+    for found in OutputFolder(root, "evaluation").finished():
         if (
-            found
-            and found.details["sources"]["dalle"] == path_in_root(dalle.uri)
+            found.details["sources"]["dalle"] == path_in_root(dalle.uri)
             and found.inputs["tokens"] == dalle.inputs["tokens"]
             and SamplingConfig(**found.settings["sampling"]) == SamplingConfig(**sampling)
         ):

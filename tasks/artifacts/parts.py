@@ -17,7 +17,7 @@ from typing import Generic, TypeVar
 from infra import storage
 from infra.storage import fetch
 from infra.storage.manifest import DamagedError, Manifest, store
-from tasks.artifacts.kinds import KINDS
+from tasks.artifacts.kinds import output_uri
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
@@ -82,7 +82,7 @@ class OutputFolder:
 
     def __init__(self, root: str, kind: str) -> None:
         self._kind = kind
-        self._uri = storage.join(root, KINDS[kind].folder)
+        self._uri = output_uri(root, kind)
 
     def describe(self, key: str, inputs: dict[str, str], prefix: str = "") -> Manifest:
         """Return the manifest of an output that has no files yet.

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from infra import tracking
 from infra.tracking import registry
 from infra.tracking.registry import DECISION_TAG, REASON_TAG, Version
 
@@ -33,8 +32,7 @@ class Standing:
 
 
 def standing_of(version: Version) -> Standing:
-    with tracking.answering():
-        stored = tracking.client().get_model_version(version.name, str(version.number))
+    stored = registry.record_of(version)
     metrics = registry.evaluation(version)[0]
     decision = stored.tags.get(DECISION_TAG)
     if version.name.endswith("-vae") and not decision:  # Its run also measured a transformer.

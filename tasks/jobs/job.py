@@ -8,7 +8,7 @@ from infra import storage
 from infra.devices.compute import ComputeConfig
 from infra.storage.manifest import Manifest
 from tasks.artifacts.keys import from_json
-from tasks.artifacts.kinds import KINDS
+from tasks.artifacts.kinds import output_uri
 
 TRAINED = ("vae", "dalle")
 """The kinds of job that train, and so have curves and checkpoints."""
@@ -50,7 +50,7 @@ class Job:
 
     @property
     def output(self) -> str:
-        return storage.join(self.root, KINDS[self.kind].folder, self.key)
+        return output_uri(self.root, self.kind, self.key)
 
     def url(self, *parts: str) -> str:
         """A place in the job's own folder, which holds nothing that the output needs."""

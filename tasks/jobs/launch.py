@@ -1,10 +1,8 @@
 """Running a job from a flow."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from filelock import FileLock, Timeout
@@ -21,7 +19,7 @@ from tasks.jobs import exit_status
 from tasks.jobs.job import TRAINED, Job, Spec
 from tasks.jobs.relay import Relay
 from tasks.jobs.targets import Target, create_target
-from tasks.reporting import say, stage_progress
+from tasks.reporting import say, stage_progress, warn
 from tasks.reporting.states import STOPS
 
 if TYPE_CHECKING:
@@ -71,7 +69,7 @@ def run_job(job: Job, label: str, context: Context) -> tuple[Manifest, bool]:
             Relay(job, context.tracking, context.tensorboard, context.wandb)
         ) as relay,
     ):
-        output, ran = find_intact(job.output, partial(say, level=logging.WARNING))
+        output, ran = find_intact(job.output, warn)
         if output is None:
             relay.start()
             with _naming_the_checkpoint(job, label), stage_progress(label) as progress:
@@ -95,7 +93,7 @@ def _naming_the_checkpoint(job: Job, label: str) -> Iterator[None]:
                 kept = "The stages before it are kept, and the same run goes on after them."
             sentence = f"{label} was stopped. {kept}"
             stop.add_note(sentence)  # It becomes the message of the run's state.
-            say(sentence, logging.WARNING)
+            warn(sentence)
         raise
 
 

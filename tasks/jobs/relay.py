@@ -1,7 +1,6 @@
 """Passing on what a job writes to MLflow, Prefect, TensorBoard, W&B and the terminal."""
 
 import json
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from infra.tracking import Run
 from infra.tracking.outbox import Outbox
 from tasks.jobs.job import TRAINED, Job
 from tasks.jobs.status import CURVES, HEARTBEAT, IMAGES
-from tasks.reporting import format_metrics, log, publish_image, say
+from tasks.reporting import format_metrics, log, publish_image, say, warn
 
 if TYPE_CHECKING:
     from infra.tracking.weights_and_biases import WandbRun
@@ -60,7 +59,7 @@ class Relay:
             self._is_failing = False
         except Exception as error:
             if not self._is_failing:
-                say(f"Progress cannot be shown for now; the job goes on. {error}", logging.WARNING)
+                warn(f"Progress cannot be shown for now; the job goes on. {error}")
             self._is_failing = True
 
     def finish(self, output: Manifest) -> None:

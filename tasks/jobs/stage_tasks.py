@@ -1,11 +1,9 @@
 """Running a stage as a Prefect task, and announcing its result."""
 
-import contextlib
 import functools
-import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,10 +12,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.states import Completed, State
 
-from infra.devices.local_gpus import hiding_gpus
 from infra.progress import clock
 from infra.storage.manifest import Manifest
-from tasks.artifacts.migrations import commit_keys
 from tasks.reporting import format_metrics, log, say
 from tasks.reporting.metrics import works_on_pixels
 from tasks.reporting.states import EXPLAINED, STOPS, state_for
@@ -60,17 +56,12 @@ def stage_task(function: Callable[..., Any]) -> Task[..., Any]:
     """
     name = function.__name__
 
-    def call(*arguments: Any, **options: Any) -> Any:
-        given = inspect.signature(function).bind(*arguments, **options).arguments
-        with _within_its_run(given):
-            return function(*arguments, **options)
-
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
         if not TaskRunContext.get():
-            return call(*arguments, **options)
+            return function(*arguments, **options)
         try:
-            result = call(*arguments, **options)
+            result = function(*arguments, **options)
         except (*EXPLAINED, *STOPS) as error:
             return state_for(error)
         if isinstance(result, StageResult):
@@ -81,20 +72,6 @@ def stage_task(function: Callable[..., Any]) -> Task[..., Any]:
 
     _task_names.add(name)
     return _StageTask(run, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
-
-
-@contextlib.contextmanager
-def _within_its_run(arguments: Mapping[str, Any]) -> Iterator[None]:
-    """Apply what holds for all that a stage does, from its argument `context` or `root`."""
-    context = arguments.get("context")
-    root = context.root if context else arguments.get("root")
-    with contextlib.ExitStack() as stack:
-        if root:
-            stack.enter_context(commit_keys.keying_for(root))
-        if context and context.target.compute.device == "cpu":
-            # Encoders and judges take any GPU that they can see.
-            stack.enter_context(hiding_gpus())
-        yield
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -165,7 +165,7 @@ def _foreign_bundles(folders: dict[str, Folder]) -> Iterator[str]:
             continue
         names = map(posixpath.basename, folder.sizes)
         runs = [name.removeprefix(CLAIM) for name in names if name.startswith(CLAIM)]
-        if not runs or not tracking.exists() or not all(map(tracking.has_run, runs)):
+        if not runs or not tracking.exists() or not all(map(tracking.find_run, runs)):
             yield folder.path
 
 

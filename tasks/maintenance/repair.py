@@ -1,7 +1,6 @@
 """Going on after work has run into a damaged file."""
 
 import functools
-import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ from infra.tracking import registry
 from tasks.artifacts.kinds import root_of
 from tasks.inference.publishing.registered import folder_of_version
 from tasks.maintenance.verification import verify
-from tasks.reporting import say
+from tasks.reporting import warn
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -49,13 +48,13 @@ def _mend(url: str) -> bool:
     A file that proves to be lost counts as a change, since its stage will now make it again.
     """
     if (downloads := registry.downloads()) in Path(url).parents:
-        say(f"{url} is damaged. Downloading the model again.", logging.WARNING)
+        warn(f"{url} is damaged. Downloading the model again.")
         shutil.rmtree(downloads / Path(url).relative_to(downloads).parts[0])
         return True
     root = root_of(url) or _root_of_registered(url)
     damaged = verify(root, repair=True, only=url)["damaged"] if root else []
     for each in damaged:
-        say(f"{each['url']} {each['problem']}: {each['outcome']}.", logging.WARNING)
+        warn(f"{each['url']} {each['problem']}: {each['outcome']}.")
     return bool(damaged)
 
 

@@ -12,6 +12,7 @@ from infra.progress import console
 from infra.storage import fetch, integrity, leases
 from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest
 from infra.tracking import registry
+from infra.tracking.registry import Version
 from infra.tracking.serving_guard import guard_old_versions
 from models.errors import ModelError
 from tasks.artifacts.bundles import select
@@ -56,11 +57,13 @@ def verify(root: str, repair: bool = False, only: str | None = None) -> dict[str
     with leases.running(root, "verify", console.print) if repair else contextlib.nullcontext():
         outputs = _read_manifests(root, report, repair, only)
         _verify_outputs(root, outputs, report, repair, only)
-        if only is None or only not in report.problems:
-            _verify_versions(outputs, report, repair, only)
+        versions = {} if only in report.problems else _versions_of(outputs)
+        _verify_versions(versions, report, repair, only)
         if repair and only is None:
             follow_storage(root)
-            _guard_versions(outputs, report)
+            if versions:  # They must ask for the password when they are served.
+                names = {version.name for version in versions}
+                guard_old_versions(tracking.client(), report.notes.append, names)
     rows = [
         {"url": url, "problem": problem, "outcome": report.outcomes.get(url)}
         for url, problem in sorted(report.problems.items())
@@ -89,13 +92,15 @@ def _verify_outputs(
         _repair(root, harmed, damaged, report)
 
 
-def _guard_versions(outputs: list[Manifest], report: _Report) -> None:
-    """Make the models that were registered from this root ask for the password when served."""
-    keys = {each.key for each in outputs if each.kind == "bundle"}
-    bundles = registry.bundles().items() if keys else ()
-    names = {version.name for version, uri in bundles if posixpath.basename(uri) in keys}
-    if names:
-        guard_old_versions(tracking.client(), report.notes.append, names)
+def _versions_of(outputs: list[Manifest]) -> dict[Version, Manifest]:
+    """Return the versions that were registered from this root, each with its bundle."""
+    bundles = {each.key: each for each in outputs if each.kind == "bundle"}
+    places = registry.bundles().items() if bundles else ()
+    return {
+        version: bundle
+        for version, uri in places
+        if (bundle := bundles.get(posixpath.basename(uri)))
+    }
 
 
 def _read_manifests(root: str, report: _Report, repair: bool, only: str | None) -> list[Manifest]:
@@ -177,14 +182,10 @@ _REMEDIES = {"shards": _shard_again, "curated": _curate_again, "tokens": _encode
 
 
 def _verify_versions(
-    outputs: list[Manifest], report: _Report, repair: bool, only: str | None
+    versions: dict[Version, Manifest], report: _Report, repair: bool, only: str | None
 ) -> None:
-    """Check the copy that MLflow keeps of each version whose bundle is in this root."""
-    bundles = {each.key: each for each in outputs if each.kind == "bundle"}
-    for version, uri in registry.bundles().items() if bundles else ():
-        bundle = bundles.get(posixpath.basename(uri))
-        if bundle is None:
-            continue
+    """Check the copy of its bundle that MLflow keeps for each version."""
+    for version, bundle in versions.items():
         folder = registered.folder_of_version(version)
         if folder is None:
             report.notes.append(

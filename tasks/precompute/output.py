@@ -196,8 +196,7 @@ class Output:
     def files(self, *path: str) -> list[str]:
         """List the URLs of every file below a folder of the destination."""
         url = storage.join(self.dest, *path)
-        fs, root = storage.filesystem(url)
-        return [storage.join(url, name[len(root) :].lstrip("/")) for name in fs.find(root)]
+        return [storage.join(url, name) for name in storage.find(url)]
 
     def _parts(self, batches: Iterable[list[MdsSample]]) -> Iterator[Part]:
         recipe = self._plan.recipe

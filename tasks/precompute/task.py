@@ -1,14 +1,13 @@
 """The Prefect tasks that precompute latents and embeddings, and report how that ended."""
 
 import dataclasses
-import logging
 
 from infra.tracking import Run
 from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.precompute.embeddings import EmbedPlan, write_embeddings
 from tasks.precompute.latents import LatentsPlan, write_latents
 from tasks.precompute.output import REJECTS, Outcome
-from tasks.reporting import say, stage_progress
+from tasks.reporting import say, stage_progress, warn
 
 
 @stage_task
@@ -35,7 +34,7 @@ def _announce(outcome: Outcome, stopwatch: Stopwatch, run: Run) -> StageResult:
         if name.startswith("cut_") and count:
             say(f"Captions cut to fit {name.removeprefix('cut_for_').upper()}: {count:,}")
     if rejected := manifest.metrics["rejected"]:
-        say(f"{rejected:,} rejected: see {manifest.files[REJECTS].url}", logging.WARNING)
+        warn(f"{rejected:,} rejected: see {manifest.files[REJECTS].url}")
     metrics = manifest.metrics | {"computed_shards": outcome.num_computed}
     run.metrics(manifest.kind, metrics)
     headline = "read", "kept", "rejected", "shards", "computed_shards"

@@ -50,6 +50,10 @@ def say(message: str, level: int = logging.INFO) -> None:
     log(in_form_terms(message) if level > logging.INFO else message, level)
 
 
+def warn(message: str) -> None:
+    say(message, logging.WARNING)
+
+
 def log(message: str, level: int = logging.INFO) -> None:
     """Log a message on the Prefect run's page alone."""
     if FlowRunContext.get():

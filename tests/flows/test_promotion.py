@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from PIL import Image
@@ -22,6 +23,7 @@ from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.held_out import training_history
 from tasks.evaluation.held_out.selection import unseen_images
 from tasks.evaluation.held_out.training_history import TrainingHistory, history_of
+from tasks.evaluation.promotion import rule
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.evaluation.promotion.rule import Challenger, judge, too_few_to_compare
 from tests.flows.catalogue import NUM_IMAGES, Catalogue, card
@@ -126,6 +128,19 @@ def test_models_that_cannot_be_compared_fairly_are_not(nights, tmp_path):
     larger = store(moved.uri, "vae.json", b'{"model": {}, "image": {"size": 64}}')
     other = replace(moved, files=moved.files | {"vae.json": larger})
     assert "another size" in reason(other, features="any")
+
+
+def test_the_gates_and_the_comparison_share_one_search_for_copies(nights, monkeypatch):
+    stages = nights.worse["stages"]
+    context = SimpleNamespace(name="nightly", root=root_of(stages["encode"]["uri"]))
+    for function in (history_of, unseen_images):
+        monkeypatch.setattr(rule, function.__name__, mock.Mock(wraps=function))
+    model = find_model(stages["train_dalle"]["uri"])
+    shards = ShardSet.open(stages["shard"]["uri"])
+    challenger = Challenger(model, shards, stages["evaluate"]["metrics"], None, EvaluateConfig())
+    config = PromoteConfig(allow_junk=True, min_caption_gain=-1e9, min_samples=999)
+    assert "are new to both" in judge.fn(context, challenger, config).reason
+    assert (rule.history_of.call_count, rule.unseen_images.call_count) == (2, 1)
 
 
 def test_too_small_a_split_is_warned_of_while_it_can_still_be_raised():

@@ -59,7 +59,7 @@ def earlier_imports(
     ours = _without_versions(files, any_code_rule)
     ref = HubRef.of(autoencoder_of(files).base or {})
     found = []
-    for copy in outputs_under(root, "imported"):
+    for copy in OutputFolder(root, "imported").finished():
         # A copy of a published model has descriptions and no weights.
         if "vae.json" not in copy.files or any(n.endswith(".safetensors") for n in copy.files):
             continue
@@ -75,7 +75,7 @@ def earlier_imports(
 def text_encoder_in_stored_keys(encoder: HubRef, root: str) -> HubRef:
     """Return a text encoder with the `identity` that the generators under `root` are keyed by."""
     encoders = []
-    for dalle in outputs_under(root, "dalle"):
+    for dalle in OutputFolder(root, "dalle").finished():
         if "text_encoder" in dalle.inputs:
             with contextlib.suppress(DamagedError):
                 encoders.append(spec_of(dalle.files).text_encoder)
@@ -88,14 +88,9 @@ def text_encoder_in_stored_keys(encoder: HubRef, root: str) -> HubRef:
     return _first_alike(encoder, [each for each in refs if not each.digest])
 
 
-def outputs_under(root: str, kind: str) -> list[Manifest]:
-    """Read the manifests of all the finished outputs of one kind."""
-    return OutputFolder(root, kind).finished()
-
-
 def _commits_in_curation(model: HubRef, root: str) -> Iterator[str]:
     """A curated dataset names its models' commits either way, so its keys have to be tried."""
-    for curated in outputs_under(root, "curated"):
+    for curated in OutputFolder(root, "curated").finished():
         for tool, named in curated.details["models"].items():
             identity = {"revision": named["revision"], "subfolder": model.subfolder}
             length = curated.details["curate"]["caption_tokens"]
@@ -106,7 +101,7 @@ def _commits_in_curation(model: HubRef, root: str) -> Iterator[str]:
 
 def _commits_in_scores(root: str) -> Iterator[str]:
     """Scores do not name their judges, so some of these are commits of other models."""
-    for scores in outputs_under(root, "scores"):
+    for scores in OutputFolder(root, "scores").finished():
         judges = [scores.settings[name] for name in _JUDGES if name in scores.settings]
         yield from (each["revision"] for each in judges if len(each["revision"]) == _COMMIT_LENGTH)
 

@@ -10,8 +10,8 @@ from infra import storage
 from infra.storage.manifest import MANIFEST, stage_key
 from models.config import GeneratorConfig
 from tasks.artifacts.keys import from_json, keyed
-from tasks.artifacts.kinds import KINDS
-from tasks.artifacts.migrations.commit_keys import outputs_under
+from tasks.artifacts.kinds import output_uri
+from tasks.artifacts.parts import OutputFolder
 
 
 def key_under(
@@ -19,9 +19,14 @@ def key_under(
 ) -> str:
     """Return the key of this work, or that of stored work which differs only by such settings."""
     key = stage_key(kind, version, inputs, settings)
-    if storage.exists(storage.join(root, KINDS[kind].folder, key, MANIFEST)):
+    # An empty file, which says that the root had no output of this kind before the present format.
+    marker = storage.join(root, "migrations", f"no-ignored-settings-in-{kind}")
+    if storage.exists(marker) or storage.exists(f"{output_uri(root, kind, key)}/{MANIFEST}"):
         return key
-    for each in outputs_under(root, kind):
+    folder = OutputFolder(root, kind)
+    if not folder.begun():
+        storage.write_bytes(marker, b"")
+    for each in folder.finished():
         has_these_inputs = each.key == stage_key(kind, version, inputs, each.settings)
         if has_these_inputs and stage_key(kind, version, inputs, _upgraded(each.settings)) == key:
             return each.key

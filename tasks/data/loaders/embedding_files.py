@@ -144,14 +144,13 @@ def check_pairs(images: Embeddings, others: Embeddings | Captions) -> None:
 def _describe(url: str, suffix: str, describe: Callable[[str, int], _File]) -> list[_File]:
     """Call `describe` with the URL and the size of each file in a folder, in order."""
     url = storage.absolute(url)
-    fs, root = storage.filesystem(url)
     sizes = {}
-    for path, info in fs.find(root, detail=True).items():
-        name = path[len(root) :].strip("/")
+    for name, info in storage.find(url).items():
+        file = storage.join(url, name)  # `url` may name one file, and `name` is then empty.
         hidden = any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
-        if path.lower().endswith(suffix) and not hidden:
+        if file.lower().endswith(suffix) and not hidden:
             # A web server's listing has no sizes.
-            sizes[storage.join(url, name) if name else url] = info["size"] or fs.size(path)
+            sizes[file] = info["size"] or storage.filesystem(file)[0].size(file)
     if not sizes:
         raise UserError(f"There is no {suffix} file in {url}. Name the folder that holds them.")
     urls = sorted(sizes)

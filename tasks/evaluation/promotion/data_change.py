@@ -1,6 +1,5 @@
 """Comparing a run's data with the champion's, before any training is paid for."""
 
-import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from tasks.artifacts.lineage import ancestry
 from tasks.data.shards import ShardSet
 from tasks.evaluation.held_out.matching import counterparts, entries
 from tasks.evaluation.promotion.config import PromoteConfig
-from tasks.reporting import say
+from tasks.reporting import say, warn
 
 _IMAGES_FOLLOWED = 20_000
 
@@ -31,30 +30,28 @@ def check_data(name: str, data: ShardSet, config: PromoteConfig, root: str, may_
     if config.when != "better":
         return
     if config.accept_data_change:
-        say(
+        warn(
             "promote.accept_data_change is set, so nothing guards against broken data. Unset it "
-            "once a version of the new data is the champion.",
-            logging.WARNING,
+            "once a version of the new data is the champion."
         )
         return
     unchecked = "The data were not compared with the champion's"
     try:
         champion = registry.holder(name, registry.CHAMPION)
     except Exception as error:  # Training goes on while MLflow is away, and promotion checks again.
-        say(f"{unchecked}. {error}", logging.WARNING)
+        warn(f"{unchecked}. {error}")
         return
     if champion is None:
         return
     tokens = next(ancestry(champion.uri, root)).tokens
     if (before := tokens and source(tokens, "shards")) is None:
-        say(f"{unchecked}, which can no longer be found.", logging.WARNING)
+        warn(f"{unchecked}, which can no longer be found.")
         return
     if (ids := _image_ids(before)) != _image_ids(data.manifest):
-        say(
+        warn(
             f"The champion, {champion.uri}, has data.image_ids={ids} and this run does not. Most "
             "of what it holds out is therefore in the champion's training data, and cannot be "
-            f"used to compare the two. To keep the split, add --set data.image_ids={ids}",
-            logging.WARNING,
+            f"used to compare the two. To keep the split, add --set data.image_ids={ids}"
         )
     changes = [each for each in data_changes(ShardSet(before), data) if each.amount > 0]
     beyond = [
@@ -72,7 +69,8 @@ def check_data(name: str, data: ShardSet, config: PromoteConfig, root: str, may_
         raise UserError("\n".join([first, *beyond, last]))
     if changes:
         summary = " ".join([f"Since {champion.uri}:", *(each.sentence for each in changes)])
-        say(summary, logging.WARNING if beyond else logging.INFO)
+        tell = warn if beyond else say
+        tell(summary)
 
 
 def _image_ids(data: Manifest) -> str:

@@ -53,8 +53,7 @@ def roll_back(name: str) -> Version:
 
 def _replace_champion(version: Version) -> Version | None:
     """Move the alias to `version`, and return the version that had it."""
-    before = registry.holder(version.name, CHAMPION)
-    registry.promote(version)
+    before = registry.promote(version)
     if before and before != version:
         _revise(before, REPLACED, f"{version.uri} took its place as the champion.")
     return before
@@ -72,7 +71,6 @@ def _revise(version: Version, decision: str, reason: str) -> None:
 
 def _describe(version: Version, decision: str, reason: str, card: str = "") -> None:
     """Head the card with the decision. The rest of it stays, since a person may have edited it."""
-    stored = tracking.client().get_model_version(version.name, str(version.number))
-    card = _HEADING.sub("", stored.description or "") or card
+    card = _HEADING.sub("", registry.record_of(version).description or "") or card
     registry.describe(version, f"**{decision.capitalize()}.** {text(reason)}\n\n{card}")
     registry.set_tag(version, REASON_TAG, reason)

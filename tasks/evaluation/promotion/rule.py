@@ -1,5 +1,6 @@
 """Whether a new model deserves to be the champion."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -8,12 +9,13 @@ from infra.storage.manifest import digest
 from infra.tracking import registry
 from infra.tracking.registry import CHAMPION, Version
 from tasks.artifacts.keys import keyed
+from tasks.artifacts.lineage import ancestry
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.held_out.selection import HeldOutImages, unseen_images
-from tasks.evaluation.held_out.training_history import history_of
+from tasks.evaluation.held_out.training_history import TrainingHistory, history_of
 from tasks.evaluation.measurement import Measurement, measure
 from tasks.evaluation.metrics.junk import JUNK, junk_warning
 from tasks.evaluation.pairing import DISTANCE, IncomparableError, Pairing, measures_for
@@ -53,7 +55,7 @@ class Challenger:
 @stage_task
 def judge(context: Context, challenger: Challenger, config: PromoteConfig) -> Verdict:
     champion = registry.holder(context.name, CHAMPION)
-    promote, reason = _decide(champion, challenger, context, config)
+    promote, reason = _Contest(challenger, champion, context, config).decide()
     if promote and champion is None and junk_warning(challenger.metrics):
         reason += f" {JUNK}."
     return Verdict(promote, reason, champion, rules_of(config, challenger.evaluate))
@@ -92,112 +94,136 @@ def weigh(pairings: Iterator[Pairing]) -> tuple[bool, str]:
     return not earlier.is_worse, f"{reason} {also}"
 
 
-def _decide(
-    champion: Version | None, challenger: Challenger, context: Context, config: PromoteConfig
-) -> tuple[bool, str]:
-    if champion and (rejected := rejected_ancestor(challenger.model.uri, champion, context.root)):
-        return False, (
-            f"It descends from {rejected.uri}, which a person rolled back. To lift that, promote "
-            "either of them with `tessera models promote`."
+@dataclass
+class _Contest:
+    """One decision. The gates and the comparison share the histories and the search for copies."""
+
+    challenger: Challenger
+    champion: Version | None
+    context: Context
+    config: PromoteConfig
+
+    def decide(self) -> tuple[bool, str]:
+        champion = self.champion
+        config = self.config
+        model = self.challenger.model.uri
+        if champion and (rejected := rejected_ancestor(model, champion, self.context.root)):
+            return False, (
+                f"It descends from {rejected.uri}, which a person rolled back. To lift that, "
+                "promote either of them with `tessera models promote`."
+            )
+        if config.when != "better":
+            return config.when == "always", f"promote.when is {config.when}."
+        # The evaluation's own figures are those that people see, so they must pass in any case.
+        failures = failed_gates(self.challenger.metrics, config) or self._failed_on_unseen_images()
+        if failures:
+            return False, " ".join(failures)
+        if champion is None:
+            return True, "It is the first version to pass the gates."
+        try:
+            return weigh(self._pairings(champion))
+        except IncomparableError as why:
+            return False, f"It cannot be compared fairly with {champion.uri}. {why}"
+
+    @functools.cached_property
+    def _histories(self) -> list[TrainingHistory]:
+        """The challenger's history, and then the champion's if there is one."""
+        models = [self.challenger.model, self.champion]
+        return [history_of(each.uri, self.context.root) for each in models if each]
+
+    @functools.cached_property
+    def _new_to_both(self) -> HeldOutImages:
+        return unseen_images(self.challenger.shards, self._histories)
+
+    def _new_to_the_challenger(self) -> HeldOutImages:
+        """Choose the gates' images. A search of their own is needed only beside a stranger."""
+        shards = self.challenger.shards
+        if self.champion is None:
+            return self._new_to_both
+        ours, theirs = self._histories
+        # The challenger has seen all that an ancestor has, or a model of the same images alone.
+        has_same_images = theirs.shards and theirs.shards.pixels_digest == shards.pixels_digest
+        if has_same_images and not len(theirs.removed_image_ids):
+            return self._new_to_both
+        lineage = ancestry(self.challenger.model.uri, self.context.root)
+        if any(each.model == self.champion.uri for each in lineage):
+            return self._new_to_both
+        return unseen_images(shards, [ours])
+
+    def _failed_on_unseen_images(self) -> list[str]:
+        """Measure the model anew for the gates, if they cannot rely on its evaluation.
+
+        That is so if the model has seen some of the held-out images or their copies, or if a gated
+        metric has no standard error.
+        """
+        challenger = self.challenger
+        gated = gated_metrics(self.config)
+        if self.config.allow_junk and not gated:
+            return []
+        unseen = self._new_to_the_challenger()
+        num_held_out = len(unseen) + unseen.num_left_out
+        has_errors = all(f"{name}_error" in challenger.metrics for name in gated)
+        if not unseen.num_left_out and (has_errors or num_held_out < _FEWEST_SAMPLES):
+            return []
+        if len(unseen) < _FEWEST_SAMPLES:
+            return [
+                f"Only {len(unseen)} of the {num_held_out} held-out images are new to it, which is "
+                "too few for the gates. Add data, or decide yourself with `tessera models promote`."
+            ]
+        found = self._measure(_NEW_MODEL, challenger.model, unseen, gated)
+        return failed_gates({**challenger.metrics, **found.metrics}, self.config)
+
+    def _pairings(self, champion: Version) -> Iterator[Pairing]:
+        challenger = self.challenger
+        rival = find_model(champion.uri)
+        measures = measures_for(challenger.model, rival, bool(challenger.evaluate.features))
+        wanted = ["frechet_distance"] if DISTANCE in measures else []
+        for images in self._held_out_sets(champion):
+            ours = self._measure(_NEW_MODEL, challenger.model, images, wanted)
+            theirs = self._measure(champion.uri, rival, images, wanted)
+            yield Pairing.of(ours, theirs, self.config.margin)
+
+    def _measure(
+        self, label: str, model: StoredModel, images: HeldOutImages, metrics: list[str]
+    ) -> Measurement:
+        """Measure with no sheet, no further tasks, and only the judges that `metrics` need."""
+        config = self.challenger.evaluate
+        evaluate = replace(
+            config,
+            prompts=(),
+            task_samples=0,
+            features=config.features if "frechet_distance" in metrics else None,
+            clip=config.clip if "clip_score" in metrics else None,
+            inception=False,
         )
-    if config.when != "better":
-        return config.when == "always", f"promote.when is {config.when}."
-    # The evaluation's own figures are those that people see, so they must pass in any case.
-    failures = failed_gates(challenger.metrics, config)
-    failures = failures or _failed_on_unseen_images(challenger, context, config)
-    if failures:
-        return False, " ".join(failures)
-    if champion is None:
-        return True, "It is the first version to pass the gates."
-    try:
-        return weigh(_pairings(champion, challenger, context, config))
-    except IncomparableError as why:
-        return False, f"It cannot be compared fairly with {champion.uri}. {why}"
+        return measure(label, model, images, self.challenger.train, evaluate, self.context)
 
-
-def _failed_on_unseen_images(
-    challenger: Challenger, context: Context, config: PromoteConfig
-) -> list[str]:
-    """Measure the model anew for the gates, if they cannot rely on its evaluation.
-
-    That is so if the model has seen some of the held-out images or their copies, or if a gated
-    metric has no standard error.
-    """
-    gated = gated_metrics(config)
-    if config.allow_junk and not gated:
-        return []
-    unseen = unseen_images(challenger.shards, [history_of(challenger.model.uri, context.root)])
-    num_held_out = len(unseen) + unseen.num_left_out
-    has_errors = all(f"{name}_error" in challenger.metrics for name in gated)
-    if not unseen.num_left_out and (has_errors or num_held_out < _FEWEST_SAMPLES):
-        return []
-    if len(unseen) < _FEWEST_SAMPLES:
-        return [
-            f"Only {len(unseen)} of the {num_held_out} held-out images are new to it, which is too "
-            "few for the gates. Add data, or decide yourself with `tessera models promote`."
-        ]
-    evaluate = _without_extras(
-        challenger.evaluate, features="frechet_distance" in gated, clip="clip_score" in gated
-    )
-    found = measure(_NEW_MODEL, challenger.model, unseen, challenger.train, evaluate, context)
-    return failed_gates({**challenger.metrics, **found.metrics}, config)
-
-
-def _pairings(
-    champion: Version, challenger: Challenger, context: Context, config: PromoteConfig
-) -> Iterator[Pairing]:
-    rival = find_model(champion.uri)
-    measures = measures_for(challenger.model, rival, bool(challenger.evaluate.features))
-    evaluate = _without_extras(challenger.evaluate, features=DISTANCE in measures, clip=False)
-
-    def measured(label: str, model: StoredModel, images: HeldOutImages) -> Measurement:
-        return measure(label, model, images, challenger.train, evaluate, context)
-
-    for images in _held_out_sets(champion, challenger, context, config):
-        ours = measured(_NEW_MODEL, challenger.model, images)
-        theirs = measured(champion.uri, rival, images)
-        yield Pairing.of(ours, theirs, config.margin)
-
-
-def _without_extras(config: EvaluateConfig, features: bool, clip: bool) -> EvaluateConfig:
-    """Return settings for a measurement with no sheet, no further tasks and only these judges."""
-    return replace(
-        config,
-        prompts=(),
-        task_samples=0,
-        features=config.features if features else None,
-        clip=config.clip if clip else None,
-        inception=False,
-    )
-
-
-def _held_out_sets(
-    champion: Version, challenger: Challenger, context: Context, config: PromoteConfig
-) -> list[HeldOutImages]:
-    """Choose the images to compare on: the challenger's, and then the champion's if need be."""
-    theirs = history_of(champion.uri, context.root)
-    ours = history_of(challenger.model.uri, context.root)
-    # An untraceable model from which both descend favours neither. What a published model saw is
-    # never known, and its images are taken to be other than the user's.
-    if lost := sorted(each for each in ours.unknown ^ theirs.unknown if not is_published(each)):
-        raise IncomparableError(f"What {lost[0]} was trained on can no longer be found.")
-    present = unseen_images(challenger.shards, [ours, theirs])
-    if len(present) < config.min_samples:
-        raise IncomparableError(
-            f"Only {len(present)} held-out images are new to both, and promote.min_samples is "
-            f"{config.min_samples}. Add data, or decide yourself with `tessera models promote`."
-        )
-    # If the champion's own data are lost, its history has those of an ancestor.
-    own = None if champion.uri in theirs.unknown else theirs.shards
-    is_same = own is not None and own.captions_digest == challenger.shards.captions_digest
-    if config.accept_data_change or is_same:
-        return [present]
-    is_remote = context.target.compute.target == "tpu" and not storage.is_local(context.root)
-    if own is None or (is_remote and storage.is_local(own.manifest.uri)):
-        raise IncomparableError("The champion's own held-out data are not in the storage.")
-    earlier = unseen_images(own, [ours, theirs])
-    if len(earlier) < _FEWEST_SAMPLES:
-        raise IncomparableError(
-            f"Only {len(earlier)} of the champion's own held-out images are new to both."
-        )
-    return [present, earlier]
+    def _held_out_sets(self, champion: Version) -> list[HeldOutImages]:
+        """Choose the images to compare on: the challenger's, and then the champion's if need be."""
+        config = self.config
+        context = self.context
+        ours, theirs = self._histories
+        # An untraceable model from which both descend favours neither. What a published model saw
+        # is never known, and its images are taken to be other than the user's.
+        if lost := sorted(each for each in ours.unknown ^ theirs.unknown if not is_published(each)):
+            raise IncomparableError(f"What {lost[0]} was trained on can no longer be found.")
+        present = self._new_to_both
+        if len(present) < config.min_samples:
+            raise IncomparableError(
+                f"Only {len(present)} held-out images are new to both, and promote.min_samples is "
+                f"{config.min_samples}. Add data, or decide yourself with `tessera models promote`."
+            )
+        # If the champion's own data are lost, its history has those of an ancestor.
+        own = None if champion.uri in theirs.unknown else theirs.shards
+        is_same = own is not None and own.captions_digest == self.challenger.shards.captions_digest
+        if config.accept_data_change or is_same:
+            return [present]
+        is_remote = context.target.compute.target == "tpu" and not storage.is_local(context.root)
+        if own is None or (is_remote and storage.is_local(own.manifest.uri)):
+            raise IncomparableError("The champion's own held-out data are not in the storage.")
+        earlier = unseen_images(own, self._histories)
+        if len(earlier) < _FEWEST_SAMPLES:
+            raise IncomparableError(
+                f"Only {len(earlier)} of the champion's own held-out images are new to both."
+            )
+        return [present, earlier]

@@ -2,23 +2,21 @@
 
 import dataclasses
 import functools
-import logging
 
 from infra import tracking
 from infra.storage.manifest import Manifest
 from infra.tracking.outbox import open_outbox
+from tasks.artifacts.migrations.commit_keys import keying_for
 from tasks.data.check.report import escape
 from tasks.data.config import DataConfig
 from tasks.data.shards import REPORT, ShardSet
 from tasks.demo import shapes
 from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
-from tasks.reporting import publish_link, publish_markdown, say, stage_progress
+from tasks.reporting import publish_link, publish_markdown, say, stage_progress, warn
 from tasks.reporting.markdown import code, join, table
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.curation import Curation
 from tasks.stages.curate.report import facts
-
-_warn = functools.partial(say, level=logging.WARNING)
 
 
 @stage_task
@@ -29,13 +27,13 @@ def curate(
     shards = ShardSet.open(shards_uri)
     if data.source in shapes.SOURCES:
         data = dataclasses.replace(data, source=shards.manifest.details["config"]["source"])
-    with stage_progress("Curating") as progress:
+    with keying_for(root), stage_progress("Curating") as progress:
         output, ran = Curation.of(data, config).run(
-            root, shards, allow_pipe=allow_pipe, progress=progress, warn=_warn
+            root, shards, allow_pipe=allow_pipe, progress=progress, warn=warn
         )
     result = stopwatch.result(output, ran, "read", "kept", "rejected", "dropped")
     for note in output.details["notes"]:
-        _warn(note)
+        warn(note)
     say(f"Curation report: {output.files[REPORT].url}")
     summary = table(["", ""], [(name, escape(value)) for name, value in facts(output)])
     where = f"The report with images is {code(output.files[REPORT].url)}"
@@ -57,5 +55,5 @@ def share_report(curated: Manifest, name: str, artifacts: str | None) -> None:
     opener = functools.partial(
         tracking.open_run, f"{name}-curation", curated.key, settings, artifacts
     )
-    with open_outbox(opener, _warn) as outbox:
+    with open_outbox(opener, warn) as outbox:
         outbox.send("report", send)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from tasks.inference.publishing.packaging import save_model
 from tasks.inference.publishing.registered import restore_version
 from tasks.jobs.launch import Context
 from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
-from tasks.reporting import publish_decision, say
+from tasks.reporting import publish_decision, say, warn
 
 _VERSION = 1
 
@@ -92,7 +91,7 @@ def register(
     run = context.tracking.require()
     promoted = False
     storage.write_bytes(storage.join(bundle.uri, CLAIM + run.id), b"")
-    with tracking.lock(), tracking.answering():
+    with tracking.lock(), tracking.naming_an_outage():
         champion = registry.holder(context.name, CHAMPION)
         if verdict and is_decided(context.name, bundle, verdict.rules):
             verdict = None  # Another run with the same settings came first.
@@ -122,7 +121,7 @@ def register(
     result = stopwatch.result(output, is_new, "version")
     say(headline + reason)
     if champion is None:
-        say(no_champion_yet(version.uri), logging.WARNING)
+        warn(no_champion_yet(version.uri))
     champion_uri = champion.uri if champion else None
     return Registration(result, version.uri, promoted, reason, champion_uri, outcome)
 

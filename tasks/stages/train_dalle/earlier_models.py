@@ -4,23 +4,22 @@ Some were tuned on Janus codes that were chosen by the wrong rule. Others have a
 names another fit or background than their data had.
 """
 
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from infra import storage
 from infra.storage.manifest import File, Manifest, digest
 from models.io.published import HubRef
 from tasks.artifacts.bundles import autoencoder_of, content_digest, keep_description, select
-from tasks.artifacts.kinds import KINDS, source
-from tasks.artifacts.migrations.commit_keys import JANUS_CODE_RULE, earlier_imports, outputs_under
+from tasks.artifacts.kinds import output_uri, source
+from tasks.artifacts.migrations.commit_keys import JANUS_CODE_RULE, earlier_imports
 from tasks.artifacts.migrations.ignored_settings import key_under
 from tasks.artifacts.outputs import find_intact
+from tasks.artifacts.parts import OutputFolder
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.jobs.job import Job
-from tasks.reporting import say
+from tasks.reporting import say, warn
 from tasks.stages.encode.encoding import Encoding
 from tasks.stages.train_dalle.config import DalleSettings, DalleSpec
 from tasks.stages.train_dalle.inputs import training_inputs
@@ -28,7 +27,7 @@ from tasks.stages.train_vae.config import VaeSettings
 from tasks.stages.train_vae.task import reused_vae
 
 
-def choose_janus_codes(
+def choose_code_rule(
     vae: VaeSettings, dalle: DalleSettings, shards: ShardSet, seed: int, root: str
 ) -> tuple[VaeSettings, DalleSettings]:
     """Return the settings with the VQ-VAE that this run must use, if that is Janus's.
@@ -46,10 +45,9 @@ def choose_janus_codes(
         return vae, dalle
     for old_vae, old_dalle in _with_old_codes(vae, dalle, reused, root):
         if _is_trained(old_vae, old_dalle, shards, seed, root):
-            say(
+            warn(
                 "This model was tuned on other codes than Janus knows. It is kept, and any run "
-                "that trains, such as one with another seed, uses the right ones.",
-                logging.WARNING,
+                "that trains, such as one with another seed, uses the right ones."
             )
             return old_vae, old_dalle
     if not _has_old_codes(reused.files):
@@ -60,6 +58,9 @@ def choose_janus_codes(
     return replace(vae, reuse=corrected.uri), dalle
 
 
+choose_janus_codes = choose_code_rule
+
+
 def adopt_mislabelled(job: Job, tokens: Manifest, vae: Manifest) -> None:
     """Commit the job's output without training, if only its description has to change.
 
@@ -68,7 +69,7 @@ def adopt_mislabelled(job: Job, tokens: Manifest, vae: Manifest) -> None:
     """
     if "vae" not in vae.inputs or Manifest.find(job.output):
         return
-    for earlier in outputs_under(job.root, "dalle"):
+    for earlier in OutputFolder(job.root, "dalle").finished():
         if not _differs_only_in_policy(earlier, job, tokens, vae):
             continue
         if (intact := find_intact(earlier.uri)[0]) is None:
@@ -110,7 +111,7 @@ def _is_trained(
         inputs = training_inputs(root, tokens, tokenizer, dalle)
         settings = inputs.key_settings | {"seed": seed}
         key = key_under(root, DalleSpec.KIND, DalleSpec.VERSION, inputs.digests, settings)
-        if find_intact(storage.join(root, KINDS[DalleSpec.KIND].folder, key))[0]:
+        if find_intact(output_uri(root, DalleSpec.KIND, key))[0]:
             return True
     return False
 

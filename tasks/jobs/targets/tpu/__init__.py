@@ -1,7 +1,6 @@
 """Jobs on a Cloud TPU slice: one that is rented and kept between them, or the user's own."""
 
 import contextlib
-import logging
 import shlex
 import time
 import uuid
@@ -23,7 +22,7 @@ from tasks.jobs.status import STOP
 from tasks.jobs.targets import Client, Target
 from tasks.jobs.targets.tpu.logs import HostLogs
 from tasks.jobs.targets.tpu.watch import DeletedError, LostError, SetupError, Watch
-from tasks.reporting import say
+from tasks.reporting import say, warn
 
 # After a request has failed for lack of capacity, the pause doubles within these bounds.
 _FEWEST_BEATS_TO_PAUSE = 3
@@ -75,9 +74,7 @@ class RentedSlice(Target):
             if isinstance(lost, DeletedError):
                 return str(lost)
             if restart < max_restarts:
-                say(
-                    f"{lost} Asking for another ({restart + 1} of {max_restarts}).", logging.WARNING
-                )
+                warn(f"{lost} Asking for another ({restart + 1} of {max_restarts}).")
                 time.sleep(timing().beat)
         return f"{lost} That was the last of compute.max_restarts={max_restarts}."
 
@@ -94,7 +91,7 @@ class RentedSlice(Target):
             assert state.outcome is not None
             why = state.outcome.exception()
             pause = state.upcoming_sleep
-            say(f"No slice came up: {why} Asking again in {pause:g} seconds.", logging.WARNING)
+            warn(f"No slice came up: {why} Asking again in {pause:g} seconds.")
             self._release()
 
         retrying = tenacity.Retrying(
@@ -149,7 +146,7 @@ class RentedSlice(Target):
         self._seconds_used += rental.seconds
         chip_hours = rental.seconds / 3600 * self.compute.tpu.num_chips
         if not gone:
-            say(rental.undeleted(), logging.WARNING)
+            warn(rental.undeleted())
         elif chip_hours:
             say(f"The slice {rental.slice_id} is deleted, after {chip_hours:.3g} chip-hours.")
         with contextlib.suppress(Exception):  # Bookkeeping must not hide why the run ended.
@@ -183,7 +180,7 @@ class OwnSlice(Target):
                 exit_status.raise_if_final(statuses)
                 why = exit_status.diagnosis(statuses)
                 if why != told:
-                    say(f"{why}\nRun the command again to go on.", logging.WARNING)
+                    warn(f"{why}\nRun the command again to go on.")
                     told = why
                 poll()
                 time.sleep(timing().beat)
