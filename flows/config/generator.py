@@ -1,6 +1,5 @@
 """The settings under `dalle.model`, which are those of the family that `type` names."""
 
-import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -24,8 +23,7 @@ def build_generator(values: Mapping[str, Any], from_recipe: Collection[str]) -> 
         family = family_named(str(values.get("type", GeneratorConfig.type)))
     except ModelError as error:
         raise UserError(f"{PLACE}: {error}") from None
-    own = {field.name for field in dataclasses.fields(family.config_class)}
-    of_others = dict(settings.fields(GeneratorConfig)).keys() - own
+    of_others = dict(settings.fields(GeneratorConfig)).keys() - family.own_settings(values)
     is_stored = values.keys() >= _ONLY_IN_FORMAT_2
     for name in sorted(values.keys() & of_others):
         if not is_stored and f"{PLACE}.{name}" not in from_recipe:

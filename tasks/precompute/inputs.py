@@ -127,12 +127,7 @@ class Inputs:
             return item
         if not isinstance(file := item.image, SourceFile):
             return ImageInput(item, file, item.where)
-        try:
-            data = read_file(file.url, file.size, self.config)
-        except fetch.UnreachableError as error:
-            raise fetch.UnreachableError(
-                str(error).replace("set data.skip_unreachable=true", "pass --skip-unreachable")
-            ) from None
+        data = read_file(file.url, file.size, self.config, "pass --skip-unreachable")
         if not isinstance(data, bytes):
             return Reject(item.where, data[0], f"{file.name}: {data[1]}")
         return ImageInput(item, data, file.name)

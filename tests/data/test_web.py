@@ -10,6 +10,8 @@ import pytest
 
 from infra.errors import UserError
 from tasks.data.sources.layouts import named
+from tasks.precompute.config import JobConfig
+from tasks.precompute.inputs import open_inputs
 from tests.data.formats.support import tar_bytes
 from tests.data.support import EXPECTED, ROWS, WRITERS, images, jsonl, read, write
 from tests.data.test_sharding import contents, shard
@@ -39,6 +41,15 @@ def test_a_server_that_keeps_failing_stops_the_reading_unless_told_otherwise(web
     with pytest.raises(UserError, match=r"0\.png could not be fetched"):
         read(urls)
     assert read(urls, skip_unreachable=True).rejects == [("urls.jsonl:1", "unreachable")]
+
+
+def test_precomputing_names_its_own_flag_for_a_server_that_keeps_failing(web, urls, tmp_path):
+    web.faults["/img/0.png"] = [503] * 99
+    with (
+        pytest.raises(UserError, match="without such files, pass --skip-unreachable"),
+        open_inputs(str(urls), str(tmp_path / "out"), JobConfig()) as inputs,
+    ):
+        list(inputs.pairs())
 
 
 @pytest.mark.parametrize("fault", [[401], [403], [503] * 4])

@@ -14,13 +14,13 @@ from typing import Any
 
 from infra import storage
 from infra.storage.manifest import DamagedError, File, Manifest, digest
+from models.family import PublishedFamily
+from models.generators import families
 from models.io import pins
 from models.io.published import HubRef
 from tasks.artifacts.bundles import autoencoder_of, spec_of
 from tasks.artifacts.parts import OutputFolder
 
-JANUS_CODE_RULE = {"code_distance": "cosine"}
-"""In the `base` of Janus's VQ-VAE. Where it is missing, codes were chosen by Euclidean distance."""
 _JUDGES = ("features", "clip")
 _COMMIT_LENGTH = 40  # A digest has 24 digits.
 
@@ -49,12 +49,21 @@ def as_in_stored_keys(model: HubRef) -> HubRef:
     return _first_alike(model, map(model.keyed_by, commits))
 
 
+def code_rule_of(files: Mapping[str, File]) -> Mapping[str, str]:
+    """Return how a published autoencoder should choose codes, if its family has a rule for that."""
+    architecture = (autoencoder_of(files).base or {}).get("architecture")
+    for family in families():
+        if isinstance(family, PublishedFamily) and family.architecture == architecture:
+            return family.code_rule
+    return {}
+
+
 def earlier_imports(
     files: Mapping[str, File], root: str, any_code_rule: bool = False
 ) -> Iterator[Manifest]:
     """Yield the copies under `root` of the published model that has these files.
 
-    With `any_code_rule`, a Janus that chooses codes by Euclidean distance counts as the same.
+    With `any_code_rule`, a copy that lacks its family's `code_rule` counts as the same.
     """
     ours = _without_versions(files, any_code_rule)
     ref = HubRef.of(autoencoder_of(files).base or {})
@@ -115,7 +124,7 @@ def _first_alike(model: HubRef, others: Iterable[HubRef]) -> HubRef:
 
 def _without_versions(files: Mapping[str, File], any_code_rule: bool) -> object:
     """Return a published model's spec, without what says which commit it was read from."""
-    ignored = [*pins.PINNED, "digest", *(JANUS_CODE_RULE if any_code_rule else ())]
+    ignored = [*pins.PINNED, "digest", *(code_rule_of(files) if any_code_rule else ())]
 
     def plain(spec: Any) -> Any:
         return replace(spec, base={k: v for k, v in (spec.base or {}).items() if k not in ignored})

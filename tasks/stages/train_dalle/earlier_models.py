@@ -1,7 +1,7 @@
 """Generators that were trained before a fault was mended, and are not trained again for it.
 
-Some were tuned on Janus codes that were chosen by the wrong rule. Others have a description that
-names another fit or background than their data had.
+Some were tuned on a published autoencoder's codes that were chosen by the wrong rule. Others have a
+description that names another fit or background than their data had.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from infra.storage.manifest import File, Manifest, digest
 from models.io.published import HubRef
 from tasks.artifacts.bundles import autoencoder_of, content_digest, keep_description, select
 from tasks.artifacts.kinds import output_uri, source
-from tasks.artifacts.migrations.commit_keys import JANUS_CODE_RULE, earlier_imports
+from tasks.artifacts.migrations.commit_keys import code_rule_of, earlier_imports
 from tasks.artifacts.migrations.ignored_settings import key_under
 from tasks.artifacts.outputs import find_intact
 from tasks.artifacts.parts import OutputFolder
@@ -30,35 +30,33 @@ from tasks.stages.train_vae.task import reused_vae
 def choose_code_rule(
     vae: VaeSettings, dalle: DalleSettings, shards: ShardSet, seed: int, root: str
 ) -> tuple[VaeSettings, DalleSettings]:
-    """Return the settings with the VQ-VAE that this run must use, if that is Janus's.
+    """Return the settings with the autoencoder that this run must use, if it has a code rule.
 
     The rule for choosing codes is in a VAE's description, so the two rules never share tokens and
     their losses are never compared. A run that has already been finished on the old codes keeps
-    them. Any other run gets DeepSeek's rule, even if its parent had the old one.
+    them. Any other run gets the family's rule, even if its parent had the old one.
     The settings are as `parents.inherit` gives them.
     """
     if not vae.reuse:
         return vae, dalle
     reused = reused_vae(vae, shards.policy)
-    base = reused.autoencoder.base or {}
-    if base.get("architecture") != "JanusForConditionalGeneration":
+    rule = code_rule_of(reused.files)
+    if not rule:
         return vae, dalle
     for old_vae, old_dalle in _with_old_codes(vae, dalle, reused, root):
         if _is_trained(old_vae, old_dalle, shards, seed, root):
             warn(
-                "This model was tuned on other codes than Janus knows. It is kept, and any run "
+                "This model was tuned on other codes than its base knows. It is kept, and any run "
                 "that trains, such as one with another seed, uses the right ones."
             )
             return old_vae, old_dalle
     if not _has_old_codes(reused.files):
         return vae, dalle
-    base = base | JANUS_CODE_RULE | {"digest": HubRef.of(base).content()}
+    base = reused.autoencoder.base or {}
+    base = {**base, **rule, "digest": HubRef.of(base).content()}
     files = keep_description(replace(reused.autoencoder, base=base))
     corrected = StoredModel(reused.uri, files, {}).copy_to(root)
     return replace(vae, reuse=corrected.uri), dalle
-
-
-choose_janus_codes = choose_code_rule
 
 
 def adopt_mislabelled(job: Job, tokens: Manifest, vae: Manifest) -> None:
@@ -81,7 +79,7 @@ def adopt_mislabelled(job: Job, tokens: Manifest, vae: Manifest) -> None:
 
 
 def _has_old_codes(files: Mapping[str, File]) -> bool:
-    return not JANUS_CODE_RULE.items() <= (autoencoder_of(files).base or {}).items()
+    return not code_rule_of(files).items() <= (autoencoder_of(files).base or {}).items()
 
 
 def _with_old_codes(
