@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -184,6 +185,8 @@ class HubRef:
 def _from_pretrained(loader: Any, files: Snapshot, subfolder: str, **options: Any) -> Any:
     # Or else transformers asks a service on the Hub to convert a model without safetensors.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
+    # diffusers passes this argument to the Hub's client, and the user can do nothing about it.
+    warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument is deprecated")
     options |= files.options | {"subfolder": subfolder, "trust_remote_code": False}
     try:
         return loader.from_pretrained(files.name, **options)

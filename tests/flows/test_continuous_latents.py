@@ -109,7 +109,8 @@ def test_a_kl_autoencoder_is_trained_on_buckets_and_reused_on_squares(in_process
     changes += [f"vae.reuse={output(result, 'train_vae').uri}", "data.fit=pad"]
     squares = in_process.run("flow", images, "", changes, "encode")
     assert stored_latents(squares)[0].shape[1:] == (8, 8, 3)
-    assert torch.equal(autoencoder(squares).quantizer.std, autoencoder(result).quantizer.std)
+    name = "vae-00000.safetensors"  # The statistics are not measured again.
+    assert len({output(each, "train_vae").files[name].sha256 for each in (result, squares)}) == 1
 
 
 def test_kl_training_ignores_microbatches_and_interruptions(in_process, images, monkeypatch):

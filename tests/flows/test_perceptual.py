@@ -95,7 +95,7 @@ def test_it_resumes_to_the_same_bits_and_stores_the_vae_alone(
     # The first batches are read once more to measure continuous latents.
     assert asked.count(0) == 1 + (kind == "kl") and "discriminator_loss" in unbroken.metrics
     stored = load_file(unbroken.files[name].url)
-    statistics = [stored.pop(f"quantizer.{each}", None) for each in ("mean", "std")]
+    statistics = [stored.pop(f"quantizer.normalisation.{each}", None) for each in ("mean", "std")]
     assert all((each is not None) == (kind == "kl") for each in statistics)
     assert sum(each.numel() for each in stored.values()) == unbroken.metrics["parameters"] < 10**5
 

@@ -105,8 +105,9 @@ def test_a_kl_model_learns_and_gives_channels_last_latents():
         model(pixels, ONE, noise_keys(0, step, range(8)))["loss"].mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-    model.quantizer.mean.copy_(torch.tensor([1.0, -2, 3]))  # Decoding undoes any normalisation.
-    model.quantizer.std.copy_(torch.tensor([0.1, 2, 5]))
+    normalisation = model.quantizer.normalisation  # Whatever it is, decoding undoes it.
+    normalisation.mean.copy_(torch.tensor([1.0, -2, 3]))
+    normalisation.std.copy_(torch.tensor([0.1, 2, 5]))
     latents = model.encode(pixels)
     assert latents.shape == (8, 4, 3, 3)
     error = model.decode(latents).float() - pixels

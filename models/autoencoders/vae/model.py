@@ -77,9 +77,9 @@ class Vae(Autoencoder):
         return [*self.encoder, *self.decoder]
 
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        if name.endswith(("bias", "quantizer.mean")):
+        if name.endswith(("bias", "normalisation.mean")):
             return torch.zeros(shape)
-        if name.endswith("quantizer.std"):
+        if name.endswith("normalisation.std"):
             return torch.ones(shape)
         noise = torch.randn(shape, generator=generator)
         if "codebook" in name:

@@ -83,8 +83,9 @@ def _replace_weights(output: Manifest, model: Autoencoder, work: Work) -> None:
     tensors = snapshot(named_tensors(model), work.backend)
     output.files.update(store_tensors(folder, "vae", tensors, hosts))
     unused = earlier - {file.url for file in output.files.values()}
-    ours = sorted(url for url in unused if url.startswith(f"{folder}/"))
-    hosts.first(lambda: [storage.remove(url) for url in ours])
+    for url in unused:
+        if hosts.index == 0 and url.startswith(f"{folder}/"):  # A reused model's files stay.
+            storage.remove(url)
 
 
 def _affordable_on_a_cpu(model: Autoencoder) -> int:

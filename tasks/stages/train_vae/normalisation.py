@@ -9,8 +9,8 @@ import math
 import torch
 
 from infra.devices.backends import Backend
-from models.autoencoders.vae.quantizers.gaussian import Gaussian
-from models.interfaces import Trainable
+from models.autoencoders.normalisation import Normalisation
+from tasks.stages.train_vae.objective import Tokenizer
 from tasks.training.config import TrainConfig
 from tasks.training.objective import Objective
 from tasks.training.step import microbatches
@@ -24,15 +24,15 @@ _LEAST_STD = 1e-4
 
 @torch.no_grad()
 def normalise_latents(
-    model: Trainable, objective: Objective, config: TrainConfig, backend: Backend
+    model: Tokenizer, objective: Objective, config: TrainConfig, backend: Backend
 ) -> bool:
     """Set the statistics of a model that needs them and has none, and return whether it did."""
-    gaussian = next((each for each in model.modules() if isinstance(each, Gaussian)), None)
-    if gaussian is None or backend.fetch(gaussian.std).ne(1).any():
+    stored = next((each for each in model.modules() if isinstance(each, Normalisation)), None)
+    if stored is None or backend.fetch(stored.std).ne(1).any():
         return False
     num_steps = math.ceil(min(_MEASURED_SAMPLES, objective.num_samples) / config.batch_size)
     num_cells = 0.0
-    sums = torch.zeros(2, gaussian.output_dim, dtype=torch.float64)  # Of values, and of squares.
+    sums = torch.zeros(2, len(stored.std), dtype=torch.float64)  # Of values, and of squares.
     for step in range(num_steps):
         weight = objective.weight(step)  # A batch of a rare bucket may repeat its images.
         for rows in microbatches(config, backend):
@@ -45,7 +45,7 @@ def normalise_latents(
     mean, mean_square = sums / num_cells
     std = (mean_square - mean.square()).clamp(min=0).sqrt()
     std = std.clamp(min=max(_LEAST_SHARE_OF_LARGEST_STD * std.max().item(), _LEAST_STD))
-    backend.fill(gaussian.mean, mean.float().__getitem__)
-    backend.fill(gaussian.std, std.float().__getitem__)
+    backend.fill(stored.mean, mean.float().__getitem__)
+    backend.fill(stored.std, std.float().__getitem__)
     backend.end_step()
     return True

@@ -68,10 +68,12 @@ def reused_vae(settings: VaeSettings, policy: ImagePolicy, any_size: bool = True
             f"The VAE of {stored.uri} is for other images. To use it, set "
             f"data.image_size={height}{oblong} and data.channels={channels}."
         )
+    spec = replace(spec, image=policy.as_json())
+    spec.check(policy.buckets)
     files = select(stored.files, "vae")
     # A model prepares its inputs as its description says, so that must be how these data were.
     if from_hub or stored.policy != policy:
-        files |= keep_description(replace(spec, image=policy.as_json()))
+        files |= keep_description(spec)
     return StoredModel(stored.uri, files, {})
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ....config import VaeConfig
 from ....examples import NoiseKey
 from ....layers.dropout import spread
+from ...normalisation import Normalisation
 from . import Quantizer
 
 _FIRST_LOG_VARIANCE = -6.0  # With more noise at the start, a short run would learn little.
@@ -21,17 +22,12 @@ _LOG_VARIANCE_RANGE = (-30.0, 20.0)
 
 
 class Gaussian(Quantizer):
-    mean: Tensor
-    std: Tensor
-    """With `mean`, this normalises each channel. The two are 0 and 1 until they are measured."""
-
     def __init__(self, config: VaeConfig) -> None:
         super().__init__()
         self.kl_weight = config.kl_weight
         self.input_dim = 2 * config.latent_channels
         self.output_dim = config.latent_channels
-        self.register_buffer("mean", torch.zeros(config.latent_channels))
-        self.register_buffer("std", torch.ones(config.latent_channels))
+        self.normalisation = Normalisation(config.latent_channels)
 
     def forward(
         self, features: Tensor, temperature: Tensor, keys: Tensor | None = None
@@ -46,11 +42,10 @@ class Gaussian(Quantizer):
         return mean + (log_variance / 2).exp() * _normal(keys, mean.shape[1:]), penalty
 
     def codes(self, features: Tensor) -> Tensor:
-        raw = features[:, : self.output_dim].float().movedim(1, -1)
-        return (raw - self.mean) / self.std
+        return self.normalisation(features[:, : self.output_dim].movedim(1, -1))
 
     def vectors(self, codes: Tensor) -> Tensor:
-        return (codes.float() * self.std + self.mean).movedim(-1, 1)
+        return self.normalisation.undo(codes).movedim(-1, 1)
 
 
 def hashed_keys(keys: Iterable[NoiseKey]) -> Tensor:
