@@ -41,3 +41,5 @@ def tune_for_compute() -> None:
 
     # Denormal numbers turn up in Adam's running squares, and are many times slower.
     torch.set_flush_denormal(True)
+    # Otherwise each step's large tensors are mapped anew, and page faults can take a fifth of it.
+    keep_freed_memory()

@@ -18,6 +18,7 @@ import cloudpickle
 
 from infra.errors import InterruptedRunError
 from infra.runtime import Item, MakeWorker, Result, processes
+from infra.runtime.memory import keep_freed_memory
 from infra.storage.fetch import concurrently
 
 _ATTEMPTS = 4
@@ -110,6 +111,7 @@ class _Worker:
 
 def _serve(connection: Connection) -> None:
     """Answer each (make_worker, item) with (result, "") or with (error, traceback)."""
+    keep_freed_memory()
     make_worker: Any = None
     worker = None
     while True:

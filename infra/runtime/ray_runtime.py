@@ -19,7 +19,7 @@ import psutil
 from infra.errors import InterruptedRunError, UserError
 from infra.progress import console
 from infra.runtime import Item, MakeWorker, Result, processes, telemetry
-from infra.runtime.memory import collect_garbage_seldom
+from infra.runtime.memory import collect_garbage_seldom, keep_freed_memory
 from infra.storage.fetch import reading_ahead
 
 _PACKAGES = ("flows", "tasks", "models", "infra")
@@ -80,6 +80,7 @@ def map_on_ray(
 class _Actor:
     def __init__(self, make_worker: Callable[[], Callable[[Any], Any]]) -> None:
         collect_garbage_seldom()
+        keep_freed_memory()
         self._make_worker = make_worker
         self._worker: Callable[[Any], Any] | None = None
 
