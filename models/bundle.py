@@ -28,8 +28,7 @@ from .examples import Example, NoiseKey, Shape, Text
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
 from .io.loading import ModelFiles, choose_device, create_generator
 from .layers.lowering import has_bfloat16
-from .limits import check_total
-from .request import BATCH_SIZE, GenerateRequest, UpscaleMode
+from .request import BATCH_SIZE, GenerateRequest, UpscaleMode, check_total
 from .tasks import TASKS
 from .text.frozen import EncodingTokenizer
 from .windows import draw_in_windows

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, get_args
 
 from .errors import ModelError
-from .limits import check_count
 
 BATCH_SIZE = 32
+MAX_IMAGES_PER_QUERY = 100_000
+MAX_PIXELS_PER_CALL = 2**31
+"""A call returns all of its images at once, and Pillow needs 8 GiB for this many pixels."""
 Task = Literal["generate", "caption", "rank", "upscale"]
 """The methods of `Bundle` that answer a request."""
 UpscaleMode = Literal["double", "low-level"]
@@ -156,3 +158,24 @@ SETTINGS = {
 def settings_of(task: str) -> list[Setting]:
     """Return the settings that a task has a use for."""
     return [each for each in SETTINGS.values() if task in each.tasks]
+
+
+def check_count(name: str, count: int) -> None:
+    """Raise unless one query may ask for this many images. `name` is that of the setting."""
+    if count < 1:
+        raise ModelError(f"{name} must be at least 1, not {count:,}.")
+    if count > MAX_IMAGES_PER_QUERY:
+        raise ModelError(
+            f"{name} may be at most {MAX_IMAGES_PER_QUERY:,}, not {count:,}. For more images, ask "
+            "again with another seed."
+        )
+
+
+def check_total(num_images: int, height: int, width: int) -> None:
+    """Raise unless one call may return this many images of this size."""
+    max_images = MAX_PIXELS_PER_CALL // (height * width)
+    if num_images > max_images:
+        raise ModelError(
+            f"At most {max_images:,} images of {width} by {height} px can be held in memory at "
+            f"once, not {num_images:,}. Ask for fewer at a time."
+        )

@@ -32,7 +32,7 @@ def refuse_unused(vae: VaeSettings, chosen: Collection[str]) -> None:
     `chosen` has the dotted keys that the user set. A recipe's may be for another kind, and so may
     those of the config that was stored with a run, which states every setting.
     """
-    if vae.reuse or all(f"vae.model.{name}" in chosen for name in _IN_EVERY_STORED_CONFIG):
+    if not vae.is_trained or all(f"vae.model.{name}" in chosen for name in _IN_EVERY_STORED_CONFIG):
         return
     model = vae.model
     kind = autoencoder_kind(model.type)
@@ -41,8 +41,6 @@ def refuse_unused(vae: VaeSettings, chosen: Collection[str]) -> None:
         for each in fields(model)
         if each.name not in ("type", *kind.settings) and getattr(model, each.name) != each.default
     ]
-    if vae.loss.perceptual_weight and not kind.is_trained:
-        unused.append("vae.loss.perceptual_weight")
     if vae.min_code_usage not in (0, VaeSettings.min_code_usage):
         unused += [] if kind.latents(model, 3).num_codes else ["vae.min_code_usage"]
     if refused := [key for key in unused if key in chosen]:

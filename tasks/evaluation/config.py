@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from models.config import SamplingConfig
-from models.limits import MAX_IMAGES_PER_QUERY
+from models.request import MAX_IMAGES_PER_QUERY
 from tasks.artifacts.keys import UNKEYED
 from tasks.jobs.job import Spec
 from tasks.training.config import TrainConfig

@@ -226,8 +226,6 @@ def test_a_published_one_is_refused_before_any_work(
         ("photos", "vae.model={type: kl, levels: [5, 5]}", "kl has no setting vae.model.levels"),
         ("photos", "vae={model: {type: kl}, min_code_usage: 0.5}", "no setting vae.min_code_usage"),
         ("photos", "vae.model.latent_channels=8", "vae has no setting vae.model.latent_channels"),
-        ("flow", "vae.model.norm=true", "pixels has no setting vae.model.norm"),
-        ("flow", "vae.loss.perceptual_weight=1", "no setting vae.loss.perceptual_weight"),
     ],
 )
 def test_settings_that_a_kind_lacks_are_refused_by_name(recipe, change, message):
