@@ -10,6 +10,7 @@ import sys
 _TRIM_THRESHOLD = -1
 _TOP_PAD = -2
 _MMAP_MAX = -4
+_MADV_POPULATE_WRITE = 23
 
 
 def collect_garbage_seldom() -> None:
@@ -33,6 +34,13 @@ def keep_freed_memory() -> None:
         mallopt(_MMAP_MAX, 0)
         mallopt(_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_TOP_PAD, 64 * 2**20)
+
+
+def populate(address: int, size: int) -> None:
+    """Get all the pages of a new mapping in one call, and not by a fault for each."""
+    if sys.platform == "linux":  # A kernel that is too old for this declines it.
+        madvise = ctypes.CDLL(None).madvise
+        madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
 
 
 def tune_for_compute() -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from infra.images import ImageError, ImagePolicy, decode_image, fit_image, open_image
+from infra.runtime.memory import populate
 from tasks.data.loaders.common import Tokenize
 from tasks.data.shards.resizing import quick_bicubic
 from tasks.data.sources.base import Record, Reject
@@ -88,4 +89,5 @@ def _empty(shape: tuple[int, ...]) -> torch.Tensor:
     if torch.utils.data.get_worker_info() is None:
         return torch.empty(shape, dtype=torch.float32)
     storage = torch.UntypedStorage._new_shared(4 * int(np.prod(shape)))
+    populate(storage.data_ptr(), storage.nbytes())
     return torch.empty(0, dtype=torch.float32).set_(storage).view(shape)
