@@ -25,6 +25,7 @@ from tasks.training.step import TrainStep
 from tests.models.tiny import autoencoder, flow, spec
 
 FSQ = autoencoder((4, 4), levels=(5, 3, 2))
+CONTINUOUS = autoencoder((8, 8), type="kl")
 
 
 def examples(lengths):
@@ -81,6 +82,36 @@ def test_held_out_noise_follows_the_image_and_training_noise_the_key():
     )
     assert len(training.sigma.unique()) == 400
     assert 0.05 < training.kept.flatten(1).any(1).float().mean() < 0.15
+
+
+def test_held_out_noise_of_continuous_latents_outlasts_their_rounding():
+    model = flow(CONTINUOUS)
+    rng = np.random.default_rng(0)
+    exact = rng.standard_normal(CONTINUOUS.latents.zeros(100, 8, 8).shape, np.float32)
+    encoded_again = exact + 1e-6 * rng.standard_normal(exact.shape, np.float32)
+    first, again, stored = (
+        model.inputs([Example("text_to_image", Text(), each) for each in latents], None)[0].sigma
+        for latents in (exact, encoded_again, exact.astype(np.float16))
+    )
+    assert len(first.unique()) == 100
+    assert again.equal(first)
+    assert (stored == first).sum() >= 97
+
+
+def test_continuous_latents_are_clipped_neither_in_the_loss_nor_in_drawing():
+    model = flow(CONTINUOUS)
+    latents = CONTINUOUS.latents.zeros(8, 8) + 4
+    (batch,) = model.inputs([Example("text_to_image", Text([1]), latents)], None)
+    noisy = batch.clean.lerp(batch.noise, batch.sigma)
+    denoised = model.denoise(noisy, batch.sigma, batch.kept, batch.prompts)
+    velocity = (noisy - denoised) / batch.sigma
+    assert denoised.max() > 1
+    assert model(batch)["loss"].allclose((velocity - (batch.noise - batch.clean)).square().mean())
+
+    prompt = Example("text_to_image", Text([1]))
+    start = Start(batch.clean, batch.kept[..., 0], strength=0.02)
+    drawn = model.sampler(Runtime()).images([prompt], [(0, 0)], SamplingConfig(2, steps=4), start)
+    assert (drawn - batch.clean).abs().max() < 0.5
 
 
 def test_the_order_of_words_matters():
