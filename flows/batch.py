@@ -40,6 +40,7 @@ def batch(
     steps: Count | None = None,
     width: Count | None = None,
     height: Count | None = None,
+    adapter_strength: float | None = None,
 ) -> dict[str, Any]:
     """Answer typed prompts or a file of them, in parallel. Finished parts are not done again.
 
@@ -68,6 +69,7 @@ def batch(
         steps: A flow model's steps from noise to an image.
         width: In pixels. By default, as in the given image, or the commonest in training.
         height: In pixels, likewise.
+        adapter_strength: How much of a pipeline's LoRA is applied. 0 is its base.
     """
     arguments = locals()
     settings = {name: arguments[name] for name in SETTINGS}

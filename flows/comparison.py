@@ -16,6 +16,7 @@ from infra.storage.manifest import Manifest
 from infra.tracking import registry
 from tasks.artifacts.kinds import root_of
 from tasks.artifacts.lineage import shards_of
+from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.evaluation.comparison import compare
@@ -63,7 +64,10 @@ def prepare(
         values["storage"] = root_of(own.uri)
     elif not data:
         raise UserError("What these models were trained on cannot be found. Add --data SOURCE.")
-    largest = max(found.values(), key=_size)
+    # A published pipeline takes any size, so it is measured at that of the others.
+    flexible = {uri for uri, each in found.items() if is_published(uri) and each.takes_any_size}
+    fixed = [each for uri, each in found.items() if uri not in flexible]
+    largest = max(fixed or found.values(), key=_size)
     values["vae"] = {"reuse": largest.uri}  # Or the size must suit the default VAE.
     values["data"] = largest.policy.as_settings()
     values["data"] |= {"source": data, "eval_source": data} if data else {}
@@ -72,6 +76,7 @@ def prepare(
     asked = dataclasses.asdict(run.sampling)
     asked = {name: value for name, value in asked.items() if f"sampling.{name}" in run.given}
     for uri, model in found.items():
+        model = model.for_images(run.data.policy) if uri in flexible else model
         found[uri] = dataclasses.replace(model, sampling=model.sampling | asked)
     return found, run
 

@@ -12,8 +12,9 @@ from flows.config.pipes import may_run_pipes
 from flows.execution.context import open_context
 from flows.execution.runs import flow, name_run, name_run_after
 from flows.planning.epochs import epochs_warnings, num_steps
+from flows.planning.image_settings import with_parents_images
 from flows.planning.preflight import check
-from flows.planning.starting_point import with_parents_images, with_right_codes
+from flows.planning.starting_point import with_right_codes
 from flows.reporting.report import run_report
 from infra.errors import naming_a_full_disk
 from infra.storage import leases
@@ -51,9 +52,10 @@ def pipeline(
     """Train a text-to-image model and register it. Finished stages are not done again.
 
     Args:
-        config: A recipe: smoke (a quick check), demo, finetune (LoRA on Janus), small or flow
-            (32 px, on a laptop), photos (64 px), multitask, base (256 px, on a GPU), coco or 12b
-            (on TPUs). Or the path or URL of a config file.
+        config: A recipe: smoke (a quick check), demo, lora (on FLUX.2 klein, SDXL, Z-Image or
+            Qwen-Image), finetune (LoRA on Janus), small or flow (32 px, on a laptop), photos
+            (64 px), multitask, latent or base (256 px, on a GPU), coco or 12b (on TPUs). Or the
+            path or URL of a config file.
         data: The captioned images: the URL, or the path on the worker, of a folder, file or glob.
             smoke and demo draw their own.
         name: The name to register the model under. By default, that of the config.
@@ -110,7 +112,7 @@ def _stages(
         vae = train_vae(context, shards.uri, dataclasses.replace(run.vae, reuse=vae.uri))
     tokens = encode(context, shards.uri, vae.uri, run.dalle.mirror)
     yield "encode", tokens
-    preview = PreviewConfig(run.evaluate.prompts, run.evaluate.batch_size)
+    preview = PreviewConfig.of(run.evaluate)
     dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, preview, run.sampling)
     _tag_status(context, "train_dalle", dalle)
     yield "train_dalle", dalle
@@ -174,7 +176,7 @@ def _tag_status(context: Context, stage: Stage, result: StageResult) -> None:
 
 
 def _with_parent(run: RunConfig, data: ShardSet) -> RunConfig:
-    """Resolve `dalle.init` to one stored model, and take over its VAE and its architecture."""
+    """Resolve `dalle.init` to one stored model, and take over what comes with that."""
     request = {
         "pixels": data.pixels_digest,
         "captions": data.captions_digest,
@@ -182,7 +184,13 @@ def _with_parent(run: RunConfig, data: ShardSet) -> RunConfig:
     }
     pinned = pin(run.vae, run.dalle, run.name, request, run.root)
     vae, dalle = inherit(run.vae, pinned, run.root, run.given, run.from_recipe)
-    return run.model_copy(update={"vae": vae, "dalle": dalle})
+    sampling = run.sampling
+    if dalle.init:
+        parent = find_model(dalle.init).spec
+        suggested = parent.family.sampling_for(parent).items()
+        unset = {name: value for name, value in suggested if f"sampling.{name}" not in run.given}
+        sampling = dataclasses.replace(sampling, **unset)
+    return run.model_copy(update={"vae": vae, "dalle": dalle, "sampling": sampling})
 
 
 def _train_vae(run: RunConfig, context: Context, shards_uri: str) -> StageResult:

@@ -9,8 +9,8 @@ from flows.comparison import compare_on
 from flows.config.variants import Variant, variants
 from flows.execution.runs import flow, name_run
 from flows.pipeline import pipeline
+from flows.planning.image_settings import with_parents_images
 from flows.planning.preflight import check
-from flows.planning.starting_point import with_parents_images
 from flows.reporting.tables import comparison_report
 from infra.errors import UserError
 from infra.storage import leases

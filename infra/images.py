@@ -70,11 +70,15 @@ class ImagePolicy:
     """The colour behind transparency, and of padding."""
     width: int | None = None
     """The width of an image that is not to be square."""
+    bucket_multiple: int | None = None
+    """A further number that the sides of buckets must be multiples of."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "background", tuple(self.background))  # JSON gives a list.
         if self.width == self.size:  # A square has one form, so that it has one key.
             object.__setattr__(self, "width", None)
+        if self.fit != "bucket":
+            object.__setattr__(self, "bucket_multiple", None)
         is_empty = self.size < 1 or (self.width is not None and self.width < 1)
         if is_empty or self.channels not in (1, 3) or self.fit not in get_args(Fit):
             raise ValueError(f"{self} needs a positive size, 1 or 3 channels, and a known fit.")
@@ -94,7 +98,7 @@ class ImagePolicy:
     @property
     def buckets(self) -> tuple[Shape, ...]:
         """The shapes that images may get, the square first, or none if they all get one."""
-        return _buckets(self.size) if self.fit == "bucket" else ()
+        return _buckets(self.size, self.bucket_multiple or 1) if self.fit == "bucket" else ()
 
     def at(self, shape: Sequence[int] | None) -> "ImagePolicy":
         """Return the policy that gives every image this [height, width, ...], if one is given."""
@@ -115,7 +119,7 @@ class ImagePolicy:
         return replace(self, size=int(factor * self.size), width=width)
 
     def as_json(self) -> dict[str, Any]:
-        """Return it as keys and manifests hold it. That of a square has no width."""
+        """Return it as keys and manifests hold it. What is not set is left out."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def as_settings(self) -> dict[str, Any]:
@@ -125,13 +129,14 @@ class ImagePolicy:
 
 
 @functools.cache
-def _buckets(size: int) -> tuple[Shape, ...]:
+def _buckets(size: int, multiple: int) -> tuple[Shape, ...]:
     """Choose a shape for each of the usual aspects, upright and on its side.
 
     Sides are multiples of about an eighth of the size, and of at least 8, so that the autoencoders
     which suit that size divide them.
     """
-    step = math.gcd(size, next((each for each in _BUCKET_STEPS if 8 * each <= size), 8))
+    usual = next((each for each in _BUCKET_STEPS if 8 * each <= size), 8)
+    step = math.gcd(size, math.lcm(usual, multiple))
     longs = range(size, 4 * size + 1, step)
     candidates = [
         (short, long)

@@ -27,6 +27,7 @@ from .errors import ModelError
 from .examples import Example, NoiseKey, Shape, Text
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
 from .io.loading import ModelFiles, choose_device, create_generator
+from .io.quantizing import quantize_to_fit
 from .layers.lowering import has_bfloat16
 from .request import BATCH_SIZE, GenerateRequest, UpscaleMode, check_total
 from .tasks import TASKS
@@ -67,8 +68,8 @@ class Bundle:
     """A trained model, ready to use. `tasks.load_bundle` opens one.
 
     A result depends on its own inputs, the seed and its index, and not on the rest of the batch.
-    The drawing methods take `guidance` and `temperature`, and `steps` for a flow model or `top_k`
-    and `top_p` for a transformer. Those left out are the ones that the model was registered with.
+    The drawing methods take those fields of `SamplingConfig` that the model's family has a use for.
+    Those left out are the ones that the model was registered with.
     """
 
     def __init__(
@@ -110,6 +111,10 @@ class Bundle:
         in_16_bits = has_bfloat16(chosen)
         generator = create_generator(files.spec).requires_grad_(False)
         generator.cast_frozen_weights(torch.bfloat16 if in_16_bits else torch.float32)
+        if chosen.type == "cuda":
+            free_bytes, _ = torch.cuda.mem_get_info(chosen)
+            if format := quantize_to_fit(generator, free_bytes):
+                _log.warning("Holding the model's weights in %s, to fit the GPU.", format)
         files.weights().load_into(generator, chosen)
         return cls(
             files.load_autoencoder(chosen),

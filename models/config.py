@@ -9,6 +9,8 @@ from .io.migrations import stated
 
 COMPONENTS = ("vae", "transformer", "tokenizer")
 """A bundle's parts. The names of a part's files begin with its own."""
+ADAPTERS = "transformer-lora"
+"""The name of a bundle's files that hold the adapters."""
 CAVEATS = "caveats.json"
 """A bundle's sentence for each task that evaluation found it bad at, if there is any."""
 MAX_STEPS = 1000
@@ -93,7 +95,8 @@ class GeneratorConfig:
     """Each family extends this with settings of its own."""
 
     type: str = "transformer"
-    """The family of generator: `transformer`, or `flow` for flow matching."""
+    """The family of generator: `transformer`, or `flow` for flow matching. That of a published
+    model is found from its files."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,8 @@ class SamplingConfig:
     """Draw among the likeliest tokens that reach this probability; 1 or 0 is all of them."""
     steps: int = field(default=16, metadata={"ge": 1, "le": MAX_STEPS})
     """Flow: the steps from noise to an image. It has no use for `top_k` and `top_p`."""
+    adapter_strength: float = 1.0
+    """A pipeline of `diffusers`: how much of its adapter is applied. 0 is the untuned base."""
 
     def __post_init__(self) -> None:
         for name in ("guidance", "temperature", "top_k"):
@@ -116,6 +121,8 @@ class SamplingConfig:
                 raise ModelError(f"{name} must be 0 or more, not {getattr(self, name)}")
         if not 0 <= self.top_p <= 1:
             raise ModelError(f"top_p must be between 0 and 1, not {self.top_p}")
+        if not math.isfinite(self.adapter_strength):
+            raise ModelError(f"adapter_strength must be a number, not {self.adapter_strength}")
         if not 1 <= self.steps <= MAX_STEPS:
             raise ModelError(f"steps must be between 1 and {MAX_STEPS:,}, not {self.steps}")
 

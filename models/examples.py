@@ -1,5 +1,7 @@
 """What a generator is given: examples to learn from, and prompts to draw for."""
 
+import math
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +19,7 @@ endless samples is meant, and a window's number may follow.
 """
 STATES = "states"
 """The name of a frozen text encoder's [states, width] output among a text's arrays."""
+_VALUES_IN_A_KEY = 64
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class Text:
     ids: Sequence[int] = ()
     arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Whatever else the encoder made of it, by name."""
+    blank: "Text | None" = None
+    """What its encoder gives for no text, if that is not simply nothing."""
+
+    def dropped(self) -> "Text":
+        """Return what takes its place when a caption is dropped, or guidance steers away."""
+        return Text() if self.blank is None else self.blank
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -47,6 +56,8 @@ class Example:
     """Held-out examples have none, and get the same noise every time."""
     grid: Shape | None = None
     """The rows and the columns to draw for a prompt. By default, the model's commonest."""
+    original_size: Shape | None = None
+    """The height and the width of a training image's file, if its family reads them."""
 
     @property
     def text_states(self) -> np.ndarray | None:
@@ -58,8 +69,20 @@ def contrasts(examples: Sequence[Example], guidance: float) -> list[Example]:
     """Return what guidance steers each prompt away from, or nothing if it would have no effect."""
     if guidance == 1 or not any(each.text or each.negative for each in examples):
         return []
-    return [each.negative or replace(each, text=Text()) for each in examples]
+    return [each.negative or replace(each, text=each.text.dropped()) for each in examples]
 
 
 def stack_latents(examples: Sequence[Example]) -> np.ndarray:
     return np.stack([each.latents for each in examples if each.latents is not None])
+
+
+def held_out_key(latents: np.ndarray) -> int:
+    """Seed a held-out image's noise from its latents, so that every model gets the same noise."""
+    if latents.dtype.kind == "f":
+        # Floats may be rounded in another way each time they are computed, so only a few are
+        # looked at, and coarsely.
+        few = latents.ravel()[:: math.ceil(latents.size / _VALUES_IN_A_KEY) | 1].astype(np.float16)
+        return zlib.crc32(np.rint(4 * few.astype(np.float32)).astype(np.int32).tobytes())
+    # Each cell is padded to whole 64-bit words, so the type that a code is stored in has no effect.
+    cells = np.ascontiguousarray(latents).reshape(*latents.shape[:2], -1).view(np.uint8)
+    return zlib.crc32(np.pad(cells, [(0, 0), (0, 0), (0, -cells.shape[2] % 8)]).tobytes())

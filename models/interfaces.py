@@ -49,6 +49,8 @@ class Trainable(nn.Module, ABC):
     """Whether its weights are used in float32 too, whatever the precision of training."""
     IS_PUBLISHED_IN_16_BITS = False
     """Whether its frozen weights lose nothing by being held in the precision of training."""
+    CAN_BE_QUANTIZED = False
+    """Whether its blocks' frozen layers may be held in 8 or 4 bits."""
     inherited_tensor_names: frozenset[str] = frozenset()
     """The tensors that stay its parent's, as under LoRA, so that training need not store them."""
 
@@ -59,8 +61,19 @@ class Trainable(nn.Module, ABC):
         """Work out what one sample takes, from shapes alone. `text_length` is in tokens."""
 
     def blocks(self) -> list[nn.Module]:
-        """Return the units that a backend may recompute, compile or shard, and LoRA adapts."""
+        """Return the units that a backend may recompute, compile or shard."""
         return []
+
+    def layers_to_adapt(self) -> list[str]:
+        """Name the layers that LoRA adapts: by default, a block's linear ones and convolutions."""
+        inside = {module for block in self.blocks() for module in block.modules()}
+        return [
+            name
+            for name, module in self.named_modules()
+            if module in inside
+            and isinstance(module, nn.Linear | nn.Conv2d)
+            and getattr(module, "groups", 1) == 1
+        ]
 
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """Draw the first value of a parameter or a buffer."""

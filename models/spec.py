@@ -23,6 +23,8 @@ from .io.migrations import BUNDLE_FORMAT, stated, upgrade
 from .latents import LatentSpec
 from .tasks import TASKS
 
+_MAX_SIDE = 4096
+
 Read = Callable[[str], bytes]
 """Gives the content of a file, by its name in a bundle."""
 Reference = dict[str, Any]
@@ -68,6 +70,12 @@ class AutoencoderSpec:
         """The rows and the columns of the latents of an image of `image_shape`."""
         return self.grid_at(self.image_shape[:2])
 
+    @property
+    def bytes_per_image(self) -> int:
+        """The room that one image's stored latents take."""
+        values_per_cell = 1 if self.latents.num_codes else self.latents.channels
+        return math.prod(self.grid) * values_per_cell * self.latents.dtype.itemsize
+
     def grid_at(self, shape: Sequence[int]) -> Shape:
         """Return the rows and the columns of the latents of [height, width, ...] pixels."""
         return shape[0] // self.latents.reduction, shape[1] // self.latents.reduction
@@ -86,8 +94,7 @@ class AutoencoderSpec:
             if height % step or width % step:
                 raise ModelError(
                     f"One of the buckets is {width} by {height} px, but the VAE reduces images "
-                    f"{step} times each way. Set data.image_size={8 * step} or a multiple "
-                    "of it, or data.fit=crop."
+                    f"{step} times each way. Set data.bucket_multiple={step}."
                 )
         if self.latents.num_codes > 2**32:
             raise ModelError(
@@ -116,7 +123,7 @@ class ModelSpec:
     has_base_weights: bool = False
     """Whether it reads its weights from `base`, and stores at most adapters."""
     lora: Mapping[str, Any] | None = None
-    """The `rank` and the `alpha` of its adapters."""
+    """The `rank` and the `alpha` of its adapters, and their `layers` unless those are the usual."""
     buckets: tuple[Shape, ...] = ()
     """The shapes that it has learned, the commonest first, if it or a parent had buckets."""
 
@@ -187,6 +194,8 @@ class ModelSpec:
         nearest = min(self.shapes, key=distance)
         if not distance(nearest):
             return nearest
+        if step := self.family.size_multiple:
+            return _checked_size(height or self.shapes[0][0], width or self.shapes[0][1], step)
         asked = f"{width} by {height} px"
         if not (width and height):
             asked = f"a width of {width} px" if width else f"a height of {height} px"
@@ -240,9 +249,20 @@ class ModelSpec:
                 f"dalle.tasks.super_resolution halves images, and {width} by {height} pixels "
                 "cannot be halved. Make data.image_size even."
             )
-        if self.text_encoder:
+        if self.text_encoder and "family" not in self.text_encoder:
             family.check_text_encoder()
         family.check(self)
+
+
+def _checked_size(height: int, width: int, step: int) -> Shape:
+    """Return a size whose sides are multiples of `step`, or refuse it with the nearest such."""
+    rows, columns = (min(max(1, round(side / step)) * step, _MAX_SIDE) for side in (height, width))
+    if (rows, columns) != (height, width):
+        raise ModelError(
+            f"This model cannot draw {width} by {height} px. The nearest size that it can draw is "
+            f"{columns} by {rows}, since its sides are multiples of {step} up to {_MAX_SIDE:,}."
+        )
+    return height, width
 
 
 def autoencoder_kind(name: str) -> AutoencoderKind:

@@ -44,8 +44,13 @@ def plan(
     planned = Plan.of(run)
     estimate = Estimate.of(planned)
     result = planned.as_json() | _as_json(estimate, notes)
+    per_image = planned.cache_bytes_per_image()
+    result["cache_bytes"] = estimate.num_images and estimate.num_images * per_image
+    result["cache_bytes_per_image"] = per_image
     if not as_json:
-        print(_fit(planned), _time_and_cost(estimate), sep="\n", flush=True)
+        print(
+            _fit(planned), _time_and_cost(estimate), _cache(planned, estimate), sep="\n", flush=True
+        )
     for warning in result["warnings"]:
         console.print(warning, style="yellow")
     if as_json:
@@ -87,6 +92,15 @@ def _fit(planned: "Plan") -> str:
         f"Fits:  yes, on {name}, with about {needed / GIB:.1f} of {device.memory_bytes / GIB:.0f} "
         f"GiB{' on each' if count > 1 else ''}."
     )
+
+
+def _cache(planned: "Plan", estimate: "Estimate") -> str:
+    per_image = planned.cache_bytes_per_image()
+    what = "latents and a caption's states" if planned.spec.text_encoder else "latents"
+    size = f"up to {_rounded(per_image / 1e6)} MB for each image's {what}"
+    if estimate.num_images:
+        size += f", which is {_rounded(estimate.num_images * per_image / 1e9)} GB in all"
+    return f"Cache: {size}."
 
 
 def _time_and_cost(estimate: "Estimate") -> str:
@@ -141,6 +155,11 @@ def _table(planned: "Plan", estimate: "Estimate") -> str:
             rows[label] = [style(each) if each else "?" for each in values]
     rows["data, fsdp, model"] = [", ".join(map(str, each.mesh.shape)) for each in models]
     rows["microbatch"] = [str(each.microbatch_size) for each in models]
+    if planned.spec.family.keeps_adapters:
+        rows["frozen weights"] = [each.frozen_weights for each in models]
+        rows["recomputation"] = [
+            "yes" if each.activation_checkpointing else "no" for each in models
+        ]
     for part in next(iter(models)).bytes:
         rows[f"{part}, GiB"] = [f"{each.bytes[part] / GIB:.2f}" for each in models]
     rows["per device, GiB"] = [f"{each.total / GIB:.2f}" for each in models]

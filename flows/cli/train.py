@@ -91,8 +91,8 @@ def _run_pipeline(
 ) -> dict[str, Any]:
     from flows.config import load_config
     from flows.config.pipes import from_the_command_line
+    from flows.planning.image_settings import with_parents_images
     from flows.planning.preflight import check
-    from flows.planning.starting_point import with_parents_images
     from infra.services.embedded import prefect_api
 
     # The flow does the same, but only after Prefect has taken seconds to start.

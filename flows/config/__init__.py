@@ -129,6 +129,9 @@ class RunConfig(pydantic.BaseModel):
             raise ValueError("vae.pixel_range should be [-1, 1] or [0, 1].")
         if self.dalle.lora.alpha and not self.dalle.lora.rank:
             raise ValueError("dalle.lora.alpha goes with dalle.lora.rank.")
+        unfrozen = [self.vae.train] if self.dalle.lora.rank else [self.vae.train, self.dalle.train]
+        if any(train.frozen_weights in ("fp8", "nf4") for train in unfrozen):
+            raise ValueError("frozen_weights is for the base of a generator under dalle.lora.rank.")
         if self.vae.eval_source and not self.vae.source:
             raise ValueError(
                 "vae.eval_source goes with vae.source. Without that, use data.eval_source."

@@ -14,7 +14,7 @@ from flows.config import documents
 from infra import storage
 from infra.errors import UserError
 from infra.text import decode
-from tasks.evaluation.config import DEFAULT_PROMPTS
+from tasks.evaluation.config import EvaluateConfig
 
 _GPT2 = "openai-community/gpt2"
 _GPT2_SIZES = (50257, 50258)  # Without and with DALLE-mtf's padding token.
@@ -212,7 +212,7 @@ def _evaluate(file: _File) -> dict[str, Any]:
     evaluate = {"batch_size": file["predict_batch_size"]}
     if steps := file["predict_steps"]:
         num_images = steps * (evaluate["batch_size"] or 32)
-        evaluate["samples_per_prompt"] = math.ceil(num_images / DEFAULT_PROMPTS)
+        evaluate["samples_per_prompt"] = math.ceil(num_images / EvaluateConfig.num_prompts)
     return evaluate
 
 

@@ -113,6 +113,8 @@ def _stored(name: str) -> StoredModel:
 def _is_surely_short(run: RunConfig, with_dalle: bool) -> bool:
     """Count as if every weight were used at every pixel or token, which is too many."""
     spec = run.model_spec
+    if with_dalle and not spec.family.min_parameters(spec):  # Only its published files can say.
+        return False
     models = []
     if run.vae.is_trained:
         num_pixels = math.prod(spec.autoencoder.image_shape[:2])

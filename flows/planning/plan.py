@@ -14,20 +14,25 @@ import torch
 
 from flows.config import RunConfig
 from flows.planning.capacity import MOST_GPUS, check_capacity, check_meshes, expected_mesh
+from flows.planning.image_settings import with_images_of
 from infra.devices import accelerators
 from infra.devices.accelerators import GIB, Accelerator
 from infra.devices.backends import Backend
 from infra.devices.compute import ComputeConfig, local_memory_bytes
 from infra.devices.mesh import Mesh
 from infra.errors import UserError
+from infra.images import ImagePolicy
 from infra.tpu.request import build_request
 from infra.tracking.registry import CHAMPION
 from models.autoencoders.perceptual import PerceptualTokenizer
 from models.interfaces import Generator, Trainable
 from models.io.loading import create_autoencoder, trainable_generator
 from models.spec import ModelSpec
-from tasks.artifacts.published import describe_published, is_published
+from tasks.artifacts.published import describe_published, is_published, no_generator
+from tasks.jobs.stored_text import bytes_per_caption
+from tasks.stages.encode_text import choose_encoder
 from tasks.stages.train_dalle.config import model_spec
+from tasks.stages.train_dalle.parents import inherited_text
 from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import USABLE, Cost
 
@@ -42,6 +47,8 @@ class Fit:
     bytes: dict[str, int]
     fits: bool
     flops_per_sample: float
+    frozen_weights: str
+    activation_checkpointing: bool
 
     @property
     def total(self) -> int:
@@ -80,21 +87,45 @@ class Plan:
             return None
         _, parent = describe_published(model)
         if parent is None:
-            raise UserError(f"{model} is an autoencoder. It goes in vae.reuse.")
+            raise no_generator(model)
         return parent
 
-    def generator(self) -> Generator:
-        """Build it on the meta device."""
+    @functools.cached_property
+    def spec(self) -> ModelSpec:
+        """The model that it would train, with its captions at their limit."""
         run = self.run
         spec = run.model_spec
         if parent := self._parent:
-            dalle = replace(run.dalle, model=parent.config)
-            spec = model_spec(dalle, parent.autoencoder, parent, parent.text_encoder)
+            text = inherited_text(parent, run.dalle, run.given)
+            autoencoder = parent.autoencoder
+            encoder = parent.text_encoder
+            if parent.family.size_multiple:
+                policy = with_images_of(run, ImagePolicy(**autoencoder.image)).data.policy
+                autoencoder = replace(autoencoder, image=policy.as_json())
+                encoder = choose_encoder(None, text.max_tokens, encoder, run.root)
+            dalle = replace(run.dalle, model=parent.config, text=text)
+            spec = model_spec(dalle, autoencoder, parent, encoder)
         elif run.vae.reuse and is_published(run.vae.reuse):
             published, _ = describe_published(run.vae.reuse)
             spec = replace(spec, autoencoder=replace(published, image=spec.autoencoder.image))
-        spec.check()
-        return trainable_generator(spec)
+        return spec
+
+    def generator(self) -> Generator:
+        """Build it on the meta device."""
+        self.spec.check()
+        return trainable_generator(self.spec)
+
+    def cache_bytes_per_image(self) -> int:
+        """Return the most that an image's latents and one caption's states take in storage."""
+        encoder = self.spec.text_encoder
+        latents = self.spec.autoencoder.bytes_per_image * (1 + self.run.dalle.mirror)
+        return latents + (bytes_per_caption(encoder) if encoder else 0)
+
+    @property
+    def _text_length(self) -> int:
+        """A pipeline's limit is one that captions do reach, or are padded to."""
+        spec = self.spec
+        return spec.max_text_tokens if spec.family.size_multiple else self.run.dalle.text.max_tokens
 
     def _vae(self) -> Trainable:
         vae = self.run.vae
@@ -113,7 +144,7 @@ class Plan:
             vae = Cost(self._vae())
             fits["vae"] = self._fit(vae, run.vae.train, self.mesh.without_model_axis())
         if "train_dalle" in run.stages():
-            cost = Cost(self.generator(), run.dalle.text.max_tokens)
+            cost = Cost(self.generator(), self._text_length)
             fits["dalle"] = self._fit(cost, run.dalle.train, self.mesh)
         return fits
 
@@ -124,14 +155,17 @@ class Plan:
     def _fit(self, cost: Cost, config: TrainConfig, mesh: Mesh) -> Fit:
         is_chosen = config.precision not in ("auto", "fast")
         half = config.precision != "fp32" if is_chosen else self.device.name != "cpu"
-        layout = cost.layout(config, self.run.compute, mesh, half, self.device.memory_bytes)
+        devices = self.run.compute, mesh, half, self.device.memory_bytes
+        config = cost.least_lossy(config, *devices)
+        layout = cost.layout(config, *devices)
         memory = layout.memory
         size = layout.microbatch_size
         parts = dataclasses.asdict(memory)
         parts["activations"] = size * parts.pop("per_sample")
         fits = memory.total(size) <= USABLE * (self.device.memory_bytes or math.inf)
         flops = cost.model.estimate(cost.text_length).flops
-        return Fit(cost.num_parameters, layout.mesh, size, parts, fits, flops)
+        savings = config.frozen_weights, bool(config.activation_checkpointing)
+        return Fit(cost.num_parameters, layout.mesh, size, parts, fits, flops, *savings)
 
     def remedy(self) -> str | None:
         """Find the mildest change that makes it fit, and return what a user would type."""
@@ -154,7 +188,8 @@ class Plan:
             run = self.run
             for stage in stages:
                 settings = getattr(run, stage)
-                changed = {k: v for k, v in savings.items() if getattr(settings.train, k) != v}
+                own = vars(settings.train)
+                changed = {k: v for k, v in savings.items() if own[k] not in (v, "auto")}
                 flags += [f"--set {stage}.train.{k}={_typed(v)}" for k, v in changed.items()]
                 update = {stage: replace(settings, train=replace(settings.train, **changed))}
                 run = run.model_copy(update=update)

@@ -6,10 +6,8 @@ from pathlib import Path
 
 from flows.config import RunConfig
 from infra.errors import UserError, import_extra
-from infra.images import ImagePolicy
 from infra.tracking.registry import CHAMPION
 from models.spec import Reference
-from tasks.artifacts.lineage import shards_of
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
@@ -19,37 +17,11 @@ from tasks.stages.train_dalle.earlier_models import choose_code_rule
 from tasks.stages.train_dalle.parents import (
     check_lora_has_parent,
     inherited_architecture,
+    inherited_text,
     likely_parent,
 )
 from tasks.stages.train_vae.network import fetch_network
 from tasks.stages.train_vae.task import reused_vae
-
-
-def with_parents_images(run: RunConfig) -> RunConfig:
-    """Fill in each image setting that the user left unset from the parent or the reused VAE."""
-    unset = [name for name in run.data.policy.as_settings() if f"data.{name}" not in run.given]
-    if not unset:
-        return run
-    model = likely_parent(run.dalle, run.name)
-    if not model and not is_published(run.vae.reuse):  # A published tokenizer takes any size.
-        model = run.vae.reuse
-    if not model:
-        return run
-    theirs = _training_policy(model).as_settings()
-    inherited = {name: theirs[name] for name in unset}
-    # Buckets and one oblong shape exclude each other, and what the user set wins.
-    if run.data.fit == "bucket":
-        inherited.pop("image_width", None)
-    elif run.data.image_width and inherited.get("fit") == "bucket":
-        del inherited["fit"]
-    return run.model_copy(update={"data": replace(run.data, **inherited)})
-
-
-def _training_policy(model: str) -> ImagePolicy:
-    """Find how a model's images were prepared. Asking its shards first saves downloading it."""
-    if shards := shards_of(model):
-        return ShardSet(shards).policy
-    return find_model(model).policy
 
 
 def with_right_codes(run: RunConfig, data: ShardSet) -> RunConfig:
@@ -100,11 +72,19 @@ def _check_parent(
     """Return the published models that it builds on."""
     spec = parent.spec
     model = inherited_architecture(spec, run.dalle, run.given, run.from_recipe)
-    model_spec(replace(run.dalle, model=model), spec.autoencoder, spec, encoder).check()
+    autoencoder = spec.autoencoder
     if spec.base:
-        reused_vae(replace(run.vae, reuse=parent.uri), run.data.policy, any_size=False)
-        if trains and is_published(parent.uri):
-            _check_memory(run)
+        reused = reused_vae(replace(run.vae, reuse=parent.uri), run.data.policy, any_size=False)
+        autoencoder = reused.autoencoder
+    dalle = replace(run.dalle, model=model, text=inherited_text(spec, run.dalle, run.given))
+    child = model_spec(dalle, autoencoder, spec, encoder)
+    child.check()
+    if run.compute.uses_xla and not spec.family.runs_on_xla:
+        raise UserError(f"A {spec.family.noun} runs on GPUs and CPUs, and not through XLA.")
+    if trains:
+        spec.family.check_training(child)
+    if trains and spec.base and is_published(parent.uri):
+        _check_memory(run)
     return spec.references
 
 

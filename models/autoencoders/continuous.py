@@ -5,7 +5,7 @@ are the posterior's mean and never a sample, so an image has the same latents in
 """
 
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ..spec import AutoencoderSpec
 # Tensors of the first stage's size that are alive at once in a pass without gradients. The
 # decoder's last stage takes in twice the first stage's width.
 _LIVE_ACTIVATIONS = 12
+_PIXELS_IN_A_PASS = 2**19  # Decoding these takes about 1.5 GiB.
 
 
 class ContinuousAutoencoder(Autoencoder):
@@ -41,8 +42,7 @@ class ContinuousAutoencoder(Autoencoder):
 
     def encode(self, pixels: Tensor) -> Tensor:
         signal = pixels.movedim(-1, 1).float() / 255 * 2 - 1
-        with _in_float32(signal):
-            raw = self._encode(signal).movedim(1, -1)
+        raw = _in_passes(self._encode, signal, reduction=1).movedim(1, -1)
         mean, std = self._normalisation(raw)
         return (raw - mean) / std
 
@@ -53,8 +53,8 @@ class ContinuousAutoencoder(Autoencoder):
         """Decode to [batch, height, width, channels] floats, with black at 0 and white at 255."""
         latents = latents.float()
         mean, std = self._normalisation(latents)
-        with _in_float32(latents):
-            signal = self._decode((latents * std + mean).movedim(-1, 1))
+        raw = (latents * std + mean).movedim(-1, 1)
+        signal = _in_passes(self._decode, raw, self.spec.latents.reduction)
         return ((signal / 2 + 0.5).clamp(0, 1) * 255).movedim(1, -1)
 
     def _normalisation(self, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,9 +120,13 @@ _CLASSES = {
 }
 
 
-def _in_float32(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Switch mixed precision off. SDXL's autoencoder, for one, overflows in float16."""
-    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
+def _in_passes(network: Callable[[Tensor], Tensor], batch: Tensor, reduction: int) -> Tensor:
+    """Take a few images at a time, and in float32, since SDXL's overflows in float16."""
+    size = max(1, _PIXELS_IN_A_PASS // (batch[0, 0].numel() * reduction**2))
+    if batch.device.type == "xla":  # There the batch is that of many devices.
+        size = len(batch)
+    with torch.autocast("cuda" if batch.is_cuda else "cpu", enabled=False):
+        return torch.cat([network(each) for each in batch.split(size)])
 
 
 def create(spec: AutoencoderSpec) -> ContinuousAutoencoder:

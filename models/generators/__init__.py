@@ -3,12 +3,16 @@
 import importlib
 
 from ..errors import ModelError
-from ..family import ModelFamily
+from ..family import ModelFamily, PublishedFamily
 
 FAMILIES = {
     "transformer": ".transformer.family",
     "flow": ".flow.family",
     "janus": ".janus.family",
+    "klein": ".diffusers.klein",
+    "sdxl": ".diffusers.sdxl",
+    "z_image": ".diffusers.z_image",
+    "qwen_image": ".diffusers.qwen_image",
 }
 """By the name in `dalle.model.type`, the module whose `FAMILY` is that family."""
 
@@ -21,3 +25,7 @@ def family_named(name: str) -> ModelFamily:
 
 def families() -> list[ModelFamily]:
     return [family_named(name) for name in FAMILIES]
+
+
+def published_families() -> list[PublishedFamily]:
+    return [each for each in families() if isinstance(each, PublishedFamily)]

@@ -17,6 +17,7 @@ from typing import Any
 from ..errors import ModelError
 
 CONFIG = "config.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 # These lists decide stage keys. A name that is added to one makes users train again.
 _FOLDER_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt")
 _SETTINGS = (
@@ -42,7 +43,7 @@ _OLDER_VOCABULARIES = (
     "merges.txt",
 )
 # In the order in which the libraries look for them.
-_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+_WEIGHTS = ("model.safetensors", DIFFUSERS_WEIGHTS, "pytorch_model.bin")
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 
@@ -206,16 +207,17 @@ def find_snapshot(
     subfolders: Sequence[str],
     cache_dir: str | None = None,
     offline: bool = False,
+    file: str = CONFIG,
 ) -> tuple[Snapshot, str]:
-    """Find the commit that a revision means now, and the first subfolder with a `config.json`.
+    """Find the commit that a revision means now, and the first subfolder that has the `file`.
 
     If the Hub does not answer, the revision means what it last meant on this machine.
     """
-    configs = {subfolder: posixpath.join(subfolder, CONFIG) for subfolder in subfolders}
+    configs = {subfolder: posixpath.join(subfolder, file) for subfolder in subfolders}
     failure = None
     if Path(name).is_absolute():
         offline = False  # No download could help.
-        if (found := Snapshot(name).find_first(subfolders, [CONFIG])) is not None:
+        if (found := Snapshot(name).find_first(subfolders, [file])) is not None:
             return Snapshot(name), found
     else:
         try:

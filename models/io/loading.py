@@ -8,15 +8,18 @@ from typing import Any
 
 import torch
 
+from ..config import ADAPTERS
 from ..errors import ModelError
+from ..generators import family_named
 from ..interfaces import Autoencoder, Generator, TextEncoder
 from ..spec import AutoencoderSpec, ModelSpec, Reference
-from ..text.frozen import EncodingTokenizer, Lookup
+from ..text.frozen import EncodingTokenizer, FrozenEncoder, Lookup
 from ..text.tokenizer import TextTokenizer
 from . import lora
 from .migrations import check_format
 from .published import HubRef
-from .weights import Locate, PublishedTensors, StoredTensors, Weights
+from .quantizing import Quantizing
+from .weights import Locate, PublishedFiles, PublishedTensors, StoredTensors, Weights
 
 
 def checked_folder(folder: Path) -> tuple[Locate, dict[str, Any]]:
@@ -56,18 +59,30 @@ def create_autoencoder(spec: AutoencoderSpec) -> Autoencoder:
 
 
 def create_generator(spec: ModelSpec) -> Generator:
-    """Build it on the meta device, without adapters. It is frozen if its weights are a base's."""
+    """Build it on the meta device, for the weights that `ModelFiles.weights` gives."""
+    return trainable_generator(spec) if spec.family.keeps_adapters else _without_adapters(spec)
+
+
+def trainable_generator(spec: ModelSpec, base: Weights | None = None) -> Generator:
+    """Build it with its adapters, if it has any. What `base` lacks is then trained whole."""
+    model = _without_adapters(spec)
+    if spec.lora:
+        lora.add_adapters(model, **spec.lora, base=base)
+    return model
+
+
+def _without_adapters(spec: ModelSpec) -> Generator:
+    """It is frozen if its weights are a base's."""
     with torch.device("meta"):
         model = spec.family.create(spec)
     return model.requires_grad_(False) if spec.lora or spec.has_base_weights else model
 
 
-def trainable_generator(spec: ModelSpec, base: Weights | None = None) -> Generator:
-    """Build it with its adapters, if it has any. What `base` lacks is then trained whole."""
-    model = create_generator(spec)
-    if spec.lora:
-        lora.add_adapters(model, **spec.lora, base=base)
-    return model
+def create_frozen_encoder(description: Reference, device: torch.device) -> Any:
+    """Return what computes the states of captions, as they are stored."""
+    if "family" in description:
+        return family_named(description["family"]).frozen_encoder(description, device)
+    return FrozenEncoder(description, device)
 
 
 class ModelFiles:
@@ -93,35 +108,48 @@ class ModelFiles:
         return self.autoencoder_weights().load_into(model, device)
 
     def weights(self) -> Weights:
+        """Return the weights for the model that `create_generator` builds."""
+        keeps_adapters = self.spec.family.keeps_adapters
+        return self.unmerged_weights() if keeps_adapters else self.merged_weights()
+
+    def merged_weights(self) -> Weights:
         """Return the generator's weights, with any adapters merged in."""
-        if not self.spec.lora:
+        if not (settings := self.spec.lora):
             return self.frozen_weights()
-        return lora.Merged(self.frozen_weights(), self.adapters(), **self.spec.lora)
+        return lora.Merged(
+            self.frozen_weights(), self.adapters(), settings["rank"], settings["alpha"]
+        )
 
     def frozen_weights(self) -> Weights:
         """Return the generator's weights without any adapters."""
-        if self.spec.base and self.spec.has_base_weights:
-            return _published(self.spec.base)
-        return StoredTensors("transformer", self.locate)
+        if self.spec.has_base_weights:
+            return Quantizing(self.base_weights())
+        return Quantizing(StoredTensors("transformer", self.locate))
+
+    def base_weights(self) -> Weights:
+        assert self.spec.base
+        return _published(self.spec.base)
 
     def unmerged_weights(self) -> Weights:
         """Return the weights by their names in a model that has adapters."""
         return lora.Unmerged(self.frozen_weights(), self.adapters() if self.spec.lora else None)
 
     def untuned_weights(self) -> Weights | None:
-        """Return those of the model under its adapters, or of the base that it was tuned from."""
-        if self.spec.lora:
-            return self.unmerged_weights()
-        base = self.spec.base
-        return _published(base) if base and not self.spec.has_base_weights else None
+        """Return those that turn the model into the one under its adapters, or into its base."""
+        spec = self.spec
+        if spec.lora:
+            return lora.NoAdapters() if spec.family.keeps_adapters else self.unmerged_weights()
+        return self.base_weights() if spec.base and not spec.has_base_weights else None
 
     def adapters(self) -> StoredTensors:
-        return StoredTensors(lora.STORED_AS, self.locate)
+        return StoredTensors(ADAPTERS, self.locate)
 
     def load_tokenizer(
         self, device: torch.device | str = "cpu", lookup: Lookup | None = None
     ) -> TextEncoder:
         """The arguments are for a frozen text encoder, if the model has one."""
+        if own := self.spec.family.text_encoder(self.spec, device, lookup):
+            return own
         tokenizer = TextTokenizer(self._read("tokenizer.json").decode(), self.spec.max_text_tokens)
         if encoder := self.spec.text_encoder:
             return EncodingTokenizer(tokenizer, encoder, device, lookup)
@@ -132,4 +160,5 @@ class ModelFiles:
 
 
 def _published(base: Reference) -> Weights:
-    return PublishedTensors(HubRef.of(base), base["submodule"])
+    ref = HubRef.of(base)
+    return PublishedTensors(ref, base["submodule"]) if "submodule" in base else PublishedFiles(ref)

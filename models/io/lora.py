@@ -1,11 +1,14 @@
 """Low-rank adaptation (LoRA; Hu et al., 2021).
 
-Training goes through `peft`. Everything else reads the adapters merged into the base's weights, so
-it runs as fast as the base does and needs no `peft`.
+Training goes through `peft`. Most families draw with the adapters merged into the base's weights,
+as fast as the base does and without `peft`. A pipeline keeps them apart, since its base may be
+quantized, and a request may change their strength.
 """
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,30 +17,30 @@ from ..interfaces import Trainable
 from .published import import_library
 from .weights import Box, StoredTensors, Weights, named_tensors
 
-STORED_AS = "transformer-lora"
-"""The name of a bundle's files that hold the adapters."""
 _DOWN = ".lora_A.default.weight"
 _UP = ".lora_B.default.weight"
 _FROZEN = ".base_layer."
 
 
-def add_adapters(model: Trainable, rank: int, alpha: float, base: Weights | None = None) -> None:
-    """Freeze a model on the meta device, and adapt its blocks' linear layers and convolutions.
+def add_adapters(
+    model: Trainable,
+    rank: int,
+    alpha: float,
+    layers: Sequence[str] = (),
+    base: Weights | None = None,
+) -> None:
+    """Freeze a model on the meta device, and adapt these layers, or else its usual ones.
 
     Tensors that `base` lacks, such as those of a new task, are trained whole.
     """
     peft = import_library("peft")
-    inside = {module for block in model.blocks() for module in block.modules()}
-    targets = [
-        re.escape(name)
-        for name, module in model.named_modules()
-        if module in inside
-        and isinstance(module, nn.Linear | nn.Conv2d)
-        and getattr(module, "groups", 1) == 1
-    ]
+    targets = map(re.escape, layers or model.layers_to_adapt())
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules="|".join(targets))
     with torch.device("meta"):
         peft.inject_adapter_in_model(config, model)
+    for module in model.modules():
+        if hasattr(module, "lora_A"):  # Or each would keep its own float32 copy of its input.
+            cast(Any, module).cast_input_dtype_enabled = False
     inherited = set()
     for name, tensor in named_tensors(model).items():
         if not is_adapter(name) and (base is None or _base_name(name) in base):
@@ -45,6 +48,31 @@ def add_adapters(model: Trainable, rank: int, alpha: float, base: Weights | None
         elif isinstance(tensor, nn.Parameter):
             tensor.requires_grad_()
     model.inherited_tensor_names = frozenset(inherited)
+
+
+@contextlib.contextmanager
+def at_strength(model: nn.Module, strength: float) -> Iterator[None]:
+    """Scale what a model's adapters add, for as long as the context lasts."""
+    layers: list[Any] = [each for each in model.modules() if hasattr(each, "lora_A")]
+    for layer in layers:
+        layer.set_scale("default", strength)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale("default", 1)
+
+
+def named(layer: str, down: Tensor, up: Tensor) -> dict[str, Tensor]:
+    """Give a layer's two matrices the names that they are stored under."""
+    return {layer + _DOWN: down, layer + _UP: up}
+
+
+def matrices(adapters: StoredTensors) -> dict[str, tuple[Tensor, Tensor]]:
+    """Read each adapted layer's two matrices, the one that reduces to the rank first."""
+    tensors = {name: adapters.read(name, shape) for name, shape in adapters.shapes().items()}
+    layers = (name.removesuffix(_UP) for name in tensors if name.endswith(_UP))
+    return {layer: (tensors[layer + _DOWN], tensors[layer + _UP]) for layer in layers}
 
 
 def is_adapter(name: str) -> bool:
@@ -69,6 +97,16 @@ def for_peft(adapters: StoredTensors) -> tuple[dict[str, Tensor], list[str]]:
         for name, shape in adapters.shapes().items()
     }
     return tensors, [name.removesuffix(_UP) for name in adapters.shapes() if name.endswith(_UP)]
+
+
+class NoAdapters(Weights):
+    """Has only zeros for the adapters, which turn a model that has them into its base."""
+
+    def __contains__(self, name: str) -> bool:
+        return name.endswith(_UP)
+
+    def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
+        return torch.zeros(*shape)[box or ...]
 
 
 class Unmerged(Weights):

@@ -1,7 +1,7 @@
 """A published model, which a bundle names and pins instead of holding a copy of it.
 
-Its weights are read by its own library, with no remote code. `tasks.artifacts.pretrained.pin` makes
-a reference from a name that a user gave.
+Its weights are read by its own library, with no remote code. `tasks.artifacts.pinning` makes a
+reference from a name that a user gave.
 """
 
 import contextlib
@@ -170,6 +170,15 @@ class HubRef:
             )
         return folder
 
+    def find(self, *names: str) -> Path | None:
+        """Return the path of the first of these files that it has, downloading that if need be."""
+
+        def first_in(files: Snapshot | None) -> Path | None:
+            paths = (files.find(self.subfolder, name) for name in names) if files else ()
+            return next(filter(None, paths), None)
+
+        return first_in(self.files()) or first_in(self._successor())
+
     def _successor(self) -> Snapshot | None:
         """Return the latest commit if it has the same model, as when a history was squashed."""
         if self.snapshot or self.is_folder or not self.digest:
@@ -201,7 +210,7 @@ def _from_pretrained(loader: Any, files: Snapshot, subfolder: str, **options: An
 
 def import_library(name: str) -> ModuleType:
     """Import a library that a description names. A description cannot name just any module."""
-    if name not in ("transformers", "diffusers", "peft"):
+    if name not in ("transformers", "diffusers", "peft", "bitsandbytes"):
         raise ModelError(f"This model needs {name}. Upgrade Tessera to open it.")
     try:
         return importlib.import_module(name)

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import ModelError
+from .hub import DIFFUSERS_WEIGHTS, HubError, first_line
 from .published import HubRef
 
 Box = tuple[slice, ...]
@@ -107,6 +108,46 @@ class PublishedTensors(Weights):
         if name not in self or list(self._tensors[name].shape) != list(shape):
             raise ModelError(f"{self._published.name} has no {name} of shape {list(shape)}.")
         return self._tensors[name][box or ...]
+
+
+class PublishedFiles(Weights):
+    """The weights in a published model's files, which our own model holds as `model`.
+
+    They are read a tensor at a time, so a model may be larger than the host's memory.
+    """
+
+    def __init__(self, published: HubRef) -> None:
+        self._published = published
+        self._open = functools.cache(self._open_file)
+
+    def __contains__(self, name: str) -> bool:
+        return name.removeprefix("model.") in self._file_names
+
+    def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> Tensor:
+        own = name.removeprefix("model.")
+        tensor = self._open(self._file_names[own]).get_tensor(own) if name in self else None
+        if tensor is None or list(tensor.shape) != list(shape):
+            raise ModelError(f"{self._published.name} has no {own} of shape {list(shape)}.")
+        return tensor[box or ...]
+
+    @functools.cached_property
+    def _file_names(self) -> dict[str, str]:
+        """The file that holds each tensor."""
+        found = self._published.find(f"{DIFFUSERS_WEIGHTS}.index.json", DIFFUSERS_WEIGHTS)
+        if found and found.suffix == ".json":
+            return json.loads(found.read_bytes())["weight_map"]
+        return dict.fromkeys(self._open(DIFFUSERS_WEIGHTS).keys(), DIFFUSERS_WEIGHTS)
+
+    def _open_file(self, name: str) -> Any:
+        published = self._published
+        path = published.find(name)
+        try:
+            return safe_open(path or name, "pt")
+        except (OSError, SafetensorError) as error:
+            raise HubError(
+                f"{published.subfolder}/{name} of {published.name} is missing or damaged "
+                f"({first_line(error)}). Download it again."
+            ) from None
 
 
 class StoredTensors(Weights):

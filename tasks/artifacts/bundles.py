@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,18 @@ def keep_json(contents: Mapping[str, Any]) -> dict[str, File]:
         folder = storage.home() / "cache" / "published" / digest(content)
         files[name] = store(str(folder), name, storage.to_json(content))
     return files
+
+
+def keep_tensors(name: str, tensors: Mapping[str, Any], folder: Path) -> dict[str, File]:
+    """Store whole tensors in a local folder, as a bundle's files for the weights called `name`."""
+    from models.io.weights import index_name, piece_name, write_piece  # It imports torch.
+
+    parts: Any = {key: (each.shape, [([0] * each.ndim, each)]) for key, each in tensors.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        piece = Path(scratch, piece_name(name, 0))
+        index = storage.to_json(write_piece(parts, piece))
+        contents: dict[str, bytes | Path] = {index_name(name): index, piece.name: piece}
+        return {key: store(str(folder), key, content) for key, content in contents.items()}
 
 
 def vae_digest(manifest: Manifest) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from infra import storage
@@ -15,9 +15,16 @@ from infra.tracking import registry
 from models.config import CAVEATS, COMPONENTS
 from models.io.migrations import check_format
 from models.spec import AutoencoderSpec, ModelSpec
-from tasks.artifacts.bundles import BUNDLE_IN_MODEL, autoencoder_of, content_digest, select, spec_of
+from tasks.artifacts.bundles import (
+    BUNDLE_IN_MODEL,
+    autoencoder_of,
+    content_digest,
+    keep_description,
+    select,
+    spec_of,
+)
 from tasks.artifacts.migrations.commit_keys import earlier_imports
-from tasks.artifacts.published import is_published, open_published
+from tasks.artifacts.published import is_published, no_generator, open_published
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class StoredModel:
     @functools.cached_property
     def spec(self) -> ModelSpec:
         if "transformer.json" not in self.files:
+            if is_published(self.uri):
+                raise no_generator(self.uri)
             raise UserError(f"{self.uri} is a VAE alone, and has no transformer.")
         return spec_of(self.files)
 
@@ -45,6 +54,19 @@ class StoredModel:
     @property
     def caveats(self) -> dict[str, str]:
         return json.loads(self.files[CAVEATS].read()) if CAVEATS in self.files else {}
+
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether it has a generator that is not tied to the shapes that it was trained on."""
+        return "transformer.json" in self.files and bool(self.spec.family.size_multiple)
+
+    def for_images(self, policy: ImagePolicy) -> "StoredModel":
+        """Return a model that takes any size, described as taking images of this policy."""
+        autoencoder = replace(self.autoencoder, image=policy.as_json())
+        spec = replace(self.spec, autoencoder=autoencoder, buckets=policy.buckets)
+        return replace(
+            self, files=self.files | keep_description(autoencoder) | keep_description(spec)
+        )
 
     def copy_to(self, root: str) -> Manifest:
         """Copy it under a storage root, where jobs can reach it and it cannot vanish."""
@@ -85,6 +107,8 @@ def find_model(model: str) -> StoredModel:
             raise DamagedError(str(folder / "bundle.json"), "is missing")
         return _from_folder(str(folder), version.uri)
     uri = storage.absolute(model)
+    if uri.endswith(".safetensors"):
+        raise UserError(f"An adapter needs its base. Write hf:BASE+{model}.")
     names = storage.list_names(uri)
     if "bundle.json" in names:
         return _from_folder(uri, uri)
@@ -96,6 +120,8 @@ def find_model(model: str) -> StoredModel:
             raise UserError(f"{uri} holds {manifest.kind}, not a model.")
         sampling = manifest.details.get("sampling", {})
         return StoredModel(manifest.uri, select(manifest.files, *COMPONENTS, CAVEATS), sampling)
+    if "model_index.json" in names:
+        raise UserError(f"{uri} is a pipeline of diffusers. Write hf:{model}.")
     raise UserError(
         f"There is no model at {uri}: no bundle.json, {MANIFEST} or finished checkpoint. A "
         "registered model is written models:/NAME@champion or models:/NAME/3, and a published "

@@ -80,6 +80,9 @@ class DataConfig:
     """Give an image that shape by cropping its middle or by padding it, or keep its own shape to
     the nearest [bucket](data.md#buckets)."""
 
+    bucket_multiple: int | None = field(default=None, metadata={"ge": 1})
+    """Make the buckets' sides multiples of this too. A published pipeline sets its own."""
+
     background: tuple[int, int, int] = (255, 255, 255)
     """The red, green and blue, up to 255, behind transparency and in padding."""
 
@@ -184,7 +187,12 @@ class DataConfig:
     def policy(self) -> ImagePolicy:
         """How an image file becomes the pixels that the model sees."""
         return ImagePolicy(
-            self.image_size, self.channels, self.fit, self.background, self.image_width
+            self.image_size,
+            self.channels,
+            self.fit,
+            self.background,
+            self.image_width,
+            self.bucket_multiple,
         )
 
     @property

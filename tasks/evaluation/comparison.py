@@ -13,7 +13,7 @@ from infra.tracking import Run
 from tasks.artifacts.arrays import load_images
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.shards import ShardSet
-from tasks.evaluation.config import DEFAULT_PROMPTS, EvaluateConfig
+from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.held_out.selection import HeldOutImages, unseen_images
 from tasks.evaluation.held_out.training_history import TrainingHistory, history_of
 from tasks.evaluation.measurement import measure
@@ -44,7 +44,7 @@ def compare(
             "new to every model. Add --data SOURCE, with images that none of them was trained on."
         )
     captions = list(dict.fromkeys(images.captions))
-    prompts = config.prompts or tuple(sorted(captions[:DEFAULT_PROMPTS]))
+    prompts = config.prompts or tuple(sorted(captions[: config.num_prompts]))
     config = dataclasses.replace(config, prompts=prompts)
     measured = [
         measure(label, model, images, train, config, context) for label, model in models.items()

@@ -8,14 +8,15 @@ from tasks.artifacts.keys import UNKEYED
 from tasks.jobs.job import Spec
 from tasks.training.config import TrainConfig
 
-DEFAULT_PROMPTS = 10
-"""How many held-out captions are drawn when `prompts` is empty."""
-
 
 @dataclass(frozen=True)
 class EvaluateConfig:
     prompts: tuple[str, ...] = ()
     """Prompts for previews and the sample sheet. By default, some held-out captions."""
+    num_prompts: int = field(default=10, metadata={"ge": 1})
+    """How many held-out captions are drawn when `prompts` is empty."""
+    preview_samples: int = field(default=2, metadata={"ge": 1} | UNKEYED)
+    """Images for each prompt in a preview during training."""
     samples_per_prompt: int = field(default=8, metadata={"ge": 1, "le": MAX_IMAGES_PER_QUERY})
     """Images for each prompt on the sample sheet."""
     batch_size: int = field(default=32, metadata={"ge": 1} | UNKEYED)

@@ -15,6 +15,7 @@ from tasks.evaluation.held_out.selection import HeldOutImages
 from tasks.evaluation.metrics.paired import Scores
 from tasks.evaluation.scoring import score
 from tasks.jobs.launch import Context, run_job
+from tasks.jobs.stored_text import text_for_job
 from tasks.training.config import TrainConfig
 
 
@@ -42,11 +43,12 @@ def measure(
     num_scored = min(len(images), config.scored_samples) if config.is_scored else 0
     sampling = SamplingConfig(**model.sampling)
     stored = _in_reach(model, context.root)
+    text = text_for_job(model.spec, context.root, None, [*images.captions, *config.prompts])
     job = context.job(
         MeasurementSpec(train, config, sampling, images.samples, images.captions, num_scored),
         inputs={"model": content_digest(select(model.files)), "images": images.digest},
         settings={"evaluate": keyed(config), "sampling": keyed(sampling), "scored": num_scored},
-        sources={"model": stored.uri, "shards": images.shards.manifest.uri},
+        sources={"model": stored.uri, "shards": images.shards.manifest.uri} | text,
     )
     output, _ = run_job(job, f"Measuring {label}", context)
     metrics = dict(output.details["metrics"])

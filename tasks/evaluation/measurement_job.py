@@ -44,7 +44,7 @@ def make(work: Work, spec: MeasurementSpec) -> Manifest:
     config = spec.evaluate
     stored = Manifest.load(work.job.sources["model"])
     parts = ModelFiles(locator(stored.files))
-    tokenizer = tokenizer_of(stored)
+    tokenizer = tokenizer_of(stored, work.job.sources)
     texts = tokenizer.encode(spec.captions)
     longest = max(map(len, texts))
     model = create_generator(parts.spec)

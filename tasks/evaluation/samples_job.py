@@ -14,6 +14,7 @@ from tasks.evaluation.drawing import draw_one_for_each
 from tasks.jobs.host.work import Work
 from tasks.training.data.datasets import TokenDataset
 from tasks.training.data.text_states import tokenizer_of
+from tasks.training.sizing.cost import Cost
 from tasks.training.state import load
 
 
@@ -23,12 +24,13 @@ def make(work: Work, spec: SamplesSpec) -> Manifest:
     stored = Manifest.load(work.job.sources["model"])
     files = ModelFiles(locator(stored.files))
     model = create_generator(files.spec)
+    work.fit(spec.train, Cost(model, files.spec.longest_caption))
     load(model, files.weights(), backend)
     vae = files.load_autoencoder(backend.device)
     held_out = TokenDataset(Manifest.load(work.job.sources["tokens"]), "eval", files.spec.latents)
     samples = np.array(spec.samples)
     captions = [texts[0] for _, texts in held_out[samples]]
-    texts = tokenizer_of(stored).encode(captions)
+    texts = tokenizer_of(stored, work.job.sources).encode(captions)
     originals = [held_out.pixels(each) for each in samples]
     grids = [vae.spec.grid_at(each.shape) for each in originals]
 

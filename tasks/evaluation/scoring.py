@@ -9,11 +9,12 @@ from typing import Any
 
 from infra.storage.manifest import Manifest, digest
 from models.config import SamplingConfig
-from tasks.artifacts.bundles import content_digest, select
+from tasks.artifacts.bundles import content_digest, select, spec_of
 from tasks.evaluation.config import EvaluateConfig, SamplesSpec, ScoresSpec
 from tasks.evaluation.metrics.feature_extractors import pin_extractors
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
+from tasks.jobs.stored_text import text_for_job
 from tasks.training.config import TrainConfig
 
 
@@ -28,11 +29,14 @@ class Scoring:
 
     def drawing(self, model: Manifest, sampling: SamplingConfig) -> Job:
         inputs = {"model": content_digest(select(model.files)), "samples": digest(self.samples)}
+        text = text_for_job(
+            spec_of(model.files), self.context.root, self.tokens, self.config.prompts
+        )
         return self.context.job(
             SamplesSpec(self.train, self.samples, sampling, self.config.batch_size),
             inputs | {"tokens": self.tokens.key},
             settings={"sampling": sampling.as_json()},
-            sources={"model": model.uri, "tokens": self.tokens.uri},
+            sources={"model": model.uri, "tokens": self.tokens.uri} | text,
         )
 
 

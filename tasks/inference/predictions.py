@@ -39,7 +39,7 @@ class Predictor:
         self._request = request
         self._arguments = request.arguments()
         # The request names its images by URL. Each is read once, and a bad one stops all work.
-        files = {}
+        files: dict[str, Any] = {}
         for name, url in request.images().items():
             with _naming(url):
                 files[name] = read_file(url)

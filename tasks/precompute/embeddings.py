@@ -18,7 +18,7 @@ from infra.progress import Progress, no_progress
 from infra.storage.manifest import Manifest, stage_key
 from models.io.published import HubRef
 from tasks.artifacts.arrays import to_npy
-from tasks.artifacts.pretrained import JOINT_CLASSES
+from tasks.artifacts.pinning.pretrained import JOINT_CLASSES
 from tasks.data.sources.base import Reject
 from tasks.precompute.config import EmbedConfig
 from tasks.precompute.inputs import MdsSample, open_inputs

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from models.io.published import HubRef
-from tasks.artifacts.pretrained import pin_transformers
+from tasks.artifacts.pinning.pretrained import pin_transformers
 from tasks.precompute.config import JobConfig
 
 

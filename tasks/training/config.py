@@ -52,8 +52,12 @@ class TrainConfig:
     """`auto` is bf16 on accelerators, and fp16 with loss scaling on older GPUs. On a CPU it is
     fp32, or bf16 if the CPU has that and the model is over 384 wide. `fast` takes bf16 there at any
     width, which suits convolutions. On CPUs, a resumed run keeps its choice."""
-    activation_checkpointing: bool = field(default=False, metadata=UNKEYED)
-    """Recompute activations in the backward pass: less memory, about a third more work."""
+    activation_checkpointing: bool | Literal["auto"] = field(default=False, metadata=UNKEYED)
+    """Recompute activations in the backward pass: less memory, about a third more work. `auto`
+    does so if the model would not fit otherwise."""
+    frozen_weights: Literal["auto", "full", "fp8", "nf4"] = "auto"
+    """How a pipeline's base is held under LoRA: in the precision of training, in 8 bits, or in 4.
+    `auto` takes the least lossy that fits."""
     max_skipped_steps: int = field(default=10, metadata={"ge": 0, "lt": 100} | UNKEYED)
     """Stop if more of the last 100 steps than this were skipped as not finite."""
     log_every: int = field(default=50, metadata={"ge": 1} | UNKEYED)

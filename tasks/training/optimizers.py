@@ -241,7 +241,9 @@ def names_in_blocks(model: Trainable) -> set[str]:
 
 
 def gradient(parameter: Tensor) -> Tensor:
-    assert parameter.grad is not None, "every parameter that is not frozen takes part in the loss"
+    """Return a parameter's gradient. An adapter of a layer whose output is unused has zeros."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
 
 

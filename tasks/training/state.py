@@ -60,7 +60,7 @@ class TrainState:
     @classmethod
     def allocate(cls, model: Trainable, config: TrainConfig, backend: Backend) -> "TrainState":
         """Make the state of a model that is on the meta device. Its weights get no values yet."""
-        place(model, backend, config.activation_checkpointing)
+        place(model, backend, config.activation_checkpointing is True)
         optimizer = OPTIMIZERS[config.optimizer](model, config, backend)
         average = Average(model, config.ema_decay, backend)
         return cls(model, optimizer, average, backend.put(torch.tensor(_FIRST_LOSS_SCALE)))

@@ -23,11 +23,12 @@ from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import MeshConfig
 from models.autoencoders.perceptual import PerceptualTokenizer
 from models.config import LossConfig, SamplingConfig
-from models.examples import Example, Text
+from models.examples import STATES, Example, Text
 from models.generators import family_named
 from models.interfaces import Runtime, Start
 from models.io import lora
 from models.io.loading import create_autoencoder, create_generator, trainable_generator
+from models.io.quantizing import quantize
 from models.io.weights import Weights
 from tasks.training import optimizers
 from tasks.training.config import TrainConfig
@@ -225,6 +226,38 @@ def adapters(folder, backend, **_):
         codes = sampler.images(batch[2:], [(0, 0), (0, 1)], SamplingConfig())
     frozen = sorted({str(each.dtype) for each in state.inherited_tensors().values()})
     return {"losses": losses, "codes": codes.tolist(), "frozen": frozen}
+
+
+def pipeline(folder, backend, family, frozen_weights="full", **_):
+    """Three steps of LoRA on a pipeline's denoiser, and then drawing with guidance."""
+    from benchmarks.published.pipelines import random_pipeline, spec_of
+
+    untuned = spec_of(family, random_pipeline(family), (32, 48))
+    model = trainable_generator(replace(untuned, lora={"rank": 4, "alpha": 4}))
+    weights = _Drawn()
+    if frozen_weights != "full":
+        quantize(model, frozen_weights)
+    config = TrainConfig(batch_size=4, activation_checkpointing=True)
+    state = TrainState.allocate(model, config, backend)
+    initialise(model, 0, backend, weights)
+    draw = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    width = untuned.text_encoder["shape"][1]
+    lengths = (8,) * 4 if untuned.family.pads_prompts else (8, 5, 3, 6)
+    blank = Text((), {STATES: draw((8, width))})
+    texts = [Text([0], {STATES: draw((length, width))}, blank) for length in lengths]
+    shape = *untuned.grid, untuned.latents.channels
+    batch = [
+        Example("text_to_image", text, draw(shape), noise_key=(row,))
+        for row, text in enumerate(texts)
+    ]
+    step = TrainStep(state, config, backend, seed=0)
+    inputs = model.inputs([batch[row] for row in backend.own_rows(range(4))], None)
+    losses = [step([backend.put(inputs)], 0.01)["loss"].cpu().item() for _ in range(3)]
+    sampler = model.eval().sampler(runtime(backend))
+    with backend.autocast():
+        latents = sampler.images(batch[2:], [(0, 0), (0, 1)], SamplingConfig(steps=2))
+    held = held_bytes(state.inherited_tensors().values(), backend)
+    return {"losses": losses, "latents": latents.flatten()[::50].tolist(), "frozen": held}
 
 
 def adversarial(folder, backend):

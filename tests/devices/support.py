@@ -110,6 +110,16 @@ def assert_adapters_follow_one_device(results, in_bfloat16):
         assert rough["frozen"] == ["torch.bfloat16"]
 
 
+def assert_a_pipeline_follows_one_device(results, family, frozen_weights="full", error=1e-3):
+    wanted = scenes.pipeline(None, Backend.on("cpu"), family, frozen_weights)
+    assert wanted["losses"][2] < 0.99 * wanted["losses"][0]
+    size = max(map(abs, wanted["latents"]))
+    for found in results:
+        assert found["losses"] == pytest.approx(wanted["losses"], rel=error)
+        assert found["latents"] == pytest.approx(wanted["latents"], abs=4 * error * size)
+    return wanted
+
+
 def assert_adversarial_training_follows_one_device(results):
     wanted = scenes.adversarial(None, Backend.on("cpu"))
     for found in results:

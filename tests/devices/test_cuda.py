@@ -15,7 +15,11 @@ from models.generators.transformer.sampling import TransformerSampler
 from models.interfaces import Runtime
 from models.layers.decoding import cuda_graph
 from tests.devices import scenes
-from tests.devices.support import assert_others_follow_one_device, play
+from tests.devices.support import (
+    assert_a_pipeline_follows_one_device,
+    assert_others_follow_one_device,
+    play,
+)
 from tests.models.tiny import examples, transformer
 from tests.training.toy import losses, train
 
@@ -39,6 +43,28 @@ def test_training_follows_the_cpu(tmp_path, precision, error, options):
 
 def test_every_task_follows_the_cpu():
     assert_others_follow_one_device([scenes.others(None, Backend.on(DEVICE, "fp32"))])
+
+
+@pytest.mark.parametrize("family", ["klein", "sdxl", "z_image", "qwen_image"])
+@pytest.mark.parametrize(
+    ("precision", "held_in"), [("fp32", "full"), ("auto", "fp8"), ("auto", "nf4")]
+)
+def test_lora_on_a_pipeline_follows_the_cpu(family, precision, held_in):
+    for package in ("diffusers", "peft", *["bitsandbytes"] * (held_in == "nf4")):
+        pytest.importorskip(package, reason="needs the finetune extra")
+    found = scenes.pipeline(None, Backend.on(DEVICE, precision), family, held_in)
+    error = 1e-3 if precision == "fp32" else 0.03
+    assert_a_pipeline_follows_one_device([found], family, held_in, error)
+
+
+@pytest.mark.skipif(not NUM_GPUS, reason="needs a CUDA GPU")
+@pytest.mark.parametrize("family", ["klein", "sdxl", "z_image", "qwen_image"])
+def test_lora_on_a_pipeline_follows_the_cpu_at_the_defaults_of_a_gpu(family):
+    """Those are 16 bits and compiled blocks."""
+    pytest.importorskip("peft", reason="needs the finetune extra")
+    pytest.importorskip("diffusers", reason="needs the finetune extra")
+    found = scenes.pipeline(None, create_backend(ComputeConfig(device="cuda"), "auto"), family)
+    assert_a_pipeline_follows_one_device([found], family, error=0.03)
 
 
 def test_a_compiled_model_learns_as_a_plain_one_does(tmp_path):

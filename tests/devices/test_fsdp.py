@@ -7,6 +7,7 @@ from models.io.weights import StoredTensors
 from tasks.artifacts.bundles import locator
 from tests.devices.support import (
     alone,
+    assert_a_pipeline_follows_one_device,
     assert_adapters_follow_one_device,
     assert_adversarial_training_follows_one_device,
     assert_buckets_follow_one_device,
@@ -41,6 +42,8 @@ SCRIPT = RUNS | {
     "buckets": ("buckets", (1, 2, 2), {}),
     "adapters": ("adapters", (2, 2, 1), {}),
     "adapters_bf16": ("adapters", (1, 4, 1), {"precision": "bf16"}),
+    "qwen_image": ("pipeline", (1, 4, 1), {"family": "qwen_image"}),
+    "sdxl": ("pipeline", (2, 2, 1), {"family": "sdxl"}),
     "adversarial": ("adversarial", (1, 4, 1), {}),
     "others": ("others", (1, 2, 2), {}),
     "bf16": ("train", (1, 2, 2), {"precision": "bf16", "optimizer": "muon", "microbatch_size": 2}),
@@ -83,6 +86,12 @@ def test_buckets_follow_one_device(results):
 
 def test_lora_on_janus_follows_one_device(results):
     assert_adapters_follow_one_device(results["adapters"], results["adapters_bf16"])
+
+
+@pytest.mark.parametrize(("family", "ways"), [("qwen_image", 4), ("sdxl", 2)])
+def test_lora_on_a_pipeline_follows_one_device_and_divides_the_base(results, family, ways):
+    whole = assert_a_pipeline_follows_one_device(results[family], family)
+    assert results[family][0]["frozen"] == pytest.approx(whole["frozen"] / ways, rel=0.05)
 
 
 def test_a_vae_with_discriminators_follows_one_device(results):

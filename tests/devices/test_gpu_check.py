@@ -42,7 +42,7 @@ def test_the_rehearsal_writes_its_figures_and_a_sample_sheet(tmp_path):
     assert ended.returncode == 0, [each.read_text() for each in tmp_path.glob("out/*.log")]
     results = {each.stem: json.loads(each.read_text()) for each in tmp_path.glob("out/*.json")}
     assert {each["device"] for each in results.values()} == {"a rehearsal on the CPU"}
-    assert "11 passed" in results["tests"]["last_line"]
+    assert "23 passed" in results["tests"]["last_line"]
     assert results["train-1b"]["ours"] > 0 < results["sample-1b"]["ours"]
     assert results["training"]["vae"]["last_loss"] < results["training"]["vae"]["first_loss"]
     assert Image.open(tmp_path / "out" / "samples.png").width > 100

@@ -222,7 +222,7 @@ def test_curation_keeps_each_images_shape(in_process, tmp_path):
 
 def test_buckets_that_the_vae_cannot_divide_are_refused_before_any_work():
     changes = ["data.fit=bucket", "data.image_size=64", "vae.model.stack_factor=4"]
-    with pytest.raises(UserError, match=r"72 by 56 px, .* data.image_size=128"):
+    with pytest.raises(UserError, match=r"72 by 56 px, .* data.bucket_multiple=16"):
         load_config("smoke", overrides=changes)
 
 

@@ -1,9 +1,11 @@
 """`make check-pretrained`: the published weights themselves, beside their own libraries.
 
-It downloads about 6 GB, and skips each model that cannot be had.
+It downloads about 6 GB, and skips each model that cannot be had. The pipelines take 100 GB more,
+and each is left out unless the machine has the memory to hold it in float32.
 """
 
 import numpy as np
+import psutil
 import pytest
 import skimage.data
 import torch
@@ -11,8 +13,11 @@ import transformers
 from PIL import Image
 
 from benchmarks.published import references
+from benchmarks.published.pipelines import library_draws, open_pipeline
 from infra.errors import UserError
-from models.io.loading import ModelFiles
+from models.generators import family_named
+from models.interfaces import count_parameters
+from models.io.loading import ModelFiles, create_generator
 from models.text.frozen import FrozenEncoder
 from tasks import load_bundle
 from tasks.artifacts.bundles import locator
@@ -56,6 +61,29 @@ def test_janus():
     _, known = describe_published(f"hf:{JANUS}")
     for name in ("config", "text_size", "latents", "grid"):
         assert getattr(real, name) == getattr(known, name)
+
+
+@pytest.mark.parametrize(
+    ("family", "gigabytes"), [("klein", 16), ("sdxl", 7), ("z_image", 21), ("qwen_image", 58)]
+)
+def test_a_pipeline(family, gigabytes):
+    """`gigabytes` is the size of all its weights in 16 bits, and a CPU computes in 32."""
+    if psutil.virtual_memory().total < 2.5e9 * gigabytes:
+        unavailable(f"{family} needs {2.5 * gigabytes:.0f} GB of memory")
+    name = family_named(family).base_to_train_on
+    parts = ["*/model.safetensors", "*/diffusion_pytorch_model.safetensors", "*/*-of-*.safetensors"]
+    folder = hub_model(name, ["*.json", "*.txt", "*.jinja", "README.md", *parts])
+    prompt = "a red apple on a wooden table"
+    settings = {"width": 320, "height": 192, "steps": 4, "guidance": 3, "seed": 0}
+    wanted = library_draws(open_pipeline(folder), prompt, **settings)
+    (drawn,) = load_bundle(f"hf:{folder}", "cpu").generate(prompt, **settings)
+    assert np.abs(np.asarray(drawn, int) - wanted).mean() < 1
+    round_trip(folder, 256)
+
+    # What `plan` knows without the network is what is published.
+    real, known = (describe_published(f"hf:{each}")[1] for each in (folder, name))
+    assert (real.latents, real.shapes) == (known.latents, known.shapes)
+    assert len({count_parameters([create_generator(each)]) for each in (real, known)}) == 1
 
 
 @pytest.mark.parametrize(

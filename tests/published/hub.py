@@ -18,6 +18,8 @@ class Hub(ThreadingHTTPServer):
         """For each model, the files of each commit, with the latest last."""
         self.failing = set()
         """The names of files that get a 503."""
+        self.gated = set()
+        """The models whose terms have not been accepted. Only their cards can be read."""
         self.downloads = []
 
     def publish(self, name, folder):
@@ -53,6 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(503, {})
         if not (commits := self.server.history.get(name)):
             return self._send(401, {"X-Error-Code": "RepoNotFound"})
+        if name in self.server.gated and file != "README.md":
+            return self._send(401, {"X-Error-Code": "GatedRepo"})
         commit = next(reversed(commits)) if revision == "main" else revision
         if commit not in commits:
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})

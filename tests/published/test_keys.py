@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from infra.errors import UserError
 from tasks import load_bundle
 from tasks.artifacts.bundles import content_digest
-from tasks.artifacts.pretrained import JOINT_CLASSES, ModelClass, pin, pin_transformers
+from tasks.artifacts.pinning.pretrained import JOINT_CLASSES, ModelClass, pin, pin_transformers
 from tasks.artifacts.stored_models import find_model
 from tasks.inference.publishing.card import model_card
 from tasks.precompute.config import EmbedConfig

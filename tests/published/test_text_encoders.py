@@ -16,6 +16,7 @@ from tasks import load_bundle
 from tasks.artifacts.kinds import source
 from tasks.artifacts.stored_models import find_model
 from tasks.inference.publishing.export import export_model
+from tasks.jobs import stored_text
 from tasks.maintenance.garbage import collect
 from tasks.stages import encode_text
 from tests.published.test_finetuning import BRIEF, TINY_OWN, output
@@ -85,7 +86,7 @@ def test_each_distinct_caption_is_encoded_once_even_across_a_kill_and_an_edit(
     in_process, images, encoder, encoded, monkeypatch
 ):
     changes = [*BRIEF, *TINY_OWN, f"dalle.text.encoder={encoder('t5')[0]}", "evaluate.prompts=[]"]
-    monkeypatch.setattr(encode_text, "_CAPTIONS_PER_PART", 2)
+    monkeypatch.setattr(stored_text, "_CAPTIONS_PER_PART", 2)
 
     class Lost(BaseException): ...
 
@@ -93,9 +94,9 @@ def test_each_distinct_caption_is_encoded_once_even_across_a_kill_and_an_edit(
         raise Lost
 
     with monkeypatch.context() as patch, pytest.raises(Lost):
-        real = encode_text._Worker.__call__
+        real = stored_text._Worker.__call__
         patch.setattr(
-            encode_text._Worker, "__call__", lambda *given: (lose if encoded else real)(*given)
+            stored_text._Worker, "__call__", lambda *given: (lose if encoded else real)(*given)
         )
         in_process.run("smoke", images, overrides=changes)
     first = in_process.run("smoke", images, overrides=changes)

@@ -256,7 +256,11 @@ def whole(tensor: Tensor) -> Box:
 def _compiled_for_training(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Compile only for training. Evaluation and previews are too short and varied to repay it."""
     compiled = torch.compile(forward)
-    return lambda *inputs: (compiled if torch.is_grad_enabled() else forward)(*inputs)
+
+    def call(*inputs: Any, **named: Any) -> Any:
+        return (compiled if torch.is_grad_enabled() else forward)(*inputs, **named)
+
+    return call
 
 
 def device_type(device: str) -> str:

@@ -3,13 +3,13 @@
 import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from ...autoencoders import published_config
 from ...errors import ModelError
 from ...family import NATS, PublishedFamily
-from ...io.hub import Snapshot
 from ...io.published import HubRef, import_library, quiet
 from ...spec import AutoencoderSpec, ModelSpec
 from ...text.tokenizer import TEMPLATE
@@ -98,9 +98,7 @@ class JanusFamily(PublishedFamily):
             has_base_weights=True,
         )
 
-    def read_tokenizer(
-        self, ref: HubRef, snapshot: Snapshot
-    ) -> tuple[dict[str, Any], dict[str, int]]:
+    def read_tokenizer(self, ref: HubRef) -> tuple[dict[str, Any], dict[str, int]]:
         """Return the tokenizer with the processor's template, and the ids that guidance needs."""
         processor = ref.load("JanusProcessor", ref.subfolder)
         if not processor.chat_template:
@@ -112,18 +110,18 @@ class JanusFamily(PublishedFamily):
         tokenizer = processor.tokenizer
         definition = json.loads(tokenizer.backend_tokenizer.to_str())
         definition["model"][TEMPLATE] = (prompt + processor.image_start_token).split(_PROMPT)
-        generation = snapshot.read_json(ref.subfolder, "generation_config.json") or {}
+        generation = ref.read_json("generation_config.json")
         ids = {}
         for name in ("bos", "pad", "boi"):
             stated = generation.get(f"{name}_token_id")
             ids[name] = getattr(tokenizer, f"{name}_token_id") if stated is None else stated
         return definition, ids
 
-    def known_config(self, name: str) -> dict[str, Any] | None:
+    def known_base(self, name: str) -> dict[str, Any] | None:
         if name not in _SIZES:
             return None
         width, inner_width, num_layers, num_heads = _SIZES[name]
-        return {
+        config = {
             "model_type": "janus",
             "text_config": {
                 "model_type": "llama",
@@ -136,6 +134,20 @@ class JanusFamily(PublishedFamily):
             "vision_config": {"projection_dim": width},
             "vq_config": {"projection_dim": width, "image_token_embed_dim": width},
         }
+        return {"config": config}
+
+    def write_adapter(self, files: Any, folder: Path) -> None:
+        from .export import write_peft_adapter
+
+        write_peft_adapter(files, folder)
+
+    def write_merged(self, files: Any, folder: Path) -> None:
+        from .export import write_whole
+
+        write_whole(files, folder)
+
+    def usage(self, spec: ModelSpec, prompt: str, sampling: Any, is_merged: bool) -> str:
+        return "`transformers` opens this folder as it does the base." if is_merged else ""
 
 
 FAMILY = JanusFamily()

@@ -10,7 +10,7 @@ from models.batching import map_by_shape
 from models.conditions import resize
 from models.io.published import HubRef
 from tasks.artifacts.migrations.commit_keys import as_in_stored_keys
-from tasks.artifacts.pretrained import JOINT_CLASSES, pin_transformers
+from tasks.artifacts.pinning.pretrained import JOINT_CLASSES, pin_transformers
 
 if TYPE_CHECKING:
     from models.text.encoders import ImageEncoder

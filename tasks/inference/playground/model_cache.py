@@ -32,6 +32,8 @@ class OpenModel:
         """The settings of a request that its family would refuse."""
         if not family.denoises:
             self.unusable_settings.add("strength")
+        if not self.bundle.spec.lora:
+            self.unusable_settings.add("adapter_strength")
         self.name = posixpath.basename(uri)
         if registry.is_registry_uri(uri):
             version = registry.resolve(uri)

@@ -11,11 +11,13 @@ from typing import Any
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from infra.tracking import RECIPE_TAG, registry
+from models.config import SamplingConfig
+from models.family import PublishedFamily
 from models.tasks import TASKS
 from tasks.artifacts.captions import training_captions
 from tasks.artifacts.kinds import source
 from tasks.artifacts.lineage import ancestry, evaluation_of, shards_of
-from tasks.artifacts.pretrained import licence_of
+from tasks.artifacts.pinning.pretrained import licence_of
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.check.report import counted
@@ -28,7 +30,7 @@ _MAX_PROMPT_LENGTH = 120
 _LIMITS = "It knows only what is in the data behind it, and shares their biases."
 _TERMS = "Their licences apply to this model too."
 _AS_PUBLISHED = """\
-`transformers` opens this folder as it does the base. With Tessera installed, in the folder:
+With Tessera installed, in the folder:
 
 ```sh
 tessera generate hf:. "a prompt"
@@ -85,6 +87,13 @@ def model_card(
     ]
     prompt = prompts[0] if prompts else "a prompt"
     bases = _bases(stored)
+    uses = _uses(stored, prompt, is_public) if is_bundle else [_AS_PUBLISHED]
+    spec = stored.spec
+    elsewhere = ""
+    has_adapter = spec.lora and spec.has_base_weights
+    if is_public and isinstance(spec.family, PublishedFamily) and (has_adapter or not is_bundle):
+        sampling = SamplingConfig(**stored.sampling)
+        elsewhere = spec.family.usage(spec, prompt, sampling, is_merged=not is_bundle)
     return join(
         f"# {name}",
         warning and f"**Warning.** {warning}",
@@ -92,7 +101,7 @@ def model_card(
         _introduction(stored),
         f"![What it draws for some prompts]({SAMPLES})" if has_samples else None,
         section("Example prompts", "\n".join(f"- {code(each)}" for each in prompts)),
-        section("Use", *(_uses(stored, prompt, is_public) if is_bundle else [_AS_PUBLISHED])),
+        section("Use", elsewhere, *uses),
         section("Training", table(["", ""], _training(stored, findings.recipe, is_public))),
         section("On held-out data", metrics_table(findings.metrics), findings.method),
         section("Built on", table(["Part", "Model", "Licence"], bases), _TERMS if bases else ""),
@@ -130,7 +139,9 @@ def _introduction(stored: StoredModel) -> str:
     spec = stored.spec
     default, *others = (f"{width} by {height}" for height, width in spec.shapes)
     sizes = f"{default} pixels"
-    if others:
+    if step := spec.family.size_multiple:
+        sizes += f" by default, and their sides may be any multiples of {step}"
+    elif others:
         sizes += f" by default, and it also draws {', '.join(others)} (width by height)"
     adapters = f" Its LoRA adapters have rank {spec.lora['rank']}." if spec.lora else ""
     return f"{spec.family.introduction(spec)} Its images are {sizes}.{adapters}"

@@ -9,9 +9,10 @@ from typing import Any
 
 from infra.errors import UserError
 from infra.tracking import registry
-from tasks.artifacts.bundles import BUNDLE_IN_MODEL, write_bundle
+from models.family import PublishedFamily
+from tasks.artifacts.bundles import BUNDLE_IN_MODEL, locator, write_bundle
 from tasks.artifacts.lineage import evaluation_of
-from tasks.artifacts.pretrained import licence_of
+from tasks.artifacts.pinning.pretrained import licence_of
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.inference.publishing.card import SAMPLES, model_card
 from tasks.inference.publishing.packaging import save_model
@@ -19,7 +20,9 @@ from tasks.inference.publishing.packaging import save_model
 
 def export_model(model: str, folder: Path, merge: bool = False) -> str:
     """Write the folder, and return the model's URI. `merge` folds adapters into the weights."""
-    from tasks.inference.publishing import adapters  # It imports torch.
+    # These import torch.
+    from models.io.loading import ModelFiles
+    from tasks.inference.publishing import adapters
 
     stored = find_model(model)
     spec = stored.spec
@@ -31,15 +34,17 @@ def export_model(model: str, folder: Path, merge: bool = False) -> str:
     is_bundle = not (merge and spec.base)
     card = model_card(stored, folder.absolute().name, bool(samples), is_bundle)
     card = _front_matter(stored, merge) + card
+    family = spec.family
+    parts = ModelFiles(locator(stored.files))
     if is_bundle:
         with tempfile.TemporaryDirectory() as scratch:
             files = adapters.merged_files(stored, Path(scratch)) if merge else stored.files
             write_bundle(files, stored.sampling, folder)
             _add_mlflow_model(replace(stored, files=files), folder)
-    else:
-        adapters.write_published(stored, folder)
-    if spec.lora and spec.has_base_weights and not merge:
-        adapters.write_peft_adapter(stored, folder)
+    if isinstance(family, PublishedFamily) and merge:
+        family.write_merged(parts, folder)
+    elif isinstance(family, PublishedFamily) and spec.lora and spec.has_base_weights:
+        family.write_adapter(parts, folder)
     if samples:
         (folder / SAMPLES).write_bytes(samples)
     (folder / "README.md").write_text(card + "\n", "utf-8")
@@ -56,7 +61,10 @@ def _front_matter(stored: StoredModel, is_merged: bool) -> str:
     }
     if base := spec.base:
         values |= licence_of(base) or {}
-        values |= {"library_name": base["library"]} if is_merged else {}
+        if is_merged or spec.family.keeps_adapters:  # That library opens the folder.
+            values["library_name"] = base["library"]
+        if spec.lora and not is_merged:
+            values["tags"].append("lora")
         if not Path(base["name"]).is_absolute():
             is_adapter = spec.lora and not is_merged
             values["base_model"] = base["name"]

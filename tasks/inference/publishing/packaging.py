@@ -66,6 +66,8 @@ def _libraries(files: Mapping[str, File]) -> Iterator[str]:
         return
     spec = spec_of(files)
     yield from (each["library"] for each in spec.references)
+    if spec.family.keeps_adapters:
+        yield from ("peft", "bitsandbytes")
     if spec.text_encoder:
         yield "sentencepiece"
     if "edges_to_image" in spec.tasks:

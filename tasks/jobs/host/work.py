@@ -15,8 +15,10 @@ from infra.devices.backends import Backend, create_backend
 from infra.devices.backends.base import DTYPES
 from infra.runtime.memory import tune_for_compute
 from infra.storage.manifest import File, Manifest
-from models.interfaces import Trainable
+from models.interfaces import Trainable, count_parameters
+from models.io.quantizing import quantize
 from models.io.weights import Weights
+from models.layers.quantized import num_quantized
 from models.spec import AutoencoderSpec, ModelSpec
 from tasks.artifacts.keys import from_json
 from tasks.artifacts.kinds import KINDS
@@ -28,7 +30,7 @@ from tasks.training.journal import Journal
 from tasks.training.loop import Trainer
 from tasks.training.objective import Objective
 from tasks.training.sizing import precision
-from tasks.training.sizing.cost import Cost
+from tasks.training.sizing.cost import Cost, savings_in_words
 from tasks.training.sizing.splitting import check_batch
 
 _log = logging.getLogger(__name__)
@@ -89,9 +91,7 @@ class Work:
             "skipped_steps": state.record.num_skipped,
             "outside_steps": 1
             - state.record.step_seconds / max(state.record.seconds, state.record.step_seconds),
-            "parameters": sum(
-                parameter.numel() for parameter in model.exported_model().parameters()
-            ),
+            "parameters": count_parameters([model.exported_model()]) + num_quantized(model),
         }
         if model.inherited_tensor_names:
             metrics["trained_parameters"] = Cost(model).num_trained
@@ -100,7 +100,7 @@ class Work:
         return dataclasses.replace(output, files=files, metrics=dict(metrics))
 
     def fit(self, config: TrainConfig, cost: Cost) -> TrainConfig:
-        """Choose a model's precision and mesh, and return `config` with a microbatch that fits."""
+        """Choose a model's precision, mesh and savings. Return a `config` with which it fits."""
         backend = self.backend
         wanted = config.precision
         if self.job.kind in TRAINED and backend.device.type == "cpu" and wanted in ("auto", "fast"):
@@ -111,8 +111,19 @@ class Work:
         half = backend.dtype != torch.float32
         rows = config.batch_size // backend.num_replicas
         smallest = min(backend.hosts.gather(backend.accelerator.memory_bytes))
-        layout = cost.layout(config, self.job.compute, backend.mesh, half, smallest)
+        devices = self.job.compute, backend.mesh, half, smallest
+        asked = config
+        if cost.model.CAN_BE_QUANTIZED and self.job.kind not in TRAINED:
+            # It keeps no activations, so they are no reason to hold weights in fewer bits.
+            config = dataclasses.replace(config, activation_checkpointing=True)
+        config = cost.least_lossy(config, *devices)
+        layout = cost.layout(config, *devices)
         backend.use_mesh(layout.mesh)
+        if config.frozen_weights != "full":
+            quantize(cost.model, config.frozen_weights)
+        has_choice = cost.model.CAN_BE_QUANTIZED or asked.activation_checkpointing == "auto"
+        if config.frozen_weights != "full" or (has_choice and self.job.kind in TRAINED):
+            _log.info(savings_in_words(config))
         if config.microbatch_size or (size := layout.microbatch_size) == rows:
             return config
         _log.info("Taking %d samples at once on each device, to fit its memory.", size)

@@ -13,7 +13,7 @@ from infra.images import ImagePolicy, load_image
 from infra.storage.manifest import digest
 from models.io.published import HubRef
 from tasks.artifacts.migrations.commit_keys import as_in_stored_keys
-from tasks.artifacts.pretrained import JOINT_CLASSES, check_safetensors, pin_transformers
+from tasks.artifacts.pinning.pretrained import JOINT_CLASSES, check_safetensors, pin_transformers
 from tasks.data.dedup import fingerprints
 from tasks.stages.curate.config import DEFAULT_CAPTIONER, CurateConfig
 from tasks.stages.curate.results import Compute, CurationModel, Request

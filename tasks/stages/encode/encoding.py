@@ -19,7 +19,7 @@ from infra.storage.manifest import DamagedError, File, Manifest, stage_key
 from models.io.migrations import upgrade_latents
 from models.latents import LatentSpec
 from tasks.artifacts.arrays import to_npy
-from tasks.artifacts.bundles import vae_digest
+from tasks.artifacts.bundles import autoencoder_of, vae_digest
 from tasks.artifacts.parts import OutputFolder, commit_part
 from tasks.data.shards import SPLITS, Shard, ShardSet, iter_records
 from tasks.data.shards.tars import pieces_of
@@ -42,6 +42,7 @@ class TarToEncode:
 
     root: str
     tar: File
+    num_records: int
     policy: ImagePolicy
     output: Manifest
 
@@ -118,6 +119,11 @@ class Encoding:
         finished = {part.key for part in OutputFolder(self._root, _PART_KIND).finished(self.orders)}
         return [key for key in self.orders if key not in finished]
 
+    def missing_bytes(self) -> int:
+        """Estimate the room that the latents which are not stored will take."""
+        num_images = sum(self.orders[key].num_records for key in self.missing())
+        return num_images * autoencoder_of(self.vae.files).bytes_per_image
+
     def finish(self, encoded: Sequence[str]) -> Manifest:
         """Return the output, not yet committed. `encoded` has the keys of what this run made."""
         # There may be 100,000 manifests in a bucket, so they are read many at a time.
@@ -142,5 +148,6 @@ class Encoding:
 
     def _add(self, file_name: str, shard: Shard, inputs: dict[str, str]) -> None:
         part = _describe(self._root, _PART_KIND, inputs)
-        self.orders[part.key] = TarToEncode(self._root, shard.tar, shard.policy, part)
+        order = TarToEncode(self._root, shard.tar, shard.num_records, shard.policy, part)
+        self.orders[part.key] = order
         self._part_keys[file_name] = part.key

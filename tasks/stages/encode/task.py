@@ -7,6 +7,7 @@ from infra.devices.compute import num_local_gpus
 from infra.runtime.mapping import has_cluster
 from infra.storage import integrity
 from infra.storage.manifest import Manifest
+from infra.storage.room import check_room
 from tasks.artifacts.copies import restore_damaged
 from tasks.artifacts.kinds import source
 from tasks.artifacts.outputs import discard, discard_damaged, find_intact
@@ -33,6 +34,8 @@ def encode(context: Context, shards_uri: str, vae_uri: str, mirror: bool = False
     if output:
         return stopwatch.result(output, ran, "samples")
     discard_damaged([order.output.uri for order in encoding.orders.values()])
+    remedy = "Free some room with `tessera gc`"
+    check_room(context.root, encoding.missing_bytes(), "The images' latents", remedy)
     if context.target.compute.encodes_on_target:
         output, ran = _as_a_job(encoding, context)
     elif _suits_one_process(shards) and encoding.missing():

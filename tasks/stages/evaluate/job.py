@@ -45,7 +45,7 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
     model = create_generator(parts.spec)
     training = DalleSpec(
         spec.stage,
-        PreviewConfig(config.prompts, config.batch_size),
+        PreviewConfig.of(config),
         spec.sampling,
         {},
         seed=spec.seed,
@@ -72,7 +72,7 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
     measured, rows = _copying(samples, data, train, parts.load_autoencoder(device))
     metrics |= measured
     sheets = {"samples": contact_sheet(samples), "nearest": contact_sheet(rows)}
-    if len(bundle.sizes) > 1:
+    if len(bundle.sizes) > 1 and not model.spec.family.size_multiple:
         sheets["shapes"] = contact_sheet(_in_every_shape(bundle, objective.prompts, spec.seed))
     for done, task in enumerate((task for task in bundle.tasks if task in MEASURES), 1):
         work.journal.progress(done, len(bundle.tasks))
@@ -82,7 +82,8 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
         metrics |= measured
         sheets[task] = contact_sheet(rows, columns=3)
     if untuned := parts.untuned_weights():  # Last, since it takes the model's own memory.
-        fill_from(untuned, named_tensors(model), work.backend)
+        changed = {name: each for name, each in named_tensors(model).items() if name in untuned}
+        fill_from(untuned, changed, work.backend)
         work.backend.end_step()
         base = objective.held_out_losses(model, config.max_samples)
         metrics["base_image_loss"] = means(base)["image_loss"]

@@ -7,13 +7,14 @@ from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from infra.tracking import SCORING_TAG, Run
 from models.config import SamplingConfig
-from tasks.artifacts.bundles import content_digest, select
+from tasks.artifacts.bundles import content_digest, select, spec_of
 from tasks.artifacts.keys import keyed
 from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
 from tasks.evaluation.scoring import Scoring, score
 from tasks.jobs.launch import Context, run_job
 from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
+from tasks.jobs.stored_text import text_for_job
 from tasks.reporting import format_metric, publish_image, say
 from tasks.stages.evaluate.config import EvaluationSpec
 from tasks.stages.train_dalle.config import DalleSettings
@@ -50,7 +51,7 @@ def evaluate(
         EvaluationSpec(settings, config, sampling, int(tokenizer.metrics["longest_caption"])),
         inputs={"model": content_digest(select(dalle.files)), "tokens": tokens.key},
         settings={"evaluate": keyed(config), "sampling": keyed(sampling)},
-        sources=sources,
+        sources=sources | text_for_job(spec_of(dalle.files), context.root, tokens, config.prompts),
     )
     output, ran = run_job(job, "Evaluating", context)
     for name, description in _IMAGES.items():

@@ -9,6 +9,7 @@ from models.config import GeneratorConfig, SamplingConfig
 from models.generators import family_named
 from models.spec import AutoencoderSpec, ModelSpec, Reference
 from tasks.artifacts.keys import UNKEYED
+from tasks.evaluation.config import EvaluateConfig
 from tasks.jobs.job import Spec
 from tasks.training.config import TrainConfig
 
@@ -68,7 +69,7 @@ class DalleSettings:
     init: str | None = field(default=None, metadata=UNKEYED)
     """Fine-tune this model, with its VAE, tokenizer and architecture in place of those set here.
     `champion` is this name's champion if there is one, and otherwise `retrain.start` or nothing.
-    `hf:NAME` is a published Janus."""
+    `hf:NAME` is a published Janus or [pipeline](lora.md)."""
     lora: LoraConfig = field(default_factory=LoraConfig)
     """Fine-tuning with LoRA."""
     retrain: RetrainConfig = field(default_factory=RetrainConfig, metadata=UNKEYED)
@@ -99,6 +100,12 @@ class PreviewConfig:
 
     prompts: tuple[str, ...]
     batch_size: int
+    num_prompts: int = EvaluateConfig.num_prompts
+    preview_samples: int = EvaluateConfig.preview_samples
+
+    @classmethod
+    def of(cls, config: EvaluateConfig) -> "PreviewConfig":
+        return cls(config.prompts, config.batch_size, config.num_prompts, config.preview_samples)
 
 
 @dataclass(frozen=True)
@@ -126,8 +133,14 @@ def model_spec(
     rank = settings.lora.rank
     policy = ImagePolicy(**autoencoder.image)
     buckets = policy.buckets if buckets is None else buckets
-    if parent and parent.buckets:  # It keeps the shapes that it has learned, if it keeps buckets.
+    if parent and parent.family.size_multiple:  # It knows every shape already.
+        buckets = [*buckets, *policy.buckets]
+    elif parent and parent.buckets:  # It keeps the shapes that it has learned, if it keeps buckets.
         buckets = [*buckets, *parent.buckets] if buckets else [policy.shape[:2]]
+    lora = None
+    if rank:  # A parent's adapters may be on other layers than the usual.
+        inherited = parent.lora if parent else None
+        lora = {**(inherited or {}), "rank": rank, "alpha": float(settings.lora.alpha or rank)}
     return ModelSpec(
         autoencoder,
         settings.model,
@@ -138,6 +151,6 @@ def model_spec(
         text_encoder=text_encoder,
         base=parent.base if parent else None,
         has_base_weights=bool(rank and parent and parent.has_base_weights),
-        lora={"rank": rank, "alpha": float(settings.lora.alpha or rank)} if rank else None,
+        lora=lora,
         buckets=tuple(dict.fromkeys(buckets)),
     )

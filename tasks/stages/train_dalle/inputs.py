@@ -1,6 +1,7 @@
 """What a generator's training is made from: its text tokenizer, its description and its key."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +11,9 @@ from tasks.artifacts.bundles import autoencoder_of, content_digest, select, spec
 from tasks.artifacts.keys import keyed
 from tasks.artifacts.stored_models import StoredModel
 from tasks.inference.anchor_captions import anchor_captions, anchor_captions_of
+from tasks.jobs.stored_text import encode_text
 from tasks.reporting import say
-from tasks.stages.encode_text import choose_encoder, describe_encoder, encode_text
+from tasks.stages.encode_text import choose_encoder, describe_encoder
 from tasks.stages.train_dalle.config import DalleSettings, model_spec
 from tasks.stages.train_dalle.tokenizer import prepare_tokenizer
 from tasks.training.data.datasets import TokenDataset
@@ -27,9 +29,12 @@ class TrainingInputs:
 
 
 def training_inputs(
-    root: str, tokens: Manifest, vae: Manifest, settings: DalleSettings
+    root: str, tokens: Manifest, vae: Manifest, settings: DalleSettings, prompts: Sequence[str] = ()
 ) -> TrainingInputs:
-    """Make the text tokenizer and the captions' states, unless they are stored already."""
+    """Make the text tokenizer and the captions' states, unless they are stored already.
+
+    `prompts` are those of the previews, which a pipeline's text encoder reads with the captions.
+    """
     tokenizer = prepare_tokenizer(settings.text, tokens, root)
     parent = Manifest.load(settings.init) if settings.init else None
     inherited = spec_of(parent.files) if parent else None
@@ -52,7 +57,7 @@ def training_inputs(
         digests["parent"] = content_digest(select(parent.files))
         sources["parent"] = parent.uri
     if encoder:
-        states = encode_text(encoder, tokens, root)
+        states = encode_text(encoder, root, tokens, prompts)
         encoder = describe_encoder(encoder, states)
         encoder["anchor_captions"] = _captions_behind(encoder, tokens, states, parent, root)
         digests["text_encoder"] = states.inputs["encoder"]

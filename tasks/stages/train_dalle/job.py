@@ -4,14 +4,15 @@ from dataclasses import replace
 
 from infra.runtime import code
 from infra.storage.manifest import Manifest
+from models.config import ADAPTERS
 from models.interfaces import Generator
-from models.io import lora
 from models.io.loading import ModelFiles, trainable_generator
 from models.spec import ModelSpec
 from tasks.artifacts.bundles import autoencoder_of, locator, select
 from tasks.jobs.host.work import ASSESSED_SAMPLES, Work
 from tasks.stages.train_dalle.config import DalleSpec
 from tasks.stages.train_dalle.objective import DalleObjective
+from tasks.training.data.text_states import tokenizer_of
 from tasks.training.sizing.cost import Cost
 from tasks.training.sizing.splitting import check_generator
 
@@ -29,14 +30,14 @@ def make(work: Work, spec: DalleSpec) -> Manifest:
         inherited = Manifest.load(job.sources["parent"]).files
         stored = ModelFiles(locator(inherited))
         if model_spec.lora:
-            name = lora.STORED_AS
+            name = ADAPTERS
             frozen = stored.frozen_weights()
             parent = stored.unmerged_weights()
             # The output names the parent's weights, and stores only adapters of its own.
             weights = select(inherited, "transformer").items()
             files = {n: file for n, file in weights if not n.startswith(name)} | files
         else:
-            parent = stored.weights()
+            parent = stored.merged_weights()
     details = {"sampling": spec.sampling.as_json(), "code": code.fingerprint()}
     output = job.manifest(files=files, details=details)
     model = trainable_generator(model_spec, frozen)
@@ -59,4 +60,5 @@ def objective_for(
     train = work.fit(spec.stage.train, Cost(model, model.spec.text_slots(longest)))
     spec = replace(spec, stage=replace(spec.stage, train=train))
     tokens = Manifest.load(work.job.sources["tokens"], "tokens")
-    return DalleObjective(tokens, stored, spec, work.backend, model, longest)
+    tokenizer = tokenizer_of(stored, work.job.sources)
+    return DalleObjective(tokens, stored, tokenizer, spec, work.backend, model, longest)

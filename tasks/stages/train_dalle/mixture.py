@@ -1,10 +1,11 @@
 """Which task each training sample is used for, and the example that it then becomes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from models.examples import Example, Text
+from models.examples import Example
 from models.interfaces import TextEncoder
 from models.tasks import TASKS
 from tasks.stages.train_dalle.config import DalleSettings
@@ -39,18 +40,17 @@ class Mixture:
         """
         for_caption, for_dropout, for_task = uniforms
         task = self.tasks[np.searchsorted(self._bounds, for_task, "right")]
-        is_dropped = for_dropout < self._dropout.get(task, 0.0)
-        caption = None if is_dropped else captions[int(for_caption * len(captions))]
-        return self.example(task, latents, caption, pixels)
+        example = self.example(task, latents, captions[int(for_caption * len(captions))], pixels)
+        if for_dropout < self._dropout.get(task, 0.0):  # It then teaches drawing unprompted.
+            return replace(example, text=example.text.dropped(), text_weight=0.0)
+        return example
 
     def example(
-        self, task: str, latents: np.ndarray, caption: str | None, pixels: Callable[[], np.ndarray]
+        self, task: str, latents: np.ndarray, caption: str, pixels: Callable[[], np.ndarray]
     ) -> Example:
-        """Make the example for one task. Without a caption, it teaches drawing unprompted."""
+        """Make the example for one task."""
         make_condition = TASKS[task].condition
         condition = make_condition(pixels()) if make_condition else None
-        if caption is None:
-            return Example(task, Text(), latents, condition=condition)
         (text,) = self._tokenizer.encode([caption])
         weight = self._captioning_weight if task == "image_to_text" else self._text_weight
         return Example(task, text, latents, weight, condition)

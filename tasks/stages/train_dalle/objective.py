@@ -11,22 +11,19 @@ from infra.devices.backends import Backend
 from infra.sheets import contact_sheet
 from infra.storage.manifest import Manifest
 from models.bundle import Bundle
-from models.interfaces import Generator
+from models.interfaces import Generator, TextEncoder
 from models.io.loading import ModelFiles
 from models.tasks import TASKS
 from tasks.artifacts.bundles import locator
-from tasks.evaluation.config import DEFAULT_PROMPTS
 from tasks.inference.on_mesh import bundle_on
 from tasks.stages.train_dalle.config import DalleSpec
 from tasks.stages.train_dalle.mixture import Mixture
 from tasks.training.data.batch_order import BatchOrder
 from tasks.training.data.datasets import TokenDataset
-from tasks.training.data.text_states import tokenizer_of
 from tasks.training.objective import means, sample_losses
 from tasks.training.step import Inputs
 
 _CAPTIONS_LOOKED_AT = 200
-_PREVIEWS_PER_PROMPT = 2
 # Each use of randomness has a stream of its own, whose number is part of its seed. The order of
 # samples has 0, 1 and 7, a generator's own noise has 4, and dropout has 6.
 _CHOICES_STREAM = 2
@@ -39,6 +36,7 @@ class DalleObjective:
         self,
         tokens: Manifest,
         stored: Manifest,
+        tokenizer: TextEncoder,
         spec: DalleSpec,
         backend: Backend,
         model: Generator,
@@ -47,7 +45,6 @@ class DalleObjective:
         """`stored` names the bundle's files, all but the generator's weights."""
         self.train_set = train = TokenDataset(tokens, "train", model.spec.latents)
         self.held_out_set = held_out = TokenDataset(tokens, "eval", model.spec.latents)
-        tokenizer = tokenizer_of(stored)
         self.config = spec.stage.train
         self._sampling = spec.sampling
         self._seed = spec.seed
@@ -64,10 +61,12 @@ class DalleObjective:
         self._inputs = functools.partial(model.inputs, text_length=length)
         captions = [texts[0] for _, texts in held_out[held_out.spread(_CAPTIONS_LOOKED_AT)]]
         distinct = list(dict.fromkeys(captions))
-        self.prompts = list(spec.evaluate.prompts) or sorted(distinct[:DEFAULT_PROMPTS])
+        self.prompts = list(spec.evaluate.prompts) or sorted(distinct[: spec.evaluate.num_prompts])
         self.num_samples = self._order.num_samples
         self._bundles: dict[Generator, Bundle] = {}
-        cost = model.estimate(statistics.fmean(map(len, tokenizer.encode(captions))))
+        # One at a time, since a caption's states may take megabytes.
+        cost = model.estimate(statistics.fmean(len(*tokenizer.encode([each])) for each in captions))
+        self._reads_original_size = model.spec.family.reads_original_size
         self.tokens_per_sample = cost.tokens
         self.flops_per_sample = cost.flops
 
@@ -91,7 +90,8 @@ class DalleObjective:
             example = self._mixture.draw(latents, captions, pixels, uniforms[row])
             key = (self._seed, step, row)
             text = self._tokenizer.with_noise(example.text, self._noise, (_TEXT_STREAM, *key))
-            examples.append(replace(example, text=text, noise_key=key))
+            original = dataset.original_size(sample) if self._reads_original_size else None
+            examples.append(replace(example, text=text, noise_key=key, original_size=original))
         return self._inputs(examples)
 
     def weight(self, step: int) -> float:
@@ -127,7 +127,7 @@ class DalleObjective:
         return sample_losses(model, inputs, dataset.buckets_of(samples), self.config, self._backend)
 
     def preview(self, model: Generator) -> Image.Image:
-        return contact_sheet(self.samples(model, _PREVIEWS_PER_PROMPT), columns=5)
+        return contact_sheet(self.samples(model, self._evaluate.preview_samples), columns=5)
 
     def samples(self, model: Generator, n: int) -> list[tuple[str, list[Image.Image]]]:
         bundle = self.bundle(model)
@@ -136,8 +136,10 @@ class DalleObjective:
         return [(prompt, images[k * n : (k + 1) * n]) for k, prompt in enumerate(self.prompts)]
 
     def bundle(self, model: Generator) -> Bundle:
-        if model not in self._bundles:
-            self._bundles[model] = bundle_on(
-                self._backend, model, self._files, self._sampling, self._tokenizer
-            )
-        return self._bundles[model]
+        """Join the model with its autoencoder. Beside a large base, that is not kept loaded."""
+        bundle = self._bundles.get(model) or bundle_on(
+            self._backend, model, self._files, self._sampling, self._tokenizer
+        )
+        if not model.CAN_BE_QUANTIZED:
+            self._bundles[model] = bundle
+        return bundle

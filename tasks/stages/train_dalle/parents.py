@@ -18,7 +18,7 @@ from tasks.artifacts.keys import keyed
 from tasks.artifacts.migrations.ignored_settings import key_under
 from tasks.artifacts.stored_models import find_model
 from tasks.reporting import say
-from tasks.stages.train_dalle.config import DalleSettings, LoraConfig, TaskWeights
+from tasks.stages.train_dalle.config import DalleSettings, LoraConfig, TaskWeights, TextConfig
 from tasks.stages.train_vae.config import VaeSettings
 from tasks.training.config import TrainConfig
 from tasks.training.schedule import DEFAULT_STEPS
@@ -102,12 +102,12 @@ def inherit(
     is_conditioned = any(weight and TASKS[task].condition for task, weight in weights.items())
     if is_conditioned and not parent.condition_channels:
         model = parent.family.with_first_condition(model)
-    text = replace(dalle.text, tokenizer=copy.files["tokenizer.json"].url)
-    if "dalle.text.max_tokens" not in given:
-        text = replace(text, max_tokens=parent.max_text_tokens)
+    text = replace(inherited_text(parent, dalle, given), tokenizer=copy.files["tokenizer.json"].url)
     lora = dalle.lora
     if lora.rank and parent.lora:  # Its adapters are trained further.
-        lora = LoraConfig(**parent.lora)
+        lora = LoraConfig(parent.lora["rank"], parent.lora["alpha"])
+    # A recipe that names a family does so only to have that family's settings.
+    chosen = set(given) - ({"dalle.model.type"} & set(from_recipe))
     unused = [
         f"{group}.{name} is {used[name]}"
         for group, wanted, used in [
@@ -116,7 +116,7 @@ def inherit(
             ("dalle.lora", keyed(dalle.lora), keyed(lora)),
         ]
         for name in sorted(wanted.keys() & used.keys())
-        if f"{group}.{name}" in given and json.dumps(wanted[name]) != json.dumps(used[name])
+        if f"{group}.{name}" in chosen and json.dumps(wanted[name]) != json.dumps(used[name])
     ]
     if unused:
         say(f"The parent's architecture holds, so {', '.join(unused)}.", logging.WARNING)
@@ -140,6 +140,13 @@ def inherited_architecture(
         if is_chosen and not hasattr(parent.config, name):
             raise UserError(f"The parent is a {parent.family.noun}, which has no {key}.")
     return replace(parent.config, **changes)
+
+
+def inherited_text(parent: ModelSpec, dalle: DalleSettings, given: Collection[str]) -> TextConfig:
+    """Return the settings for text, with the parent's limit on tokens unless one was set."""
+    if "dalle.text.max_tokens" in given:
+        return dalle.text
+    return replace(dalle.text, max_tokens=parent.max_text_tokens)
 
 
 def check_lora_has_parent(dalle: DalleSettings) -> None:

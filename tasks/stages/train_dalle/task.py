@@ -52,7 +52,7 @@ def dalle_job(
             f"The tokens at {tokens.uri} were made by another VAE than the one at {vae.uri}, "
             "which would draw nonsense from them. Encode the data with this VAE."
         )
-    inputs = training_inputs(context.root, tokens, vae, settings)
+    inputs = training_inputs(context.root, tokens, vae, settings, evaluate.prompts)
     spec = DalleSpec(settings, evaluate, sampling, inputs.spec.as_json())
     job = context.job(spec, inputs.digests, inputs.key_settings, inputs.sources)
     return replace(job, key=key_under(job.root, job.kind, spec.VERSION, job.inputs, job.settings))

@@ -5,7 +5,7 @@ from typing import Any
 from infra.errors import UserError
 from infra.storage.manifest import File, file_sha256
 from models.io.hub import HubError
-from tasks.artifacts.pretrained import ModelClass, check_safetensors, pin
+from tasks.artifacts.pinning.pretrained import ModelClass, check_safetensors, pin
 
 WEIGHTS = "model.safetensors"
 _RESNET_18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}

@@ -59,7 +59,7 @@ def reused_vae(settings: VaeSettings, policy: ImagePolicy, any_size: bool = True
     stored = find_model(str(settings.reuse))
     spec = stored.autoencoder
     from_hub = is_published(settings.reuse)
-    if from_hub and any_size:
+    if (from_hub and any_size) or stored.takes_any_size:
         spec = _published_for(spec, settings, policy)
     elif stored.policy.shape != policy.shape:
         height, width, channels = stored.policy.shape

@@ -14,6 +14,7 @@ from infra.storage.cache import local_path, prefetch
 from infra.storage.manifest import File, Manifest
 from models.io.migrations import upgrade_latents
 from models.latents import LatentSpec
+from tasks.data.dedup.stored import StoredImages, read_thumbnails
 from tasks.data.shards import ShardSet, read_images, read_index, record_numbers
 from tasks.training.data.shuffle import WINDOW_SHARDS, spread
 
@@ -61,6 +62,7 @@ class ImageDataset(Dataset):
         self._shards = shards.shards(split)
         self.shard_sizes = [shard.num_samples for shard in self._shards]
         self.shard_buckets = [shard.bucket for shard in self._shards]
+        self._originals = functools.lru_cache(2 * WINDOW_SHARDS)(self._read_originals)
 
     def files(self, shard: int) -> list[File]:
         return [self._shards[shard].index, self._shards[shard].tar]
@@ -72,6 +74,20 @@ class ImageDataset(Dataset):
             here = samples[:, 0] == shard
             pixels[here] = read_images(self._shards[shard], samples[here, 1].tolist())
         return pixels
+
+    def original_size(self, sample: np.ndarray) -> Shape | None:
+        """Return the height and the width that a sample's image was decoded at, if that is known.
+
+        A large JPEG is decoded at a fraction of its size, but never below the model's.
+        """
+        shard, row = sample.tolist()
+        width, height, _ = self._originals(shard)[row].tolist()
+        return (height, width) if width else None
+
+    def _read_originals(self, number: int) -> np.ndarray:
+        shard = self._shards[number]
+        records = record_numbers(read_index(shard.index))
+        return read_thumbnails(StoredImages(shard.tar, shard.policy, records)).originals
 
 
 class _OpenShard(NamedTuple):
@@ -137,6 +153,9 @@ class TokenDataset(Dataset):
         """Read the image that a sample's latents stand for."""
         image = self._images[sample[None]][0]
         return image[:, ::-1].copy() if self._is_mirrored else image
+
+    def original_size(self, sample: np.ndarray) -> Shape | None:
+        return self._images.original_size(sample)
 
     @functools.cached_property
     def _images(self) -> ImageDataset:

@@ -53,10 +53,13 @@ class StoredStates:
         return self._part(part)[start : start + count]
 
 
-def tokenizer_of(model: Manifest) -> "TextEncoder":
-    """Load a model's text encoder, which looks up the states that were stored for its training."""
+def tokenizer_of(model: Manifest, sources: Mapping[str, str]) -> "TextEncoder":
+    """Load a model's text encoder, which looks up stored states before it computes any.
+
+    Those are the "text" among a job's `sources`, or else the ones of the model's training.
+    """
     from models.io.loading import ModelFiles  # The flow's own process does not import torch.
 
-    states = source(model, "text")
+    states = Manifest.load(sources["text"]) if "text" in sources else source(model, "text")
     lookup = StoredStates(states.files) if states else None
     return ModelFiles(locator(model.files)).load_tokenizer(lookup=lookup)

@@ -3,12 +3,16 @@
 The figures for weights, gradients and the optimizer's state are exact. The rest is an estimate.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import Mesh
+from infra.errors import UserError
 from models.interfaces import Trainable, count_parameters
+from models.layers import quantized
 from tasks.training.averaging import averaged_parameters
 from tasks.training.config import TrainConfig
 from tasks.training.optimizers import OPTIMIZERS, names_in_blocks
@@ -67,6 +71,35 @@ class Cost:
     def num_trained(self) -> int:
         return sum(each.numel() for each in self.model.parameters() if each.requires_grad)
 
+    def least_lossy(
+        self, config: TrainConfig, compute: ComputeConfig, mesh: Mesh, half: bool, device_bytes: int
+    ) -> TrainConfig:
+        """Settle `frozen_weights` and `activation_checkpointing`, with the first choice that fits.
+
+        Recomputing costs only time, so it is tried before any fewer bits.
+        """
+        formats: list[Any] = [config.frozen_weights]
+        if not self.model.CAN_BE_QUANTIZED:
+            if config.frozen_weights in quantized.BITS:
+                raise UserError("frozen_weights is for a pipeline of diffusers. Leave it out.")
+            formats = ["full"]
+        elif config.frozen_weights == "auto":
+            formats = ["full", *quantized.BITS] if self._quantizable else ["full"]
+        wanted = config.activation_checkpointing
+        for format in formats:
+            for recomputes in [False, True] if wanted == "auto" else [wanted]:
+                chosen = replace(config, frozen_weights=format, activation_checkpointing=recomputes)
+                layout = self.layout(chosen, compute, mesh, half, device_bytes)
+                needed = layout.memory.total(layout.microbatch_size)
+                if needed <= USABLE * (device_bytes or math.inf):
+                    return chosen
+        return chosen
+
+    @functools.cached_property
+    def _quantizable(self) -> set[int]:
+        """The ids of the weights that can be held in fewer bits."""
+        return {id(layer.weight) for _, _, layer in quantized.quantizable(self.model.blocks())}
+
     def layout(
         self, config: TrainConfig, compute: ComputeConfig, mesh: Mesh, half: bool, device_bytes: int
     ) -> Layout:
@@ -101,7 +134,13 @@ class Cost:
         num_in_state = 2  # The step count and the loss scale.
         num_cast = 0  # Values that are held in float32 and copied into 16 bits for use.
         averaged = {id(each) for each in averaged_parameters(model, config.ema_decay).values()}
+        widened = 0  # The largest quantized weight, which is made whole while it is used.
         for name, parameter in model.named_parameters():
+            if config.frozen_weights in quantized.BITS and id(parameter) in self._quantizable:
+                # These become buffers, which every device holds whole.
+                weight_bytes += quantized.num_bytes(parameter.numel(), config.frozen_weights)
+                widened = max(widened, value_bytes * parameter.numel())
+                continue
             spec = mesh.spec(parameter.ndim, splits.get(name.rpartition(".")[0]))
             spec = mesh.even(parameter.shape, spec) if xla else spec
             own = math.prod(side.stop for side in mesh.box(parameter.shape, spec, 0))
@@ -129,7 +168,14 @@ class Cost:
             weights=weight_bytes,
             gradients=_FP32 * num_gradients,
             optimizer=_FP32 * num_in_state,
-            working=working // mesh.model,
+            working=working // mesh.model + widened,
             # The backward pass needs room for about one more block's worth.
             per_sample=round(kept + largest + estimate.rest),
         )
+
+
+def savings_in_words(config: TrainConfig) -> str:
+    """Say what `Cost.least_lossy` chose."""
+    bits = "at full precision" if config.frozen_weights == "full" else f"in {config.frozen_weights}"
+    activations = "recomputed" if config.activation_checkpointing else "kept"
+    return f"Frozen weights are held {bits}, and activations are {activations}."

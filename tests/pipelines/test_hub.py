@@ -1,0 +1,68 @@
+"""A pipeline that is named on the Hub, for which a server on loopback stands in."""
+
+import numpy as np
+import pytest
+
+from infra.errors import UserError
+from tasks import load_bundle
+from tasks.artifacts.stored_models import find_model
+from tests.flows.support import ran
+from tests.frames import LANDSCAPE, write_frames
+from tests.pipelines.test_tuning import BRIEF, drawn
+from tests.published.hub import serving, use_cache
+
+NAME = "someone/pipeline"
+
+
+@pytest.fixture
+def hub(folder_of, monkeypatch, tmp_path):
+    monkeypatch.setenv("TESSERA_HOME", str(tmp_path / "home"))
+    with serving(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish(NAME, folder_of("sdxl"))
+        # Real repositories hold their weights again, in one file and in a second precision.
+        hub.commit(NAME, {"whole.safetensors": b"", "unet/model.fp16.safetensors": b""})
+        yield hub
+
+
+def weights(hub):
+    return [file for _, file in hub.downloads if file.endswith(".safetensors")]
+
+
+def test_a_gated_one_is_refused_before_any_image_is_read(hub, in_process, tmp_path):
+    hub.gated.add(NAME)
+    with pytest.raises(UserError, match=r"is gated\. Accept its terms"):
+        in_process.run("lora", tmp_path / "absent", "gated", [f"dalle.init=hf:{NAME}"])
+
+
+def test_naming_one_downloads_no_weights(hub):
+    assert find_model(f"hf:{NAME}").spec.base["revision"] == list(hub.history[NAME])[-1]
+    assert weights(hub) == []
+
+
+@pytest.mark.slow
+def test_a_version_keeps_its_base_and_only_new_weights_train_again(
+    hub, in_process, monkeypatch, tmp_path
+):
+    data = write_frames(tmp_path / "data", [LANDSCAPE] * 12)
+    changes = [*BRIEF, f"dalle.init=hf:{NAME}", "dalle.train.steps=2"]
+    model = in_process.run("lora", data, "from-hub", changes)["model"]
+    before = drawn(load_bundle(model, "cpu"))
+    assert len(weights(hub)) == len(set(weights(hub)))
+    assert not {"whole.safetensors", "unet/model.fp16.safetensors"} & set(weights(hub))
+
+    hub.edit_cards()
+    assert ran(in_process.run("lora", data, "from-hub", changes)) == []
+
+    *_, files = hub.history[NAME].values()
+    file = max(name for name in weights(hub) if name.startswith("unet/"))
+    changed = bytearray(files[file])
+    changed[-2] ^= 1
+    hub.commit(NAME, {file: bytes(changed)})
+    assert ran(in_process.run("lora", data, "from-hub", changes, "train_dalle")) == ["train_dalle"]
+
+    use_cache(monkeypatch, tmp_path / "another-machine")
+    assert np.array_equal(drawn(load_bundle(model, "cpu")), before)
+
+    hub.history[NAME] = {"0" * 40: files}  # The history is squashed, with the first weights.
+    use_cache(monkeypatch, tmp_path / "a-third-machine")
+    assert np.array_equal(drawn(load_bundle(model, "cpu")), before)
