@@ -15,6 +15,8 @@ BENCHMARKS = {
     "sample": "sampling:measure",
     "sample-janus": "published.speed:sampling",
     "lora-1b": "published.speed:billion",
+    "lora-klein": "published.klein_speed:step",
+    "lora-again": "published.klein_speed:second_run",
     "shard": "shard:measure",
     "codecs": "codecs:measure",
     "loader": "loader:measure",
