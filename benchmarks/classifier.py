@@ -1,6 +1,7 @@
 """A small judge for datasets whose captions name classes. It shares nothing with the models."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,11 +17,13 @@ _BATCH_SIZE = 128
 _EPOCHS = 3
 
 
-def read_labelled(source: str, policy: ImagePolicy, root: str) -> tuple[Tensor, list[str]]:
+def read_labelled(
+    source: str, policy: ImagePolicy, root: str, splits: Sequence[str] = SPLITS
+) -> tuple[Tensor, list[str]]:
     """Read a source's images as uint8 [count, side, side, channels], and their captions."""
     config = DataConfig(source, image_size=policy.size, channels=3 if policy.channels == 3 else 1)
     shards = ShardSet(shard_dataset(config, root)[0])
-    parts = [shard for split in SPLITS for shard in shards.shards(split)]
+    parts = [shard for split in splits for shard in shards.shards(split)]
     images = [read_images(shard, range(shard.num_samples)) for shard in parts]
     captions = [row[0] for s in parts for row in read_index(s.index)["captions"].to_pylist()]
     return torch.from_numpy(np.concatenate(images)), captions

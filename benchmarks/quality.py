@@ -83,7 +83,7 @@ def upscaling(bundle: Bundle, judge: Classifier, data: task_metrics.HeldOut) -> 
     """Upscale without a prompt, so that the class can come only from the image."""
     from benchmarks.perceptual import Perceptual
 
-    truth = torch.from_numpy(data.images)
+    truth = torch.from_numpy(np.stack(data.images))
     perceptual = Perceptual()
     small = [halve(image) for image in data.images]
     ours = _stack(bundle.upscale(small, mode="low-level"))
@@ -102,8 +102,8 @@ def seams(bundle: Bundle, images: np.ndarray) -> Figures:
     So the ratio is also taken with the images rolled by every whole number of tokens, which
     gives each border the same content.
     """
-    grid = bundle.spec.grid
-    count = 2 * grid[0]
+    cell = bundle.spec.latents.reduction
+    count = 2 * bundle.spec.grid[0]
     step = bundle.height // count
     rolled = [
         np.roll(each, (step * shift, step * (shift + n)), (0, 1))
@@ -113,8 +113,8 @@ def seams(bundle: Bundle, images: np.ndarray) -> Figures:
     metrics: Figures = {}
     for name, inputs in {"as_they_are": list(images), "rolled": rolled}.items():
         doubled = task_metrics.pixels_of(bundle.upscale(inputs))
-        smooth = np.stack([double(each) for each in inputs])
-        ours, bicubic = (task_metrics.seam_ratio(each, grid) for each in (doubled, smooth))
+        smooth = [double(each) for each in inputs]
+        ours, bicubic = (task_metrics.seam_ratio(each, cell) for each in (doubled, smooth))
         metrics[f"seam_ratio_{name}"] = {"model": ours, "bicubic": bicubic}
     return metrics
 
@@ -128,7 +128,7 @@ def measure(model: str, train_source: str, test_source: str) -> Figures:
     bundle = open_model(stored)
 
     def first(count: int) -> task_metrics.HeldOut:
-        return task_metrics.HeldOut(test[:count].numpy(), [[text] for text in labels[:count]])
+        return task_metrics.HeldOut([*test[:count].numpy()], [[text] for text in labels[:count]])
 
     metrics: Figures = {"classifier_on_test_images": judge.agreement(test, labels)}
     metrics |= drawing(bundle, judge, train[0], test)
@@ -143,7 +143,7 @@ def measure(model: str, train_source: str, test_source: str) -> Figures:
 
 
 def _stack(images: Sequence[Image.Image]) -> Tensor:
-    return torch.from_numpy(task_metrics.pixels_of(images))
+    return torch.from_numpy(np.stack(task_metrics.pixels_of(images)))
 
 
 if __name__ == "__main__":
