@@ -37,7 +37,7 @@ class Settings(NamedTuple):
 
 PIXELS = Settings((3, 32, 32), fold=2, widths=(32, 64, 96), lr=2e-3, guidances=(2, 3))
 # These were chosen on held-out training photographs, by the judge that chose those of `latent`.
-LATENTS = Settings((4, 16, 16), fold=1, widths=(48, 64), lr=4e-3, guidances=(4,))
+LATENTS = Settings((4, 16, 16), fold=1, widths=(48, 64), lr=4e-3, guidances=(2,))
 _AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 _BATCH_SIZE = 32
 _CAPTION_DROPOUT = 0.1
