@@ -28,10 +28,10 @@ class Reference:
         self._features = Features(pinned, _CONFIG.feature_size)
         self._judge = judge
         self._images = _spread(images)
-        self._found = self._features(self._images.numpy())
+        self._found = self._features([*self._images.numpy()])
 
     def distances(self, images: Tensor) -> dict[str, float]:
-        results = self._distances(self._features(images.numpy()))
+        results = self._distances(self._features([*images.numpy()]))
         if self._judge:
             own = (self._judge.features(each).numpy() for each in (images, self._images))
             results["classifier_frechet_distance"] = round(frechet_distance(*own), 1)
@@ -60,7 +60,7 @@ class PhotoReference(Reference):
         images, captions = train
         classes, labels = np.unique(captions, return_inverse=True)
         by_class = [np.flatnonzero(labels == n)[:_PHOTOS_PER_CAPTION] for n in range(len(classes))]
-        features = [self._features(images[rows].numpy()) for rows in by_class]
+        features = [self._features([*images[rows].numpy()]) for rows in by_class]
         # Linear discriminant analysis: each class is a Gaussian, and all have one covariance.
         means = np.stack([each.mean(0) for each in features])
         covariance = np.cov(np.concatenate([each - each.mean(0) for each in features]).T)
@@ -72,7 +72,7 @@ class PhotoReference(Reference):
 
     def scores(self, images: Tensor, captions: list[str]) -> dict[str, float]:
         """Return the distances, and the share of images in which it finds their own caption."""
-        found = self._features(images.numpy())
+        found = self._features([*images.numpy()])
         return self._distances(found) | {"agreement": self._agreement(found, captions)}
 
     def _agreement(self, found: np.ndarray, captions: list[str]) -> float:
