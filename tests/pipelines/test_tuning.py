@@ -23,6 +23,7 @@ from models.errors import ModelError
 from models.generators.diffusers.text import PromptEncoder
 from tasks import load_bundle
 from tasks.artifacts.stored_models import find_model
+from tasks.data.shards import ShardSet, read_index
 from tasks.inference.playground.handlers import Question, answer
 from tasks.inference.playground.model_cache import OpenModel
 from tasks.inference.publishing.export import export_model
@@ -291,6 +292,24 @@ class TestKlein:
             find_model(f"hf:{folder_of('z_image')}+{tuned.export / ADAPTER}")
         with pytest.raises(UserError, match="needs its base"):
             find_model(str(tuned.export / ADAPTER))
+
+    def test_the_autoencoder_is_assessed_again_only_if_its_images_go(
+        self, folder, in_process, tmp_path
+    ):
+        def assessment():
+            changes = [*BRIEF, f"dalle.init=hf:{folder}"]
+            stages = in_process.run("lora", tmp_path, "grows", changes, "train_vae")["stages"]
+            shards = ShardSet.open(stages["shard"]["uri"]).shards("eval")
+            rows = (row for each in shards for row in read_index(each.index).to_pylist())
+            return stages["train_vae"]["uri"], {row["id"]: row["origin"] for row in rows}
+
+        write_frames(tmp_path, [LANDSCAPE] * 24, first=200)
+        first, held_out = assessment()
+        write_frames(tmp_path, [LANDSCAPE] * 3, first=300)
+        again, more = assessment()
+        assert again == first and held_out.keys() < more.keys()
+        (tmp_path / held_out[max(held_out)]).unlink()
+        assert assessment()[0] != first
 
     def test_a_cache_that_would_fill_the_disk_stops_the_run(
         self, tuned, folder, in_process, monkeypatch, tmp_path

@@ -1,21 +1,25 @@
 """The flow's side of the stage: its key, and the check of the codebook."""
 
+import contextlib
 from dataclasses import replace
 
 from infra.errors import UserError
 from infra.images import ImagePolicy
-from infra.storage.manifest import Manifest
+from infra.storage.manifest import DamagedError, Manifest
 from models.spec import AutoencoderSpec
 from tasks.artifacts.bundles import autoencoder_of, keep_description, select
 from tasks.artifacts.keys import keyed
+from tasks.artifacts.kinds import source
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
-from tasks.data.shards import ShardSet
+from tasks.data.shards import ShardSet, images_of, read_index
 from tasks.jobs.job import Job
 from tasks.jobs.launch import Context, run_job
 from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.stages.train_vae.config import VaeSettings, VaeSpec
 from tasks.stages.train_vae.network import WEIGHTS, fetch_network
+
+_MOST_LISTED = 20_000
 
 
 @stage_task
@@ -36,8 +40,11 @@ def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
     inputs = {"pixels": shards.pixels_digest}
     sources = {"shards": shards.manifest.uri}
     key_settings = {"model": keyed(settings.model), "train": keyed(settings.train)}
+    is_costly = False
     if settings.reuse:
-        reused = reused_vae(settings, shards.policy).copy_to(context.root)
+        stored = reused_vae(settings, shards.policy)
+        is_costly = bool(stored.autoencoder.base) and stored.autoencoder.latents.is_continuous
+        reused = stored.copy_to(context.root)
         inputs["vae"] = reused.key
         sources["reuse"] = reused.uri
         key_settings = {}
@@ -48,7 +55,23 @@ def vae_job(context: Context, shards: ShardSet, settings: VaeSettings) -> Job:
         sources["network"] = network.uri
         key_settings["loss"] = keyed(settings.loss)
     key_settings["image"] = keyed(shards.policy)
+    if is_costly and shards.manifest.metrics["num_eval"] <= _MOST_LISTED:
+        # A published one is large, so its assessment stands while the data only grow a little. The
+        # lowest id is likely to change by the time that they have doubled.
+        held_out = _held_out_images(shards)
+        lasting = inputs | {"pixels": min(held_out)}
+        job = context.job(VaeSpec(settings), lasting, key_settings, sources)
+        with contextlib.suppress(DamagedError):
+            found = Manifest.find(job.output)
+            earlier = found and source(found, "shards")
+            if not found or (earlier and _held_out_images(ShardSet(earlier)) <= held_out):
+                return job
     return context.job(VaeSpec(settings), inputs, key_settings, sources)
+
+
+def _held_out_images(shards: ShardSet) -> set[str]:
+    indexes = (read_index(shard.index) for shard in shards.shards("eval"))
+    return {image for index in indexes for image in images_of(index).to_pylist()}
 
 
 def reused_vae(settings: VaeSettings, policy: ImagePolicy, any_size: bool = True) -> StoredModel:
