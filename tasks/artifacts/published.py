@@ -13,7 +13,7 @@ from infra.images import ImagePolicy
 from infra.runtime import telemetry
 from infra.storage.manifest import File
 from models.autoencoders import published_config
-from models.autoencoders.diffusers_configs import CONTINUOUS, describe_continuous
+from models.autoencoders.diffusers_configs import CONTINUOUS, KNOWN_CONFIGS, describe_continuous
 from models.config import ADAPTERS
 from models.family import PublishedFamily
 from models.generators import published_families
@@ -94,6 +94,9 @@ def describe_published(model: str) -> tuple[AutoencoderSpec, ModelSpec | None]:
         if known := family.known_base(name):
             base = {"name": name, "library": family.library, "architecture": family.architecture}
             return _describe(base | known | {"token_ids": {}})
+    if config := KNOWN_CONFIGS.get(name):
+        base = {"name": name, "library": "diffusers", "architecture": str(config["_class_name"])}
+        return _describe(base | {"config": config})
     return _describe(_pin(model)[1] | {"token_ids": {}})
 
 
