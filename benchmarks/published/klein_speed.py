@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,24 @@ from flows.config import load_config
 from infra.devices.backends import Backend
 from models.examples import STATES, Example, Text
 from models.io.loading import trainable_generator
+from models.io.weights import Box, Weights
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep
 
 _SIZE = 256
 _RANK = 16
 _NUM_IMAGES, _NUM_NEW = 200, 10
+
+
+class _InMemory(Weights):
+    def __init__(self, denoiser: torch.nn.Module) -> None:
+        self._tensors = denoiser.state_dict(prefix="model.")
+
+    def __contains__(self, name: str) -> bool:
+        return name.replace(".base_layer", "") in self._tensors
+
+    def read(self, name: str, shape: Sequence[int], box: Box | None = None) -> torch.Tensor:
+        return self._tensors[name.replace(".base_layer", "")][box or ...]
 
 
 def step() -> dict[str, Any]:
@@ -43,7 +56,7 @@ def step() -> dict[str, Any]:
     results = {}
     for recompute in (False, True):
         makers = {
-            "ours": lambda r=recompute: _our_step(spec, backend, latents, states, r),
+            "ours": lambda r=recompute: _our_step(spec, pipeline, backend, latents, states, r),
             "plain loop": lambda r=recompute: _plain_step(pipeline, latents, states, r),
         }
         steps, peaks = {}, {}
@@ -60,12 +73,17 @@ def step() -> dict[str, Any]:
 
 
 def _our_step(
-    spec: Any, backend: Backend, latents: torch.Tensor, states: torch.Tensor, recompute: bool
+    spec: Any,
+    pipeline: Any,
+    backend: Backend,
+    latents: torch.Tensor,
+    states: torch.Tensor,
+    recompute: bool,
 ) -> Callable[[], object]:
     config = replace(load_config("lora").dalle.train, activation_checkpointing=recompute)
     model = trainable_generator(spec)
     state = TrainState.allocate(model, config, backend)
-    initialise(model, 0, backend)
+    initialise(model, 0, backend, _InMemory(pipeline.transformer))
     examples = [
         Example("text_to_image", Text((), {STATES: text}), image, noise_key=(row,))
         for row, (image, text) in enumerate(
@@ -109,15 +127,13 @@ def _plain_step(
 
 
 def second_run() -> dict[str, Any]:
-    """Time the command for one step of training, and again after ten images are added.
+    """Time the command until it starts to train, and again after ten images are added.
 
     The autoencoder has the published size. The text encoder is tiny, which favours the first run.
     """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        pipeline = klein()
-        pipeline.vae = diffusers.AutoencoderKLFlux2()
-        pipeline.save_pretrained(folder / "base")
+        klein(vae=diffusers.AutoencoderKLFlux2()).save_pretrained(folder / "base")
         changes = [f"dalle.init=hf:{folder / 'base'}", "data.image_size=128", "compute.device=cpu"]
         changes += ["dalle.train.steps=1", "sampling.steps=2"]
         command = [
@@ -132,9 +148,18 @@ def second_run() -> dict[str, Any]:
         seconds = []
         for numbers in (range(_NUM_IMAGES), range(_NUM_IMAGES, _NUM_IMAGES + _NUM_NEW)):
             _write_images(folder / "images", numbers)
-            seconds.append(timed(lambda: subprocess.run(command, check=True, stdout=2, **options)))
+            seconds.append(_seconds_until_training(command, **options))
     first, second = (round(each, 1) for each in seconds)
     return {"first_seconds": first, "second_seconds": second, "ratio": round(first / second, 1)}
+
+
+def _seconds_until_training(command: list[str], **options: Any) -> float:
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=2, stderr=subprocess.PIPE, text=True, **options) as run:
+        times = [time.perf_counter() for line in run.stderr or () if line.startswith("Training on")]
+    if run.returncode or not times:
+        raise subprocess.CalledProcessError(run.returncode, command)
+    return times[0] - started
 
 
 def _write_images(folder: Path, numbers: range) -> None:

@@ -44,11 +44,13 @@ def random_pipeline(family: str) -> Any:
     return pipeline
 
 
-def klein(width: int = 64, depth: int = 1, vae_widths: tuple[int, ...] = (8, 8, 8, 8)) -> Any:
-    vae: Any = diffusers.AutoencoderKLFlux2(**_vae_settings(vae_widths))
-    vae.bn.running_mean.uniform_(-0.5, 0.5)
-    vae.bn.running_var.uniform_(0.5, 3)
+def klein(width: int = 64, depth: int = 1, vae: Any = None) -> Any:
+    if vae is None:
+        vae = diffusers.AutoencoderKLFlux2(**_vae_settings())
+        vae.bn.running_mean.uniform_(-0.5, 0.5)
+        vae.bn.running_var.uniform_(0.5, 3)
     denoiser = diffusers.Flux2Transformer2DModel(
+        in_channels=4 * vae.config.latent_channels,
         num_layers=depth,
         num_single_layers=depth,
         num_attention_heads=width // 32,
@@ -144,9 +146,9 @@ def _sdxl() -> Any:
     )
 
 
-def _vae_settings(widths: tuple[int, ...] = (8, 8, 8, 8)) -> dict[str, Any]:
+def _vae_settings() -> dict[str, Any]:
     return {
-        "block_out_channels": widths,
+        "block_out_channels": (8, 8, 8, 8),
         "down_block_types": ["DownEncoderBlock2D"] * 4,
         "up_block_types": ["UpDecoderBlock2D"] * 4,
         "layers_per_block": 1,

@@ -93,6 +93,6 @@ def odd_shapes(folder, backend):
         place(model, each)
         initialise(model, 0, each)
         with torch.no_grad():
-            moved = type(batch)(*(x if x is None else x.to(each.device) for x in batch))
+            moved = type(batch)(*(x.to(each.device) if torch.is_tensor(x) else x for x in batch))
             found.append(each.fetch(model(moved)["loss"]).tolist())
     return found

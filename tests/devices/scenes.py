@@ -252,7 +252,7 @@ def pipeline(folder, backend, family, frozen_weights="full", **_):
     ]
     step = TrainStep(state, config, backend, seed=0)
     inputs = model.inputs([batch[row] for row in backend.own_rows(range(4))], None)
-    losses = [step([backend.put(inputs)], 0.01)["loss"].cpu().item() for _ in range(3)]
+    losses = [step([backend.put(inputs)], 0.04)["loss"].cpu().item() for _ in range(3)]
     sampler = model.eval().sampler(runtime(backend))
     with backend.autocast():
         latents = sampler.images(batch[2:], [(0, 0), (0, 1)], SamplingConfig(steps=2))

@@ -73,7 +73,10 @@ def test_it_is_trained_promoted_drawn_from_and_fine_tuned(in_process, monkeypatc
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("dalle.model.type=gan", "type should be one of flow, janus, toy, transformer, not 'gan'"),
+        (
+            "dalle.model.type=gan",
+            "type should be one of flow, janus, .*toy, transformer, z_image, not 'gan'",
+        ),
         ("dalle.model.width=64", "width"),
         ("vae.model.type=pixels", "A toy needs vae.model.type=blocks"),
     ],

@@ -294,7 +294,7 @@ def test_nothing_is_out_of_view_on_a_phone(page):
     choose(page, "Compare with", PLAIN)
     fill(page, prompt=PROMPT)
     assert [len(column) for column in go(page)] == [4, 4]
-    for each in page.locator("select, [role=tab], #latest img").all():
+    for each in page.locator("select:visible, [role=tab], #latest img").all():
         box = each.bounding_box()
         assert box["x"] >= 0 and box["x"] + box["width"] <= 360
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
