@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from infra.tracking.registry import CHAMPION
 from models.config import SamplingConfig
 from models.spec import AutoencoderSpec, ModelSpec
 from tasks.artifacts.published import is_published
-from tasks.data.config import DataConfig
+from tasks.data.config import EVAL_IMAGES, DataConfig
 from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.stages import STAGES, Stage
@@ -103,6 +103,8 @@ class RunConfig(pydantic.BaseModel):
         if "vae" in merged:
             merged["vae"] = with_kinds_defaults(merged["vae"])
         run = settings.build(cls, merged)
+        if run.data.eval_images is None and "data.eval_fraction" not in given:
+            run = run.model_copy(update={"data": replace(run.data, eval_images=EVAL_IMAGES)})
         refuse_unused(run.vae, given - from_recipe)
         run._given = given
         run._from_recipe = from_recipe

@@ -99,4 +99,5 @@ def _num_images(run: RunConfig, warnings: list[str]) -> int | None:
             warnings.append(f"The images could not be counted. {error}")
     if not (found := found or data.max_samples):
         return None
-    return found if data.eval_source else max(1, round(found * (1 - data.eval_fraction)))
+    held_out = max(round(found * data.eval_fraction), data.num_to_hold_out(found))
+    return found if data.eval_source else max(1, found - held_out)

@@ -3,7 +3,6 @@
 # settings are that family's. For nightly retraining, set dalle.init=champion, and name the base in
 # dalle.retrain.start.
 data:
-  eval_fraction: 0.1 # Promotion compares versions on at least 20 held-out images.
   codec: lossless
   shard_size: 256
 vae:

@@ -6,6 +6,9 @@ from typing import Literal
 
 from infra.images import MAX_PIXELS, Fit, ImagePolicy
 
+EVAL_IMAGES = 1000
+"""Enough to tell apart two models whose losses differ by a few thousandths."""
+_MOST_HELD_OUT = 0.15
 _MAX_SHARD_SAMPLES = 2048
 _MAX_SHARD_BYTES = 192 * 2**20
 _COMPRESSION = {"raw": 1, "lossless": 2, "jpeg": 6}  # Rough ratios for photographs.
@@ -64,7 +67,7 @@ class DataConfig:
     entry of the list may have [settings and a weight](data.md#several-sources) of its own."""
 
     eval_source: str | tuple[str, ...] | None = None
-    """Held-out data. Without it, `eval_fraction` of the source is held out."""
+    """Held-out data. Without it, [some of the source](data.md#the-held-out-split) is held out."""
 
     image_size: int = field(default=256, metadata={"ge": 1, "le": 8192})
     """The side in pixels of the square that every image becomes, or its height. With buckets, every
@@ -90,7 +93,11 @@ class DataConfig:
     """Read only this many samples, drawn from across the source."""
 
     eval_fraction: float = field(default=0.02, metadata={"gt": 0, "lt": 1})
-    """The share of images held out, chosen by a hash of their content."""
+    """The share of images that is always held out, chosen by a hash of their content."""
+
+    eval_images: int | None = field(default=None, metadata={"ge": 0})
+    """Hold out more until there are this many, or 15% of the images. A run takes 1,000, unless it
+    sets `eval_fraction`."""
 
     group_column: str | None = None
     """A column, such as a product's id, whose rows are held out together or not at all."""
@@ -173,6 +180,12 @@ class DataConfig:
         """How often an epoch has each image of each named source: once, for the lightest."""
         lightest = min((each.weight for each in self.named_sources), default=1)
         return {each.name: each.weight / lightest for each in self.named_sources}
+
+    def num_to_hold_out(self, num_images: int) -> int:
+        """Return how many images to hold out, if `eval_fraction` gives fewer."""
+        if self.eval_source is not None:
+            return 0
+        return min(self.eval_images or 0, round(_MOST_HELD_OUT * num_images))
 
     def for_source(self, source: SourceConfig) -> "DataConfig":
         """Return the settings with which one source is read."""

@@ -39,7 +39,7 @@ def test_hours_follow_the_mfu_and_cost_the_price():
 
 def test_thousands_of_epochs_get_a_warning(images):
     arguments = ["plan", "base", "--set", "compute.accelerator=l4"]
-    assert "epochs of 53 images" in tessera_json_here(*arguments, "--data", images)["warnings"][0]
+    assert "epochs of 46 images" in tessera_json_here(*arguments, "--data", images)["warnings"][0]
     assert tessera_json_here(*arguments, "--set", "plan.images=1000000")["warnings"] == []
 
 

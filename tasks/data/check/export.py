@@ -54,6 +54,8 @@ def export_dataset(
         gpt2.encode("")  # Fails now, if the tokenizer cannot be had.
     curated = curate() if curate else None
 
+    # With no record of what was exported before, only the hash keeps an image on its side.
+    config = dataclasses.replace(config, eval_images=None)
     with inspect(
         config, "png" if resize else "original", allow_pipe=allow_pipe, progress=progress
     ) as found:

@@ -15,7 +15,7 @@ from infra.runtime.mapping import map_once_it_pays
 from infra.sheets import SheetRow, contact_sheet
 from tasks.data.config import DataConfig
 from tasks.data.formats.common import Example
-from tasks.data.ingest import samples
+from tasks.data.ingest import samples, split
 from tasks.data.ingest.dataset_counts import Summary, too_many_rejects
 from tasks.data.ingest.decoding import Payload
 from tasks.data.ingest.ledger import Ledger
@@ -70,6 +70,7 @@ def inspect(
         # A cluster's machines could not reach the temporary folder.
         reader.decode(payload, functools.partial(map_once_it_pays, stay_local=True), progress)
         ledger = reader.ledger
-        totals = samples.make_samples(ledger, samples.cutoff_for(ledger))
+        split.top_up(ledger)
+        totals = samples.make_samples(ledger, split.cutoff_for(ledger))
         summary = totals.summary(ledger, resized=payload != "original")
         yield Inspection(ledger, summary, too_many_rejects(ledger))

@@ -157,7 +157,7 @@ def _recall_from_storage(ledger: Ledger, folder: str, members: set[str]) -> set[
     """
     tables: dict[str | None, dict[str, str]] = {}  # By hash, since most nights leave it as it was.
     leaders_by_index: dict[str, tuple[File, dict[str, str]]] = {}  # Likewise.
-    for dataset in _datasets_in(folder):
+    for dataset in datasets_in(folder):
         table = dataset.manifest.files.get(LEADERS)
         sha256 = table.sha256 if table else None
         with contextlib.suppress(DamagedError):  # It may be the one that is being made again.
@@ -186,7 +186,7 @@ def _recall_from_storage(ledger: Ledger, folder: str, members: set[str]) -> set[
     return set(choices)
 
 
-def _datasets_in(folder: str) -> Iterator[ShardSet]:
+def datasets_in(folder: str) -> Iterator[ShardSet]:
     """Yield every output under `folder` that a model could have been trained on."""
     for name in sorted(storage.list_names(folder)):
         if re.fullmatch(f"[0-9a-f]{{{HASH_DIGITS}}}", name):

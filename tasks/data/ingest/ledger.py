@@ -89,10 +89,15 @@ class Ledger:
         """The tars by name, oldest first."""
         self.leaders: dict[str, str] = {}
         """For each image that is a copy, the id that decides its side of the split."""
+        self.extra_scores: set[int] = set()
+        """The scores that are held out to make up `data.eval_images`."""
         # These three are for the report.
         self.formats: list[str] = []
         self.notes: list[str] = []
         self.captions_from: list[str] = []
+
+    def holds_out(self, score: int, cutoff: int) -> bool:
+        return score < cutoff or score in self.extra_scores
 
     def scalar(self, query: str, *values: object) -> int:
         """Return the single number that a query gives, or 0 for a null."""

@@ -17,6 +17,7 @@ from infra.storage.manifest import File, Manifest, digest, file_sha256, stage_ke
 from tasks.data.ingest.dataset_counts import Summary
 from tasks.data.ingest.leaders import LEADERS, LEADERS_SCHEMA
 from tasks.data.ingest.reading import VERSION, DatasetReader, source_entries
+from tasks.data.ingest.split import EXTRA_SCORES
 from tasks.data.scratch import table_of, write_rows, write_table
 from tasks.data.shards import (
     HASH_DIGITS,
@@ -155,6 +156,8 @@ def publish(
         file = stored.get(index.sha256, index.file)
         listed.add(split, tar.file, file, index.num_samples, tar.num_records, tar.bucket)
     details = summary.details | {"shards": listed.shards, "config": dataclasses.asdict(config)}
+    if ledger.extra_scores:
+        details[EXTRA_SCORES] = sorted(ledger.extra_scores)
     output = Manifest(uri, KIND, key, inputs, settings, listed.files, metrics, _as_loaded(details))
     return output.commit(), True
 

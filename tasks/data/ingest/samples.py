@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 from infra.errors import UserError
 from infra.images import ImagePolicy, kept_share
-from tasks.data.config import DataConfig
 from tasks.data.ingest.dataset_counts import NUM_EXAMPLES, DatasetCounts
 from tasks.data.ingest.ledger import Ledger
-from tasks.data.ingest.rows import RANKS, split_score
+from tasks.data.ingest.rows import split_score
 from tasks.data.scratch import insert
 
 _SCHEMA = """
@@ -63,7 +62,7 @@ _FIRST_COPIED = _KeptRow._fields.index("image_id")
 
 
 def make_samples(ledger: Ledger, cutoff: int) -> DatasetCounts:
-    """Fill the ledger's table `samples`, holding out the images that score below `cutoff`."""
+    """Fill the ledger's table `samples`, holding out as `Ledger.holds_out` says."""
     totals = DatasetCounts(examples={"duplicates": []})
     ledger.db.execute(_SCHEMA)
     insert(ledger.db, "samples", _samples(ledger, cutoff, totals))
@@ -87,9 +86,9 @@ def _samples(ledger: Ledger, cutoff: int, totals: DatasetCounts) -> Iterator[tup
         counts.update(_effects_of_fitting(policy, rows[0].width, rows[0].height))
 
         # An image's rows go to one side together, even from different groups.
-        is_below_cutoff = min(split_score(leader, row.group) for row in rows) < cutoff
+        is_drawn = any(ledger.holds_out(split_score(leader, row.group), cutoff) for row in rows)
         for from_eval_source, side in itertools.groupby(rows, attrgetter("from_eval_source")):
-            held_out = bool(from_eval_source) or is_below_cutoff
+            held_out = bool(from_eval_source) or is_drawn
             yield from _samples_of_image(ledger, side, image_id, held_out, totals)
 
 
@@ -156,34 +155,6 @@ def _count_rows(ledger: Ledger, totals: DatasetCounts) -> None:
     # A sheet shows only a sample's first caption, and training draws on them all.
     first = ledger.column("SELECT captions FROM samples ORDER BY number LIMIT 1")
     totals.examples["captions"] = [json.loads(captions)[:NUM_EXAMPLES] for captions in first]
-
-
-def plain_cutoff(config: DataConfig) -> int:
-    """Give the score below which `data.eval_fraction` of all possible images lie."""
-    return 0 if config.eval_source is not None else int(config.eval_fraction * RANKS)
-
-
-def cutoff_for(ledger: Ledger) -> int:
-    """Give the plain cutoff, moved just so far that neither split of this dataset is empty."""
-    if ledger.config.eval_source is not None:
-        return 0
-
-    def score(image_id: str, group: str | None) -> int:
-        return split_score(ledger.leaders.get(image_id, image_id), group)
-
-    ledger.db.create_function("split_score", 2, score)
-    lowest, highest = ledger.db.execute(
-        "SELECT min(score), max(score) FROM (SELECT min(split_score(picture, grp)) AS score "
-        "FROM rows JOIN contents USING (content) WHERE picture NOT NULL GROUP BY picture)"
-    ).fetchone()
-    if lowest is None:
-        return 0
-    if lowest == highest and ledger.leaders:
-        # All the images look like one. They can still be trained on, though no comparison will
-        # accept those that are held out.
-        ledger.leaders.clear()
-        return cutoff_for(ledger)
-    return min(max(plain_cutoff(ledger.config), lowest + 1), highest)
 
 
 def require_trainable(ledger: Ledger, totals: DatasetCounts) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from infra.errors import UserError
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, digest, store
-from tasks.data.ingest import samples
+from tasks.data.ingest import samples, split
 from tasks.data.ingest.dataset_counts import DatasetCounts, too_many_rejects
 from tasks.data.ingest.history import LISTING, History, Wanted, name_pieces, store_pieces
 from tasks.data.ingest.ledger import Ledger, container_key
@@ -27,6 +27,7 @@ from tasks.data.scratch import insert, scratch_database
 from tasks.data.shards import SPLITS, Shard, ShardSet
 
 _LARGE = 20_000  # Rows. A full scan of fewer takes seconds.
+_NEARLY = 0.8
 _MOST_CHANGED = 1 / 4  # If more of the keys have changed, a full scan is quicker.
 
 
@@ -67,11 +68,11 @@ class FullScan:
     def make_samples(self) -> DatasetCounts:
         """Fill the ledger's table of samples, and count them."""
         ledger = self._ledger
-        cutoff = samples.cutoff_for(ledger)
+        cutoff = split.cutoff_for(ledger)
         totals = samples.make_samples(ledger, cutoff)
         if not self._views:
             samples.require_trainable(ledger, totals)
-            if totals.counts["read"] >= _LARGE and cutoff == samples.plain_cutoff(ledger.config):
+            if totals.counts["read"] >= _LARGE and cutoff == split.plain_cutoff(ledger.config):
                 self.basis = _basis(ledger)
         return totals
 
@@ -103,8 +104,8 @@ class IncrementalScan:
         tar_names = {tar.file.sha256: name for name, tar in ledger.tars.items()}
         self.old_shards = {
             (held_out, tar_names[shard.tar.sha256]): shard
-            for held_out, split in enumerate(SPLITS)
-            for shard in ShardSet(history.output).shards(split)
+            for held_out, name in enumerate(SPLITS)
+            for shard in ShardSet(history.output).shards(name)
         }
         self.stale_images: dict[ShardKey, list[str]] = defaultdict(list)
         """The images to take out of each old shard's index, since their samples are made anew."""
@@ -153,10 +154,11 @@ class IncrementalScan:
     def make_samples(self) -> DatasetCounts:
         """Fill the ledger's table of samples, and count those of the whole source."""
         ledger = self._ledger
-        cutoff = samples.plain_cutoff(ledger.config)
+        cutoff = split.plain_cutoff(ledger.config)
         with contextlib.closing(scratch_database()) as db:
             as_it_was = Ledger(db, ledger.config, ledger.sources)
             as_it_was.leaders = ledger.leaders
+            as_it_was.extra_scores = ledger.extra_scores
             _add_old_rows(as_it_was, self._old_rows)
             insert(db, "contents", self._old_contents)
             before = samples.make_samples(as_it_was, cutoff)
@@ -205,7 +207,14 @@ def begin_scan(
     keys = np.fromiter(itertools.chain(row_keys, _container_keys(ledger)), np.int64)
     basis = _basis(ledger)
     is_same_basis = history and basis and basis == history.manifest.details["basis"]
-    if may_be_incremental and history and is_same_basis and not history.lost:
+    counts = history.counts if history and is_same_basis else None
+    if (
+        may_be_incremental
+        and history
+        and counts
+        and _has_enough(ledger, counts)
+        and not history.lost
+    ):
         old_keys = np.load(local_path(history.manifest.files[LISTING], verify=True))
         # Rows can repeat, so a key has changed if its count has.
         distinct, which = np.unique(np.concatenate([old_keys, keys]), return_inverse=True)
@@ -227,7 +236,14 @@ def _basis(ledger: Ledger) -> str | None:
         [source.name, source.prefix, source.held_out, caption_settings(source.config)]
         for source in ledger.sources
     ]
-    return digest([sources, samples.plain_cutoff(ledger.config), reader_versions()])
+    cutoff = split.plain_cutoff(ledger.config)
+    return digest([sources, cutoff, reader_versions(), *sorted(ledger.extra_scores)])
+
+
+def _has_enough(ledger: Ledger, totals: DatasetCounts) -> bool:
+    """Say whether nearly enough are held out. Only a full scan can choose more."""
+    wanted = ledger.config.num_to_hold_out(totals.counts["pictures"])
+    return totals.counts["num_eval"] >= _NEARLY * wanted
 
 
 def _container_keys(ledger: Ledger) -> list[int]:

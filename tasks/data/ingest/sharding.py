@@ -19,7 +19,7 @@ from tasks.data.config import DataConfig
 from tasks.data.ingest.dataset_counts import DIGESTS, DatasetCounts
 from tasks.data.ingest.history import KIND as HISTORY_KIND
 from tasks.data.ingest.history import History
-from tasks.data.ingest.leaders import LEADERS, choose_leaders
+from tasks.data.ingest.leaders import LEADERS, choose_leaders, datasets_in
 from tasks.data.ingest.ledger import Ledger
 from tasks.data.ingest.output import READING_DETAILS, publish, write_indexes
 from tasks.data.ingest.reading import (
@@ -31,7 +31,9 @@ from tasks.data.ingest.reading import (
     reader_versions,
     source_entries,
 )
+from tasks.data.ingest.rows import RANKS
 from tasks.data.ingest.scans import EmptySplitError, FullScan, Scan, begin_scan
+from tasks.data.ingest.split import EXTRA_SCORES, top_up
 from tasks.data.shards import format1, tars
 
 _VIEW_SIZE = 512
@@ -75,6 +77,10 @@ def _shard(
     # If no file and no setting has changed, the last output stands.
     history_uri = storage.join(reader.folder, "sources", _history_key(config, views))
     history = History.find(history_uri)
+    earlier = history.manifest if history else Manifest.find(history_uri)
+    extra_scores = earlier.details.get(EXTRA_SCORES, []) if earlier else []
+    if config.num_to_hold_out(RANKS):
+        ledger.extra_scores = set(extra_scores)
     if history and not history.lost and _is_unchanged(reader, history):
         details = history.output.details | history.manifest.details["report"]
         return dataclasses.replace(history.output, details=details), False
@@ -100,12 +106,14 @@ def _shard(
         ledger.replace_tars(group, merged)
 
     # Make the samples, publish them, and leave a history for the next run.
+    if isinstance(scan, FullScan):  # Without its last output, any image may have been trained on.
+        top_up(ledger, None if earlier and not history else datasets_in(reader.folder))
     totals = scan.make_samples()
     shards = write_indexes(reader, scan.old_shards, scan.stale_images, views)
     digests = _digests(ledger, scan, totals, history)
     reusable = set(history.output.files.values()) - history.lost if history else set()
     output, is_new = publish(reader, totals.summary(ledger), digests, shards, reusable, views)
-    _record_history(reader, history_uri, output, scan, totals)
+    _record_history(reader, history_uri, output, scan, totals, extra_scores)
     return output, is_new or reader.num_decoded > 0
 
 
@@ -120,6 +128,7 @@ def _config_for_views(config: DataConfig) -> DataConfig:
         codec="raw",
         image_ids="resized",
         eval_fraction=DataConfig.eval_fraction,
+        eval_images=None,
         shard_size=config.shard_size or _VIEWS_PER_SHARD,
     )
 
@@ -146,6 +155,7 @@ def _request_digest(reader: DatasetReader) -> str:
         config.eval_fraction,
         config.max_reject_rate,
         reader_versions(),
+        *sorted(reader.ledger.extra_scores),
     ]
     for source in config.named_sources:
         own_settings = caption_settings(config.for_source(source))
@@ -182,8 +192,14 @@ def _digests(
 
 
 def _record_history(
-    reader: DatasetReader, uri: str, output: Manifest, scan: Scan, totals: DatasetCounts
+    reader: DatasetReader,
+    uri: str,
+    output: Manifest,
+    scan: Scan,
+    totals: DatasetCounts,
+    earlier_scores: list[int],
 ) -> None:
+    """A run without `data.eval_images` hands on the `earlier_scores` of one that had it."""
     ledger = reader.ledger
     live_names = totals.histogram("tar").keys()
     live_tars = [tar for name, tar in ledger.tars.items() if name in live_names]
@@ -198,6 +214,7 @@ def _record_history(
         "request": None if ledger.has_transient_failures() else _request_digest(reader),
         "readers": reader_versions(),
         "basis": scan.basis,
+        EXTRA_SCORES: sorted(ledger.extra_scores) or earlier_scores,
         "tally": {"counts": dict(totals.counts), "examples": totals.examples},
         "report": {name: output.details[name] for name in READING_DETAILS},
         "folders": reader.catalog.folders_looked_in(),
