@@ -21,6 +21,7 @@ from infra.storage import leases
 from infra.storage.manifest import Manifest
 from tasks.artifacts.stored_models import find_model
 from tasks.data.shards import ShardSet
+from tasks.evaluation.promotion.caption_fit import check_captions
 from tasks.evaluation.promotion.data_change import check_data
 from tasks.evaluation.promotion.rule import Challenger, judge, rules_of, too_few_to_compare
 from tasks.jobs.launch import Context
@@ -100,11 +101,16 @@ def _stages(
     ):
         say(warning, logging.WARNING)
     data = ShardSet.open(shards.uri)
+    earlier = None
     if "train_dalle" in (stages := run.stages(until)):
-        check_data(run.name, data, run.promote, run.root, may_stop="register" in stages)
+        earlier = check_data(run.name, data, run.promote, run.root, may_stop="register" in stages)
     run = with_right_codes(_with_parent(run, data), data)
     _warn_of_epochs(run, stages, int(data.manifest.metrics["num_train"]))
     context = resources.enter_context(open_context(run, data, run.name))
+    if earlier and "register" in stages and (limit := run.promote.max_misfit) is not None:
+        champion, before = earlier
+        if before.pixels_digest != data.pixels_digest:
+            check_captions(context, champion, (before, data), run.dalle.train, limit)
     vae = _train_vae(run, context, shards.uri)
     _tag_status(context, "train_vae", vae)
     yield "train_vae", vae

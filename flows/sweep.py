@@ -16,8 +16,9 @@ from infra.errors import UserError
 from infra.storage import leases
 from models.errors import ModelError
 from tasks.artifacts.stored_models import StoredModel, find_model
+from tasks.data.shards import ShardSet
 from tasks.evaluation.promotion.config import PromoteConfig
-from tasks.evaluation.promotion.gates import failed_gates
+from tasks.evaluation.promotion.gates import failed_gates, for_data
 from tasks.reporting import publish_markdown, say
 
 
@@ -73,7 +74,9 @@ def _hold_to_gates(result: dict[str, Any], config: PromoteConfig) -> None:
     best = next((each for each in result["runs"] if each["label"] == result["best"]), None)
     if best is None or config.when != "better":
         return
-    if failures := failed_gates(best["stages"]["evaluate"]["metrics"], config):
+    stages = best["stages"]
+    gates = for_data(config, ShardSet.open(stages.get("curate", stages["shard"])["uri"]))
+    if failures := failed_gates(stages["evaluate"]["metrics"], gates):
         result["best"] = None
         result["findings"].append(f"But {best['label']} would be held back. {' '.join(failures)}")
 

@@ -1,9 +1,10 @@
 """What a generator is given: examples to learn from, and prompts to draw for."""
 
-import math
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,8 @@ endless samples is meant, and a window's number may follow.
 """
 STATES = "states"
 """The name of a frozen text encoder's [states, width] output among a text's arrays."""
-_VALUES_IN_A_KEY = 64
+_NUM_PROJECTIONS = 64  # Fewer would give like images the same noise, and more would feel rounding.
+_VALUES_PROJECTED = 8192
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,17 @@ class Text:
         return len(self.ids)
 
 
+class Level(NamedTuple):
+    """One of several fixed noise levels, which stand for equal shares of those in training."""
+
+    number: int
+    out_of: int
+
+    @property
+    def quantile(self) -> float:
+        return (self.number + 0.5) / self.out_of
+
+
 @dataclass(frozen=True)
 class Example:
     task: str
@@ -54,6 +67,8 @@ class Example:
     """The prompt that guidance steers away from. By default, the same one without its text."""
     noise_key: NoiseKey = ()
     """Held-out examples have none, and get the same noise every time."""
+    level: Level | None = None
+    """For a held-out example of a model that denoises. By default its level is random too."""
     grid: Shape | None = None
     """The rows and the columns to draw for a prompt. By default, the model's commonest."""
     original_size: Shape | None = None
@@ -79,10 +94,15 @@ def stack_latents(examples: Sequence[Example]) -> np.ndarray:
 def held_out_key(latents: np.ndarray) -> int:
     """Seed a held-out image's noise from its latents, so that every model gets the same noise."""
     if latents.dtype.kind == "f":
-        # Floats may be rounded in another way each time they are computed, so only a few are
-        # looked at, and coarsely.
-        few = latents.ravel()[:: math.ceil(latents.size / _VALUES_IN_A_KEY) | 1].astype(np.float16)
-        return zlib.crc32(np.rint(4 * few.astype(np.float32)).astype(np.int32).tobytes())
+        # Their last bits vary with the device and with storage. Rounding seldom changes the signs
+        # of a few projections.
+        values = latents.ravel()[:: latents.size // _VALUES_PROJECTED | 1].astype(np.float32)
+        return zlib.crc32(np.packbits(_directions(len(values)) @ values > 0).tobytes())
     # Each cell is padded to whole 64-bit words, so the type that a code is stored in has no effect.
     cells = np.ascontiguousarray(latents).reshape(*latents.shape[:2], -1).view(np.uint8)
     return zlib.crc32(np.pad(cells, [(0, 0), (0, 0), (0, -cells.shape[2] % 8)]).tobytes())
+
+
+@functools.lru_cache(maxsize=4)
+def _directions(size: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((_NUM_PROJECTIONS, size), np.float32)

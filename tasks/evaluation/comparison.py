@@ -14,9 +14,10 @@ from tasks.artifacts.arrays import load_images
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import EvaluateConfig
-from tasks.evaluation.held_out.selection import HeldOutImages, unseen_images
+from tasks.evaluation.difference import Risks
+from tasks.evaluation.held_out.selection import ChosenImages, unseen_images
 from tasks.evaluation.held_out.training_history import TrainingHistory, history_of
-from tasks.evaluation.measurement import measure
+from tasks.evaluation.measurement import FIRST_LOOK, look_again, measure
 from tasks.evaluation.ranking import findings
 from tasks.jobs.launch import Context
 from tasks.jobs.stage_tasks import stage_task
@@ -47,7 +48,8 @@ def compare(
     prompts = config.prompts or tuple(sorted(captions[: config.num_prompts]))
     config = dataclasses.replace(config, prompts=prompts)
     measured = [
-        measure(label, model, images, train, config, context) for label, model in models.items()
+        measure(label, model, images, train, config, context, FIRST_LOOK.levels)
+        for label, model in models.items()
     ]
     blocks = {}
     for each in measured:
@@ -66,7 +68,9 @@ def compare(
             run.metrics(f"model_{number}", each.metrics)
 
     context.tracking.send("comparison", record)
-    found = findings(measured, margin)
+    found = findings(measured, Risks.of(margin))
+    if found.is_close:
+        found = findings([look_again(each, train, context) for each in measured], Risks.of(margin))
     return {
         "models": [
             {"label": each.label, "model": models[each.label].uri, "metrics": each.metrics}
@@ -86,7 +90,7 @@ def compare(
 def _notes(
     models: Mapping[str, StoredModel],
     histories: Mapping[str, TrainingHistory],
-    images: HeldOutImages,
+    images: ChosenImages,
 ) -> Iterator[str]:
     for label, history in histories.items():
         if history.unknown or not history.shards:

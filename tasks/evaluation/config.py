@@ -71,7 +71,10 @@ class MeasurementSpec(Spec):
     evaluate: EvaluateConfig
     sampling: SamplingConfig
     samples: list[list[int]]
-    """The (shard, row) of held-out images."""
+    """The (shard, row) of each image in `split`."""
     captions: list[str]
     num_scored: int
     """How many of these it draws for pretrained models to judge."""
+    levels: int = 0
+    """If there are any, an image's loss is its mean at this many fixed noise levels."""
+    split: str = "eval"

@@ -3,7 +3,6 @@
 It reads pixels and not tokens, so the model may have any VAE, and no other image is encoded.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import torch
 from infra import storage
 from infra.storage.manifest import Manifest
 from models.batching import map_by_shape
-from models.examples import Example
+from models.examples import Example, Level
 from models.family import NATS
 from models.interfaces import Autoencoder
 from models.io.loading import ModelFiles, create_generator
@@ -54,21 +53,22 @@ def make(work: Work, spec: MeasurementSpec) -> Manifest:
     encoded, metrics = _encode(work, spec, vae)
     grids = [(each.latents.shape[0], each.latents.shape[1]) for each in encoded]
 
-    def inputs(shift: int, rows: np.ndarray) -> Inputs:
-        examples = [
-            Example("text_to_image", texts[row - shift], encoded[row].latents) for row in rows
-        ]
-        return model.inputs(examples, longest if backend.fixed_shapes else None)
+    def image_losses(shift: int = 0, level: Level | None = None) -> np.ndarray:
+        def inputs(rows: np.ndarray) -> Inputs:
+            examples = [
+                Example("text_to_image", texts[row - shift], encoded[row].latents, level=level)
+                for row in rows
+            ]
+            return model.inputs(examples, longest if backend.fixed_shapes else None)
 
-    own, shuffled = (
-        sample_losses(model, functools.partial(inputs, shift), grids, train, backend)
-        for shift in (0, 1)
-    )
-    losses = Losses(own["image_loss"], shuffled["image_loss"])
+        return sample_losses(model, inputs, grids, train, backend)["image_loss"]
+
+    losses = Losses(image_losses(), image_losses(shift=1))
+    at_levels = [image_losses(level=Level(number, spec.levels)) for number in range(spec.levels)]
     metrics |= losses.metrics()
     if model.spec.family.loss_id == NATS:
         metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.spec.num_cells
-    files = work.store("losses.npy", to_npy(losses.own))
+    files = work.store("losses.npy", to_npy(np.mean(at_levels, 0) if at_levels else losses.own))
     files |= work.store("gains.npy", to_npy(losses.gains))
     bundle = bundle_on(backend, model, parts, spec.sampling, tokenizer)
     if count := config.task_samples:
@@ -107,7 +107,7 @@ def _encode(
 ) -> tuple[list[_Encoded], dict[str, float]]:
     """Encode the images at the model's size, and measure how well they come back."""
     backend = work.backend
-    dataset = ImageDataset(ShardSet.open(work.job.sources["shards"]), "eval")
+    dataset = ImageDataset(ShardSet.open(work.job.sources["shards"]), spec.split)
     reader = Reader.of(vae.spec)
     samples = np.array(spec.samples)
     num_kept = max(spec.num_scored, spec.evaluate.task_samples)

@@ -5,16 +5,21 @@ and the losses of models with different VAEs mean different things. In both case
 the models draw must decide.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from models.config import SamplingConfig
 from tasks.artifacts.bundles import content_digest, select
 from tasks.artifacts.stored_models import StoredModel
-from tasks.evaluation.measurement import Measurement
-from tasks.evaluation.metrics.paired import Difference
+from tasks.evaluation.difference import COLLAPSE, Difference, Risks, WorseClass
+from tasks.evaluation.measurement import FIRST_LOOK, SECOND_LOOK, Measurement
+from tasks.evaluation.metrics.paired import Scores
 
 LOSS = "image loss"
 DISTANCE = "kernel distance"
+_TOLERANCES = {LOSS: 0.01, DISTANCE: 0.1}
+_CLASSES_NAMED = 3
 _TO_COMPARE_SAMPLES = (
     "To compare the images that they draw, run again with --set "
     "evaluate.features=facebook/dinov2-small, which trains nothing again."
@@ -48,43 +53,93 @@ class Pairing:
     """The label of the second model."""
     differences: list[Difference]
     """One for each of `measures_for`."""
+    worse_classes: Sequence[WorseClass] = ()
+    levels: int = 0
+    """At how many noise levels their losses were taken."""
 
     @classmethod
-    def of(cls, ours: Measurement, theirs: Measurement, margin: float) -> "Pairing":
+    def of(cls, ours: Measurement, theirs: Measurement, risks: Risks) -> "Pairing":
         differences = []
+        worse_classes = []
         for measure in measures_for(ours.model, theirs.model, ours.distances is not None):
             if measure == LOSS:
-                differences.append(Difference(LOSS, ours.losses, theirs.losses, margin))
+                differences.append(loss_difference(ours.losses, theirs.losses, risks, ours.levels))
+                worse_classes = differences[-1].worse_classes(ours.images.classes)
             elif ours.distances and theirs.distances:
-                differences.append(Difference(DISTANCE, ours.distances, theirs.distances, margin))
-        return cls(theirs.label, differences)
+                scores = ours.distances, theirs.distances
+                differences.append(Difference(DISTANCE, *scores, risks, _TOLERANCES[DISTANCE]))
+        levels = ours.levels if differences[-1].measure == LOSS else 0
+        return cls(theirs.label, differences, worse_classes, levels)
+
+    @property
+    def loss(self) -> Difference | None:
+        return next((each for each in self.differences if each.measure == LOSS), None)
 
     @property
     def is_worse(self) -> bool:
-        return any(each.is_worse or each.has_lost_captions for each in self.differences)
+        return any(each.outcome == "worse" or each.has_lost_captions for each in self.differences)
 
     @property
     def is_better(self) -> bool:
-        return self.differences[0].is_better and not self.is_worse
+        return self.differences[0].outcome == "better" and not self.is_worse
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether it is far worse on some class, however it does on the whole."""
+        return any(each.rise > COLLAPSE for each in self.worse_classes)
+
+    @property
+    def is_close(self) -> bool:
+        """Whether a second look at their losses could change the answer."""
+        is_open = self.loss is not None and self.loss.outcome in ("the same", "unsure")
+        return is_open and self.levels == FIRST_LOOK.levels
 
     def in_words(self, images: str) -> str:
         """Say what was found. `images` says which images they were, such as "held-out images"."""
         sentences = []
         for each in self.differences:
-            how = "better" if each.is_better else "worse" if each.is_worse else "no different"
+            where = f" at {self.levels} noise levels" if each is self.loss and self.levels else ""
             sentences.append(
-                f"On {len(each.ours.gains):,} {images}, its {each.measure} is "
+                f"On {len(each.ours.gains):,} {images}, its {each.measure}{where} is "
                 f"{each.ours.values.mean():.4f} and that of {self.rival} is "
-                f"{each.theirs.values.mean():.4f}. With {each.noise:.4f} allowed for noise, it is "
-                f"{how}."
+                f"{each.theirs.values.mean():.4f}. {_conclusion(each)}"
             )
-            if each.has_lost_captions and not each.is_worse:
+            if each.has_lost_captions and each.outcome != "worse":
                 sentences.append(
                     "But it follows their captions far less: its caption gain is "
                     f"{each.ours.gains.mean():.4f} and that of {self.rival} is "
                     f"{each.theirs.gains.mean():.4f}."
                 )
+        if self.worse_classes and not self.is_worse:
+            named = ", ".join(
+                f"{each.rise:.1%} on the {each.num_images} images of {each.name}"
+                for each in self.worse_classes[:_CLASSES_NAMED]
+            )
+            sentences.append(f"Its loss is higher by {named}.")
+            if self.has_collapsed:
+                sentences.append(f"Over {COLLAPSE:.0%} counts as a collapse.")
         return " ".join(sentences)
+
+
+def loss_difference(ours: Scores, theirs: Scores, risks: Risks, levels: int) -> Difference:
+    """Compare losses that were taken at so many noise levels, with that look's share of risk."""
+    share = dict([FIRST_LOOK, SECOND_LOOK]).get(levels, 1)
+    return Difference(LOSS, ours, theirs, risks, _TOLERANCES[LOSS], share)
+
+
+def _conclusion(difference: Difference) -> str:
+    least, most = difference.interval
+    if not math.isfinite(difference.lead):
+        return "That is no number, so it is worse."
+    change = f"That is {-difference.lead:+z.2%}, or between {-most:+z.2%} and {-least:+z.2%}"
+    if difference.outcome == "the same":
+        return f"{change}, so it is the same to within {max(-least, most):z.2%}."
+    if difference.outcome == "unsure":
+        return (
+            f"{change}, so these are too few images to tell. About {difference.images_needed:,} "
+            f"would show a gain of {difference.tolerance:.0%}."
+        )
+    return f"{change}, so it is {difference.outcome}."
 
 
 def _why_losses_differ(ours: StoredModel, theirs: StoredModel) -> str | None:

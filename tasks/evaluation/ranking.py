@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tasks.evaluation.difference import Risks
 from tasks.evaluation.measurement import Measurement
 from tasks.evaluation.pairing import LOSS, IncomparableError, Pairing
 
@@ -13,16 +14,18 @@ class Findings:
     best: str | None
     """The label of the best model. There is none if some of them cannot be compared."""
     sentences: list[str]
+    is_close: bool = False
+    """Whether a second look at the losses could change which is the best."""
 
 
-def findings(models: Sequence[Measurement], margin: float) -> Findings:
+def findings(models: Sequence[Measurement], risks: Risks) -> Findings:
     """Rank the models that can be compared with each other, and say why the others cannot."""
     groups: list[list[Measurement]] = []
     obstacles: list[str] = []
     for model in models:
         for group in groups:
             try:
-                Pairing.of(group[0], model, margin)
+                Pairing.of(group[0], model, risks)
             except IncomparableError as why:
                 obstacles.append(str(why))
             else:
@@ -30,7 +33,7 @@ def findings(models: Sequence[Measurement], margin: float) -> Findings:
                 break
         else:
             groups.append([model])
-    ranked = [_rank(group, margin) for group in groups]
+    ranked = [_rank(group, risks) for group in groups]
     if len(groups) == 1:
         return ranked[0]
     sentences = [sentence for each in ranked for sentence in each.sentences]
@@ -39,9 +42,9 @@ def findings(models: Sequence[Measurement], margin: float) -> Findings:
     return Findings(None, sentences)
 
 
-def _rank(models: Sequence[Measurement], margin: float) -> Findings:
+def _rank(models: Sequence[Measurement], risks: Risks) -> Findings:
     pairings = {
-        (ours.label, theirs.label): Pairing.of(ours, theirs, margin)
+        (ours.label, theirs.label): Pairing.of(ours, theirs, risks)
         for ours, theirs in itertools.permutations(models, 2)
     }
     by_loss = all(each.differences[0].measure == LOSS for each in pairings.values())
@@ -69,7 +72,9 @@ def _rank(models: Sequence[Measurement], margin: float) -> Findings:
     for each in others:
         if any(found.has_lost_captions for found in pairings[each.label, best.label].differences):
             sentences.append(f"{each.label} follows its captions far less.")
-    return Findings(best.label, sentences)
+    return Findings(
+        best.label, sentences, any(pairings[best.label, each.label].is_close for each in others)
+    )
 
 
 def _listed(models: Sequence[Measurement]) -> str:

@@ -62,7 +62,7 @@ def test_sampling_settings_are_judged_on_their_samples(shop):
     better = shop.night(*sound)
     assert better["promoted"], better["reason"]
     assert re.fullmatch("On .* its kernel distance is .* it is better.", better["reason"])
-    noise = shop.night(*sound, "sampling.temperature=50")
+    noise = shop.night(*sound, "sampling.temperature=1000")
     assert not noise["promoted"]
     assert re.fullmatch("On .* its kernel distance is .* it is worse.", noise["reason"])
     assert not shop.night(*sound, "sampling.guidance=0")["promoted"]

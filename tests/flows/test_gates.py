@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from tasks.evaluation.difference import Difference, Risks
 from tasks.evaluation.metrics.junk import junk_warning
-from tasks.evaluation.metrics.paired import Difference, Losses, Scores
+from tasks.evaluation.metrics.paired import Losses, Scores
 from tasks.evaluation.pairing import DISTANCE, LOSS, Pairing
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.evaluation.promotion.gates import failed_gates
@@ -13,6 +14,7 @@ from tasks.evaluation.promotion.rule import weigh
 # As measured for small models of Fashion-MNIST, in nats for each token.
 MEAN_LOSS, GAIN = 2.0, 0.4
 SPREAD_OF_IMAGES, SPREAD_OF_GAINS, SPREAD_OF_MODELS = 0.5, 0.26, 0.08
+RISKS = Risks.of(PromoteConfig().margin)
 
 
 def comparison(rng, num_images, loss_change=0.0, gain=GAIN):
@@ -28,7 +30,7 @@ def comparison(rng, num_images, loss_change=0.0, gain=GAIN):
 
 def pairing(challenger, champion):
     scores = (Scores(each.own, each.gains) for each in (challenger, champion))
-    return Pairing("the champion", [Difference(LOSS, *scores, PromoteConfig().margin)])
+    return Pairing("the champion", [Difference(LOSS, *scores, RISKS, 0.01)])
 
 
 def num_promoted(num_images, present, champions):
@@ -131,16 +133,16 @@ def test_signs_of_junk(changes, sign):
     ("losses", "promoted", "how"),
     [
         ([1.7], True, "better"),
-        ([1.9, 1.7], False, "no different"),
+        ([1.9, 1.7], False, "too few images to tell"),
         ([2.3], False, "worse"),
-        ([1.7, 2.1], True, "no different"),
+        ([1.7, 2.1], True, "too few images to tell"),
         ([1.7, 2.3], False, "worse"),
         ([1.7, float("nan")], False, "worse"),
     ],
 )
 def test_a_difference_within_the_noise_is_none(losses, promoted, how):
-    promote, reason = weigh(Pairing("it", [difference(LOSS, each)]) for each in losses)
-    assert (promote, reason.endswith(f"it is {how}.")) == (promoted, True)
+    found = weigh(Pairing("it", [difference(LOSS, each)]) for each in losses)
+    assert found.promote == promoted and how in found.reason.rpartition(", so ")[2]
 
 
 @pytest.mark.parametrize(
@@ -154,5 +156,5 @@ def test_where_samples_decide_the_loss_and_the_captions_may_veto(distance, loss,
 
 def difference(measure, mean, gain=1):
     """From a rival with a mean of 2 and a caption gain of 1. The standard error is 0.1."""
-    ours = Scores(mean + np.array([-0.1, 0.1]), np.full(2, gain))
-    return Difference(measure, ours, Scores(np.full(2, 2), np.ones(2)), margin=2)
+    ours = Scores(mean + np.tile([-1, 1], 50), np.full(100, gain))
+    return Difference(measure, ours, Scores(np.full(100, 2), np.ones(100)), RISKS, 0.01)

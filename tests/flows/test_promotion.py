@@ -144,7 +144,7 @@ def test_the_gates_and_the_comparison_share_one_search_for_copies(nights, monkey
 
 
 def test_too_small_a_split_is_warned_of_while_it_can_still_be_raised():
-    assert "With 19 images held out" in too_few_to_compare(19, PromoteConfig())
+    assert "and these data have 19." in too_few_to_compare(19, PromoteConfig())
     assert too_few_to_compare(20, PromoteConfig()) is None
     assert too_few_to_compare(19, PromoteConfig(when="always")) is None
 

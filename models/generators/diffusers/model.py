@@ -103,10 +103,10 @@ class Denoiser(Generator):
         levels = np.empty(len(clean), np.float32)
         own_shift = self.family.noise_shift(self._base)
         for row, example in enumerate(examples):
-            key = example.noise_key or [held_out_key(latents[row])]
+            key = example.noise_key or [held_out_key(latents[row]), *(example.level or ())]
             rng = np.random.default_rng([_NOISE_STREAM, *key])
             shift = (example.noise_key and self.spec.config.noise_shift) or own_shift
-            level = rng.random()
+            level = example.level.quantile if example.level else rng.random()
             levels[row] = shift * level / (1 + (shift - 1) * level)
             rng.standard_normal(dtype=np.float32, out=noise[row])
         drawn = torch.from_numpy(noise), torch.from_numpy(levels)

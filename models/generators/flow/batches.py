@@ -4,17 +4,16 @@ The denoiser works on [rows, columns, channels] floats, as `LatentSpec.to_floats
 the noise level sigma they are `(1 - sigma) * clean + sigma * noise`.
 """
 
-import functools
 import math
-import zlib
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...examples import Example, stack_latents
+from ...examples import Example, held_out_key, stack_latents
 from ...layers.dropout import example_keys
 from ...spec import ModelSpec
 from ..common import Control
@@ -22,7 +21,6 @@ from ..common import Control
 LEAST_SIGMA = 0.05
 """Below this noise level, the weight of the loss grows no further."""
 _INPAINTING_SHARE = 0.1
-_NUM_PROJECTIONS = 64  # Fewer would give like images the same noise, and more would feel rounding.
 _TRAINING_STREAM = 4  # The order of samples and the choices of task have 0 to 3.
 
 
@@ -88,11 +86,12 @@ def build_batch(
     noise = np.empty_like(clean, order="C")
     logits = np.empty(len(clean), np.float32)
     kept = np.zeros((*clean.shape[:3], 1), bool)
-    held_out_seed = _coarse_checksum if spec.latents.is_continuous else _checksum
     for row, example in enumerate(examples):
-        key = example.noise_key or [held_out_seed(latents[row])]
+        key = example.noise_key or [held_out_key(latents[row]), *(example.level or ())]
         rng = np.random.default_rng([_TRAINING_STREAM, *key])
         logits[row] = rng.normal(noise_shift(spec))
+        if example.level:
+            logits[row] = NormalDist(noise_shift(spec)).inv_cdf(example.level.quantile)
         rng.standard_normal(dtype=np.float32, out=noise[row])
         if example.noise_key and rng.random() < _INPAINTING_SHARE:
             kept[row, ..., 0] = _region(rng, clean.shape[1:3])
@@ -104,30 +103,6 @@ def build_batch(
         torch.from_numpy(kept),
         example_keys(examples) if spec.config.has_dropout else None,
     )
-
-
-def _checksum(latents: np.ndarray) -> int:
-    """Seed a held-out image's noise from its latents, so that every model gets the same noise.
-
-    Each cell is padded to whole 64-bit words, so the type that a code is stored in has no effect.
-    """
-    cells = np.ascontiguousarray(latents).reshape(*latents.shape[:2], -1).view(np.uint8)
-    return zlib.crc32(np.pad(cells, [(0, 0), (0, 0), (0, -cells.shape[2] % 8)]).tobytes())
-
-
-def _coarse_checksum(latents: np.ndarray) -> int:
-    """Do the same for continuous latents, whose last bits vary with the device and with storage.
-
-    It hashes the signs of some fixed random projections, which rounding seldom changes.
-    """
-    values = latents.astype(np.float32).ravel()
-    directions = _directions(len(values))
-    return zlib.crc32(np.packbits(directions @ values > 0).tobytes())
-
-
-@functools.lru_cache(maxsize=4)
-def _directions(size: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((_NUM_PROJECTIONS, size), np.float32)
 
 
 def _region(rng: np.random.Generator, grid: Sequence[int]) -> np.ndarray:

@@ -102,3 +102,8 @@ def _look_alike(pairs: list[tuple[IndexEntry, IndexEntry]], *datasets: ShardSet)
 
 def among(column: str, values: Iterable[str]) -> pc.Expression:
     return pc.field(column).isin(pa.array(list(values), pa.string()))
+
+
+def about(count: int, total: int) -> pc.Expression:
+    """Select about `count` of `total` images. Ids are hashes, so the lowest are a fair sample."""
+    return pc.field("image") < (f"{16**8 * count // total:08x}" if total > count else "g")

@@ -1,6 +1,8 @@
 """Choosing the images on which models are compared: those of which none has seen a copy."""
 
 import contextlib
+import posixpath
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -28,12 +30,14 @@ Counterparts = Mapping[str, Sequence[IndexEntry]]
 
 
 @dataclass(frozen=True)
-class HeldOutImages:
+class ChosenImages:
+    """Some images of one split, to measure models on."""
+
     shards: ShardSet
     entries: list[IndexEntry]
     """In the order that evaluation uses too. Each image therefore gets the same wrong caption in
     both, and a model's card and its comparison report the same caption gain."""
-    num_left_out: int
+    num_left_out: int = 0
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -41,6 +45,21 @@ class HeldOutImages:
     @property
     def samples(self) -> list[list[int]]:
         return [[each.shard, each.row] for each in self.entries]
+
+    @property
+    def split(self) -> str:
+        return self.entries[0].split
+
+    @property
+    def classes(self) -> dict[str, np.ndarray]:
+        """The places of the images in each folder, and of those with each caption."""
+        places = defaultdict(list)
+        for place, each in enumerate(self.entries):
+            places[f'"{each.captions[0]}"'].append(place)
+            places[f"the folder {posixpath.dirname(each.origin) or '.'}"].append(place)
+        # A folder that is one class goes by its own name.
+        names = {tuple(own): name for name, own in sorted(places.items()) if len(own) < len(self)}
+        return {name: np.array(own) for own, name in names.items()}
 
     @property
     def captions(self) -> list[str]:
@@ -54,7 +73,7 @@ class HeldOutImages:
 
 def unseen_images(
     shards: ShardSet, histories: Sequence[TrainingHistory], count: int = MAX_COMPARED
-) -> HeldOutImages:
+) -> ChosenImages:
     """Take `count` held-out images, and keep one of each that no history has any copy of."""
     order = spread([shard.num_samples for shard in shards.shards("eval")], count).tolist()
     names = sorted({f"eval/{shard:05}.parquet" for shard, _ in order})
@@ -84,7 +103,7 @@ def unseen_images(
             owners += [number for number, _ in pairs]
     is_seen[np.array(owners, np.int64)[have_copies(Thumbnails.join(forms), trained)]] = True
     unseen = [candidates[number] for number in one_of_each_unseen(thumbnails, is_seen)]
-    return HeldOutImages(shards, unseen, len(candidates) - len(unseen))
+    return ChosenImages(shards, unseen, len(candidates) - len(unseen))
 
 
 def _other_forms(

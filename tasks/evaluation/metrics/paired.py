@@ -1,12 +1,8 @@
-"""Means with their standard errors, and how two models' scores on the same images differ."""
+"""Means with their standard errors, and a model's scores on single images."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-
-MIN_GAIN_KEPT = 0.5
-"""The share of a rival's caption gain to keep. A better model may well have somewhat less."""
 
 
 def standard_error(values: np.ndarray) -> float:
@@ -40,43 +36,3 @@ class Scores(NamedTuple):
     """One for each image, or for each block of images. Lower is better."""
     gains: np.ndarray
     """For each image, how much better the model did with its own caption than with another."""
-
-
-@dataclass(frozen=True)
-class Difference:
-    """Two models' scores on the same images. Only what exceeds the noise counts."""
-
-    measure: str
-    """What the scores are, in words."""
-    ours: Scores
-    theirs: Scores
-    margin: float
-    """How many standard errors are allowed for noise."""
-
-    @property
-    def lead(self) -> float:
-        """By how much our mean is lower."""
-        return float((self.theirs.values - self.ours.values).mean())
-
-    @property
-    def noise(self) -> float:
-        return self.margin * standard_error(self.theirs.values - self.ours.values)
-
-    @property
-    def is_better(self) -> bool:
-        return self.lead > self.noise
-
-    @property
-    def is_worse(self) -> bool:
-        """Scores that are not numbers, as a model that has diverged gives, count as worse."""
-        return not self.lead >= -self.noise
-
-    @property
-    def has_lost_captions(self) -> bool:
-        """Whether the rival follows its captions, and our model does so far less."""
-        rival_follows = self._is_positive(self.theirs.gains)
-        shortfalls = MIN_GAIN_KEPT * self.theirs.gains - self.ours.gains
-        return rival_follows and self._is_positive(shortfalls)
-
-    def _is_positive(self, values: np.ndarray) -> bool:
-        return bool(values.mean() > self.margin * standard_error(values))

@@ -21,7 +21,7 @@ class PromoteConfig:
     min_clip_score: float | None = None
     """Gate: `clip_score` must be above this. It needs `evaluate.clip`."""
     margin: float = field(default=2.0, metadata={"ge": 0})
-    """The standard errors by which it must beat the champion, and clear each gate."""
+    """The standard errors by which it must clear each gate, and at a first try the champion."""
     min_samples: int = field(default=20, metadata={"ge": 4})
     """With fewer images that neither model has trained on, they are not compared."""
     max_shrink: float | None = field(default=0.2, metadata={"ge": 0})
@@ -34,5 +34,7 @@ class PromoteConfig:
     """Stop before training if a larger share of the champion's images lost a caption."""
     max_reject_rise: float | None = field(default=0.05, metadata={"ge": 0})
     """Stop before training if the share of rejected rows is this much above the champion's."""
+    max_misfit: float | None = field(default=0.5, metadata={"ge": 0})
+    """Stop before training if the champion finds a larger share of new images' captions wrong."""
     accept_data_change: bool = False
     """The change is deliberate: lift those limits, and compare on the present data alone."""

@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import pyarrow.compute as pc
-
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from infra.tracking import registry
 from tasks.artifacts.kinds import source
 from tasks.artifacts.lineage import ancestry
 from tasks.data.shards import ShardSet
-from tasks.evaluation.held_out.matching import counterparts, entries
+from tasks.evaluation.held_out.matching import about, counterparts, entries
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.reporting import say, warn
 
@@ -25,28 +23,33 @@ class Change(NamedTuple):
     sentence: str
 
 
-def check_data(name: str, data: ShardSet, config: PromoteConfig, root: str, may_stop: bool) -> None:
-    """Say how the data differ from the champion's, and raise if that is beyond a limit."""
+def check_data(
+    name: str, data: ShardSet, config: PromoteConfig, root: str, may_stop: bool
+) -> tuple[registry.Version, ShardSet] | None:
+    """Say how the data differ from the champion's, and raise if that is beyond a limit.
+
+    Return the champion and its data, if they were compared.
+    """
     if config.when != "better":
-        return
+        return None
     if config.accept_data_change:
         warn(
             "promote.accept_data_change is set, so nothing guards against broken data. Unset it "
             "once a version of the new data is the champion."
         )
-        return
+        return None
     unchecked = "The data were not compared with the champion's"
     try:
         champion = registry.holder(name, registry.CHAMPION)
     except Exception as error:  # Training goes on while MLflow is away, and promotion checks again.
         warn(f"{unchecked}. {error}")
-        return
+        return None
     if champion is None:
-        return
+        return None
     tokens = next(ancestry(champion.uri, root)).tokens
     if (before := tokens and source(tokens, "shards")) is None:
         warn(f"{unchecked}, which can no longer be found.")
-        return
+        return None
     if (ids := _image_ids(before)) != _image_ids(data.manifest):
         warn(
             f"The champion, {champion.uri}, has data.image_ids={ids} and this run does not. Most "
@@ -71,6 +74,7 @@ def check_data(name: str, data: ShardSet, config: PromoteConfig, root: str, may_
         summary = " ".join([f"Since {champion.uri}:", *(each.sentence for each in changes)])
         tell = warn if beyond else say
         tell(summary)
+    return champion, ShardSet(before)
 
 
 def _image_ids(data: Manifest) -> str:
@@ -87,9 +91,7 @@ def data_changes(before: ShardSet, now: ShardSet) -> Iterator[Change]:
     yield Change("max_shrink", (old - new) / old, f"The number of images fell {span}.")
     yield Change("max_growth", (new - old) / old, f"The number of images rose {span}.")
 
-    # Hashes are uniform, so those below a bound are a fair sample of a large dataset.
-    bound = f"{16**8 * _IMAGES_FOLLOWED // int(old):08x}" if old > _IMAGES_FOLLOWED else "g"
-    followed = list(entries(before.manifest, pc.field("image") < bound))
+    followed = list(entries(before.manifest, about(_IMAGES_FOLLOWED, int(old))))
     found = counterparts(followed, before, now)
     removed = {each.image: each for each in followed if each.image not in found}
     recaptioned = {

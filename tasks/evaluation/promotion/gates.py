@@ -1,7 +1,9 @@
 """The limits that a version must clear before it is compared with the champion."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from tasks.data.shards import ShardSet, read_index
 from tasks.evaluation.metrics.junk import junk_warning
 from tasks.evaluation.promotion.config import PromoteConfig
 
@@ -12,6 +14,18 @@ _GATES = (
     "max_frechet_distance",
     "min_clip_score",
 )
+
+
+def for_data(config: PromoteConfig, shards: ShardSet) -> PromoteConfig:
+    """Leave out the usual gate on captions if the held-out images all have the same one."""
+    if config.min_caption_gain != 0:
+        return config
+    seen: set[str] = set()
+    for shard in shards.shards("eval"):
+        seen.update(each[0] for each in read_index(shard.index)["captions"].to_pylist())
+        if len(seen) > 1:
+            return config
+    return replace(config, min_caption_gain=None)
 
 
 def gated_metrics(config: PromoteConfig) -> list[str]:
@@ -41,6 +55,11 @@ def failed_gates(metrics: Mapping[str, float], config: PromoteConfig) -> list[st
             failure += (
                 " The held-out images all have the same caption. If that is intended, set "
                 "promote.min_caption_gain=null."
+            )
+        elif name == "caption_gain":
+            failure += (
+                " That does not show that it follows its captions: train it for longer or on more "
+                "images, and check that the captions describe them."
             )
         failures.append(failure)
     return failures

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from infra import storage
 from infra.storage.manifest import digest
@@ -14,13 +15,15 @@ from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
 from tasks.evaluation.config import EvaluateConfig
-from tasks.evaluation.held_out.selection import HeldOutImages, unseen_images
+from tasks.evaluation.difference import Risks
+from tasks.evaluation.held_out.selection import ChosenImages, unseen_images
 from tasks.evaluation.held_out.training_history import TrainingHistory, history_of
-from tasks.evaluation.measurement import Measurement, measure
+from tasks.evaluation.measurement import FIRST_LOOK, Measurement, look_again, measure
 from tasks.evaluation.metrics.junk import JUNK, junk_warning
 from tasks.evaluation.pairing import DISTANCE, IncomparableError, Pairing, measures_for
 from tasks.evaluation.promotion.config import PromoteConfig
-from tasks.evaluation.promotion.gates import failed_gates, gated_metrics
+from tasks.evaluation.promotion.gates import failed_gates, for_data, gated_metrics
+from tasks.evaluation.promotion.record import Record, tags_after
 from tasks.evaluation.promotion.rollbacks import rejected_ancestor
 from tasks.jobs.launch import Context
 from tasks.jobs.stage_tasks import stage_task
@@ -38,6 +41,15 @@ class Verdict:
     champion: Version | None
     """Who held that place when this was decided."""
     rules: str
+    tags: Mapping[str, str] = field(default_factory=dict)
+    """What later decisions need to know of this one."""
+
+
+class Weighing(NamedTuple):
+    promote: bool
+    reason: str
+    ground_lost: float = 0.0
+    """As in a `Record`, were the challenger the champion."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +67,11 @@ class Challenger:
 @stage_task
 def judge(context: Context, challenger: Challenger, config: PromoteConfig) -> Verdict:
     champion = registry.holder(context.name, CHAMPION)
-    promote, reason = _Contest(challenger, champion, context, config).decide()
+    contest = _Contest(challenger, champion, context, config)
+    promote, reason = contest.decide()
     if promote and champion is None and junk_warning(challenger.metrics):
         reason += f" {JUNK}."
-    return Verdict(promote, reason, champion, rules_of(config, challenger.evaluate))
+    return Verdict(promote, reason, champion, rules_of(config, challenger.evaluate), contest.tags)
 
 
 def rules_of(config: PromoteConfig, evaluate: EvaluateConfig) -> str:
@@ -71,27 +84,39 @@ def too_few_to_compare(num_held_out: int, config: PromoteConfig) -> str | None:
     if config.when != "better" or num_held_out >= config.min_samples:
         return None
     return (
-        f"With {num_held_out} images held out and promote.min_samples={config.min_samples}, no "
-        "version can be compared with a champion. To retrain and promote unattended, raise "
-        "data.eval_fraction before the first version is trained."
+        f"Comparing a version with a champion takes {config.min_samples} held-out images "
+        f"(promote.min_samples), and these data have {num_held_out}. To retrain and promote "
+        "unattended, add images, or raise data.eval_fraction before the first version is trained."
     )
 
 
-def weigh(pairings: Iterator[Pairing]) -> tuple[bool, str]:
+def weigh(pairings: Iterator[Pairing], ground_lost: float = 0.0) -> Weighing:
     """Decide from a pairing on the present held-out data, and any on the champion's own.
 
     The challenger must be better in the first and no worse in the second, which is not asked for
-    unless it is needed.
+    unless it is needed. `ground_lost` is that of the champion's `Record`.
     """
     present = next(pairings)
     reason = present.in_words("images that neither trained on")
-    if not present.is_better:
-        return False, reason
-    earlier = next(pairings, None)
-    if earlier is None:
-        return True, reason
-    also = earlier.in_words("of the champion's own held-out images that neither trained on")
-    return not earlier.is_worse, f"{reason} {also}"
+    if not present.is_better or present.has_collapsed:
+        return Weighing(False, reason)
+    earlier = next(pairings, present)
+    if earlier is not present:
+        also = earlier.in_words("of the champion's own held-out images that neither trained on")
+        reason += f" {also}"
+    if earlier.is_worse or earlier.has_collapsed:
+        return Weighing(False, reason)
+    if earlier.loss is None:
+        return Weighing(True, reason)
+    # Every night has much the same images, so the steps add up and their noise does not.
+    lead = earlier.loss.lead
+    if lead < 0 and earlier.loss.interval[1] < ground_lost:
+        reason += (
+            f" But the champions before it have already lost {ground_lost:.2%} on the earlier "
+            "data, and together that is more than noise."
+        )
+        return Weighing(False, reason)
+    return Weighing(True, reason, max(0.0, ground_lost - lead))
 
 
 @dataclass
@@ -102,6 +127,7 @@ class _Contest:
     champion: Version | None
     context: Context
     config: PromoteConfig
+    tags: dict[str, str] = field(default_factory=dict)
 
     def decide(self) -> tuple[bool, str]:
         champion = self.champion
@@ -115,15 +141,27 @@ class _Contest:
         if config.when != "better":
             return config.when == "always", f"promote.when is {config.when}."
         # The evaluation's own figures are those that people see, so they must pass in any case.
-        failures = failed_gates(self.challenger.metrics, config) or self._failed_on_unseen_images()
+        failures = failed_gates(self.challenger.metrics, self._gates)
+        failures = failures or self._failed_on_unseen_images()
         if failures:
             return False, " ".join(failures)
         if champion is None:
             return True, "It is the first version to pass the gates."
+        record = Record.of(champion)
+        risks = Risks.of(config.margin, record.num_tries)
         try:
-            return weigh(self._pairings(champion))
+            found = weigh(self._pairings(champion, risks), record.ground_lost)
         except IncomparableError as why:
             return False, f"It cannot be compared fairly with {champion.uri}. {why}"
+        self.tags = tags_after(champion, found.ground_lost)
+        return found.promote, found.reason
+
+    @functools.cached_property
+    def _gates(self) -> PromoteConfig:
+        """A champion that uses its captions is not replaced by a model of data that lost them."""
+        if self.champion and registry.evaluation(self.champion)[0].get("caption_gain"):
+            return self.config
+        return for_data(self.config, self.challenger.shards)
 
     @functools.cached_property
     def _histories(self) -> list[TrainingHistory]:
@@ -132,10 +170,10 @@ class _Contest:
         return [history_of(each.uri, self.context.root) for each in models if each]
 
     @functools.cached_property
-    def _new_to_both(self) -> HeldOutImages:
+    def _new_to_both(self) -> ChosenImages:
         return unseen_images(self.challenger.shards, self._histories)
 
-    def _new_to_the_challenger(self) -> HeldOutImages:
+    def _new_to_the_challenger(self) -> ChosenImages:
         """Choose the gates' images. A search of their own is needed only beside a stranger."""
         shards = self.challenger.shards
         if self.champion is None:
@@ -157,7 +195,7 @@ class _Contest:
         metric has no standard error.
         """
         challenger = self.challenger
-        gated = gated_metrics(self.config)
+        gated = gated_metrics(self._gates)
         if self.config.allow_junk and not gated:
             return []
         unseen = self._new_to_the_challenger()
@@ -171,9 +209,9 @@ class _Contest:
                 "too few for the gates. Add data, or decide yourself with `tessera models promote`."
             ]
         found = self._measure(_NEW_MODEL, challenger.model, unseen, gated)
-        return failed_gates({**challenger.metrics, **found.metrics}, self.config)
+        return failed_gates({**challenger.metrics, **found.metrics}, self._gates)
 
-    def _pairings(self, champion: Version) -> Iterator[Pairing]:
+    def _pairings(self, champion: Version, risks: Risks) -> Iterator[Pairing]:
         challenger = self.challenger
         rival = find_model(champion.uri)
         measures = measures_for(challenger.model, rival, bool(challenger.evaluate.features))
@@ -181,10 +219,13 @@ class _Contest:
         for images in self._held_out_sets(champion):
             ours = self._measure(_NEW_MODEL, challenger.model, images, wanted)
             theirs = self._measure(champion.uri, rival, images, wanted)
-            yield Pairing.of(ours, theirs, self.config.margin)
+            if Pairing.of(ours, theirs, risks).is_close:
+                ours = look_again(ours, challenger.train, self.context)
+                theirs = look_again(theirs, challenger.train, self.context)
+            yield Pairing.of(ours, theirs, risks)
 
     def _measure(
-        self, label: str, model: StoredModel, images: HeldOutImages, metrics: list[str]
+        self, label: str, model: StoredModel, images: ChosenImages, metrics: list[str]
     ) -> Measurement:
         """Measure with no sheet, no further tasks, and only the judges that `metrics` need."""
         config = self.challenger.evaluate
@@ -196,9 +237,10 @@ class _Contest:
             clip=config.clip if "clip_score" in metrics else None,
             inception=False,
         )
-        return measure(label, model, images, self.challenger.train, evaluate, self.context)
+        train = self.challenger.train
+        return measure(label, model, images, train, evaluate, self.context, FIRST_LOOK.levels)
 
-    def _held_out_sets(self, champion: Version) -> list[HeldOutImages]:
+    def _held_out_sets(self, champion: Version) -> list[ChosenImages]:
         """Choose the images to compare on: the challenger's, and then the champion's if need be."""
         config = self.config
         context = self.context

@@ -113,6 +113,8 @@ def register(
             reason = verdict.reason
             outcome = decisions.PROMOTED if promoted else decisions.HELD_BACK
             card = model_card(StoredModel(version.uri, bundle.files, bundle.details["sampling"]))
+            for name, value in verdict.tags.items():
+                registry.set_tag(version, name, value)
             decisions.decide(version, promoted, reason, verdict.rules, with_gutters(card))
             publish_decision(version.uri, promoted, reason)
             headline = f"{version.uri} is {'now the champion' if promoted else 'not promoted'}. "
