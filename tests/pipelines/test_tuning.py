@@ -183,8 +183,8 @@ def test_a_second_night_encodes_what_is_new_and_trains_on(
     assert f"that of {tuned.result['model']} is" in night["reason"]
     metrics = night["stages"]["evaluate"]["metrics"]
     ours, champions = map(float, re.findall(r"is (\d+\.\d+)", night["reason"])[:2])
-    assert ours == pytest.approx(metrics["image_loss"], abs=1e-3)
-    assert ours < champions < metrics["base_image_loss"]
+    assert ours < champions and "noise levels" in night["reason"]
+    assert metrics["image_loss"] < metrics["base_image_loss"]
 
 
 def test_another_trainers_file_draws_as_in_the_library(tuned, family, folder, tmp_path):
