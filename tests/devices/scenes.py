@@ -28,7 +28,7 @@ from models.generators import family_named
 from models.interfaces import Runtime, Start
 from models.io import lora
 from models.io.loading import create_autoencoder, create_generator, trainable_generator
-from models.io.quantizing import quantize
+from models.io.quantizing import Quantizing, quantize
 from models.io.weights import Weights
 from tasks.training import optimizers
 from tasks.training.config import TrainConfig
@@ -234,7 +234,7 @@ def pipeline(folder, backend, family, frozen_weights="full", **_):
 
     untuned = spec_of(family, random_pipeline(family), (32, 48))
     model = trainable_generator(replace(untuned, lora={"rank": 4, "alpha": 4}))
-    weights = _Drawn()
+    weights = Quantizing(_Drawn())
     if frozen_weights != "full":
         quantize(model, frozen_weights)
     config = TrainConfig(batch_size=4, activation_checkpointing=True)

@@ -67,7 +67,7 @@ def test_too_little_memory(refused, janus, monkeypatch):
 
 def test_a_tokenizer_in_the_wrong_place_or_at_the_wrong_size(refused, tmp_path):
     stand_ins.random_vq_model().save_pretrained(tmp_path / "vq")
-    refused("is a VAE alone", f"dalle.init=hf:{tmp_path}/vq")
+    refused("is an autoencoder alone", f"dalle.init=hf:{tmp_path}/vq")
     changes = f"vae.reuse=hf:{tmp_path}/vq", "data.image_size=30"
     refused("Set data.image_size=32", *changes, recipe="smoke")
 
