@@ -20,6 +20,7 @@ endless samples is meant, and a window's number may follow.
 """
 STATES = "states"
 """The name of a frozen text encoder's [states, width] output among a text's arrays."""
+_NOISE_STREAM = 4  # Training's other uses of a key have other numbers.
 _NUM_PROJECTIONS = 64  # Fewer would give like images the same noise, and more would feel rounding.
 _VALUES_PROJECTED = 8192
 
@@ -89,6 +90,12 @@ def contrasts(examples: Sequence[Example], guidance: float) -> list[Example]:
 
 def stack_latents(examples: Sequence[Example]) -> np.ndarray:
     return np.stack([each.latents for each in examples if each.latents is not None])
+
+
+def noise_source(example: Example, latents: np.ndarray) -> np.random.Generator:
+    """Return what a denoiser draws an example's noise from, given that example's latents."""
+    key = example.noise_key or [held_out_key(latents), *(example.level or ())]
+    return np.random.default_rng([_NOISE_STREAM, *key])
 
 
 def held_out_key(latents: np.ndarray) -> int:

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ...errors import ModelError
@@ -111,7 +112,7 @@ def read_adapter(
 def _check_kind(file: Path) -> None:
     """Refuse a file that would draw something else here than where it was made."""
     try:
-        names = load_file(file).keys()
+        names = safe_open(file, "pt").keys()
     except Exception as error:
         raise ModelError(f"{file} is not a safetensors file ({first_line(error)}).") from None
     if any(name.startswith(_OF_TEXT_ENCODERS) for name in names):

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ModelError
-from ...examples import STATES, Example, held_out_key, stack_latents
+from ...examples import STATES, Example, noise_source, stack_latents
 from ...interfaces import Estimate, Generator, Runtime
 from ...io.published import import_library, quiet
 from ...spec import ModelSpec, Reference
 from .sampling import PipelineSampler
 from .traits import PipelineTraits, Prompts
-
-_NOISE_STREAM = 4  # As for a flow model. Training's other uses of a key have other numbers.
 
 
 class Batch(NamedTuple):
@@ -103,8 +101,7 @@ class Denoiser(Generator):
         levels = np.empty(len(clean), np.float32)
         own_shift = self.family.noise_shift(self._base)
         for row, example in enumerate(examples):
-            key = example.noise_key or [held_out_key(latents[row]), *(example.level or ())]
-            rng = np.random.default_rng([_NOISE_STREAM, *key])
+            rng = noise_source(example, latents[row])
             shift = (example.noise_key and self.spec.config.noise_shift) or own_shift
             level = example.level.quantile if example.level else rng.random()
             levels[row] = shift * level / (1 + (shift - 1) * level)

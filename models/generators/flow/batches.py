@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...examples import Example, held_out_key, stack_latents
+from ...examples import Example, noise_source, stack_latents
 from ...layers.dropout import example_keys
 from ...spec import ModelSpec
 from ..common import Control
@@ -21,7 +21,6 @@ from ..common import Control
 LEAST_SIGMA = 0.05
 """Below this noise level, the weight of the loss grows no further."""
 _INPAINTING_SHARE = 0.1
-_TRAINING_STREAM = 4  # The order of samples and the choices of task have 0 to 3.
 
 
 class Prompts(NamedTuple):
@@ -87,8 +86,7 @@ def build_batch(
     logits = np.empty(len(clean), np.float32)
     kept = np.zeros((*clean.shape[:3], 1), bool)
     for row, example in enumerate(examples):
-        key = example.noise_key or [held_out_key(latents[row]), *(example.level or ())]
-        rng = np.random.default_rng([_TRAINING_STREAM, *key])
+        rng = noise_source(example, latents[row])
         logits[row] = rng.normal(noise_shift(spec))
         if example.level:
             logits[row] = NormalDist(noise_shift(spec)).inv_cdf(example.level.quantile)

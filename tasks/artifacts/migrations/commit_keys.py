@@ -14,8 +14,7 @@ from typing import Any
 
 from infra import storage
 from infra.storage.manifest import DamagedError, File, Manifest, digest
-from models.family import PublishedFamily
-from models.generators import families
+from models.generators import published_families
 from models.io import pins
 from models.io.published import HubRef
 from tasks.artifacts.bundles import autoencoder_of, spec_of
@@ -52,8 +51,8 @@ def as_in_stored_keys(model: HubRef) -> HubRef:
 def code_rule_of(files: Mapping[str, File]) -> Mapping[str, str]:
     """Return how a published autoencoder should choose codes, if its family has a rule for that."""
     architecture = (autoencoder_of(files).base or {}).get("architecture")
-    for family in families():
-        if isinstance(family, PublishedFamily) and family.architecture == architecture:
+    for family in published_families():
+        if family.architecture == architecture:
             return family.code_rule
     return {}
 

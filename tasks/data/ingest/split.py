@@ -91,7 +91,7 @@ def top_up(ledger: Ledger, stored: Iterable[ShardSet] | None = ()) -> None:
             trained = _in_training({*leaders, *leaders.values()}, datasets)
             for score, ids in sorted(images.items()):
                 is_new = trained.isdisjoint([*ids, *map(leaders.get, ids)])
-                if is_new and score >= cutoff and len(held_out | ids) <= wanted:
+                if is_new and score >= cutoff and len(held_out) + len(ids - held_out) <= wanted:
                     ledger.extra_scores.add(score)
                     held_out |= ids
     if len(held_out) == num_images:  # All the others have been deleted.
