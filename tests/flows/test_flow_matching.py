@@ -17,6 +17,7 @@ from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from tasks import load_bundle
 from tasks.stages.train_dalle import objective
+from tests.interruptions import Lost, lose_at
 from tests.stored.make_home import write_images
 from tests.support import hub_model, tessera_here, tessera_json_here
 
@@ -80,16 +81,8 @@ def test_a_resumed_run_ends_with_the_same_weights(in_process, images, monkeypatc
         files = Manifest.load(result["stages"]["train_dalle"]["uri"]).files
         return files["transformer-00000.safetensors"].sha256
 
-    class Lost(BaseException): ...
-
-    def batch(self, step, *others):
-        asked.append(step)
-        if step == 4 and asked.count(4) == 1:
-            raise Lost
-        return real(self, step, *others)
-
-    unbroken, asked, real = weights("unbroken"), [], objective.DalleObjective.batch
-    monkeypatch.setattr(objective.DalleObjective, "batch", batch)
+    unbroken = weights("unbroken")
+    asked = lose_at(monkeypatch, objective.DalleObjective, 4)
     with pytest.raises(Lost):
         weights("broken")
     assert weights("broken") == unbroken

@@ -16,6 +16,7 @@ from models.spec import AutoencoderSpec
 from tasks.artifacts.stored_models import find_model
 from tasks.stages.train_vae import objective
 from tests.flows.support import BRIEF
+from tests.interruptions import Lost, lose_at
 from tests.support import hub_model
 
 
@@ -78,16 +79,8 @@ def test_it_resumes_to_the_same_bits_and_stores_the_vae_alone(
         result = in_process.run("smoke", images, "sharp", own, "train_vae")
         return Manifest.load(result["stages"]["train_vae"]["uri"])
 
-    class Lost(BaseException): ...
-
-    def batch(self, step, *others):
-        asked.append(step)
-        if step == 5 and asked.count(5) == 1:
-            raise Lost
-        return real(self, step, *others)
-
-    unbroken, asked, real = train("unbroken"), [], objective.VaeObjective.batch
-    monkeypatch.setattr(objective.VaeObjective, "batch", batch)
+    unbroken = train("unbroken")
+    asked = lose_at(monkeypatch, objective.VaeObjective, 5)
     with pytest.raises(Lost):
         train("broken")
     name = "vae-00000.safetensors"

@@ -24,6 +24,7 @@ from tasks.stages.train_dalle.objective import DalleObjective
 from tests.flows.support import BRIEF, ran
 from tests.frames import LANDSCAPE, PORTRAIT, frame, write_frames
 from tests.in_process import InProcess
+from tests.interruptions import Lost, lose_at
 from tests.support import hub_model, tessera_here, tessera_json, tessera_json_here
 
 PROMPT = "a red circle"
@@ -155,23 +156,13 @@ def weights(result):
 
 @pytest.mark.parametrize("family", SETTINGS)
 def test_a_killed_run_resumes_to_identical_weights(in_process, frames, monkeypatch, family):
-    class Lost(BaseException): ...
-
     def train(name):
         changes = [*BUCKETS, *SETTINGS[family], "dalle.train.checkpoint_every=3"]
         changes += ["dalle.mirror=true", f"storage={frames.parent / name}"]
         return weights(in_process.run("smoke", frames, overrides=changes, until="train_dalle"))
 
-    def interrupted(self, step, *others):
-        asked.append(step)
-        if step == 7 and asked.count(7) == 1:
-            raise Lost
-        return real(self, step, *others)
-
     unbroken = train("unbroken")
-    asked = []
-    real = DalleObjective.batch
-    monkeypatch.setattr(DalleObjective, "batch", interrupted)
+    asked = lose_at(monkeypatch, DalleObjective, 7)
     with pytest.raises(Lost):
         train("broken")
     assert train("broken") == unbroken

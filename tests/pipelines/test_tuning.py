@@ -31,6 +31,7 @@ from tasks.stages.train_dalle.objective import DalleObjective
 from tests.flows.support import ran
 from tests.frames import LANDSCAPE, PORTRAIT, write_frames
 from tests.in_process import InProcess
+from tests.interruptions import Lost, lose_at
 from tests.support import tessera_json_here
 
 pytestmark = pytest.mark.slow
@@ -141,17 +142,7 @@ def test_a_merged_pipeline_draws_the_same(tuned, tmp_path):
 def test_a_killed_run_resumes_to_identical_adapters(
     tuned, folder, in_process, monkeypatch, tmp_path
 ):
-    class Lost(BaseException): ...
-
-    def interrupted(self, step, *others):
-        asked.append(step)
-        if step == 12 and asked.count(12) == 1:
-            raise Lost
-        return real(self, step, *others)
-
-    asked = []
-    real = DalleObjective.batch
-    monkeypatch.setattr(DalleObjective, "batch", interrupted)
+    asked = lose_at(monkeypatch, DalleObjective, 12)
     changes = [*BRIEF, f"dalle.init=hf:{folder}", f"storage={tmp_path}"]
     with pytest.raises(Lost):
         in_process.run("lora", tuned.data, "killed", changes, "train_dalle")

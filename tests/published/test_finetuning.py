@@ -26,6 +26,7 @@ from tasks.artifacts.stored_models import find_model
 from tasks.inference.publishing.export import export_model
 from tasks.stages.train_dalle import objective
 from tests.in_process import InProcess
+from tests.interruptions import Lost, lose_at
 from tests.stored.make_home import write_images
 from tests.support import tessera_here, tessera_json_here
 
@@ -138,16 +139,8 @@ def test_a_resumed_run_ends_with_the_same_adapters(
         result = in_process.run("finetune", images, overrides=changes, until="train_dalle")
         return output(result).files["transformer-lora-00000.safetensors"].sha256
 
-    class Lost(BaseException): ...
-
-    def batch(self, step, *others):
-        asked.append(step)
-        if step == 6 and asked.count(6) == 1:
-            raise Lost
-        return real(self, step, *others)
-
-    unbroken, asked, real = adapters("unbroken"), [], objective.DalleObjective.batch
-    monkeypatch.setattr(objective.DalleObjective, "batch", batch)
+    unbroken = adapters("unbroken")
+    asked = lose_at(monkeypatch, objective.DalleObjective, 6)
     with pytest.raises(Lost):
         adapters("broken")
     assert adapters("broken") == unbroken
