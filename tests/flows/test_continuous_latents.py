@@ -24,6 +24,7 @@ from tasks.inference.publishing.card import model_card
 from tasks.stages.encode import task as encode_task
 from tasks.stages.train_vae import job, objective
 from tasks.training.data.datasets import TokenDataset
+from tests.interruptions import Lost, lose_at
 from tests.published.test_continuous import LEVELS, random_model
 from tests.stored.make_home import write_images
 
@@ -121,12 +122,7 @@ def test_kl_training_ignores_microbatches_and_interruptions(in_process, images, 
     def weights(result):
         return torch.cat([each.flatten() for each in autoencoder(result).state_dict().values()])
 
-    class Lost(BaseException): ...
-
     def batch(self, step, *others):
-        asked.append(step)
-        if step == 5 and asked.count(5) == 1:
-            raise Lost
         inputs = real(self, step, *others)
         keys.update(inputs[-1].tolist())
         return inputs
@@ -135,10 +131,10 @@ def test_kl_training_ignores_microbatches_and_interruptions(in_process, images, 
     split = weights(train("split", "vae.train.microbatch_size=1"))
     torch.testing.assert_close(split, whole, atol=1e-4, rtol=1e-3)
 
-    asked = []
     keys = set()
     real = objective.VaeObjective.batch
     monkeypatch.setattr(objective.VaeObjective, "batch", batch)
+    lose_at(monkeypatch, objective.VaeObjective, 5)
     with pytest.raises(Lost):
         train("broken")
     # The latents of an unfinished model are measured when it is reused.
