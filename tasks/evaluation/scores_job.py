@@ -9,8 +9,8 @@ from tasks.evaluation.metrics.distances import (
     caption_gains,
     frechet_distance,
     frechet_error,
-    in_blocks,
     kernel_distance,
+    kernel_distance_by_image,
     precision_and_recall,
 )
 from tasks.evaluation.metrics.feature_extractors import (
@@ -42,7 +42,7 @@ def make(work: Work, spec: ScoresSpec) -> Manifest:
         metrics["frechet_distance_error"] = frechet_error(ours, reference)
         metrics["precision"], metrics["recall"] = precision_and_recall(ours, reference)
         # Comparisons pair these with another model's.
-        files |= work.store("distances.npy", to_npy(in_blocks(ours, reference)))
+        files |= work.store("distances.npy", to_npy(kernel_distance_by_image(ours, reference)))
         files |= work.store("gains.npy", to_npy(caption_gains(ours, reference)))
     if config.inception:
         metrics["inception_fid"] = frechet_distance(*map(InceptionFeatures(), (samples, originals)))

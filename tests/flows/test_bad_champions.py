@@ -58,6 +58,8 @@ def test_other_sampling_settings_stay_a_challenger_whatever_the_loss(shop):
 def test_sampling_settings_are_judged_on_their_samples(shop):
     sound = ["vae.train.steps=200", "dalle.train.steps=150", "dalle.init=null"]
     sound += [f"evaluate.features={hub_model('facebook/dinov2-small')}", "evaluate.feature_size=28"]
+    for number in range(2000, 2800):  # The distances differ by a tenth, which 50 images may miss.
+        shop.draw(f"{number}.png", number)
     shop.night(*sound, "sampling.temperature=100")
     better = shop.night(*sound)
     assert better["promoted"], better["reason"]

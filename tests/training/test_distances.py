@@ -8,8 +8,8 @@ from tasks.evaluation.metrics.distances import (
     caption_gains,
     frechet_distance,
     frechet_error,
-    in_blocks,
     kernel_distance,
+    kernel_distance_by_image,
     precision_and_recall,
 )
 
@@ -38,9 +38,19 @@ def test_distances_equal_those_of_torchmetrics(count):
     assert kernel_distance(fake, real) == pytest.approx(kernel.compute()[0].item(), rel=1e-9)
 
 
-def test_blocks_tell_a_real_difference_from_noise():
+def test_each_images_value_is_the_jackknifes():
+    samples, originals = features(30, 1, 0.4), features(30, 0)
+    found = kernel_distance_by_image(samples, originals)
+    without = np.array(
+        [kernel_distance(np.delete(samples, n, 0), np.delete(originals, n, 0)) for n in range(30)]
+    )
+    assert found.mean() == pytest.approx(kernel_distance(samples, originals))
+    assert found - found.mean() == pytest.approx(29 * (without.mean() - without))
+
+
+def test_those_values_tell_a_real_difference_from_noise():
     def standard_errors(shift):
-        found = in_blocks(features(800, 1, shift), features(800, 0))
+        found = kernel_distance_by_image(features(800, 1, shift), features(800, 0))
         return abs(found.mean()) / (found.std(ddof=1) / len(found) ** 0.5)
 
     assert standard_errors(0) < 2 < standard_errors(0.4)

@@ -36,15 +36,34 @@ def frechet_error(first: np.ndarray, second: np.ndarray) -> float:
 def kernel_distance(first: np.ndarray, second: np.ndarray) -> float:
     """Return the unbiased squared MMD under a cubic kernel (Binkowski et al., 2018)."""
     x, y = (each.astype(np.float64) for each in (first, second))
+    among = (_among(each).sum() / (len(each) * (len(each) - 1)) for each in (x, y))
+    return float(sum(among) - 2 * _kernel(x, y).mean())
 
-    def kernel(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return (a @ b.T / a.shape[1] + 1) ** 3
 
-    def among(a: np.ndarray) -> float:
-        pairs = kernel(a, a)
-        return (pairs.sum() - pairs.trace()) / (len(a) * (len(a) - 1))
+def kernel_distance_by_image(samples: np.ndarray, originals: np.ndarray) -> np.ndarray:
+    """Return a value for each sample. Their mean is the distance, and their spread its noise.
 
-    return float(among(x) + among(y) - 2 * kernel(x, y).mean())
+    They are the jackknife's pseudo-values, from leaving out each sample with its original.
+    """
+    x, y = (each.astype(np.float64) for each in (samples, originals))
+    num_left = len(x) - 1
+    among = _among(x) + _among(y)
+    across = _kernel(x, y)
+    among_left = among.sum() - 2 * among.sum(1)
+    across_left = across.sum() - across.sum(0) - across.sum(1) + across.diagonal()
+    without = among_left / max(1, num_left * (num_left - 1)) - 2 * across_left / num_left**2
+    return kernel_distance(x, y) + num_left * (without.mean() - without)
+
+
+def _kernel(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a @ b.T / a.shape[1] + 1) ** 3
+
+
+def _among(points: np.ndarray) -> np.ndarray:
+    """Return the kernel between each two points, and zero for a point with itself."""
+    pairs = _kernel(points, points)
+    np.fill_diagonal(pairs, 0)
+    return pairs
 
 
 def precision_and_recall(samples: np.ndarray, real: np.ndarray) -> tuple[float, float]:
@@ -65,14 +84,6 @@ def precision_and_recall(samples: np.ndarray, real: np.ndarray) -> tuple[float, 
 
     x, y = (each.astype(np.float64) for each in (samples, real))
     return covered(x, y), covered(y, x)
-
-
-def in_blocks(features: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Return kernel distances of disjoint parts of both, whose spread shows the noise."""
-    count = min(_MAX_BLOCKS, len(features) // 2)
-    return np.array(
-        [kernel_distance(features[n::count], reference[n::count]) for n in range(count)]
-    )
 
 
 def caption_gains(samples: np.ndarray, originals: np.ndarray) -> np.ndarray:

@@ -33,6 +33,6 @@ class Scores(NamedTuple):
     """How one model did on one measure."""
 
     values: np.ndarray
-    """One for each image, or for each block of images. Lower is better."""
+    """One for each image. Lower is better."""
     gains: np.ndarray
     """For each image, how much better the model did with its own caption than with another."""

@@ -30,7 +30,7 @@ from tasks.jobs.stage_tasks import stage_task
 from tasks.training.config import TrainConfig
 
 _FEWEST_SAMPLES = 4
-"""A kernel distance needs two blocks of two for its standard error."""
+"""Fewer images say next to nothing of their own noise."""
 _NEW_MODEL = "the new model"
 
 
