@@ -68,4 +68,6 @@ def _settings_of(stored: StoredModel, data: str) -> dict[str, Any]:
         values["data"] = stored.policy.as_settings() | {"source": data, "eval_source": data}
     elif not shards:
         raise UserError(f"What {stored.uri} was trained on cannot be found. Give it data.")
+    elif not shards.metrics["num_eval"]:
+        raise UserError(f"{stored.uri} learned from every image that it had. Give it other data.")
     return values

@@ -11,6 +11,7 @@ from flows.config import RunConfig, load_config
 from flows.config.pipes import may_run_pipes
 from flows.execution.context import open_context
 from flows.execution.runs import flow, name_run, name_run_after
+from flows.execution.tuning import aids_for, probing_of, rehearsal_for
 from flows.planning.epochs import epochs_warnings, num_steps
 from flows.planning.image_settings import with_parents_images
 from flows.planning.preflight import check
@@ -20,7 +21,8 @@ from infra.errors import naming_a_full_disk
 from infra.storage import leases
 from infra.storage.manifest import Manifest
 from tasks.artifacts.stored_models import find_model
-from tasks.data.shards import ShardSet
+from tasks.data.shards import REPORT, ShardSet
+from tasks.data.shards.every_image import with_every_image
 from tasks.evaluation.promotion.caption_fit import check_captions
 from tasks.evaluation.promotion.data_change import check_data
 from tasks.evaluation.promotion.rule import Challenger, judge, rules_of, too_few_to_compare
@@ -29,6 +31,7 @@ from tasks.jobs.stage_tasks import StageResult, status_in_words
 from tasks.maintenance.repair import healing
 from tasks.reporting import publish_markdown, say
 from tasks.stages import Stage
+from tasks.stages.choose import choose
 from tasks.stages.curate.task import curate, share_report
 from tasks.stages.encode.task import encode
 from tasks.stages.evaluate.task import choose_guidance, evaluate
@@ -38,6 +41,8 @@ from tasks.stages.train_dalle.config import PreviewConfig
 from tasks.stages.train_dalle.parents import inherit, pin
 from tasks.stages.train_dalle.task import train_dalle
 from tasks.stages.train_vae.task import train_vae
+
+_UNREGISTERED: dict[str, Any] = {"model": None, "promoted": False, "reason": None, "champion": None}
 
 
 @flow("pipeline")
@@ -54,9 +59,9 @@ def pipeline(
 
     Args:
         config: A recipe: smoke (a quick check), demo, lora (on FLUX.2 klein, SDXL, Z-Image or
-            Qwen-Image), finetune (LoRA on Janus), small or flow (32 px, on a laptop), photos
-            (64 px), multitask, latent or base (256 px, on a GPU), coco or 12b (on TPUs). Or the
-            path or URL of a config file.
+            Qwen-Image), subject (the same from a few images), finetune (LoRA on Janus), small or
+            flow (32 px, on a laptop), photos (64 px), multitask, latent or base (256 px, on a GPU),
+            coco or 12b (on TPUs). Or the path or URL of a config file.
         data: The captioned images: the URL, or the path on the worker, of a folder, file or glob.
             smoke and demo draw their own.
         name: The name to register the model under. By default, that of the config.
@@ -72,7 +77,7 @@ def pipeline(
         say(note, logging.WARNING)
     for warning in check(run, until):
         say(warning, logging.WARNING)
-    result: dict[str, Any] = {"model": None, "promoted": False, "reason": None, "champion": None}
+    result = dict(_UNREGISTERED)
     stages: dict[str, StageResult] = {}
     with naming_a_full_disk(), contextlib.ExitStack() as resources:
         for root in dict.fromkeys([run.root, run.vae_root]):
@@ -96,11 +101,12 @@ def _stages(
         if stage == "curate":
             share_report(Manifest.load(shards.uri), run.name, run.artifacts)
         yield stage, shards
-    if "register" in run.stages() and (
-        warning := too_few_to_compare(int(shards.metrics["num_eval"]), run.promote)
-    ):
+    is_compared_by_loss = "register" in run.stages() and "choose" not in run.stages()
+    num_held_out = 0 if run.dalle.every_image else int(shards.metrics["num_eval"])
+    if is_compared_by_loss and (warning := too_few_to_compare(num_held_out, run.promote)):
         say(warning, logging.WARNING)
-    data = ShardSet.open(shards.uri)
+    split = ShardSet.open(shards.uri)
+    data = with_every_image(split) if run.dalle.every_image else split
     earlier = None
     if "train_dalle" in (stages := run.stages(until)):
         earlier = check_data(run.name, data, run.promote, run.root, may_stop="register" in stages)
@@ -116,39 +122,52 @@ def _stages(
     yield "train_vae", vae
     if run.vae_root != run.root:  # An output names only files under its own root.
         vae = train_vae(context, shards.uri, dataclasses.replace(run.vae, reuse=vae.uri))
-    tokens = encode(context, shards.uri, vae.uri, run.dalle.mirror)
+    tokens = encode(context, data.manifest.uri, vae.uri, run.dalle.mirror)
     yield "encode", tokens
     preview = PreviewConfig.of(run.evaluate)
-    dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, preview, run.sampling)
+    aids = aids_for(run, context, data, vae.uri)
+    dalle = train_dalle(context, tokens.uri, vae.uri, run.dalle, preview, run.sampling, aids)
     _tag_status(context, "train_dalle", dalle)
     yield "train_dalle", dalle
+    probing = None
+    measures = {}
+    if "choose" in stages:
+        probing = probing_of(run, context, dalle.uri)
+        rehearse = rehearsal_for(run, context, split, vae.uri, aids)
+        dalle, account = choose(probing, run.sampling, rehearse)
+        measures = dalle.metrics
+        result["choice"] = account.details["choice"] | {"report": account.files[REPORT].url}
+        yield "choose", dalle
     sources = {"dalle": dalle.uri, "vae": vae.uri, "tokens": tokens.uri}
     if run.evaluate.guidances:
         chosen = choose_guidance(context, sources, run.dalle, run.evaluate, run.sampling)
         run = run.model_copy(update={"sampling": chosen})
     evaluation = evaluate(context, sources, run.dalle, run.evaluate, run.sampling)
     yield "evaluate", evaluation
-    registration = _register(run, context, dalle.uri, data, evaluation.metrics)
-    result |= {name: getattr(registration, name) for name in result}
+    model = dataclasses.replace(find_model(dalle.uri), sampling=run.sampling.as_json())
+    metrics = evaluation.metrics | measures
+    challenger = Challenger(model, data, metrics, run.dalle.train, run.evaluate, probing)
+    registration = _register(run, context, challenger, result.get("choice", {}).get("reason", ""))
+    result |= {name: getattr(registration, name) for name in _UNREGISTERED}
     name_run_after(registration.model, outcome=registration.outcome)
     yield "register", registration.stage
 
 
 def _register(
-    run: RunConfig, context: Context, dalle_uri: str, data: ShardSet, metrics: dict[str, float]
+    run: RunConfig, context: Context, challenger: Challenger, why_chosen: str
 ) -> Registration:
     """Judge the model and register it, and do so again if the champion changes in between."""
     context.tracking.require()
-    model = dataclasses.replace(find_model(dalle_uri), sampling=run.sampling.as_json())
-    challenger = Challenger(model, data, metrics, run.dalle.train, run.evaluate)
-    bundle = bundle_for(dalle_uri, run.sampling, run.root)
-    rules = rules_of(run.promote, run.evaluate)
+    uri = challenger.model.uri
+    bundle = bundle_for(uri, run.sampling, run.root)
+    rules = rules_of(run.promote, challenger)
     while True:
         verdict = None
         if not is_decided(run.name, bundle, rules):
             verdict = judge(context, challenger, run.promote)
+            verdict = dataclasses.replace(verdict, reason=f"{why_chosen} {verdict.reason}".strip())
         context.target.close()  # A rented machine is not kept for registering.
-        if registration := register(context, dalle_uri, run.sampling, verdict, metrics):
+        if registration := register(context, uri, run.sampling, verdict, challenger.metrics):
             return registration
 
 

@@ -60,7 +60,8 @@ def sweep(
                 runs.append(found | {"error": str(error), "stages": {}})
             else:
                 runs.append(found | {"stages": stages["stages"]})
-                models[each.label] = _model_of(each, stages["stages"]["train_dalle"]["uri"])
+                model = stages["stages"].get("choose") or stages["stages"]["train_dalle"]
+                models[each.label] = _model_of(each, model["uri"])
         if not models:
             raise UserError(f"Every run of the sweep failed. The first: {runs[0]['error']}")
         result = compare_on(first, models, None, out) | {"runs": runs}

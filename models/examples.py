@@ -74,6 +74,8 @@ class Example:
     """The rows and the columns to draw for a prompt. By default, the model's commonest."""
     original_size: Shape | None = None
     """The height and the width of a training image's file, if its family reads them."""
+    loss_weights: np.ndarray | None = None
+    """float32 [rows, columns] with a mean of 1: how much each cell counts, if not all alike."""
 
     @property
     def text_states(self) -> np.ndarray | None:

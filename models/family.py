@@ -40,6 +40,8 @@ class ModelFamily(ABC):
     """Whether its adapters stay beside its weights when it draws, and are not merged into them."""
     reads_original_size = False
     """Whether it is told the size that each training image had before it was fitted."""
+    takes_loss_weights = False
+    """Whether its loss follows the `loss_weights` of examples, which masks give."""
     runs_on_xla = True
     autoencoders: Mapping[str, Any] = MappingProxyType({})
     """Each `AutoencoderKind` that it brings, by its name in `vae.model.type`."""

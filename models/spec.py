@@ -126,6 +126,8 @@ class ModelSpec:
     """The `rank` and the `alpha` of its adapters, and their `layers` unless those are the usual."""
     buckets: tuple[Shape, ...] = ()
     """The shapes that it has learned, the commonest first, if it or a parent had buckets."""
+    trigger: str | None = None
+    """The words that call up the subject that it was tuned on."""
 
     @classmethod
     def read(cls, read: Read) -> "ModelSpec":

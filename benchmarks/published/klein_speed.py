@@ -135,7 +135,7 @@ def second_run() -> dict[str, Any]:
         folder = Path(scratch)
         klein(vae=diffusers.AutoencoderKLFlux2()).save_pretrained(folder / "base")
         changes = [f"dalle.init=hf:{folder / 'base'}", "data.image_size=128", "compute.device=cpu"]
-        changes += ["dalle.train.steps=1", "sampling.steps=2"]
+        changes += ["dalle.train.steps=1", "sampling.steps=2", "dalle.lora.checkpoints=1"]
         command = [
             str(Path(sys.executable).with_name("tessera")),
             "run",

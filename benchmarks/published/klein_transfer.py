@@ -32,6 +32,7 @@ _SIZE = 64
 _NUM_SHOWN = 8
 _COMMON = [
     f"data={{image_size: {_SIZE}, fit: crop}}",
+    "dalle.lora.checkpoints=1",
     "dalle.text.max_tokens=16",  # The real 512 would be nearly all of the work.
     "dalle.train={batch_size: 16, precision: fp32, epochs: null, eval_every: 2000}",
     "evaluate={num_prompts: 2, samples_per_prompt: 2, task_samples: 2}",

@@ -88,6 +88,27 @@ def promote(
 
 
 @models.command()
+def register(
+    model: Annotated[str, typer.Argument(help="A version, such as models:/NAME@champion.")],
+    step: Annotated[int, typer.Option(help="One of the steps in its run's report.")],
+    promote: Annotated[bool, typer.Option("--promote", help="Make it the champion too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Register another checkpoint of the run that made a version."""
+    from infra.services.embedded import prefect_api
+
+    with prefect_api():
+        from flows.checkpoint import checkpoint
+
+        result = checkpoint(model, step, promote)
+    if as_json:
+        print_json(result)
+    else:
+        champion = result["champion"] or "none"
+        print(f"Step {step:,} is {result['model']}. The champion is {champion}.")
+
+
+@models.command()
 def rollback(
     name: Annotated[str, typer.Argument(help="The model's name.")], as_json: JsonFlag = False
 ) -> None:

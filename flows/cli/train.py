@@ -36,6 +36,8 @@ def run(
     from infra.storage.manifest import Manifest
 
     last = list(result["stages"].values())[-1]
+    if "choice" in result:
+        print(f"Report:  {result['choice']['report']}")
     if "evaluate" in result["stages"]:
         evaluation = Manifest.load(result["stages"]["evaluate"]["uri"])
         print(f"Samples: {evaluation.files['samples.png'].url}")

@@ -23,6 +23,7 @@ from tasks.artifacts.published import is_published
 from tasks.data.config import EVAL_IMAGES, DataConfig
 from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.promotion.config import PromoteConfig
+from tasks.evaluation.subject.config import ChooseConfig
 from tasks.stages import STAGES, Stage
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.train_dalle.config import DalleSettings, model_spec
@@ -70,6 +71,8 @@ class RunConfig(pydantic.BaseModel):
     """The generator."""
     sampling: SamplingConfig = SamplingConfig()
     """How the model draws in previews, in evaluation, and by default once registered."""
+    choose: ChooseConfig = ChooseConfig()
+    """How the best checkpoint is found, if `dalle.lora.checkpoints` keeps several."""
     evaluate: EvaluateConfig = EvaluateConfig()
     """What is measured and shown after training."""
     promote: PromoteConfig = PromoteConfig()
@@ -141,6 +144,19 @@ class RunConfig(pydantic.BaseModel):
         for gate, judge in {"max_frechet_distance": "features", "min_clip_score": "clip"}.items():
             if getattr(self.promote, gate) is not None and not getattr(self.evaluate, judge):
                 raise ValueError(f"promote.{gate} needs a model in evaluate.{judge}.")
+        if self.dalle.every_image and (self.dalle.train.patience or self.evaluate.is_scored):
+            raise ValueError(
+                "dalle.train.patience and the judges under `evaluate` need held-out images. Leave "
+                "them out, or set dalle.every_image=false."
+            )
+        if self.dalle.every_image and self.data.eval_source:
+            raise ValueError("dalle.every_image would train on data.eval_source. Set it to false.")
+        if self.dalle.lora.milestones and self.dalle.train.patience:
+            raise ValueError("dalle.train.patience chooses too. Set dalle.lora.checkpoints=1.")
+        if self.dalle.prior.images and not self.dalle.init:
+            raise ValueError("dalle.prior.images are drawn by the model in dalle.init. Set that.")
+        if self.dalle.prior.images and not self.class_prompt:
+            raise ValueError('Prior preservation needs choose.subject_class, such as "dog".')
         if self.evaluate.guidances and not self.evaluate.features:
             raise ValueError("evaluate.guidances needs a model in evaluate.features.")
         if min(self.evaluate.guidances, default=0) < 0:
@@ -173,6 +189,12 @@ class RunConfig(pydantic.BaseModel):
         return model_spec(self.dalle, AutoencoderSpec(self.vae.model, self.data.policy.as_json()))
 
     @property
+    def class_prompt(self) -> str | None:
+        """What the class images of prior preservation show, if that is known."""
+        kind = self.choose.class_of(self.data.trigger)
+        return self.dalle.prior.prompt or (kind and f"a photo of a {kind}")
+
+    @property
     def recipe(self) -> str:
         """The recipe or the file that it was read from, in words."""
         return self._recipe
@@ -191,7 +213,11 @@ class RunConfig(pydantic.BaseModel):
         if until not in STAGES:
             raise UserError(f"There is no stage {until}. The stages are {', '.join(STAGES)}.")
         stages = STAGES[: min(STAGES.index(until), STAGES.index(self.until)) + 1]
-        return tuple(s for s in stages if s != "curate" or self.curate.is_asked_for(self.data))
+        is_wanted = {
+            "curate": self.curate.is_asked_for(self.data),
+            "choose": bool(self.dalle.lora.milestones),
+        }
+        return tuple(stage for stage in stages if is_wanted.get(stage, True))
 
 
 def recipes() -> list[str]:

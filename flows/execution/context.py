@@ -42,6 +42,8 @@ def open_context(
         settings.append({"vae": [run.vae.source, run.vae.eval_source]})
     if run.evaluate.guidances:  # They choose the version, so each choice gets its own sheets.
         settings.append([run.evaluate.guidances, run.evaluate.features])
+    if how_chosen := keyed(run.choose):
+        settings.append(how_chosen)
     if subject:
         settings.append(subject)
     key = digest([shards.pixels_digest, shards.captions_digest, run.seed, settings, run.dalle.init])

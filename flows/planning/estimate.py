@@ -100,4 +100,4 @@ def _num_images(run: RunConfig, warnings: list[str]) -> int | None:
     if not (found := found or data.max_samples):
         return None
     held_out = max(round(found * data.eval_fraction), data.num_to_hold_out(found))
-    return found if data.eval_source else max(1, found - held_out)
+    return found if data.eval_source or run.dalle.every_image else max(1, found - held_out)

@@ -20,6 +20,11 @@ def check(run: RunConfig, until: str, trains: bool = True) -> list[str]:
     stages = run.stages(until)
     if not run.data.source:
         raise UserError("No data were given. Add --data SOURCE, or set data.source.")
+    if "dalle.every_image" in run.from_recipe and not run.data.trigger:
+        raise UserError(
+            "A subject needs words that will call it up. Add --set data.trigger='sks dog': a rare "
+            "word, and then what the subject is."
+        )
     if run.wandb and not find_spec("wandb"):
         raise missing_extra("wandb", "wandb")
     if "train_vae" in stages:
@@ -41,6 +46,8 @@ def check(run: RunConfig, until: str, trains: bool = True) -> list[str]:
             check_time_on_cpu(run, "train_dalle" in stages)
     if run.dalle.text.tokenizer and "train_dalle" in stages:
         fetch_tokenizer(run.dalle.text.tokenizer, run.root)
+    if "choose" in stages:
+        pin_extractors(run.choose.features, run.choose.clip)
     if "evaluate" in stages:
         pin_extractors(run.evaluate.features, run.evaluate.clip)
         if run.evaluate.inception:

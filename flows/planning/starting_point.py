@@ -56,6 +56,9 @@ def check_starting_point(run: RunConfig, trains: bool) -> None:
             model_spec(dalle, autoencoder).check()
     elif run.vae.is_trained and not dalle.init and run.vae.loss.perceptual_weight:
         fetch_network(run.vae.loss.network)
+    family = (parent.spec if parent else run.model_spec).family
+    if trains and dalle.masked_loss and not family.takes_loss_weights:
+        raise UserError(f"A {family.noun} has no masked loss. Leave dalle.masked_loss out.")
     if trains and dalle.lora.rank:
         import_extra("peft", "finetune")
     folders = [base["name"] for base in bases if Path(base["name"]).is_absolute()]

@@ -11,7 +11,7 @@ dalle:
   init: &base hf:black-forest-labs/FLUX.2-klein-base-4B
   retrain: {start: *base}
   model: {type: klein} # The base decides. This only offers the settings that all four have.
-  lora: {rank: 16}
+  lora: {rank: 16, checkpoints: 6}
   train:
     steps: 1500
     epochs: 50 # The shorter length holds, so a small dataset is done sooner.

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from infra.progress import clock
-from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
+from tasks.evaluation.metrics.junk import junk_warning, lesser_warnings
 from tasks.jobs.stage_tasks import status_in_words
 from tasks.reporting.markdown import code, join, section, table, text
-from tasks.reporting.metrics import metrics_table
+from tasks.reporting.metrics import metrics_heading, metrics_table
 from tasks.stages.register.task import no_champion_yet
 
 
@@ -24,8 +24,8 @@ def run_report(name: str, result: Mapping[str, Any]) -> str:
         f"# {code(name)}",
         _decision(result) if result["model"] else None,
         f"**Warning.** {warning}" if warning else None,
-        *(f"**Warning.** {each}" for each in weak_tasks(metrics).values()),
-        section("On held-out data", metrics_table(metrics)),
+        *(f"**Warning.** {each}" for each in lesser_warnings(metrics)),
+        section(metrics_heading(metrics), metrics_table(metrics)),
         section("Stages", table(["Stage", "Status", "Time"], [(code(s), *r) for s, *r in rows])),
         section("Outputs", outputs),
     )

@@ -66,3 +66,13 @@ def open_outbox(
             yield outbox
         finally:
             outbox.flush()
+
+
+class Discarding(Outbox):
+    """For side work, whose curves would be mistaken for those of the run's own model."""
+
+    def __init__(self) -> None:
+        pass
+
+    def send(self, name: Hashable, write: Callable[[Run], object]) -> None:
+        pass

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import posixpath
 import re
 import tempfile
 from collections.abc import Mapping
@@ -161,7 +162,8 @@ def run_file(version: Version, folder: str, name: str) -> bytes | None:
     if not run or name not in tracking.Run(run.info.run_id).file_names(folder):
         return None
     with tempfile.TemporaryDirectory() as temporary:
-        path = tracking.client().download_artifacts(run.info.run_id, f"{folder}/{name}", temporary)
+        place = posixpath.join(folder, name)
+        path = tracking.client().download_artifacts(run.info.run_id, place, temporary)
         return Path(path).read_bytes()
 
 

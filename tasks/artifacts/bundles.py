@@ -10,7 +10,7 @@ from typing import Any
 from infra import storage
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, digest, store
-from models.config import COMPONENTS
+from models.config import ADAPTERS, COMPONENTS
 from models.io import pins
 from models.io.migrations import BUNDLE_FORMAT
 from models.spec import AutoencoderSpec, ModelSpec
@@ -27,6 +27,14 @@ def select(files: Mapping[str, File], *parts: str) -> dict[str, File]:
 def content_digest(files: Mapping[str, File]) -> str:
     """Hash the files that decide what a model computes, which its pin files do not."""
     return digest({n: file.sha256 for n, file in files.items() if not n.endswith(pins.SUFFIX)})
+
+
+def base_digest(files: Mapping[str, File]) -> str:
+    """Tell a model's untuned base from any other, whatever adapters and images it has had."""
+    spec = spec_of(files)
+    if spec.base and spec.has_base_weights:
+        return digest([spec.base.get("digest") or spec.base["revision"], spec.max_text_tokens])
+    return content_digest({n: f for n, f in select(files).items() if not n.startswith(ADAPTERS)})
 
 
 def spec_of(files: Mapping[str, File]) -> ModelSpec:

@@ -34,12 +34,21 @@ KINDS = {
     "measurement": Kind("measurement", is_disposable=True, job="evaluation.measurement_job"),
     "scores": Kind("scores", is_disposable=True, measures="drawn", job="evaluation.scores_job"),
     "samples": Kind("samples", is_disposable=True, measures="model", job="evaluation.samples_job"),
+    "choice": Kind("choice", is_disposable=True, measures="dalle"),
+    "readings": Kind(
+        "readings", is_disposable=True, measures="tokens", job="evaluation.subject.readings_job"
+    ),
+    "probe": Kind("probe", is_disposable=True, job="evaluation.subject.probe_job"),
     "evaluation": Kind(
         "evaluation", is_disposable=True, measures="dalle", job="stages.evaluate.job"
     ),
     "exposure": Kind("exposure", is_disposable=True, measures="dalle"),
     "bundle": Kind("bundles"),
     "dalle": Kind("dalle", optional_files=("curves.json",), job="stages.train_dalle.job"),
+    "class_images": Kind(
+        "class_images", is_disposable=True, job="stages.train_dalle.aids.class_images_job"
+    ),
+    "masks": Kind("masks", is_disposable=True),
     "tokenizer": Kind("tokenizers"),
     "text": Kind("text", is_disposable=True),
     "text-states": Kind("text-states", is_disposable=True),

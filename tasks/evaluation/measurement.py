@@ -60,7 +60,7 @@ def measure(
     levels = levels if model.spec.family.denoises else 0
     num_scored = min(len(images), config.scored_samples) if config.is_scored else 0
     sampling = SamplingConfig(**model.sampling)
-    stored = _in_reach(model, context.root)
+    stored = in_reach(model, context.root)
     text = text_for_job(model.spec, context.root, None, [*images.captions, *config.prompts])
     spec = MeasurementSpec(
         train, config, sampling, images.samples, images.captions, num_scored, levels, images.split
@@ -92,7 +92,7 @@ def look_again(first: Measurement, train: TrainConfig, context: Context) -> Meas
     return replace(first, losses=again.losses, levels=again.levels)
 
 
-def _in_reach(model: StoredModel, root: str) -> Manifest:
+def in_reach(model: StoredModel, root: str) -> Manifest:
     """Return the model under `root`, where a job can read it. It is copied there if need be."""
     own = training_of(model.uri, root)
     is_here = own and root_of(own.uri) == root

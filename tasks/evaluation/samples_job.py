@@ -6,16 +6,15 @@ import torch
 from infra import storage
 from infra.storage.manifest import Manifest
 from models.batching import map_by_shape
-from models.io.loading import ModelFiles, create_generator
+from models.io.loading import ModelFiles
 from tasks.artifacts.arrays import images_to_npy
 from tasks.artifacts.bundles import locator
 from tasks.evaluation.config import SamplesSpec
 from tasks.evaluation.drawing import draw_one_for_each
+from tasks.inference.on_mesh import placed_generator
 from tasks.jobs.host.work import Work
 from tasks.training.data.datasets import TokenDataset
 from tasks.training.data.text_states import tokenizer_of
-from tasks.training.sizing.cost import Cost
-from tasks.training.state import load
 
 
 @torch.no_grad()
@@ -23,9 +22,7 @@ def make(work: Work, spec: SamplesSpec) -> Manifest:
     backend = work.backend
     stored = Manifest.load(work.job.sources["model"])
     files = ModelFiles(locator(stored.files))
-    model = create_generator(files.spec)
-    work.fit(spec.train, Cost(model, files.spec.longest_caption))
-    load(model, files.weights(), backend)
+    model, _ = placed_generator(work, files, spec.train)
     vae = files.load_autoencoder(backend.device)
     held_out = TokenDataset(Manifest.load(work.job.sources["tokens"]), "eval", files.spec.latents)
     samples = np.array(spec.samples)

@@ -23,6 +23,10 @@ METRICS = {
     "held_out_clip_score": ("Of real images", "The same for the held-out images."),
     "nearest_distance": ("To the training data", "A sample's RMS distance from the nearest."),
     "held_out_nearest_distance": ("From held-out data", "Samples far below this may be copies."),
+    "copied_share": ("Copies", "The share of samples that are copies of a training image."),
+    "likeness": ("Likeness", "How far samples have come from the base's to the subject, up to 1."),
+    "prompt_following": ("Prompt following", "In new scenes, as a share of the base's."),
+    "drift": ("Drift", "How far images without the trigger have come towards the subject."),
     "caption_word_f1": ("Caption word F1", "Words shared with the true caption, up to 1."),
     "rank_accuracy": ("Rank accuracy", "How often a caption's own image ranks first of ten."),
     "upscale_psnr": ("Upscaled PSNR (dB)", "Images halved, then upscaled by the model."),
@@ -73,6 +77,12 @@ def format_metrics(metrics: Mapping[str, float], *names: str) -> str:
         for name in names
         if name in worth_showing(metrics)
     )
+
+
+def metrics_heading(metrics: Mapping[str, float]) -> str:
+    """A model that learned from every image has been measured only by what it draws."""
+    has_only_samples = "copied_share" in metrics and "image_loss" not in metrics
+    return "On its samples" if has_only_samples else "On held-out data"
 
 
 def metrics_table(metrics: Mapping[str, float]) -> str:

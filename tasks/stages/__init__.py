@@ -2,6 +2,8 @@
 
 from typing import Literal, get_args
 
-Stage = Literal["shard", "curate", "train_vae", "encode", "train_dalle", "evaluate", "register"]
+Stage = Literal[
+    "shard", "curate", "train_vae", "encode", "train_dalle", "choose", "evaluate", "register"
+]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 """Those of the pipeline, in order."""

@@ -26,7 +26,7 @@ from models.io.weights import (
     piece_name,
     write_piece,
 )
-from tasks.artifacts.bundles import locator
+from tasks.artifacts.bundles import locator, select
 from tasks.training.state import Record, TrainState, fill_from
 
 _log = logging.getLogger(__name__)
@@ -72,6 +72,11 @@ def store_once(folder: str, name: str, content: bytes, hosts: Hosts) -> dict[str
     return {name: File(**hosts.first(lambda: dataclasses.asdict(store(folder, name, content))))}
 
 
+def kept_prefix(step: int) -> str:
+    """Begins the names of a kept checkpoint's files, among those of a training's output."""
+    return f"step-{step}/"
+
+
 class Checkpoints:
     """The checkpoints of one job, in `step-N` folders.
 
@@ -107,6 +112,22 @@ class Checkpoints:
         better = itertools.takewhile(lambda step: step != state.record.step, steps)
         uris = [uri for uri in map(self._uri, better) if uri in committed]
         return (self._load(uris, {self._name: state.weights()}) or state.record).step
+
+    def copy_weights(self, step: int, folder: str) -> dict[str, File]:
+        """Store a checkpoint's weights in an output's folder. A damaged one gives no files."""
+
+        def copy() -> dict[str, Any]:
+            try:
+                if (manifest := Manifest.find(self._uri(step))) is None:
+                    raise DamagedError(self._uri(step), "is missing")
+                own = select(manifest.files, self._name)
+                paths = {kept_prefix(step) + name: locator(own)(name) for name in own}
+            except DamagedError as error:
+                _log.warning("Passing over a checkpoint: %s %s.", error.url, error.problem)
+                return {}
+            return {name: dataclasses.asdict(store(folder, name, paths[name])) for name in paths}
+
+        return {name: File(**each) for name, each in self._hosts.first(copy).items()}
 
     def _load(self, uris: list[str], groups: dict[str, dict[str, Tensor]]) -> Record | None:
         """Fill the groups of tensors from the first checkpoint that is sound for every host."""

@@ -5,7 +5,7 @@ import itertools
 import logging
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -49,7 +49,10 @@ class Trainer:
         backend: Backend,
         checkpoints: Checkpoints,
         journal: Journal,
+        milestones: Sequence[float] = (),
     ) -> None:
+        """`milestones` are shares of the run, at each of which a checkpoint is saved and kept."""
+        self._milestones = milestones
         self._objective = objective
         self._config = config
         self._seed = seed
@@ -111,17 +114,22 @@ class Trainer:
             record.seconds, stop = self._backend.hosts.all_reduce_max(proposal)
             self._journal.progress(record.step, schedule.total_steps(record.step, record.seconds))
 
-            finished = schedule.progress(record.step, record.seconds) == 1
+            progress = schedule.progress(record.step, record.seconds)
+            finished = progress == 1
+            num_new = sum(each <= progress for each in self._milestones) - len(record.kept_steps)
+            record.kept_steps += [record.step] * num_new
             evaluate = finished or record.step % config.eval_every == 0
             overdue = record.seconds - saved_at >= 60 * config.checkpoint_minutes
             save = finished or stop or overdue or record.step % config.checkpoint_every == 0
+            save = save or num_new > 0
             if evaluate or save or record.step % config.log_every == 0:
                 self._log(state, lr, evaluate)
             if evaluate and config.patience:
                 finished |= self._is_out_of_patience(record)
                 save = save or finished or record.evaluations_since_best() == 0
             if save:
-                self._checkpoints.save(state, record.best_steps()[:1] if config.patience else ())
+                best = record.best_steps()[:1] if config.patience else []
+                self._checkpoints.save(state, [*best, *record.kept_steps])
                 saved_at = record.seconds
             if stop:
                 raise StoppedError(f"Stopped at step {record.step}, with a checkpoint.")

@@ -35,6 +35,8 @@ class Record:
     num_skipped: int = 0
     recently_skipped: list[int] = field(default_factory=list)
     curves: list[dict[str, Any]] = field(default_factory=list)
+    kept_steps: list[int] = field(default_factory=list)
+    """The step at which each milestone of the run was reached. Those checkpoints are kept."""
 
     def best_steps(self) -> list[int]:
         """List the steps that were evaluated, from the lowest held-out loss to the highest."""

@@ -113,7 +113,7 @@ def test_a_training_image_is_its_own_nearest(first):
     stages = first.result["stages"]
     vae, train = vae_and_tokens(stages)
     images = np.stack([train.pixels(sample) for sample in train.spread(9)])
-    found, count = nearest(images, train, vae)
+    found, _, count = nearest(images, train, vae)
     assert np.array_equal(found, images)
     assert count == stages["evaluate"]["metrics"]["nearest_among"] == len(train)
 

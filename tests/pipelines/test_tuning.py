@@ -40,7 +40,8 @@ PROMPT = "a red circle"
 SETTINGS = {"width": 80, "height": 48, "steps": 3, "guidance": 3}
 ADAPTER = "pytorch_lora_weights.safetensors"
 BRIEF = [
-    *("data.image_size=64", "data.eval_fraction=0.4", "dalle.lora={rank: 4, alpha: 8}"),
+    *("data.image_size=64", "data.eval_fraction=0.4", "dalle.lora.checkpoints=1"),
+    "dalle.lora={rank: 4, alpha: 8}",
     *("dalle.train={steps: 16, lr: 1.0e-2, warmup_steps: 0, checkpoint_every: 5}",),
     *("sampling.steps=2", "evaluate={num_prompts: 1, samples_per_prompt: 1, task_samples: 2}"),
     "promote={allow_junk: true, min_caption_gain: null, min_samples: 4}",

@@ -33,7 +33,10 @@ def write_adapter(family: PipelineTraits, files: ModelFiles, folder: Path) -> No
     tensors: dict[str, Tensor] = {}
     for layer, (down, up) in lora.matrices(files.adapters()).items():
         tensors |= family.adapter_tensors(layer.removeprefix(_IN_GENERATOR), down, scale * up)
-    save_file(tensors, folder / ADAPTER_FILE, {"format": "pt"})
+    metadata = {"format": "pt"}
+    if files.spec.trigger:
+        metadata["modelspec.trigger_phrase"] = files.spec.trigger
+    save_file(tensors, folder / ADAPTER_FILE, metadata)
 
 
 @torch.no_grad()

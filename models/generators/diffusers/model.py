@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     noisy: Tensor  # [batch, channels, rows, columns]
     times: Tensor  # [batch]
     target: Tensor  # The shape of `noisy`
+    weights: Tensor  # [batch, 1, rows, columns]
 
 
 class Denoiser(Generator):
@@ -108,7 +109,11 @@ class Denoiser(Generator):
             rng.standard_normal(dtype=np.float32, out=noise[row])
         drawn = torch.from_numpy(noise), torch.from_numpy(levels)
         diffused = self.family.diffuse(self._training_scheduler, clean.contiguous(), *drawn)
-        return (Batch(self.prompts(examples), *diffused),)
+        weights = torch.ones_like(clean[:, :1])
+        for row, example in enumerate(examples):
+            if example.loss_weights is not None:
+                weights[row] = torch.from_numpy(example.loss_weights)
+        return (Batch(self.prompts(examples), *diffused, weights),)
 
     def sampler(self, runtime: Runtime) -> PipelineSampler:
         return PipelineSampler(self, runtime)
@@ -116,7 +121,7 @@ class Denoiser(Generator):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Return each example's mean squared error."""
         predicted = self.family.predict(self.model, batch.noisy, batch.times, batch.prompts)
-        loss = (predicted.float() - batch.target).square().mean((1, 2, 3))
+        loss = (batch.weights * (predicted.float() - batch.target).square()).mean((1, 2, 3))
         return {"loss": loss, "image_loss": loss, "text_loss": torch.zeros_like(loss)}
 
     def predict(self, noisy: Tensor, times: Tensor, prompts: Prompts) -> Tensor:

@@ -67,6 +67,7 @@ class PipelineTraits(PublishedFamily):
     denoises = True
     size_multiple = 16
     keeps_adapters = True
+    takes_loss_weights = True
     runs_on_xla = False
     components = MappingProxyType({"denoiser": "transformer", "text_encoder": "tokenizer"})
 

@@ -42,6 +42,21 @@ class Features:
         return _embed_resized(self._encoder, images, self._size)
 
 
+class JointFeatures:
+    """Gives images and texts the unit vectors of CLIP or SigLIP."""
+
+    def __init__(self, pinned: HubRef) -> None:
+        from models.text.encoders import JointEncoder
+
+        self._encoder = JointEncoder(pinned)
+
+    def of_texts(self, texts: list[str]) -> np.ndarray:
+        return self._encoder.embed_texts(texts)[0]
+
+    def of_images(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        return _embed_resized(self._encoder, images, self._encoder.image_size)
+
+
 class InceptionFeatures:
     """Gives the features of the standard FID. `torch-fidelity` downloads the network's weights."""
 
@@ -75,13 +90,10 @@ def clip_scores(
     pinned: HubRef, captions: Sequence[str], sets: Sequence[Sequence[np.ndarray]]
 ) -> list[np.ndarray]:
     """Return, for each set of images, 100 times the cosine of each image with its caption."""
-    from models.text.encoders import JointEncoder
-
-    encoder = JointEncoder(pinned)
+    joint = JointFeatures(pinned)
     distinct, places = np.unique(captions, return_inverse=True)
-    texts, _ = encoder.embed_texts(distinct.tolist())
-    images = (_embed_resized(encoder, pixels, encoder.image_size) for pixels in sets)
-    return [100 * (each * texts[places]).sum(1) for each in images]
+    texts = joint.of_texts(distinct.tolist())
+    return [100 * (joint.of_images(each) * texts[places]).sum(1) for each in sets]
 
 
 def _embed_resized(encoder: "ImageEncoder", images: Sequence[np.ndarray], size: int) -> np.ndarray:

@@ -8,6 +8,7 @@ _MARGIN = 2
 """The standard errors by which a sign must show, so that chance does not condemn a fair model."""
 _MIN_PSNR = 13
 _MIN_STEPS = 20
+_MANY_COPIES = 0.2
 _MAX_SHARE_OF_BASELINE = 0.98
 _MIN_GAIN_PER_IMAGE = 1.5
 """In nats. A model with more follows its prompts, however much more the captions could tell."""
@@ -34,7 +35,13 @@ _BASELINES = {
 
 def junk_warning(metrics: Mapping[str, float]) -> str | None:
     """Name the signs of junk, if there are any. A sign whose metrics are missing is left out."""
-    checks = (_poor_reconstructions, _hardly_trained, _no_better_than_baseline, _ignores_captions)
+    checks = (
+        _poor_reconstructions,
+        _hardly_trained,
+        _no_better_than_baseline,
+        _ignores_captions,
+        _no_likeness,
+    )
     signs = [sign for check in checks if (sign := check(metrics))]
     return " ".join([f"{JUNK}.", *signs]) if signs else None
 
@@ -90,8 +97,28 @@ def _ignores_captions(metrics: Mapping[str, float]) -> str | None:
     )
 
 
+def _no_likeness(metrics: Mapping[str, float]) -> str | None:
+    """Without held-out images, nothing else shows that a model has learned."""
+    if "image_loss" in metrics or metrics.get("likeness", math.inf) > _noise(metrics, "likeness"):
+        return None
+    return "They are no more like your images than the base's are: train it for longer."
+
+
 def _noise(metrics: Mapping[str, float], name: str) -> float:
     return _MARGIN * metrics.get(f"{name}_error", 0)
+
+
+def lesser_warnings(metrics: Mapping[str, float]) -> list[str]:
+    """Write a sentence for each fault that does not make a model junk."""
+    warnings = list(weak_tasks(metrics).values())
+    share = metrics.get("copied_share", 0)
+    # Where the images are very plain, even held-out ones pass for copies.
+    if share >= _MANY_COPIES + metrics.get("held_out_copied_share", 0):
+        warnings.append(
+            f"{share:.0%} of its samples are copies of training images, as its sheet of nearest "
+            "images shows. Train it for less long, or on more images."
+        )
+    return warnings
 
 
 def weak_tasks(metrics: Mapping[str, float]) -> dict[str, str]:

@@ -43,7 +43,9 @@ def failed_gates(metrics: Mapping[str, float], config: PromoteConfig) -> list[st
         if limit is None:
             continue
         bound, _, name = gate.partition("_")
-        value = metrics[name]
+        if (value := metrics.get(name)) is None:
+            failures.append(f"promote.{gate} needs held-out images, and it learned from them all.")
+            continue
         noise = config.margin * metrics.get(f"{name}_error", 0)
         clearance = value - limit if bound == "min" else limit - value
         if clearance > noise:

@@ -25,6 +25,8 @@ from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.evaluation.promotion.gates import failed_gates, for_data, gated_metrics
 from tasks.evaluation.promotion.record import Record, tags_after
 from tasks.evaluation.promotion.rollbacks import rejected_ancestor
+from tasks.evaluation.subject.contest import contest
+from tasks.evaluation.subject.probing import Probing
 from tasks.jobs.launch import Context
 from tasks.jobs.stage_tasks import stage_task
 from tasks.training.config import TrainConfig
@@ -62,21 +64,24 @@ class Challenger:
     """The figures of its evaluation."""
     train: TrainConfig
     evaluate: EvaluateConfig
+    probing: Probing | None = None
+    """How its checkpoints were measured, if it was chosen among several."""
 
 
 @stage_task
 def judge(context: Context, challenger: Challenger, config: PromoteConfig) -> Verdict:
     champion = registry.holder(context.name, CHAMPION)
-    contest = _Contest(challenger, champion, context, config)
-    promote, reason = contest.decide()
+    decision = _Decision(challenger, champion, context, config)
+    promote, reason = decision.decide()
     if promote and champion is None and junk_warning(challenger.metrics):
         reason += f" {JUNK}."
-    return Verdict(promote, reason, champion, rules_of(config, challenger.evaluate), contest.tags)
+    return Verdict(promote, reason, champion, rules_of(config, challenger), decision.tags)
 
 
-def rules_of(config: PromoteConfig, evaluate: EvaluateConfig) -> str:
+def rules_of(config: PromoteConfig, challenger: Challenger) -> str:
     """Hash the settings that a user may change to have a version judged differently."""
-    return digest([keyed(config), evaluate.features])
+    of_samples = [keyed(challenger.probing.config)] if challenger.probing else []
+    return digest([keyed(config), challenger.evaluate.features, *of_samples])
 
 
 def too_few_to_compare(num_held_out: int, config: PromoteConfig) -> str | None:
@@ -120,7 +125,7 @@ def weigh(pairings: Iterator[Pairing], ground_lost: float = 0.0) -> Weighing:
 
 
 @dataclass
-class _Contest:
+class _Decision:
     """One decision. The gates and the comparison share the histories and the search for copies."""
 
     challenger: Challenger
@@ -150,16 +155,24 @@ class _Contest:
         record = Record.of(champion)
         risks = Risks.of(config.margin, record.num_tries)
         try:
-            found = weigh(self._pairings(champion, risks), record.ground_lost)
+            found = self._compare(champion, risks, record.ground_lost)
         except IncomparableError as why:
             return False, f"It cannot be compared fairly with {champion.uri}. {why}"
         self.tags = tags_after(champion, found.ground_lost)
         return found.promote, found.reason
 
+    def _compare(self, champion: Version, risks: Risks, ground_lost: float) -> Weighing:
+        probing = self.challenger.probing
+        if probing is None or len(self._new_to_both) >= self.config.min_samples:
+            return weigh(self._pairings(champion, risks), ground_lost)
+        rival = find_model(champion.uri)
+        return Weighing(*contest(probing, self.challenger.model, rival, risks), ground_lost)
+
     @functools.cached_property
     def _gates(self) -> PromoteConfig:
         """A champion that uses its captions is not replaced by a model of data that lost them."""
-        if self.champion and registry.evaluation(self.champion)[0].get("caption_gain"):
+        has_gain = self.champion and registry.evaluation(self.champion)[0].get("caption_gain")
+        if has_gain and "caption_gain" in self.challenger.metrics:
             return self.config
         return for_data(self.config, self.challenger.shards)
 
@@ -196,7 +209,7 @@ class _Contest:
         """
         challenger = self.challenger
         gated = gated_metrics(self._gates)
-        if self.config.allow_junk and not gated:
+        if (self.config.allow_junk and not gated) or not challenger.shards.shards("eval"):
             return []
         unseen = self._new_to_the_challenger()
         num_held_out = len(unseen) + unseen.num_left_out

@@ -21,9 +21,9 @@ from tasks.artifacts.pinning.pretrained import licence_of
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.check.report import counted
-from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
+from tasks.evaluation.metrics.junk import junk_warning, lesser_warnings
 from tasks.reporting.markdown import code, join, section, table
-from tasks.reporting.metrics import metrics_table, works_on_pixels
+from tasks.reporting.metrics import metrics_heading, metrics_table, works_on_pixels
 
 SAMPLES = "samples.png"
 _MAX_PROMPT_LENGTH = 120
@@ -97,13 +97,15 @@ def model_card(
     return join(
         f"# {name}",
         warning and f"**Warning.** {warning}",
-        *(f"**Warning.** {each}" for each in weak_tasks(findings.metrics).values()),
+        *(f"**Warning.** {each}" for each in lesser_warnings(findings.metrics)),
         _introduction(stored),
         f"![What it draws for some prompts]({SAMPLES})" if has_samples else None,
         section("Example prompts", "\n".join(f"- {code(each)}" for each in prompts)),
         section("Use", elsewhere, *uses),
         section("Training", table(["", ""], _training(stored, findings.recipe, is_public))),
-        section("On held-out data", metrics_table(findings.metrics), findings.method),
+        section(
+            metrics_heading(findings.metrics), metrics_table(findings.metrics), findings.method
+        ),
         section("Built on", table(["Part", "Model", "Licence"], bases), _TERMS if bases else ""),
         section("Limits", _LIMITS),
     )
@@ -144,7 +146,8 @@ def _introduction(stored: StoredModel) -> str:
     elif others:
         sizes += f" by default, and it also draws {', '.join(others)} (width by height)"
     adapters = f" Its LoRA adapters have rank {spec.lora['rank']}." if spec.lora else ""
-    return f"{spec.family.introduction(spec)} Its images are {sizes}.{adapters}"
+    trigger = f" Its trigger is {code(spec.trigger)}: put that in a prompt." if spec.trigger else ""
+    return f"{spec.family.introduction(spec)}{trigger} Its images are {sizes}.{adapters}"
 
 
 def _uses(stored: StoredModel, prompt: str, is_public: bool) -> Iterator[str]:

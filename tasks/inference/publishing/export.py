@@ -59,6 +59,8 @@ def _front_matter(stored: StoredModel, is_merged: bool) -> str:
         "library_name": "tessera",
         "tags": ["tessera", *tasks],
     }
+    if spec.trigger:
+        values["instance_prompt"] = spec.trigger
     if base := spec.base:
         values |= licence_of(base) or {}
         if is_merged or spec.family.keeps_adapters:  # That library opens the folder.

@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import logging
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,20 +74,31 @@ class Work:
         config: TrainConfig,
         output: Manifest,
         parent: Weights | None = None,
+        milestones: Sequence[float] = (),
     ) -> Manifest:
-        """Train, and return `output` with the weights, stored as `name`, and the curves added."""
+        """Train, and return `output` with the weights, stored as `name`, and the curves added.
+
+        It also has the weights as they were at the `milestones`, which are shares of the run.
+        """
         job = self.job
         backend = self.backend
         _log.info("Training %s.", backend.describe())
         keep = config.keep_checkpoints
         checkpoints = Checkpoints(job.url("checkpoints"), name, output, keep, backend)
-        trainer = Trainer(objective, config, job.config["seed"], backend, checkpoints, self.journal)
+        seed = job.config["seed"]
+        trainer = Trainer(objective, config, seed, backend, checkpoints, self.journal, milestones)
         state = trainer.train(model, self.should_stop, parent)
         weights = snapshot(state.weights(), backend)
         files = output.files | store_tensors(job.output, name, weights, backend.hosts)
         files |= self.store(CURVES, storage.to_json(state.record.curves))
+        details = dict(output.details)
+        last_step = state.record.step
+        for step in sorted(set(state.record.kept_steps) - {last_step}):
+            if kept := checkpoints.copy_weights(step, job.output):
+                files |= kept
+                details.setdefault("kept_steps", []).append(step)
         metrics = {
-            "steps": state.record.step,
+            "steps": last_step,
             "skipped_steps": state.record.num_skipped,
             "outside_steps": 1
             - state.record.step_seconds / max(state.record.seconds, state.record.step_seconds),
@@ -97,7 +108,7 @@ class Work:
             metrics["trained_parameters"] = Cost(model).num_trained
         if state.best_step is not None:
             metrics["best_step"] = state.best_step
-        return dataclasses.replace(output, files=files, metrics=dict(metrics))
+        return dataclasses.replace(output, files=files, metrics=dict(metrics), details=details)
 
     def fit(self, config: TrainConfig, cost: Cost) -> TrainConfig:
         """Choose a model's precision, mesh and savings. Return a `config` with which it fits."""

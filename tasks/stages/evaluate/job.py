@@ -12,21 +12,22 @@ from models.bundle import Bundle, ImageReader
 from models.family import NATS
 from models.interfaces import Autoencoder, Generator
 from models.io.loading import ModelFiles, create_generator
-from models.io.weights import named_tensors
 from models.tasks import TASKS
 from tasks.artifacts.bundles import locator
 from tasks.evaluation.metrics.paired import Losses, standard_error
 from tasks.evaluation.metrics.task_metrics import MEASURES, HeldOut, Illustrated
 from tasks.evaluation.metrics.word_gains import word_gains
 from tasks.evaluation.neighbours import median_distance, nearest
+from tasks.inference.on_mesh import undo_tuning
 from tasks.inference.preprocessing import Reader
 from tasks.jobs.host.work import Work
 from tasks.stages.evaluate.config import EvaluationSpec
 from tasks.stages.train_dalle.config import DalleSpec, PreviewConfig
 from tasks.stages.train_dalle.job import objective_for
+from tasks.stages.train_dalle.objective import DalleObjective
 from tasks.training.data.datasets import TokenDataset
 from tasks.training.objective import means
-from tasks.training.state import fill_from, load
+from tasks.training.state import load
 
 Samples = list[tuple[str, list[Image.Image]]]
 
@@ -54,17 +55,11 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
     load(model, parts.weights(), work.backend)
     bundle = objective.bundle(model)
     work.journal.progress(0, len(bundle.tasks))
-    own = objective.held_out_losses(model, config.max_samples)
-    shuffled = objective.held_out_losses(model, config.max_samples, shuffled=True)
-    metrics = means(own)
-    metrics |= Losses(own["image_loss"], shuffled["image_loss"]).metrics()
-    if stored.kind == "dalle" and "parent" not in stored.inputs:
-        metrics["steps_from_nothing"] = stored.metrics["steps"]
     train = objective.train_set
     held_out = objective.held_out_set
-    metrics |= _baselines(model, train, held_out, own["image_loss"])
-    if model.spec.family.loss_id == NATS:
-        metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.spec.num_cells
+    metrics = _losses(objective, model, config.max_samples) if len(held_out) else {}
+    if stored.kind == "dalle" and "parent" not in stored.inputs:
+        metrics["steps_from_nothing"] = stored.metrics["steps"]
     samples = objective.samples(model, config.samples_per_prompt)
     data = _held_out(held_out, config.task_samples, bundle.reader)
     # The search has many shapes, for each of which a tracing compiler would make a program.
@@ -74,19 +69,17 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
     sheets = {"samples": contact_sheet(samples), "nearest": contact_sheet(rows)}
     if len(bundle.sizes) > 1 and not model.spec.family.size_multiple:
         sheets["shapes"] = contact_sheet(_in_every_shape(bundle, objective.prompts, spec.seed))
-    for done, task in enumerate((task for task in bundle.tasks if task in MEASURES), 1):
+    further_tasks = [task for task in bundle.tasks if task in MEASURES and len(held_out)]
+    for done, task in enumerate(further_tasks, 1):
         work.journal.progress(done, len(bundle.tasks))
         losses = objective.held_out(model, config.max_samples, task)
         metrics[f"{task}_loss"] = losses[f"{TASKS[task].predicts}_loss"]
         measured, rows = MEASURES[task](bundle, data)
         metrics |= measured
         sheets[task] = contact_sheet(rows, columns=3)
-    if untuned := parts.untuned_weights():  # Last, since it takes the model's own memory.
-        changed = {name: each for name, each in named_tensors(model).items() if name in untuned}
-        fill_from(untuned, changed, work.backend)
-        work.backend.end_step()
-        base = objective.held_out_losses(model, config.max_samples)
-        metrics["base_image_loss"] = means(base)["image_loss"]
+    if undo_tuning(model, parts, work.backend):  # Last, since it takes the model's own memory.
+        if base := objective.held_out_losses(model, config.max_samples):
+            metrics["base_image_loss"] = means(base)["image_loss"]
         before = objective.samples(model, min(_BASE_SAMPLES, config.samples_per_prompt))
         sheets["base"] = contact_sheet(_side_by_side(before, samples))
     vae = Manifest.load(job.sources["vae"])
@@ -97,6 +90,17 @@ def make(work: Work, spec: EvaluationSpec) -> Manifest:
     for name, sheet in sheets.items():
         files |= work.store(f"{name}.png", encode_png(sheet))
     return job.manifest(files=files, metrics=metrics)
+
+
+def _losses(objective: DalleObjective, model: Generator, count: int) -> dict[str, float]:
+    """Measure the held-out losses, with the right captions and with others, beside baselines."""
+    own = objective.held_out_losses(model, count)
+    shuffled = objective.held_out_losses(model, count, shuffled=True)
+    metrics = means(own) | Losses(own["image_loss"], shuffled["image_loss"]).metrics()
+    metrics |= _baselines(model, objective.train_set, objective.held_out_set, own["image_loss"])
+    if model.spec.family.loss_id == NATS:
+        metrics["caption_gain_per_image"] = metrics["caption_gain"] * model.spec.num_cells
+    return metrics
 
 
 def _in_every_shape(bundle: Bundle, prompts: list[str], seed: int) -> list[SheetRow]:
@@ -163,13 +167,16 @@ def _copying(
     reader = Reader.of(vae.spec).at(next(iter(train.buckets()), vae.spec.image_shape[:2]))
     drawn = np.array([[reader.pixels(image) for image in images] for _, images in samples])
     flat = np.concatenate(drawn)
-    unseen = np.stack([reader.pixels(image) for image in data.images])
-    found, count = nearest(np.concatenate([flat, unseen]), train, vae)
+    unseen = [reader.pixels(image) for image in data.images]
+    found, are_copies, count = nearest(np.stack([*flat, *unseen]), train, vae)
     metrics = {
         "nearest_distance": median_distance(flat, found[: len(flat)]),
-        "held_out_nearest_distance": median_distance(unseen, found[len(flat) :]),
+        "copied_share": float(are_copies[: len(flat)].mean()),
         "nearest_among": count,
     }
+    if unseen:
+        metrics["held_out_nearest_distance"] = median_distance(np.stack(unseen), found[len(flat) :])
+        metrics["held_out_copied_share"] = float(are_copies[len(flat) :].mean())
     rows: list[SheetRow] = []
     for (prompt, _), own, theirs in zip(
         samples, drawn, found[: len(flat)].reshape(drawn.shape), strict=True

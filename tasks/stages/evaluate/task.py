@@ -10,7 +10,7 @@ from models.config import SamplingConfig
 from tasks.artifacts.bundles import content_digest, select, spec_of
 from tasks.artifacts.keys import keyed
 from tasks.evaluation.config import EvaluateConfig
-from tasks.evaluation.metrics.junk import junk_warning, weak_tasks
+from tasks.evaluation.metrics.junk import junk_warning, lesser_warnings
 from tasks.evaluation.scoring import Scoring, score
 from tasks.jobs.launch import Context, run_job
 from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
@@ -64,11 +64,11 @@ def evaluate(
         _record(scores, config, tokens, context)
         ran |= scored
     result = stopwatch.result(output, ran, *_HEADLINE)
-    if output.metrics["caption_gain"] == 0:
+    if output.metrics.get("caption_gain") == 0:
         say("The held-out images all have one caption, so the caption gain tells nothing.")
     if warning := junk_warning(output.metrics):
         say(warning, logging.WARNING)
-    for warning in weak_tasks(output.metrics).values():
+    for warning in lesser_warnings(output.metrics):
         say(warning, logging.WARNING)
     return result
 

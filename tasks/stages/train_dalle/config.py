@@ -35,6 +35,26 @@ class LoraConfig:
     """Freeze the model in `init`, and train only low-rank adapters of this rank."""
     alpha: float | None = field(default=None, metadata={"gt": 0})
     """The adapters' output is scaled by `alpha / rank`. By default it is the rank."""
+    checkpoints: int = field(default=1, metadata={"ge": 1, "le": 20})
+    """Keep the adapters from this many points of the run, and [choose](subject.md) among them."""
+
+    @property
+    def milestones(self) -> list[float]:
+        """The shares of the run at which adapters are kept, besides at its end.
+
+        Each is two thirds of the next, since a model changes most in its first steps.
+        """
+        return [(2 / 3) ** power for power in range(1, self.checkpoints)] if self.rank else []
+
+
+@dataclass(frozen=True)
+class PriorConfig:
+    images: int = field(default=0, metadata={"ge": 0})
+    """How many class images the base draws. Every other step then trains on those."""
+    prompt: str | None = None
+    """What it draws them for. By default, "a photo of a" and `choose.subject_class`."""
+    weight: float = field(default=1.0, metadata={"gt": 0, "le": 1})
+    """How much such a step counts."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +92,8 @@ class DalleSettings:
     `hf:NAME` is a published Janus or [pipeline](lora.md)."""
     lora: LoraConfig = field(default_factory=LoraConfig)
     """Fine-tuning with LoRA."""
+    prior: PriorConfig = field(default_factory=PriorConfig)
+    """Prior preservation, which keeps every dog from becoming the dog that is learned."""
     retrain: RetrainConfig = field(default_factory=RetrainConfig, metadata=UNKEYED)
     """The shorter schedule with which `init: champion` goes on."""
     tasks: TaskWeights = field(default_factory=TaskWeights)
@@ -88,6 +110,12 @@ class DalleSettings:
     mirror: bool = False
     """Show half of the images mirrored, which helps with few data: with 1,000 images of CIFAR-10,
     the held-out loss falls from 8.60 to 7.34. They are encoded twice."""
+    every_image: bool = False
+    """Learn from the held-out images too. The model then has no held-out figures."""
+    masked_loss: bool = False
+    """Weight a pipeline's loss by each image's [mask](subject.md#masks), if it has one."""
+    unmasked_weight: float = field(default=0.1, metadata={"gt": 0, "le": 1})
+    """How much a place counts where the mask is black, beside one where it is white."""
     captioning_weight: float = field(default=4.0, metadata={"gt": 0})
     """The weight of a caption's loss when it follows its image. More makes drawing worse."""
     text_loss_weight: float = field(default=0.125, metadata={"ge": 0})
@@ -116,6 +144,19 @@ class DalleSpec(Spec):
     sampling: SamplingConfig
     transformer: dict[str, Any]
     """The generator's part of its `ModelSpec`, as JSON."""
+
+
+@dataclass(frozen=True)
+class ClassImagesSpec(Spec):
+    KIND = "class_images"
+    train: TrainConfig
+    """Only its precision matters."""
+    sampling: SamplingConfig
+    prompt: str
+    count: int
+    rows: int
+    columns: int
+    batch_size: int
 
 
 def model_spec(
@@ -153,4 +194,5 @@ def model_spec(
         has_base_weights=bool(rank and parent and parent.has_base_weights),
         lora=lora,
         buckets=tuple(dict.fromkeys(buckets)),
+        trigger=parent.trigger if parent else None,
     )

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from infra.storage.manifest import Manifest
+from infra.storage.manifest import Manifest, digest
 from models.spec import ModelSpec
 from tasks.artifacts.bundles import autoencoder_of, content_digest, select, spec_of
 from tasks.artifacts.keys import keyed
+from tasks.artifacts.kinds import source
 from tasks.artifacts.stored_models import StoredModel
 from tasks.inference.anchor_captions import anchor_captions, anchor_captions_of
 from tasks.jobs.stored_text import encode_text
@@ -63,6 +64,10 @@ def training_inputs(
         digests["text_encoder"] = states.inputs["encoder"]
         sources["text"] = states.uri
         text["encoder_noise"] = float(settings.text.encoder_noise)
+    shards = source(tokens, "shards")
+    if trigger := shards and shards.details["config"].get("trigger"):
+        digests["trigger"] = digest(trigger)
+        spec = replace(spec, trigger=trigger)
     spec = replace(
         spec,
         text_size=int(tokenizer.metrics["vocab_size"]),

@@ -10,6 +10,7 @@ from models.io.loading import ModelFiles, trainable_generator
 from models.spec import ModelSpec
 from tasks.artifacts.bundles import autoencoder_of, locator, select
 from tasks.jobs.host.work import ASSESSED_SAMPLES, Work
+from tasks.stages.train_dalle.aids import Aids
 from tasks.stages.train_dalle.config import DalleSpec
 from tasks.stages.train_dalle.objective import DalleObjective
 from tasks.training.data.text_states import tokenizer_of
@@ -42,7 +43,8 @@ def make(work: Work, spec: DalleSpec) -> Manifest:
     output = job.manifest(files=files, details=details)
     model = trainable_generator(model_spec, frozen)
     objective = objective_for(work, model, output, spec)
-    output = work.train(model, name, objective, objective.config, output, parent)
+    milestones = spec.stage.lora.milestones
+    output = work.train(model, name, objective, objective.config, output, parent, milestones)
     output.metrics.update(objective.held_out(model, ASSESSED_SAMPLES))
     return output
 
@@ -61,4 +63,5 @@ def objective_for(
     spec = replace(spec, stage=replace(spec.stage, train=train))
     tokens = Manifest.load(work.job.sources["tokens"], "tokens")
     tokenizer = tokenizer_of(stored, work.job.sources)
-    return DalleObjective(tokens, stored, tokenizer, spec, work.backend, model, longest)
+    aids = Aids.of(work.job.sources, spec.stage)
+    return DalleObjective(tokens, stored, tokenizer, spec, work.backend, model, longest, aids)

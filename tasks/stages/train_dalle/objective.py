@@ -11,11 +11,13 @@ from infra.devices.backends import Backend
 from infra.sheets import contact_sheet
 from infra.storage.manifest import Manifest
 from models.bundle import Bundle
+from models.examples import Example
 from models.interfaces import Generator, TextEncoder
 from models.io.loading import ModelFiles
 from models.tasks import TASKS
 from tasks.artifacts.bundles import locator
 from tasks.inference.on_mesh import bundle_on
+from tasks.stages.train_dalle.aids import Aids
 from tasks.stages.train_dalle.config import DalleSpec
 from tasks.stages.train_dalle.mixture import Mixture
 from tasks.training.data.batch_order import BatchOrder
@@ -41,6 +43,7 @@ class DalleObjective:
         backend: Backend,
         model: Generator,
         longest_caption: int,
+        aids: Aids,
     ) -> None:
         """`stored` names the bundle's files, all but the generator's weights."""
         self.train_set = train = TokenDataset(tokens, "train", model.spec.latents)
@@ -59,10 +62,13 @@ class DalleObjective:
         self._order = BatchOrder(train, self.config.batch_size, spec.seed)
         length = longest_caption if backend.fixed_shapes else None
         self._inputs = functools.partial(model.inputs, text_length=length)
-        captions = [texts[0] for _, texts in held_out[held_out.spread(_CAPTIONS_LOOKED_AT)]]
+        shown = held_out if len(held_out) else train
+        captions = [texts[0] for _, texts in shown[shown.spread(_CAPTIONS_LOOKED_AT)]]
         distinct = list(dict.fromkeys(captions))
         self.prompts = list(spec.evaluate.prompts) or sorted(distinct[: spec.evaluate.num_prompts])
-        self.num_samples = self._order.num_samples
+        self._aids = aids
+        self._period = 1 if aids.class_images is None else 2  # Every other step is the prior's.
+        self.num_samples = self._period * self._order.num_samples
         self._bundles: dict[Generator, Bundle] = {}
         # One at a time, since a caption's states may take megabytes.
         cost = model.estimate(statistics.fmean(len(*tokenizer.encode([each])) for each in captions))
@@ -73,8 +79,11 @@ class DalleObjective:
     def batch(self, step: int, rows: range, progress: float) -> Inputs:
         """Return the model's inputs for these rows of a step's batch, which all hosts share."""
         size = self.config.batch_size
+        turn, is_priors = divmod(step, self._period)
+        if is_priors:
+            return self._inputs([self._class_example(step, row, turn * size + row) for row in rows])
         # `rows` are places in the batch. A sample is a shard and a place in that shard's index.
-        samples = self._order.samples(step, rows)
+        samples = self._order.samples(turn, rows)
         # Drawn for the whole batch, so that a row's choices do not depend on who loads it.
         uniforms = np.random.default_rng([self._seed, _CHOICES_STREAM, step]).random((size, 3))
         is_mirrored = np.random.default_rng([self._seed, _MIRROR_STREAM, step]).integers(
@@ -91,11 +100,22 @@ class DalleObjective:
             key = (self._seed, step, row)
             text = self._tokenizer.with_noise(example.text, self._noise, (_TEXT_STREAM, *key))
             original = dataset.original_size(sample) if self._reads_original_size else None
-            examples.append(replace(example, text=text, noise_key=key, original_size=original))
+            example = replace(example, text=text, noise_key=key, original_size=original)
+            weights = self._aids.loss_weights(dataset.id_of(sample), dataset is not self.train_set)
+            examples.append(replace(example, loss_weights=weights))
         return self._inputs(examples)
 
     def weight(self, step: int) -> float:
-        return self._order.weight(step)
+        turn, is_priors = divmod(step, self._period)
+        return self._aids.settings.prior.weight if is_priors else self._order.weight(turn)
+
+    def _class_example(self, step: int, row: int, position: int) -> Example:
+        """The class images are in a random order already, so they are taken in turn."""
+        latents = self._aids.class_images
+        assert latents is not None
+        (text,) = self._tokenizer.encode([self._aids.class_prompt])
+        own = np.array(latents[position % len(latents)])
+        return Example("text_to_image", text, own, noise_key=(self._seed, step, row))
 
     def held_out(self, model: Generator, count: int, task: str | None = None) -> dict[str, float]:
         """Return the mean held-out losses of a task, which is drawing unless another is named.

@@ -18,7 +18,7 @@ from tasks.artifacts.keys import keyed
 from tasks.artifacts.migrations.ignored_settings import key_under
 from tasks.artifacts.stored_models import find_model
 from tasks.reporting import say
-from tasks.stages.train_dalle.config import DalleSettings, LoraConfig, TaskWeights, TextConfig
+from tasks.stages.train_dalle.config import DalleSettings, TaskWeights, TextConfig
 from tasks.stages.train_vae.config import VaeSettings
 from tasks.training.config import TrainConfig
 from tasks.training.schedule import DEFAULT_STEPS
@@ -105,7 +105,7 @@ def inherit(
     text = replace(inherited_text(parent, dalle, given), tokenizer=copy.files["tokenizer.json"].url)
     lora = dalle.lora
     if lora.rank and parent.lora:  # Its adapters are trained further.
-        lora = LoraConfig(parent.lora["rank"], parent.lora["alpha"])
+        lora = replace(lora, rank=parent.lora["rank"], alpha=parent.lora["alpha"])
     # A recipe that names a family does so only to have that family's settings.
     chosen = set(given) - ({"dalle.model.type"} & set(from_recipe))
     unused = [

@@ -100,6 +100,7 @@ class _OpenShard(NamedTuple):
     records: np.ndarray
     """The place in the tar of each sample."""
     captions: pa.ChunkedArray
+    ids: pa.ChunkedArray
 
 
 class TokenDataset(Dataset):
@@ -149,6 +150,14 @@ class TokenDataset(Dataset):
         stored = np.load(local_path(opened.file), mmap_mode="r")[opened.records]
         return upgrade_latents(stored, self._latents)
 
+    def distinct_rows(self, shard: int) -> np.ndarray:
+        """Return one row of a shard for each of its images."""
+        return np.sort(np.unique(self._open(shard).records, return_index=True)[1])
+
+    def id_of(self, sample: np.ndarray) -> str:
+        shard, row = sample.tolist()
+        return self._open(shard).ids[row].as_py()
+
     def pixels(self, sample: np.ndarray) -> np.ndarray:
         """Read the image that a sample's latents stand for."""
         image = self._images[sample[None]][0]
@@ -169,4 +178,5 @@ class TokenDataset(Dataset):
         # The map is not kept, since each would hold one of few file descriptors.
         array = np.load(local_path(file, verify=True), mmap_mode="r")
         record_type = np.dtype((array.dtype, array.shape[1:]))
-        return _OpenShard(file, array.offset, record_type, record_numbers(index), index["captions"])
+        records = record_numbers(index)
+        return _OpenShard(file, array.offset, record_type, records, index["captions"], index["id"])
