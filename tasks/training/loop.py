@@ -38,6 +38,15 @@ def _stepping(record: Record) -> Iterator[None]:
     record.step_seconds += time.monotonic() - started
 
 
+@contextlib.contextmanager
+def _evaluating(state: TrainState) -> Iterator[None]:
+    """Have the model compute as the finished one would, with its average and without dropout."""
+    state.model.eval()
+    with state.average.applied():
+        yield
+    state.model.train()
+
+
 class Trainer:
     """Steps a model through its objective, and logs, evaluates and saves it on the way."""
 
@@ -120,17 +129,18 @@ class Trainer:
             record.kept_steps += [record.step] * num_new
             evaluate = finished or record.step % config.eval_every == 0
             overdue = record.seconds - saved_at >= 60 * config.checkpoint_minutes
-            save = finished or stop or overdue or record.step % config.checkpoint_every == 0
+            save = evaluate or stop or overdue or record.step % config.checkpoint_every == 0
             save = save or num_new > 0
-            if evaluate or save or record.step % config.log_every == 0:
+            if save or record.step % config.log_every == 0:
                 self._log(state, lr, evaluate)
-            if evaluate and config.patience:
+            if evaluate:
                 finished |= self._is_out_of_patience(record)
-                save = save or finished or record.evaluations_since_best() == 0
             if save:
                 best = record.best_steps()[:1] if config.patience else []
                 self._checkpoints.save(state, [*best, *record.kept_steps])
                 saved_at = record.seconds
+            if evaluate:
+                self._preview(state)
             if stop:
                 raise StoppedError(f"Stopped at step {record.step}, with a checkpoint.")
 
@@ -148,15 +158,20 @@ class Trainer:
             point |= {name: statistics.fmean(step[name] for step in good) for name in good[0]}
         point |= self._speed(len(steps))
         if evaluate:
-            state.model.eval()
-            with state.average.applied():
+            with _evaluating(state):
                 losses = self._objective.held_out(state.model, self._config.eval_samples)
-                self._journal.image(f"step-{record.step:09}", self._objective.preview(state.model))
             point |= {f"held_out_{name}": value for name, value in losses.items()}
-            state.model.train()
         self._logged_at = time.monotonic()
         record.curves.append(point)
         self._journal.curves(record.curves)
+
+    def _preview(self, state: TrainState) -> None:
+        """Draw a preview once this step's checkpoint is stored, so that a crash loses nothing."""
+        self._checkpoints.wait()
+        with _evaluating(state):
+            image = self._objective.preview(state.model)
+        self._journal.image(f"step-{state.record.step:09}", image)
+        self._logged_at = time.monotonic()
 
     def _speed(self, num_steps: int) -> dict[str, float]:
         """Measure the speed since the last point of the curves, leaving evaluation out."""

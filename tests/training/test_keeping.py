@@ -71,7 +71,8 @@ def test_a_damaged_best_checkpoint_is_named_and_the_next_best_kept(tmp_path, cap
     piece.write_bytes(piece.read_bytes()[:-1] + b"?")
     again = train(tmp_path, patience=2, **OVERFITS)
     assert f"{piece} does not match its checksum" in caplog.text
-    assert again.best_step == first.record.step
+    others = set(saved_steps(tmp_path)) - {first.best_step}
+    assert again.best_step == min(others, key=held_out(first).get)
 
 
 @pytest.mark.parametrize("setting", ["eval_every", "eval_samples"])

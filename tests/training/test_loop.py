@@ -5,7 +5,7 @@ from infra.devices.backends.hosts import Hosts
 from infra.storage.manifest import Manifest
 from tasks.training.checkpoints import DivergedError, store_tensors
 from tasks.training.loop import StoppedError
-from tests.training.toy import after, losses, train
+from tests.training.toy import ToyObjective, after, losses, train
 
 
 def assert_identical(first, second):
@@ -58,8 +58,31 @@ def test_a_stopped_run_resumes_to_the_same_bits_however_it_logs(tmp_path):
             train(
                 tmp_path, dropout=0.2, should_stop=after(count), log_every=log_every, eval_every=2
             )
-    assert saved_steps(tmp_path) == [3, 7]
+    assert saved_steps(tmp_path) == [6, 7]
     assert_identical(train(tmp_path, dropout=0.2), unbroken)
+
+
+@pytest.mark.parametrize("patience", [None, 1])
+def test_a_crash_in_a_preview_loses_nothing(tmp_path, monkeypatch, patience):
+    options = {"eval_every": 4, "ema_decay": 0.9, "dropout": 0.1, "patience": patience}
+    unbroken = train(tmp_path / "unbroken", **options)
+    evaluated = [point["step"] for point in unbroken.record.curves if "held_out_loss" in point]
+    on_disk = []
+
+    def crash(*_):
+        on_disk.append(saved_steps(tmp_path)[-1:])
+        raise RuntimeError("The preview crashed.")
+
+    monkeypatch.setattr(ToyObjective, "preview", crash)
+    for _ in evaluated:
+        with pytest.raises(RuntimeError, match="preview crashed"):
+            train(tmp_path, **options)
+    assert on_disk == [[step] for step in evaluated]
+    resumed = train(tmp_path, **options)
+    assert_identical(resumed, unbroken)
+    for name in ("loss", "held_out_loss"):
+        ours, theirs = ([p.get(name) for p in each.record.curves] for each in (resumed, unbroken))
+        assert ours == theirs
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_named(plain, tmp_path, caplog):
