@@ -162,7 +162,7 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True)
 class Runtime:
-    """What a backend asks of a sampler. A tracing compiler needs all three."""
+    """What a backend asks of a sampler. A tracing compiler needs the first three."""
 
     text_length: int | None = None
     """Pad prompts to this, so that shapes never change."""
@@ -170,6 +170,8 @@ class Runtime:
     """Called after each token or each step of denoising."""
     fetch: Callable[[Tensor], Tensor] = Tensor.cpu
     """Brings a result to the host."""
+    allows_cuda_graph: bool = False
+    """Whether the whole model lies on one GPU, so that a step may be recorded and replayed."""
 
 
 class Sampler(ABC):
@@ -204,6 +206,23 @@ class Sampler(ABC):
     def scores(self, latents: np.ndarray, texts: Sequence[Text]) -> list[float]:
         """Return the log-probability of each text, its end included, as its image's caption."""
         raise NotImplementedError
+
+
+def draw_in_pieces(
+    draw: Callable[..., Tensor],
+    size: int,
+    examples: Sequence[Example],
+    keys: Sequence[NoiseKey],
+    config: SamplingConfig,
+    start: Start | None,
+) -> Tensor:
+    """Draw a batch `size` images at a time, with a function like `Sampler.images`."""
+    drawn = []
+    for first in range(0, len(examples), size):
+        rows = slice(first, first + size)
+        own = start and Start(start.latents[rows], start.kept[rows], start.strength)
+        drawn.append(draw(examples[rows], keys[rows], config, own))
+    return torch.cat(drawn)
 
 
 class Generator(Trainable):

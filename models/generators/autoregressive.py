@@ -109,12 +109,12 @@ class AutoregressiveGenerator(Generator):
     sampler_class: type[AutoregressiveSampler]
 
     def sampler(self, runtime: Runtime) -> Sampler:
-        return self.sampler_class(self, runtime)
+        """Each drawing records a graph of its own, so the weights may change between two."""
+        return self.sampler_class(self, runtime, cuda_graph if runtime.allows_cuda_graph else None)
 
     def sampler_for_inference(self) -> Sampler:
         prepare_for_decoding(self)
-        capture = cuda_graph if next(self.parameters()).is_cuda else None
-        return self.sampler_class(self, Runtime(), capture)
+        return self.sampler(Runtime(allows_cuda_graph=next(self.parameters()).is_cuda))
 
     def baseline_losses(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, np.ndarray]:
         """Score a model that knows only how often each code occurs."""

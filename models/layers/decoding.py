@@ -1,4 +1,4 @@
-"""What makes decoding quick on one device, once a model's weights no longer change."""
+"""What makes decoding quick on one device."""
 
 import platform
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class PackedLinear(nn.Module):
 
 
 def prepare_for_decoding(model: nn.Module) -> None:
-    """Give the linear layers the form in which this device decodes fastest."""
+    """Give the linear layers the form in which this device decodes fastest, and cannot train."""
     device = next(model.parameters()).device
     can_pack = device.type == "cpu" and platform.machine() == "x86_64" and mkldnn.is_available()
     for name, module in list(model.named_modules()):

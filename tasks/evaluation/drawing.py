@@ -7,8 +7,10 @@ import numpy as np
 from models.batching import map_by_shape
 from models.config import SamplingConfig
 from models.examples import Example, Shape, Text
-from models.interfaces import Autoencoder, Generator, Runtime
+from models.interfaces import Autoencoder, Generator
 from tasks.jobs.host.work import Work
+from tasks.training.sampling import sampler_on
+from tasks.training.sizing.halving import BatchLimit
 
 
 def draw_one_for_each(
@@ -22,8 +24,8 @@ def draw_one_for_each(
 ) -> list[np.ndarray]:
     """Return the pixels. Each image has noise of its own, since many captions may be the same."""
     backend = work.backend
-    length = max(map(len, texts)) if backend.fixed_shapes else None
-    sampler = model.sampler(Runtime(length, backend.end_step, backend.fetch))
+    sampler = sampler_on(backend, model, max(map(len, texts)))
+    decoding = BatchLimit("decoding images", vae, backend)
     num_drawn = 0
 
     def draw(rows: list[int]) -> np.ndarray:
@@ -34,6 +36,6 @@ def draw_one_for_each(
         keys = [(work.job.config["seed"], row) for row in rows]
         with backend.autocast():
             latents = sampler.images(examples, keys, sampling)
-        return backend.fetch(vae.decode(latents.to(backend.device))).numpy()
+        return backend.fetch(decoding.map(vae.decode, latents.to(backend.device))).numpy()
 
     return map_by_shape(draw, grids, batch_size)

@@ -3,12 +3,13 @@
 from infra.devices.backends import Backend
 from models.bundle import Bundle
 from models.config import SamplingConfig
-from models.interfaces import Generator, Runtime, TextEncoder
+from models.interfaces import Generator, TextEncoder
 from models.io.loading import ModelFiles, create_generator
 from models.io.weights import named_tensors
 from tasks.inference.preprocessing import Reader
 from tasks.jobs.host.work import Work
 from tasks.training.config import TrainConfig
+from tasks.training.sampling import sampler_on
 from tasks.training.sizing.cost import Cost
 from tasks.training.state import fill_from, load
 
@@ -21,10 +22,9 @@ def bundle_on(
     tokenizer: TextEncoder | None = None,
 ) -> Bundle:
     """Join a placed generator with the autoencoder, and by default the tokenizer, in `files`."""
-    text_length = model.spec.longest_caption if backend.fixed_shapes else None
     return Bundle(
         files.load_autoencoder(backend.device),
-        model.sampler(Runtime(text_length, backend.end_step, backend.fetch)),
+        sampler_on(backend, model, model.spec.longest_caption),
         tokenizer or files.load_tokenizer(),
         Reader.of(model.spec),
         sampling,

@@ -1,6 +1,8 @@
 """The training loop, for every model and device."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import logging
 import statistics
@@ -18,8 +20,9 @@ from tasks.training.data.prefetch import Prefetcher
 from tasks.training.journal import Journal
 from tasks.training.objective import Objective
 from tasks.training.schedule import Schedule
+from tasks.training.sizing.halving import BatchLimit
 from tasks.training.state import Record, TrainState, fill_from, initialise
-from tasks.training.step import TrainStep
+from tasks.training.step import Scalars, TrainStep, microbatch_size
 
 _log = logging.getLogger(__name__)
 
@@ -45,6 +48,51 @@ def _evaluating(state: TrainState) -> Iterator[None]:
     with state.average.applied():
         yield
     state.model.train()
+
+
+class _Steps:
+    """Takes each step on its batch, in smaller microbatches once memory has run out."""
+
+    def __init__(
+        self,
+        state: TrainState,
+        objective: Objective,
+        schedule: Schedule,
+        config: TrainConfig,
+        backend: Backend,
+        seed: int,
+    ) -> None:
+        self._state = state
+        self._objective = objective
+        self._config = config
+        self._make_feed = functools.partial(Prefetcher, objective, schedule, backend=backend)
+        self._make_step = functools.partial(TrainStep, state, backend=backend, seed=seed)
+        savings = config.activation_checkpointing, config.frozen_weights, config.optimizer
+        self._limit = BatchLimit("training", state.model, backend, *savings)
+        self._wanted = microbatch_size(config, backend)
+        self._use_microbatches_of(self._limit.within(self._wanted))
+
+    def take(self, lr: float) -> Scalars:
+        return self._limit.run(functools.partial(self._take, lr), self._wanted)
+
+    def close(self) -> None:
+        self._feed.close()
+
+    def _use_microbatches_of(self, size: int) -> None:
+        config = dataclasses.replace(self._config, microbatch_size=size)
+        self._size = size
+        self._feed = self._make_feed(config)
+        self._step = self._make_step(config)
+
+    def _take(self, lr: float, size: int) -> Scalars:
+        record = self._state.record
+        if size != self._size:  # This step ran out of memory, and starts again.
+            self.close()
+            self._state.model.zero_grad()
+            self._use_microbatches_of(size)
+        batch = self._feed.next(record)
+        with _stepping(record):
+            return self._step(batch, lr, self._objective.weight(record.step))
 
 
 class Trainer:
@@ -84,10 +132,12 @@ class Trainer:
         else:
             initialise(model, self._seed, self._backend, parent)
         self._backend.end_step()
-        feed = Prefetcher(self._objective, self._schedule, self._config, self._backend)
+        steps = _Steps(
+            state, self._objective, self._schedule, self._config, self._backend, self._seed
+        )
         try:
-            with contextlib.closing(feed):
-                self._run(state, feed, should_stop)
+            with contextlib.closing(steps):
+                self._run(state, steps, should_stop)
         finally:
             self._checkpoints.wait()
         if self._config.patience:
@@ -101,7 +151,7 @@ class Trainer:
         patience = self._config.patience
         return patience is not None and record.evaluations_since_best() >= patience
 
-    def _run(self, state: TrainState, feed: Prefetcher, should_stop: Callable[[], bool]) -> None:
+    def _run(self, state: TrainState, steps: _Steps, should_stop: Callable[[], bool]) -> None:
         config = self._config
         schedule = self._schedule
         record = state.record
@@ -111,13 +161,9 @@ class Trainer:
         finished = schedule.progress(record.step, record.seconds) == 1
         finished |= self._is_out_of_patience(record)
         self._journal.curves(record.curves)
-        train_step = TrainStep(state, config, self._backend, self._seed)
         while not finished:
             lr = schedule.lr(record.step, record.seconds)
-            batch = feed.next(record)
-            with _stepping(record):
-                results = train_step(batch, lr, self._objective.weight(record.step))
-            self._unlogged.append(results)
+            self._unlogged.append(steps.take(lr))
             # All hosts must agree on the time and on stopping, or they would take other branches.
             proposal = [time.monotonic() - started, should_stop()]
             record.seconds, stop = self._backend.hosts.all_reduce_max(proposal)

@@ -1,7 +1,9 @@
 """What the loop needs to know about the thing that it trains."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +14,7 @@ from infra.devices.backends import Backend
 from models.batching import batches_by_shape
 from models.interfaces import Trainable
 from tasks.training.config import TrainConfig
+from tasks.training.sizing.halving import BatchLimit, Result
 from tasks.training.step import Inputs
 
 
@@ -40,12 +43,26 @@ def held_out_batches(
 
     This host's may include repeats, which fill up the last batch of each shape.
     """
-    size = config.eval_batch_size or config.batch_size
-    size += -size % backend.num_replicas
-    if config.microbatch_size:
-        size = min(size, config.microbatch_size * backend.num_replicas)
+    size = _held_out_per_device(config, backend) * backend.num_replicas
     for places in batches_by_shape(shapes, size):
         yield np.resize(places, size)[backend.own_rows(range(size))], places
+
+
+def _held_out_per_device(config: TrainConfig, backend: Backend) -> int:
+    share = math.ceil((config.eval_batch_size or config.batch_size) / backend.num_replicas)
+    return min(share, config.microbatch_size or share)
+
+
+def within_memory(
+    measure: Callable[[TrainConfig], Result],
+    model: Trainable,
+    config: TrainConfig,
+    backend: Backend,
+) -> Result:
+    """Call `measure` with `config`, and again with a smaller microbatch if memory runs out."""
+    limit = BatchLimit("measuring held-out samples", model, backend)
+    wanted = _held_out_per_device(config, backend)
+    return limit.run(lambda size: measure(replace(config, microbatch_size=size)), wanted)
 
 
 @torch.no_grad()
@@ -57,14 +74,18 @@ def sample_losses(
     backend: Backend,
 ) -> dict[str, np.ndarray]:
     """Return each of the model's losses, for each of the samples whose shapes are given."""
-    found: dict[str, np.ndarray] = defaultdict(lambda: np.empty(len(shapes)))
-    for rows, places in held_out_batches(shapes, config, backend):
-        with backend.autocast():
-            losses = model(*backend.put(inputs(rows)))
-        backend.end_step()
-        for name, each in losses.items():
-            found[name][places] = backend.collect(each)[: len(places)].double().numpy()
-    return dict(found)
+
+    def measure(config: TrainConfig) -> dict[str, np.ndarray]:
+        found: dict[str, np.ndarray] = defaultdict(lambda: np.empty(len(shapes)))
+        for rows, places in held_out_batches(shapes, config, backend):
+            with backend.autocast():
+                losses = model(*backend.put(inputs(rows)))
+            backend.end_step()
+            for name, each in losses.items():
+                found[name][places] = backend.collect(each)[: len(places)].double().numpy()
+        return dict(found)
+
+    return within_memory(measure, model, config, backend)
 
 
 def means(losses: dict[str, np.ndarray]) -> dict[str, float]:

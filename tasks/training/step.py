@@ -9,6 +9,7 @@ from torch import Tensor
 from infra.devices.backends import Backend
 from tasks.training.config import TrainConfig
 from tasks.training.optimizers import gradient
+from tasks.training.sizing.halving import beyond_halving
 from tasks.training.state import TrainState, derive_seed
 
 Inputs = tuple[Any, ...]
@@ -24,6 +25,12 @@ def microbatches(config: TrainConfig, backend: Backend) -> list[range]:
     rows = range(config.batch_size)
     size = config.microbatch_size * backend.num_replicas if config.microbatch_size else len(rows)
     return [backend.own_rows(rows[start : start + size]) for start in rows[::size]]
+
+
+def microbatch_size(config: TrainConfig, backend: Backend) -> int:
+    """Return the samples that one device takes at once."""
+    share = config.batch_size // backend.num_replicas
+    return min(share, config.microbatch_size or share)
 
 
 class TrainStep:
@@ -80,6 +87,7 @@ class TrainStep:
         self._backend.backward(shares["loss"] * self._loss_scale())
         return {name: each.detach() for name, each in shares.items()}
 
+    @beyond_halving("updating the weights")  # Some may have changed, so it cannot be repeated.
     def _update(self, shares: list[Scalars], lr: Tensor | float, weight: Tensor | float) -> Scalars:
         """Clip the gradients and apply them, unless they or the loss are not finite."""
         state = self._state

@@ -1,18 +1,23 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from infra.devices.backends import Backend
+from infra.devices.mesh import Mesh
 from models.config import SamplingConfig
 from models.errors import ModelError
 from models.examples import Text
+from models.generators import autoregressive
 from models.generators.autoregressive import choose, token_keys
 from models.generators.common import text_table_size
 from models.generators.transformer.sampling import TransformerSampler, guide
 from models.generators.transformer.sequences import build_prompts, cell_positions
 from models.interfaces import Runtime
+from tasks.training.sampling import sampler_on
 from tests.models.tiny import examples, randomised, spec, transformer
 
 PROBABILITIES = torch.tensor([0.05, 0.5, 0.15, 0.3])
@@ -58,6 +63,29 @@ def replaying(step):
     with Recorder():
         step()
     return replay
+
+
+@pytest.mark.parametrize(("num_gpus", "num_graphs"), [(1, 2), (2, 0)])
+def test_previews_on_one_gpu_replay_a_graph_of_the_present_weights(
+    num_gpus, num_graphs, monkeypatch
+):
+    graphs = mock.Mock(wraps=replaying)
+    monkeypatch.setattr(autoregressive, "cuda_graph", graphs)
+    backend = Backend(torch.device("cpu"), "bf16", Mesh(num_gpus))
+    model = transformer()
+    backend._wrap(model.blocks(), recompute=True)
+    with mock.patch.object(backend, "device", torch.device("cuda")):
+        sampler = sampler_on(backend, model, 6)
+    monkeypatch.setattr(torch, "get_rng_state", None)  # CUDA's cannot be read during a recording.
+    asked = examples([6, 0, 3]), [(7, index) for index in range(3)], SamplingConfig()
+    drawn = []
+    for _ in range(2):
+        with backend.autocast():
+            drawn.append(sampler.images(*asked))
+            assert torch.equal(drawn[-1], model.sampler(Runtime(6)).images(*asked))
+        model.image_head.weight.data.neg_()
+    assert not torch.equal(*drawn)
+    assert graphs.call_count == num_graphs
 
 
 @pytest.mark.parametrize("grid", [(3, 3), (2, 4)])

@@ -37,6 +37,8 @@ class Backend:
     """Whether blocks are to be trained through `torch.compile`."""
     attention_kernel: AttentionKernel | None = None
     """What to use where torch's own attention is not the fastest."""
+    limits_folder: str | None = None
+    """Where to remember the batch sizes that fitted after memory ran out."""
 
     def __init__(
         self,
@@ -118,7 +120,7 @@ class Backend:
     def _wrap(self, blocks: Sequence[nn.Module], recompute: bool) -> None:
         for block in blocks:
             if recompute:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+                block.forward = functools.partial(_recomputed, block.forward)
             if self.compiles:
                 block.forward = _compiled_for_training(block.forward)
 
@@ -251,6 +253,13 @@ def cpu_has_bfloat16() -> bool:
 
 def whole(tensor: Tensor) -> Box:
     return tuple(slice(0, size) for size in tensor.shape)
+
+
+def _recomputed(forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    """Recompute only for training. `checkpoint` reads the RNG, which a CUDA graph forbids."""
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **named)
+    return checkpoint(forward, *inputs, use_reentrant=False, **named)
 
 
 def _compiled_for_training(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from infra.errors import StorageError, UserError
 from infra.storage.manifest import DamagedError
 from models.config import ModelError
 from tasks.jobs.exit_status import ExitStatus
+from tasks.training.sizing.halving import SmallerBatchError
 
 # torch-xla raises a plain RuntimeError or ValueError, not always with the status code in its text.
 # These words mean that the TPU was taken away, came to us broken, or is held by its last user.
@@ -40,7 +41,7 @@ def exit_status_for(error: Exception, host: int, num_hosts: int) -> ExitStatus:
     if found := _SMALL_SHM.search(str(error.__cause__ or error)):  # It also reads as a full disk.
         remedy = "Give /dev/shm more room, as with `docker run --shm-size=8g` or `--ipc=host`."
         return ended("refused", f"NCCL says: {found[0]}\n{remedy}")
-    if isinstance(error, StorageError):
+    if isinstance(error, (StorageError, SmallerBatchError)):
         return ended("lost", text)
     if is_loss_of_peer(error):
         return ended("lost", f"Host {host} lost touch with another: {gist}", lost_peer=True)

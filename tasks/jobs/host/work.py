@@ -29,7 +29,7 @@ from tasks.training.config import TrainConfig
 from tasks.training.journal import Journal
 from tasks.training.loop import Trainer
 from tasks.training.objective import Objective
-from tasks.training.sizing import precision
+from tasks.training.sizing import halving, precision
 from tasks.training.sizing.cost import Cost, savings_in_words
 from tasks.training.sizing.splitting import check_batch
 
@@ -60,6 +60,7 @@ class Work:
     def run(self) -> None:
         tune_for_compute()
         self.backend.keep_programs_in(self.job.url("compiled"))
+        self.backend.limits_folder = storage.join(self.job.root, halving.FOLDER)
         make, spec = resolve(self.job)
         if self.job.kind == "tokens":  # Training says this later, once it has chosen a precision.
             _log.info("Encoding %s.", self.backend.describe())

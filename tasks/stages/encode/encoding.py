@@ -91,7 +91,7 @@ class Encoding:
     """
 
     def __init__(self, shards: ShardSet, vae: Manifest, root: str, mirror: bool = False) -> None:
-        self._root = root
+        self.root = root
         self.shards = shards
         self.vae = vae
         self.sources = {"shards": shards.manifest.uri, "vae": vae.uri}
@@ -116,7 +116,7 @@ class Encoding:
 
     def missing(self) -> list[str]:
         """Return the keys of the `orders` whose latents are not stored."""
-        finished = {part.key for part in OutputFolder(self._root, _PART_KIND).finished(self.orders)}
+        finished = {part.key for part in OutputFolder(self.root, _PART_KIND).finished(self.orders)}
         return [key for key in self.orders if key not in finished]
 
     def missing_bytes(self) -> int:
@@ -137,7 +137,7 @@ class Encoding:
             "samples": sum(map(sum, sizes.values())),
             "encoded": sum(parts[key].metrics["pictures"] for key in encoded),
         }
-        sources = {name: storage.relative(uri, self._root) for name, uri in self.sources.items()}
+        sources = {name: storage.relative(uri, self.root) for name, uri in self.sources.items()}
         details: dict[str, Any] = {"shard_sizes": sizes, "sources": sources}
         if self.shards.policy.buckets:
             details["buckets"] = {
@@ -147,7 +147,7 @@ class Encoding:
         return replace(self.output, files=files | self._indexes, metrics=metrics, details=details)
 
     def _add(self, file_name: str, shard: Shard, inputs: dict[str, str]) -> None:
-        part = _describe(self._root, _PART_KIND, inputs)
-        order = TarToEncode(self._root, shard.tar, shard.num_records, shard.policy, part)
+        part = _describe(self.root, _PART_KIND, inputs)
+        order = TarToEncode(self.root, shard.tar, shard.num_records, shard.policy, part)
         self.orders[part.key] = order
         self._part_keys[file_name] = part.key

@@ -15,6 +15,7 @@ from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
 from tasks.jobs.host.work import Work
 from tasks.stages.encode.encoding import Encoding, TarToEncode, TokensSpec
+from tasks.training.sizing.halving import BatchLimit
 from tasks.training.state import load
 
 _PIXELS_PER_CPU_BATCH = 2**17  # What stays in a processor's cache.
@@ -30,6 +31,7 @@ class Encoder:
         stored = ModelFiles(locator(vae))
         self._model = create_autoencoder(stored.autoencoder_spec)
         load(self._model, stored.autoencoder_weights(), backend)
+        self._limit = BatchLimit("encoding images", self._model, backend)
         height, width, _ = stored.autoencoder_spec.image_shape  # All buckets have about its area.
         is_cpu = backend.device.type == "cpu"
         num_pixels = _PIXELS_PER_CPU_BATCH if is_cpu else _PIXELS_PER_ACCELERATOR_BATCH
@@ -54,7 +56,7 @@ class Encoder:
                 break
             # Black images fill the batch, so that a compiled program sees only one shape.
             padded = np.pad(pixels, [(0, len(rows) - len(pixels)), (0, 0), (0, 0), (0, 0)])
-            latents = self._model.encode(backend.put(torch.from_numpy(padded)))
+            latents = self._limit.map(self._model.encode, backend.put(torch.from_numpy(padded)))
             backend.end_step()
             new.extend(backend.collect(latents)[rows.start : rows.start + len(pixels)].numpy())
         if is_mine:

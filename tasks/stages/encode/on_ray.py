@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping
 
+from infra import storage
 from infra.progress import Progress, no_progress
 from infra.runtime.memory import tune_for_compute
 from infra.runtime.ray_runtime import map_on_ray
@@ -21,7 +22,9 @@ def encode_on_ray(
     counts = itertools.count(total - len(missing) + 1)
     complete_parts(
         [encoding.orders[key] for key in missing],
-        functools.partial(_encoder, encoding.vae.files, encoding.largest_tar, device),
+        functools.partial(
+            _encoder, encoding.vae.files, encoding.largest_tar, device, encoding.root
+        ),
         spread=functools.partial(map_on_ray, use_gpu=device != "cpu"),
         on_result=lambda _: progress(next(counts), total),
     )
@@ -29,11 +32,14 @@ def encode_on_ray(
 
 
 def _encoder(
-    vae: Mapping[str, File], largest_tar: int, device: str
+    vae: Mapping[str, File], largest_tar: int, device: str, root: str
 ) -> Callable[[TarToEncode], None]:
     # These are imported here, so that the flow's own process does not import torch.
     from infra.devices.backends import Backend
     from tasks.stages.encode.job import Encoder
+    from tasks.training.sizing import halving
 
     tune_for_compute()
-    return Encoder(vae, largest_tar, Backend.on(device, "fp32"))
+    backend = Backend.on(device, "fp32")
+    backend.limits_folder = storage.join(root, halving.FOLDER)
+    return Encoder(vae, largest_tar, backend)

@@ -1,5 +1,6 @@
 """The VAE's objective: give the images back."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,9 +16,10 @@ from models.spec import AutoencoderSpec
 from tasks.data.shards import ShardSet
 from tasks.evaluation.metrics.reconstruction import ReconstructionMetrics
 from tasks.stages.train_vae.config import VaeSettings
+from tasks.training.config import TrainConfig
 from tasks.training.data.batch_order import BatchOrder
 from tasks.training.data.datasets import ImageDataset
-from tasks.training.objective import held_out_batches, means, sample_losses
+from tasks.training.objective import held_out_batches, means, sample_losses, within_memory
 from tasks.training.step import Inputs
 
 Tokenizer = Autoencoder | PerceptualTokenizer
@@ -72,28 +74,39 @@ class VaeObjective:
         return means(sample_losses(model, inputs, buckets, self._config, self._backend))
 
     def preview(self, model: Tokenizer) -> Image.Image:
+        draw = functools.partial(self._sheet, model)
+        return within_memory(draw, model, self._config, self._backend)
+
+    def _sheet(self, model: Tokenizer, config: TrainConfig) -> Image.Image:
         images: list[np.ndarray] = []
         copies: list[np.ndarray] = []
-        for originals, reconstructed, _ in self._round_trips(model, _PREVIEW_IMAGES):
+        for originals, reconstructed, _ in self._round_trips(model, _PREVIEW_IMAGES, config):
             images.extend(originals.numpy())
             copies.extend(reconstructed.numpy())
         return contact_sheet([("Held-out images", images), ("Reconstructed", copies)])
 
     def assess(self, model: Tokenizer, count: int) -> dict[str, float]:
-        metrics = ReconstructionMetrics(self._num_codes)
-        for batch in self._round_trips(model, count):
-            metrics.add(*batch)
+        measure = functools.partial(self._metrics, model, count)
+        metrics = within_memory(measure, model, self._config, self._backend)
         if self._autoencoder.spec.base:  # A second pass through a published model is costly.
             return {"loss": metrics.loss()} | metrics.result()
         return self.held_out(model, count) | metrics.result()
 
+    def _metrics(self, model: Tokenizer, count: int, config: TrainConfig) -> ReconstructionMetrics:
+        metrics = ReconstructionMetrics(self._num_codes)
+        for batch in self._round_trips(model, count, config):
+            metrics.add(*batch)
+        return metrics
+
     @torch.no_grad()
-    def _round_trips(self, model: Tokenizer, count: int) -> Iterator[list[Tensor]]:
+    def _round_trips(
+        self, model: Tokenizer, count: int, config: TrainConfig
+    ) -> Iterator[list[Tensor]]:
         """Yield batches of held-out images, reconstructions and latents, on the host."""
         backend = self._backend
         samples = self._held_out.spread(count)
         buckets = self._held_out.buckets_of(samples)
-        for rows, places in held_out_batches(buckets, self._config, backend):
+        for rows, places in held_out_batches(buckets, config, backend):
             images = backend.put(torch.from_numpy(self._held_out[samples[rows]]))
             latents = model.encode(images)
             copies = model.decode(latents)

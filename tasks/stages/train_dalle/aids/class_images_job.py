@@ -7,7 +7,6 @@ from infra.images import encode_png
 from infra.sheets import contact_sheet
 from infra.storage.manifest import Manifest
 from models.examples import Example
-from models.interfaces import Runtime
 from models.io.loading import ModelFiles
 from tasks.artifacts.arrays import to_npy
 from tasks.artifacts.bundles import locator
@@ -15,6 +14,7 @@ from tasks.inference.on_mesh import placed_generator, undo_tuning
 from tasks.jobs.host.work import Work
 from tasks.stages.train_dalle.config import ClassImagesSpec
 from tasks.training.data.text_states import tokenizer_of
+from tasks.training.sampling import sampler_on
 
 _NUM_SHOWN = 8
 
@@ -29,8 +29,7 @@ def make(work: Work, spec: ClassImagesSpec) -> Manifest:
         undo_tuning(model, parts, backend)
     (text,) = tokenizer_of(stored, work.job.sources).encode([spec.prompt])
     example = Example("text_to_image", text, grid=(spec.rows, spec.columns))
-    length = len(text) if backend.fixed_shapes else None
-    sampler = model.sampler(Runtime(length, backend.end_step, backend.fetch))
+    sampler = sampler_on(backend, model, len(text))
     batches = []
     for start in range(0, spec.count, spec.batch_size):
         work.journal.progress(start, spec.count)
