@@ -19,6 +19,10 @@ class PeakMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        self.count(result)
+        return result
+
+    def count(self, result: Any) -> None:
         for each in tree_leaves(result):
             if isinstance(each, torch.Tensor) and each.device.type != "meta":
                 storage = each.untyped_storage()
@@ -27,7 +31,12 @@ class PeakMemory(TorchDispatchMode):
                     self._now += storage.nbytes()
                     weakref.finalize(storage, self._free, id(storage))
         self.peak = max(self.peak, self._now)
-        return result
+
+    def take_peak(self) -> int:
+        """Return the peak, and start another from what is alive now."""
+        peak = self.peak
+        self.peak = self._now
+        return peak
 
     def _free(self, key: int) -> None:
         self._now -= self._sizes.pop(key)

@@ -27,15 +27,16 @@ CONTINUOUS = {
 }
 """The classes with continuous latents that Tessera can use. `continuous.py` runs them."""
 
-KNOWN_CONFIGS = {
-    "stabilityai/sd-vae-ft-mse": {
-        "_class_name": "AutoencoderKL",
-        "block_out_channels": [128, 256, 512, 512],
-        "down_block_types": ["DownEncoderBlock2D"] * 4,
-        "up_block_types": ["UpDecoderBlock2D"] * 4,
-        "layers_per_block": 2,
-    }
+USUAL_KL = {
+    "_class_name": "AutoencoderKL",
+    "block_out_channels": [128, 256, 512, 512],
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+    "layers_per_block": 2,
 }
+"""The layers of Stable Diffusion's autoencoder, which most later ones have kept."""
+
+KNOWN_CONFIGS = {"stabilityai/sd-vae-ft-mse": USUAL_KL}
 """Those that recipes name, so that planning needs no network."""
 
 _QWEN_BASE_WIDTH = 96

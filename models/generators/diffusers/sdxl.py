@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...autoencoders.diffusers_configs import USUAL_KL
 from ...errors import ModelError
 from ...examples import Shape
 from ...io.published import import_library
@@ -32,7 +33,6 @@ _DENOISER = {
     "addition_time_embed_dim": 256,
     "projection_class_embeddings_input_dim": 2816,
 }
-_VAE = {"_class_name": "AutoencoderKL", "block_out_channels": [128, 256, 512, 512]}
 
 
 class Sdxl(PipelineFamily):
@@ -47,7 +47,7 @@ class Sdxl(PipelineFamily):
     size_multiple = 8
     reads_original_size = True
     base_to_train_on = "stabilityai/stable-diffusion-xl-base-1.0"
-    published_configs = MappingProxyType({"denoiser": _DENOISER, "vae": _VAE})
+    published_configs = MappingProxyType({"denoiser": _DENOISER, "vae": USUAL_KL})
     lora_targets = r"attn[12]\.(to_q|to_k|to_v|to_out\.0)"
     block_costs = MappingProxyType(
         {"BasicTransformerBlock": BlockCost(18, 30), "ResnetBlock2D": BlockCost(22, 10)}

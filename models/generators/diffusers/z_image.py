@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from ...autoencoders.diffusers_configs import USUAL_KL
 from ...examples import Shape
 from ...spec import Reference
 from .family import PipelineFamily
@@ -15,7 +16,6 @@ from .traits import NUM_TIMES, BlockCost, Prompts
 if TYPE_CHECKING:
     from torch import Tensor
 
-_VAE = {"_class_name": "AutoencoderKL", "block_out_channels": [128, 256, 512, 512]}
 _SHIFT_OF_TURBO = 3
 
 
@@ -26,7 +26,7 @@ class ZImage(PipelineFamily):
     architecture = "ZImageTransformer2DModel"
     base_to_train_on = "Tongyi-MAI/Z-Image"
     published_configs = MappingProxyType(
-        {"denoiser": {"cap_feat_dim": 2560}, "vae": _VAE | {"latent_channels": 16}}
+        {"denoiser": {"cap_feat_dim": 2560}, "vae": USUAL_KL | {"latent_channels": 16}}
     )
     lora_targets = r"attention\.(to_q|to_k|to_v|to_out\.0)"
     block_costs = MappingProxyType({"ZImageTransformerBlock": BlockCost(12, 31)})
