@@ -5,7 +5,18 @@ import sys
 
 import typer
 
-from flows.cli import data, generate, plan, precompute, registry, services, sweep, tpu, train
+from flows.cli import (
+    data,
+    doctor,
+    generate,
+    plan,
+    precompute,
+    registry,
+    services,
+    sweep,
+    tpu,
+    train,
+)
 from infra.errors import InterruptedRunError, UserError, naming_a_full_disk
 from infra.progress import without_control_codes
 from infra.runtime import telemetry
@@ -19,7 +30,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for commands in (train, sweep, plan, generate, data, precompute, registry, services):
+for commands in (train, sweep, plan, doctor, generate, data, precompute, registry, services):
     app.add_typer(commands.app)
 app.add_typer(tpu.app, name="tpu")
 
