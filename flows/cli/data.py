@@ -26,7 +26,7 @@ _COPIES_SHOWN = 5
 # The details of the report that `check --json` prints.
 _CHECK_DETAILS = (
     *("formats", "notes", "reasons", "spreads"),
-    *("captions_from", "split_files", "by_source"),
+    *("captions_from", "passed_over", "split_files", "by_source"),
 )
 # Setting one of these asks an export for the images as a model would see them.
 _POLICY_KEYS = {
@@ -103,13 +103,13 @@ def check(
                 }
             )
         else:
+            print(plain_report(counts, details))
             for each in found.rejects():
                 print(one_line(f"{each.where}: {each.reason}: {each.detail}"))
             for group in itertools.islice(survey.duplicate_groups(), _GROUPS_SHOWN):
                 num_hidden = len(group) - _COPIES_SHOWN
                 more = f", and {num_hidden:,} more" if num_hidden > 0 else ""
                 print(one_line(f"Copies: {' = '.join(group[:_COPIES_SHOWN])}{more}"))
-            print(plain_report(counts, details))
             for warning in survey.warnings():
                 print(one_line(f"Warning: {warning}"))
             if image:
@@ -198,7 +198,8 @@ def export(
         totals = {name: counts[name] for name in ("read", "kept", "rejected")}
         if curates:
             totals["dropped"] = counts["dropped"]
-        totals |= {name: summary.details[name] for name in ("captions_from", "notes")}
+        reading = ("captions_from", "passed_over", "notes")
+        totals |= {name: summary.details[name] for name in reading}
         print_json(totals | {"samples": num_samples, "uri": storage.absolute(dest)})
         return
     print(plain_report(counts, summary.details))

@@ -11,9 +11,16 @@ from infra import storage
 from infra.errors import UserError
 from infra.storage import fetch
 
-# Hidden files and folders, and what Windows, macOS, Office, Synology and archivers leave behind.
+# Where Windows, macOS, Linux and the makers of network storage keep deleted files.
+RECYCLE_BIN = re.compile(
+    r"(^|/)([#@$.]recycle(\.bin)?|\.@?recycle_?bin|(?-i:RECYCLER)|\.Trash(es|-\d+|box)?|@sharebin"
+    r"|Network Trash Folder)(/|$)",
+    re.IGNORECASE,
+)
+# Hidden files and folders, snapshots, and what systems, Office and archivers leave behind.
 _LITTER = re.compile(
-    r"(^|/)(\.[^/]|~\$|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|System Volume Information"
+    r"(^|/)(\.[^/]|~\$|(__MACOSX|__pycache__|@eaDir|@__thumb|System Volume Information"
+    r"|[#~]snapshot|@Recently-Snapshot|[^/]*\.lrdata"
     r"|PaxHeaders?[^/]*|lost\+found|Thumbs\.db|ehthumbs\.db|desktop\.ini|Icon\r)(/|$))"
     r"|Zone\.Identifier$",
     re.IGNORECASE,
@@ -36,7 +43,12 @@ class Entry(NamedTuple):
 
 def is_litter(path: str) -> bool:
     """Tell whether a path is hidden, or is something that a system or an archiver left behind."""
-    return _LITTER.search(path.removeprefix("./")) is not None
+    return bool(_LITTER.search(path.removeprefix("./")) or RECYCLE_BIN.search(path))
+
+
+def is_listed(path: str) -> bool:
+    """Tell whether a listing shows a path. It shows a recycle bin, so that this can be counted."""
+    return not _LITTER.search(RECYCLE_BIN.sub("/", path.removeprefix("./")))
 
 
 def describe(url: str) -> Entry | None:
@@ -73,7 +85,7 @@ def children(url: str) -> Iterator[Entry]:
 
 
 def walk(url: str, depth: float = float("inf"), skip: Collection[str] = ()) -> Iterator[Entry]:
-    """Yield the files up to `depth` levels below a folder, but no litter or folder in `skip`."""
+    """Yield the files up to `depth` levels below a folder, if listed and not in `skip`."""
 
     def visit(prefix: str, above: tuple[str, ...]) -> Iterator[Entry]:
         folder = posixpath.join(url, prefix).rstrip("/") or "/"
@@ -81,7 +93,7 @@ def walk(url: str, depth: float = float("inf"), skip: Collection[str] = ()) -> I
         if real in above or (prefix and folder in skip):  # A link can lead back up.
             return
         for entry in children(folder):
-            if is_litter(entry.path):
+            if not is_listed(entry.path):
                 continue
             if not entry.is_folder:
                 yield Entry(prefix + entry.path, entry.size, entry.stamp)
@@ -95,6 +107,8 @@ def _local_children(folder: str) -> Iterator[Entry]:
     try:
         entries = os.scandir(folder)
     except PermissionError:
+        if RECYCLE_BIN.search(folder):  # Often only an administrator may look into one.
+            return
         raise UserError(f"{folder} may not be read. Change its permissions, or move it.") from None
     except (OSError, ValueError):  # Not there, not a folder, or not even a possible name.
         return

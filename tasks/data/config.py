@@ -1,6 +1,8 @@
 """The settings under `data`: where the images and captions are, and what is made of them."""
 
 import posixpath
+import re
+import unicodedata
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -13,6 +15,8 @@ _MAX_SHARD_SAMPLES = 2048
 _MAX_SHARD_BYTES = 192 * 2**20
 _COMPRESSION = {"raw": 1, "lossless": 2, "jpeg": 6}  # Rough ratios for photographs.
 _MAX_WEIGHT_RATIO = 100
+# A letter or a digit, but none of the scripts that put no spaces between words.
+_WORD_CHARACTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
 # The settings that a `SourceConfig` may have in place of the run's.
 _OVERRIDABLE = (
     *("format", "image_column", "caption_column", "caption_template", "group_column"),
@@ -111,6 +115,10 @@ class DataConfig:
     caption_template: str | None = None
     """A caption made of columns: "{colour} {title}". Class folders get "a photo of a {label}"."""
 
+    trigger: str | None = None
+    """[The words that will call the subject up](data.md#a-trigger). Every caption names them, and
+    an image that has no caption gets them alone."""
+
     format: str | None = None
     """The source's format, for a folder that holds several. It is detected without this."""
 
@@ -157,6 +165,10 @@ class DataConfig:
         if isinstance(self.source, list):  # As JSON gives it back.
             entries = (SourceConfig(**e) if isinstance(e, dict) else e for e in self.source)
             object.__setattr__(self, "source", tuple(entries))
+        if self.trigger is not None and not self.trigger.strip():
+            raise ValueError(
+                "trigger is blank. Give it the words for the subject, or leave it out."
+            )
         names = [each.name for each in self.named_sources]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"Two sources are called {repeated[0]!r}. Give each a `name`.")
@@ -186,6 +198,22 @@ class DataConfig:
         if self.eval_source is not None:
             return 0
         return min(self.eval_images or 0, round(_MOST_HELD_OUT * num_images))
+
+    def with_trigger(self, caption: str) -> str:
+        """Return a caption that names the trigger, if one is set. An empty one becomes it."""
+        if self.trigger is None:
+            return caption
+        trigger = unicodedata.normalize("NFC", " ".join(self.trigger.split()))
+        caption = re.sub(r"(?i)\[trigger\]", lambda _: trigger, caption).strip()
+        as_whole_words = rf"(?<!{_WORD_CHARACTER}){re.escape(trigger)}(?!{_WORD_CHARACTER})"
+        if re.search(as_whole_words, caption, re.IGNORECASE):
+            return caption
+        return f"{trigger}, {caption}" if caption else trigger
+
+    @property
+    def takes_uncaptioned(self) -> bool:
+        """Whether an image without a caption is used, and gets none from its folder's name."""
+        return self.keep_uncaptioned or self.trigger is not None
 
     def for_source(self, source: SourceConfig) -> "DataConfig":
         """Return the settings with which one source is read."""

@@ -43,6 +43,7 @@ def read(source, **settings):
         counts=counts,
         notes=" ".join(found.summary.details["notes"]),
         captions_from=found.summary.details["captions_from"],
+        passed_over=" ".join(found.summary.details["passed_over"]),
         split_files=found.summary.details["split_files"],
         problem=found.problem,
     )

@@ -63,6 +63,8 @@ def _facts(counts: Mapping[str, float], details: Mapping[str, Any]) -> Iterator[
     yield "Format", ", ".join(details["formats"])
     if details.get("captions_from"):
         yield "Captions from", ", ".join(details["captions_from"])
+    for each in details.get("passed_over", []):
+        yield "Passed over", each
     yield "Read", f"{counts['read']:,}"
     yield "Kept", f"{counts['kept']:,}"
     yield "Rejected", f"{counts['rejected']:,}" + (f" ({reasons})" if reasons else "")

@@ -8,6 +8,7 @@ key by that rule are only a family, and `split` finds the samples in it.
 import posixpath
 from collections.abc import Collection, Iterable, Sequence
 
+from infra.storage.folders import RECYCLE_BIN
 from tasks.data.sources.base import IMAGE_SUFFIXES
 
 IMAGE_EXTENSIONS = tuple(suffix.removeprefix(".") for suffix in IMAGE_SUFFIXES)
@@ -30,6 +31,8 @@ def family(name: str) -> str | None:
     folder, slash, base = name.rpartition("/")
     key, dot, _ = base.partition(".")
     if not key or not dot or base.lower() in _LITTER_FILES or base.endswith(("~", "Identifier")):
+        return None
+    if RECYCLE_BIN.search(folder):
         return None
     for part in folder.lower().split("/") if folder else ():
         if part in _LITTER_FOLDERS or part.startswith("paxheader"):

@@ -64,6 +64,7 @@ class DatasetCounts:
             "notes": [*ledger.notes, *self._notes(ledger, resized)],
             "by_source": self._by_source(ledger),
             "captions_from": ledger.captions_from,
+            "passed_over": ledger.passed_over,
             "split_files": self.counts["split_files"],
             "captions": next(iter(self.examples["captions"]), []),
             "reasons": reasons,
@@ -149,6 +150,7 @@ def too_many_rejects(ledger: Ledger, num_read: int | None = None) -> str | None:
     lines += ["  {}: {}: {}".format(*reject) for reject in _example_rejects(ledger, reasons)]
     if reasons.keys() & {"no caption", "no image"}:
         lines.append("Name fields with data.image_column, caption_column or caption_template.")
+    lines += [f"Passed over: {each}" for each in ledger.passed_over]
     return "\n".join([*lines, *ledger.notes, "`tessera check` lists every reject."])
 
 

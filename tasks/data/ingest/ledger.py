@@ -91,10 +91,11 @@ class Ledger:
         """For each image that is a copy, the id that decides its side of the split."""
         self.extra_scores: set[int] = set()
         """The scores that are held out to make up `data.eval_images`."""
-        # These three are for the report.
+        # These four are for the report.
         self.formats: list[str] = []
         self.notes: list[str] = []
         self.captions_from: list[str] = []
+        self.passed_over: list[str] = []
 
     def holds_out(self, score: int, cutoff: int) -> bool:
         return score < cutoff or score in self.extra_scores
@@ -162,10 +163,10 @@ class Ledger:
 
         insert(self.db, "rows", rows())
 
-    def add_unnamed(self, files: Iterable[SourceFile], source: int) -> None:
-        """Add rows without captions for those of the files that no row names."""
+    def add_unnamed(self, records: Iterable[Record], source: int) -> None:
+        """Add rows for those of the records whose files no row names yet."""
         last = self.scalar("SELECT max(rowid) FROM rows")
-        self.add_scanned((Record(file.name, file, ()) for file in files), source)
+        self.add_scanned(records, source)
         self.db.execute(
             "DELETE FROM rows WHERE rowid > ?1 AND url IN (SELECT url FROM rows WHERE rowid <= ?1)",
             [last],

@@ -37,7 +37,7 @@ ShardKey = tuple[int, str]
 """Whether a shard is held out, and the name of its tar."""
 
 # How a source was read can change while its samples, and so their output, stay the same.
-READING_DETAILS = ("formats", "notes", "captions_from", "split_files", "by_source")
+READING_DETAILS = ("formats", "notes", "captions_from", "passed_over", "split_files", "by_source")
 _REJECTS_SCHEMA = pa.schema(dict.fromkeys(["where", "reason", "detail"], pa.string()))
 # Curation also needs to know about each view's original file.
 _VIEWS_SCHEMA = pa.schema(

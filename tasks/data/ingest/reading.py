@@ -32,10 +32,11 @@ from tasks.data.shards import format1
 from tasks.data.sources import registry
 from tasks.data.sources.base import IMAGE_SUFFIXES, Container
 from tasks.data.sources.catalog import Catalog
+from tasks.data.sources.fields import uncaptioned
 from tasks.data.sources.listing import Listing, Source, expand, list_source
 
 VERSION = 1  # Raising this discards every stored shard.
-_READERS = 2  # Raise this when some files would be read differently. The rest stay cached.
+_READERS = 3  # Raise this when some files would be read differently. The rest stay cached.
 
 # With `max_samples`: how many containers to open, and how many records to look at in all.
 _MIN_CONTAINERS_OPENED = 64
@@ -69,6 +70,8 @@ def caption_settings(config: DataConfig) -> dict[str, object]:
     settings = {name: getattr(config, name) for name in _CAPTION_SETTINGS}
     if config.keep_uncaptioned:
         settings["keep_uncaptioned"] = True
+    if config.trigger is not None:
+        settings["trigger"] = config.trigger
     return settings
 
 
@@ -171,7 +174,7 @@ class DatasetReader:
                     continue
                 if self._scan_listing(listing, number) not in ("manifest", "coco"):
                     self._note_unread_images(listing)
-                elif ledger.sources[number].config.keep_uncaptioned:
+                elif ledger.sources[number].config.takes_uncaptioned:
                     with_uncaptioned.append((number, listing))
                 else:
                     self._note_unnamed_images(listing, number)
@@ -183,7 +186,8 @@ class DatasetReader:
                 )
         # These come last, since another source's table may name the same files.
         for number, listing in with_uncaptioned:
-            ledger.add_unnamed(listing.files(*IMAGE_SUFFIXES), number)
+            config = ledger.sources[number].config
+            ledger.add_unnamed((uncaptioned(file, config) for file in listing.images()), number)
         for pool in ledger.pools():
             if not ledger.containers_in(pool):
                 ledger.keep_lowest_ranks(pool)
@@ -233,6 +237,7 @@ class DatasetReader:
         if num_unlisted > 0:
             ledger.captions_from.append(f"{num_unlisted:,} more")
         ledger.notes += listing.notes
+        ledger.passed_over += listing.passed_over.values()
         return name
 
     def _note_unread_images(self, listing: Listing) -> None:

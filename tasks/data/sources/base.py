@@ -3,6 +3,7 @@
 import contextlib
 import posixpath
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -32,7 +33,25 @@ NOTICE = re.compile(
     r"(^|/)(readme|licen[sc]e|copying|notice|credits|requirements|(md5|sha256)sums)[^/]*$", re.I
 )
 
+# The words of folders that say nothing about what their images show.
+_GENERAL_WORDS = {
+    *("image", "images", "img", "imgs", "jpegimages", "photo", "photos", "pictures", "pics"),
+    *("jpg", "jpeg", "png", "rgb", "originals", "data", "dataset", "files"),
+}
+
 TableRow = tuple[str, dict[str, Any]]  # A row's place, and its fields by name.
+
+
+def words_of(name: str) -> list[str]:
+    """Split a name such as `trainImages_2017` into its words, in lower case and without digits."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFC", name))
+    return re.findall(r"[^\W\d_]+", spaced.lower())
+
+
+def is_general_folder(name: str) -> bool:
+    """Return whether a folder is called `images`, `train_imgs` or the like, and so is no class."""
+    words = set(words_of(name))
+    return bool(words & _GENERAL_WORDS) and words <= {*_GENERAL_WORDS, "train", "val", "test"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +77,7 @@ class SourceFile:
     @property
     def folders(self) -> set[str]:
         """The names of the folders on the way to the file, in lower case."""
-        return set(self.name.lower().split("/")[:-1])
+        return set(unicodedata.normalize("NFC", self.name).lower().split("/")[:-1])
 
     def has_suffix(self, *suffixes: str) -> bool:
         """Return whether the name, in any case, ends in one of these lower-case suffixes."""

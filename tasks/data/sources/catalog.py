@@ -5,6 +5,7 @@ table is in SQLite, so that memory stays flat however many files there are.
 """
 
 import hashlib
+import json
 import posixpath
 import sqlite3
 import unicodedata
@@ -24,11 +25,13 @@ _MAX_REMEMBERED_FOLDERS = 10_000
 # in none, such as one that a glob passed over.
 # `nearby` holds the whole content of each folder in which a path was looked for and not found.
 # `looked` names those folders, and `outside` is false for one inside a zip.
+# `stems` has the rows of `files` by their names without a suffix. It is filled on first use.
 _SCHEMA = """
 CREATE TABLE files (path TEXT, part INT, suffix TEXT, size INT, stamp TEXT);
 CREATE TABLE nearby (folder TEXT, loose TEXT, name TEXT, size INT, stamp TEXT, is_folder INT);
 CREATE INDEX nearby_by_name ON nearby (folder, loose);
 CREATE TABLE looked (folder TEXT PRIMARY KEY, outside INT);
+CREATE TABLE stems (part, is_image, stem, parent, path, size, stamp);
 """
 
 
@@ -52,6 +55,7 @@ class Catalog:
                 yield path, part, last_suffix(path), entry.size, entry.stamp
 
         insert(self.db, "files", rows())
+        self._has_stems = False
 
     def index(self) -> None:
         """Prepare for searches. This is a step of its own, since an unchanged source needs none."""
@@ -68,12 +72,22 @@ class Catalog:
 
         def rows() -> Iterator[tuple[object, ...]]:
             for member in members:
-                if not member.is_dir() and not folders.is_litter(member.filename):
+                if not member.is_dir() and folders.is_listed(member.filename):
                     path = f"{archive}/{member.filename}"
                     stamp = f"{member.file_size}:{member.CRC}"
                     yield path, part, last_suffix(path), member.file_size, stamp
 
         insert(self.db, "files", rows())
+        if part is not None:
+            self._has_stems = False
+
+    def unlist(self, part: int, paths: list[str]) -> None:
+        """Take files out of their listing. A row of a table can still name them."""
+        query = "UPDATE files SET part = NULL WHERE path = ? AND +part = ?"  # By the path's index.
+        self.db.executemany(query, ((path, part) for path in paths))
+        if self._has_stems:
+            query = "DELETE FROM stems WHERE part = ? AND path IN (SELECT value FROM json_each(?))"
+            self.db.execute(query, [part, json.dumps(paths)])
 
     def url(self, path: str) -> str:
         """Return the URL that opens a path. It differs from the path only inside a zip."""
@@ -101,8 +115,8 @@ class Catalog:
 
         If any of them lie in a folder with the name of the path's own, only those are returned.
         """
-        if not self._has_stems:  # Most sources never need this table.
-            self.db.execute("CREATE TABLE stems (part, is_image, stem, parent, path, size, stamp)")
+        if not self._has_stems:  # Most sources never need them.
+            self.db.execute("DELETE FROM stems")
             files = self.db.execute("SELECT part, suffix, path, size, stamp FROM files")
             rows = (
                 (
@@ -115,7 +129,9 @@ class Catalog:
                 for part, suffix, path, *rest in files
             )
             insert(self.db, "stems", rows)
-            self.db.execute("CREATE INDEX by_stem ON stems (part, is_image, stem, parent)")
+            self.db.execute(
+                "CREATE INDEX IF NOT EXISTS by_stem ON stems (part, is_image, stem, parent)"
+            )
             self._has_stems = True
         query = "SELECT path, size, stamp FROM stems WHERE part = ? AND is_image = ? AND stem = ?"
         key = [part, are_images, *_stem_and_parent(printable(path))]
@@ -224,7 +240,7 @@ def _folded(name: str) -> str:
 def _stem_and_parent(path: str) -> tuple[str, str]:
     """Return a path's loose name, and the name of its folder."""
     parent, name = f"/{path}".split("/")[-2:]
-    return _loose_name(name), parent
+    return _loose_name(name), _folded(parent)
 
 
 def _loose_name(name: str) -> str:

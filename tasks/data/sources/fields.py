@@ -56,6 +56,11 @@ def to_record(
     return Record(where, image, captions, next(iter(groups), None), name, fields, split)
 
 
+def uncaptioned(image: SourceFile, config: DataConfig) -> Record:
+    """Make the record of an image that has no caption, for settings that take such images."""
+    return Record(image.name, image, _stand_in(config))
+
+
 def caption_lines(
     text: str, metadata: Callable[[], list[Any]], config: DataConfig
 ) -> tuple[list[str], int]:
@@ -145,14 +150,25 @@ class _NoCaptionError(Exception):
     """A row has no caption. The message says why."""
 
 
+class _UnreadCaptionError(_NoCaptionError):
+    """A row may have a caption that the settings do not lead to, so a trigger must not hide it."""
+
+
+def _stand_in(config: DataConfig) -> tuple[str, ...]:
+    """Return the captions of an image without any: none if curation is to write them."""
+    return () if config.keep_uncaptioned else (config.with_trigger(""),)
+
+
 def _captions_if_any(fields: Mapping[str, Any], config: DataConfig) -> tuple[str, ...]:
     """Return a row's captions. It may have none only if the settings keep such rows."""
     try:
-        return _captions(fields, config)
-    except _NoCaptionError:
-        if config.keep_uncaptioned:
-            return ()
+        captions = _captions(fields, config)
+    except _NoCaptionError as error:
+        is_unread = isinstance(error, _UnreadCaptionError)
+        if config.keep_uncaptioned or (config.trigger and not is_unread):
+            return _stand_in(config)
         raise
+    return tuple(dict.fromkeys(map(config.with_trigger, captions)))
 
 
 def _captions(fields: Mapping[str, Any], config: DataConfig) -> tuple[str, ...]:
@@ -166,11 +182,11 @@ def _captions(fields: Mapping[str, Any], config: DataConfig) -> tuple[str, ...]:
             return captions
         raise _NoCaptionError(f"{field} is empty")
     if config.caption_column:
-        raise _NoCaptionError(f"there is no {config.caption_column}")
+        raise _UnreadCaptionError(f"there is no {config.caption_column}")
     label = _get(fields, "label")
     if isinstance(label, str | list) and not all(each.isdigit() for each in texts(label)):
         return _fill_template(LABEL_TEMPLATE, fields, config)
-    raise _NoCaptionError("no field has a caption's usual name")
+    raise _UnreadCaptionError("no field has a caption's usual name")
 
 
 def _is_for_other_data(template: str, fields: Mapping[str, Any], config: DataConfig) -> bool:
@@ -195,7 +211,7 @@ def _fill_template(template: str, fields: Mapping[str, Any], config: DataConfig)
         if name is not None:
             value = _get(fields, name, default=...)
             if value is ...:
-                raise _NoCaptionError(f"the template needs {name}")
+                raise _UnreadCaptionError(f"the template needs {name}")
             values.append(", ".join(texts(value, config.encoding)))
             caption += values[-1]
     captions = texts(caption)

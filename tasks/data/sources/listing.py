@@ -9,7 +9,7 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import quote, urljoin
 
@@ -90,9 +90,9 @@ def list_source(
     listings: dict[str, Listing] = {}
     missing = []
 
-    def listing_for(kind: str, label: str) -> Listing:
+    def listing_for(kind: str, label: str, folder: str | None = None) -> Listing:
         if kind not in listings:
-            listings[kind] = Listing(catalog, next(parts), root, label, version)
+            listings[kind] = Listing(catalog, next(parts), root, label, version, folder)
         return listings[kind]
 
     for path, entry in found.items():
@@ -100,14 +100,14 @@ def list_source(
             if not (_is_glob(path) and _add_glob(listing_for(path, path), path, skip)):
                 missing.append(Reject(_relative_name(path, root), MISSING, "there is no such file"))
         elif entry.is_folder:
-            part = listing_for(path, path).part
+            part = listing_for(path, path, path).part
             catalog.add(
                 (part, Entry(posixpath.join(path, name), size, stamp))
                 for name, size, stamp, _ in folders.walk(path, skip=skip)
             )
         elif path.lower().endswith(".zip"):
             catalog.add([(None, entry._replace(path=path))])
-            catalog.mount(path, listing_for(path, path).part)
+            catalog.mount(path, listing_for(path, path, path).part)
         else:
             # Single files share a listing by suffix. Numbered suffixes all count as one.
             suffix = posixpath.splitext(_without_query(path))[1].lower()
@@ -140,18 +140,35 @@ class Listing:
     label: str
     """What messages call the listing."""
     version: str
+    folder: str | None = None
+    """The folder or the zip that was walked. Files that were named one by one have none."""
     named: list[SourceFile] = field(default_factory=list)
     """The files that were named one by one."""
     notes: list[str] = field(default_factory=list)
     captions_from: list[str] = field(default_factory=list)
     """The first few of the `num_caption_files` files that supplied captions."""
     num_caption_files: int = 0
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """For each kind of file that was not used, the report's words on it."""
 
     def files(self, *suffixes: str) -> Iterator[SourceFile]:
         """Yield the files with one of these suffixes, or all files, in the order of their names."""
         yield from sorted(self._named(suffixes), key=lambda file: file.name)
         for row in self._select("path, size, stamp", suffixes, "ORDER BY path"):
             yield self._file(*row)
+
+    def search(self, pattern: re.Pattern[str], *suffixes: str) -> Iterator[SourceFile]:
+        """Yield those of `files` whose `inner_name` has a pattern in it."""
+        rows = self._select("path, size, stamp", suffixes)
+        likely = sorted(row for row in rows if pattern.search(row[0]))
+        files = itertools.chain(self._named(suffixes), itertools.starmap(self._file, likely))
+        return (file for file in files if pattern.search(self.inner_name(file)))
+
+    def inner_name(self, file: SourceFile) -> str:
+        """Return a file's path without the folders that the user typed."""
+        if self.folder is None:
+            return file.basename
+        return file.name.removeprefix(_relative_name(f"{self.folder}/", self.root))
 
     def count(self, *suffixes: str) -> int:
         """Count the files with one of these suffixes, or all files."""
@@ -218,6 +235,25 @@ class Listing:
         self.num_caption_files += len(files)
         self.captions_from = [*self.captions_from, *(file.name for file in files)][:5]
 
+    def pass_over(self, kind: str, files: Iterable[SourceFile]) -> None:
+        """Tell the user how many files of a kind were not used, if there are any."""
+        remaining = iter(files)
+        if first := next(remaining, None):
+            count = 1 + sum(1 for _ in remaining)
+            example = first.name if count == 1 else f"such as {first.name}"
+            self.passed_over[kind] = f"{kind}: {count:,} ({example})"
+
+    def leave_out(self, kind: str, files: Iterable[SourceFile]) -> None:
+        """Pass files over, and take them out of the listing so that no layout meets them."""
+        unwanted = dict.fromkeys(files)
+        if not unwanted:
+            return
+        self.pass_over(kind, unwanted)
+        self.named[:] = [file for file in self.named if file not in unwanted]
+        self.catalog.unlist(self.part, [_path_of(file) for file in unwanted])
+        for cached in ("num_images", "folder_names", "has_unique_names"):
+            vars(self).pop(cached, None)
+
     def note(self, text: str) -> None:
         """Tell the user of a choice that was made for them, such as a file's encoding."""
         if text not in self.notes and len(self.notes) < 20:
@@ -232,9 +268,8 @@ class Listing:
             protocol = path.partition("://")[0]
             allowed = protocol in _ROW_PROTOCOLS or file.url.startswith(protocol + "://")
             return storage.absolute(path) if allowed and "::" not in path else None
-        inside = fetch.split_member(file.url)
-        folder = _without_query("/".join(inside) if inside else file.url).rpartition("/")[0]
-        if fetch.is_web(folder) and not inside:
+        folder = _without_query(_path_of(file)).rpartition("/")[0]
+        if fetch.is_web(folder) and not fetch.split_member(file.url):
             return urljoin(folder + "/", quote(path, safe="/%"))
         return storage.join(folder or "/", path)
 
@@ -254,6 +289,11 @@ class Listing:
 
     def _file(self, path: str, size: int | None, stamp: str) -> SourceFile:
         return SourceFile(_relative_name(path, self.root), self.catalog.url(path), size, stamp)
+
+
+def _path_of(file: SourceFile) -> str:
+    """Return a file's path as the catalog has it, where a zip counts as a folder."""
+    return "/".join(fetch.split_member(file.url) or [file.url])
 
 
 def _typed_name(file: SourceFile) -> str:
@@ -339,6 +379,7 @@ def _split_glob(pattern: str) -> tuple[str, str]:
 def _add_glob(listing: Listing, pattern: str, skip: Collection[str]) -> bool:
     """Add the files that a glob matches to a listing, and return whether there were any."""
     folder, rest = _split_glob(pattern)
+    listing.folder = folder
     # fsspec accepts `**` only as a whole part of a path, and people also type "**.jpg" and "a**".
     rest = re.sub(r"\*{3,}", "**", rest)
     rest = re.sub(r"\*\*(?=[^/])", "**/*", rest)

@@ -13,6 +13,7 @@ from typing import Protocol
 from infra.errors import UserError
 from tasks.data.config import DataConfig
 from tasks.data.sources.base import Container, Record, Reject
+from tasks.data.sources.extras import leave_out_extras
 from tasks.data.sources.layouts import (
     class_folders,
     coco,
@@ -67,7 +68,11 @@ FORMATS: dict[str, Layout] = {
 
 
 def detect(listing: Listing, config: DataConfig) -> str:
-    """Return the name in `FORMATS` of the layout that reads a listing."""
+    """Return the name in `FORMATS` of the layout that reads a listing.
+
+    The files that are not to be trained on are taken out of the listing first.
+    """
+    leave_out_extras(listing)
     if config.format is not None:
         if config.format not in FORMATS:
             raise UserError(f"data.format is {config.format!r}. Use one of {', '.join(FORMATS)}.")

@@ -57,13 +57,23 @@ def write_captions(
     )
     replaced = f"SELECT number {written} AND mode(source) = 'replace'"
     db.execute(f"DELETE FROM captions WHERE number IN ({replaced})")
-    db.create_function("cut", 2, cut_caption)
+    db.create_function(
+        "finished", 1, lambda text: data.with_trigger(cut_caption(text, data.max_caption_length))
+    )
     db.execute(
         "INSERT OR IGNORE INTO captions (number, text, by_model) "
-        f"SELECT number, cut(CAST(value AS TEXT), ?), 1 {written}",
-        [data.max_caption_length],
+        f"SELECT number, finished(CAST(value AS TEXT)), 1 {written}"
     )
     return num_computed
+
+
+def fill_with_trigger(table: Table, data: DataConfig) -> None:
+    """Give the trigger alone to each image that still has no caption."""
+    table.db.execute(
+        "INSERT INTO captions (number, text, by_model) SELECT number, ?, 0 FROM samples "
+        "WHERE number NOT IN (SELECT number FROM captions)",
+        [data.with_trigger("")],
+    )
 
 
 def fill_prompt(template: str, path: str) -> str:

@@ -114,6 +114,8 @@ class Curation:
             },
             "max_caption_length": self.data.max_caption_length,
         }
+        if self.data.trigger is not None:
+            settings["trigger"] = self.data.trigger
         key = stage_key(CURATED_KIND, _VERSION + rules, inputs, settings)
         sources = {"shards": shards.manifest.uri, "views": views.manifest.uri}
         details = {
@@ -146,6 +148,8 @@ class Curation:
             computed["captioned"] = captions.write_captions(
                 table, results, self.captioner, config, self.data, progress
             )
+        if self.data.trigger is not None:
+            captions.fill_with_trigger(table, self.data)
         if self.embedder:
             computed["embedded"] = captions.embed(table, results, self.embedder, progress)
         decisions.drop_junk(table, config)

@@ -10,7 +10,7 @@ from infra.errors import UserError
 from infra.storage import fetch
 from tasks.data.config import DataConfig
 from tasks.data.sources.base import IMAGE_SUFFIXES, NOTICE, Record, Reject, SourceFile
-from tasks.data.sources.fields import LABEL_TEMPLATE, to_record
+from tasks.data.sources.fields import LABEL_TEMPLATE, to_record, uncaptioned
 from tasks.data.sources.listing import Listing
 from tasks.data.sources.text import open_text
 
@@ -37,8 +37,8 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
     if config.format != "folders":
         _refuse_unread_captions(listing, config)
     if not config.caption_template and not config.caption_column:
-        if config.keep_uncaptioned:
-            yield from (Record(file.name, file, ()) for file in listing.images())
+        if config.takes_uncaptioned:
+            yield from (uncaptioned(file, config) for file in listing.images())
             return
         config = dataclasses.replace(config, caption_template=LABEL_TEMPLATE)
     folders = {_folder_and_name(file)[0] for file in listing.images()}

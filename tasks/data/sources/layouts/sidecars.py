@@ -98,7 +98,9 @@ def _record(listing: Listing, sample: _Sample, config: DataConfig) -> Record | R
     image, files, contents = sample
     if isinstance(contents, Reject):
         return contents
-    if not files and not config.keep_uncaptioned:
+    if not files and config.takes_uncaptioned:
+        return fields.uncaptioned(image, config)
+    if not files:
         return Reject(image.name, base.NO_CAPTION, "there is no .txt file beside it")
 
     def json_beside() -> Any:
