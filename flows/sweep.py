@@ -54,7 +54,7 @@ def sweep(
             say(f"Run {number} of {len(planned)}: {each.label}")
             found: dict[str, Any] = {"label": each.label, "overrides": each.changes, "error": None}
             try:
-                stages = pipeline(config, data, name, [*overrides, *each.changes], "evaluate")
+                stages = pipeline(config, data, name, each.overrides, "evaluate")
             except (UserError, ModelError) as error:  # Such as a rate at which training diverges.
                 say(f"{each.label} failed, and the sweep goes on. {error}", logging.WARNING)
                 runs.append(found | {"error": str(error), "stages": {}})

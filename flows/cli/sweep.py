@@ -32,7 +32,8 @@ def sweep(
     data = data or ""
     name = name or ""
     overrides = overrides or []
-    variants(config, data, name, overrides, vary)  # Before Prefect takes seconds to start.
+    # Mistakes show here, before Prefect takes seconds to start.
+    planned = variants(config, data, name, overrides, vary)
     with prefect_api():
         from flows.reporting.tables import comparison_text
         from flows.sweep import sweep as flow
@@ -46,8 +47,8 @@ def sweep(
     if result["best"] is None:
         print("Nothing is registered, and no run is recommended.")
         return
-    changes = next(run["overrides"] for run in result["runs"] if run["label"] == result["best"])
-    flags = [("--data", data), ("--name", name), *(("--set", s) for s in overrides + changes)]
+    best = next(each for each in planned if each.label == result["best"])
+    flags = [("--data", data), ("--name", name), *(("--set", s) for s in best.overrides)]
     words = shlex.join(["run", config, *(word for flag in flags if flag[1] for word in flag)])
     print(
         "Nothing is registered. To register the best, which trains nothing again, run:\n"

@@ -12,6 +12,7 @@ import pydantic
 from flows.config import documents, mtf, pipes, settings
 from flows.config.autoencoder import refuse_unused, with_kinds_defaults
 from flows.config.generator import build_generator
+from flows.config.values import read
 from infra import storage
 from infra.devices.compute import ComputeConfig
 from infra.errors import UserError
@@ -239,11 +240,7 @@ def _read(
     if theirs := mtf.parse(content, url):
         values = mtf.translate(theirs, url, given, notes)
     else:
-        values = documents.load_yaml(decode(content, url), config)
-    if not isinstance(values, dict):
-        raise UserError(f"{config} should hold settings such as `name: birds`, one to a line.")
-    # A heading with everything under it commented out reads as null.
-    values = {key: value for key, value in values.items() if value is not None}
+        values = _read_yaml(decode(content, url), config)
     base = values.pop("recipe", None)
     if base is not None and base not in recipes():
         raise UserError(f"{config} builds on {base!r}, but the recipes are {', '.join(recipes())}.")
@@ -254,3 +251,17 @@ def _read(
     if config in recipes():
         return names, settings.merge(inherited, values)
     return names | values, inherited
+
+
+def _read_yaml(content: str, config: str) -> dict[str, Any]:
+    """Return the values in a config file, with the `recipe` that it builds on."""
+    document = documents.load_yaml(content, config)
+    if not isinstance(document, documents.Group):
+        raise UserError(f"{config} should hold settings such as `name: birds`, one to a line.")
+    # At the top of a file, null leaves a setting or a whole group as the recipe has it.
+    for name, value in list(document.items()):
+        if isinstance(value, documents.Scalar) and value.is_null:
+            del document[name]
+    recipe = document.pop("recipe", None)
+    base = {} if recipe is None else {"recipe": read(recipe, str, "recipe")}
+    return read(document, RunConfig) | base

@@ -1,19 +1,15 @@
 """Validating settings, with KEY=VALUE overrides and errors that say what to change."""
 
-import dataclasses
 import difflib
-import reprlib
 import types
-import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import pydantic
 
-from flows.config import documents
+from flows.config.limits import check_depth
+from flows.config.values import SHORT, entry_type, hints_of, is_bracketed, kinds_of, read_override
 from infra.errors import UserError
-from models.config import GeneratorConfig
-from models.generators import families
 from tasks.training.config import LENGTHS
 
 Settings = TypeVar("Settings")
@@ -25,9 +21,6 @@ STRICT = pydantic.ConfigDict(
     coerce_numbers_to_str=True,
     use_attribute_docstrings=True,
 )
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = 200
-_SHORT.maxlevel = 2
 
 
 def build(
@@ -56,9 +49,29 @@ def parse(cls: type, overrides: Sequence[str]) -> dict[str, Any]:
     """Turn KEY=VALUE overrides into nested values, which are not yet validated."""
     types_by_key = dict(fields(cls))
     changes: dict[str, Any] = {}
+    last_texts: dict[str, str] = {}
     for override in filter(str.strip, overrides):  # A form may have an empty row.
-        changes = merge(changes, _parse(override, types_by_key), lengths_replace=False)
+        key, text = split(override)
+        hint = types_by_key.get(key, str)  # Validation refuses a key that is no setting.
+        value = read_override(text, hint, key)
+        if entry_type(hint) and value:
+            _refuse_to_cancel(key, hint, last_texts.get(key), text)
+            if isinstance(value, list) and not is_bracketed(text):
+                value = [*(_find(changes, key) or []), *value]
+        last_texts[key] = text
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        changes = merge(changes, value, lengths_replace=False)
     return changes
+
+
+def split(override: str) -> tuple[str, str]:
+    """Return the key and the text of KEY=VALUE or KEY = VALUE."""
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"{override!r} should be KEY=VALUE, such as dalle.train.steps=2000.")
+    check_depth(key.count("."), f"The key {SHORT.repr(key)}")
+    return key.strip(), text.lstrip() if key.endswith(" ") else text
 
 
 def merge(
@@ -79,21 +92,10 @@ def merge(
 
 def fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the dotted key and the type of every setting and every group of settings."""
-    if cls is GeneratorConfig:
-        classes = (family.config_class for family in families())
-        hints = {
-            name: hint for each in classes for name, hint in typing.get_type_hints(each).items()
-        }
-    elif dataclasses.is_dataclass(cls):
-        hints = typing.get_type_hints(cls)
-    elif isinstance(cls, type) and issubclass(cls, pydantic.BaseModel):
-        hints = {name: field.annotation for name, field in cls.model_fields.items()}
-    else:
-        return
-    for name, hint in hints.items():
+    for name, hint in hints_of(cls).items():
         yield prefix + name, hint
-        for each in typing.get_args(hint) if type(None) in typing.get_args(hint) else [hint]:
-            yield from fields(each, f"{prefix}{name}.")
+        for kind in kinds_of(hint):
+            yield from fields(kind, f"{prefix}{name}.")
 
 
 def keys_of(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -103,24 +105,27 @@ def keys_of(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
         yield from keys_of(value, f"{prefix}{name}.") if nested else [prefix + name]
 
 
-def _parse(override: str, types_by_key: Mapping[str, Any]) -> dict[str, Any]:
-    key, equals, text = override.partition("=")
-    key = key.strip()
-    if not equals:
-        raise UserError(f"{override!r} should be KEY=VALUE, such as dalle.train.steps=2000.")
-    documents.check_depth(key.count("."), f"The key {_SHORT.repr(key)}")
-    hint = types_by_key.get(key)
-    kinds = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
-    takes_list = any(typing.get_origin(kind) is tuple for kind in kinds)
-    value: Any = text
-    # Text such as "{colour} {title}" or "no" stays text where text is wanted.
-    if str not in kinds or text == "null" or (takes_list and text.startswith("[")):
-        value = documents.load_yaml(text, f"The value of {key}")
-    if hint == tuple[str, ...] and isinstance(value, str):
-        value = [value]
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    return value
+def _find(values: Any, key: str) -> Any:
+    """Return what a nest of mappings has at a dotted key, or None."""
+    for name in key.split("."):
+        values = values.get(name) if isinstance(values, Mapping) else None
+    return values
+
+
+def _refuse_to_cancel(key: str, hint: Any, earlier: str | None, text: str) -> None:
+    """Refuse a second override of a list where it may be meant to add to the first or replace it.
+
+    Single entries add up, and one whole list replaces another. A source on its own is both an
+    entry and the whole value.
+    """
+    if earlier in (None, "null", text):
+        return
+    is_ambiguous = not is_bracketed(str(earlier)) if is_bracketed(text) else str in kinds_of(hint)
+    if is_ambiguous:
+        raise UserError(
+            f"{key} is set to {earlier!r} and then to {text!r}. Set it once, to one list in "
+            "brackets if you mean both."
+        )
 
 
 def _is_in_an_entry(error: Mapping[str, Any]) -> bool:
@@ -153,4 +158,4 @@ def _explain(
         return key, f"Check `{entry}` in an entry of {key}. {problem}."
     if error["type"] == "value_error":
         return key, f"{key}: {error['ctx']['error']}".removeprefix(": ")
-    return key, f"{key} cannot be {_SHORT.repr(error['input'])}. {error['msg']}."
+    return key, f"{key} cannot be {SHORT.repr(error['input'])}. {error['msg']}."

@@ -2,17 +2,19 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import yaml
-
-from flows.config import RunConfig, load_config
+from flows.config import RunConfig, documents, load_config, settings
+from flows.config.values import QUOTED, read
 from infra.errors import UserError
 
 MAX_RUNS = 64
 _SAME_IN_ALL = ("name", "storage", "artifacts", "until", "evaluate", "promote")
+# This matches quoted text too, so that a comma or a bracket inside it is left alone.
+_QUOTED_OR_MARK = re.compile(rf"(?:^|(?<=[,:\[{{]))\s*+(?:{QUOTED})|([\[{{])|([\]}}])|(,)")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Variant:
     label: str
     changes: list[str]
     """Its own overrides, each as KEY=VALUE."""
+    overrides: list[str]
+    """Those that all runs share, and then its own."""
     run: RunConfig
 
 
@@ -38,35 +42,49 @@ def variants(
         )
     ends = [key.rpartition(".")[2] for key in keys]
     short = [end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)]
+    # A varied value takes the place of one that is set, even where two overrides would add up.
+    shared = [each for each in overrides if each.strip() and settings.split(each)[0] not in keys]
     found = []
     for values in itertools.product(*(values for _, values in axes)):
         changes = [f"{key}={value}" for key, value in zip(keys, values, strict=True)]
         label = [f"{key}={value}" for key, value in zip(short, values, strict=True)]
-        run = load_config(config, data, name, [*overrides, *changes])
+        run = load_config(config, data, name, [*shared, *changes])
         if "evaluate" not in run.stages():
             raise UserError(f"A sweep compares whole models, but until is {run.until}. Remove it.")
-        found.append(Variant(" ".join(label), changes, run))
+        found.append(Variant(" ".join(label), changes, [*shared, *changes], run))
     return found
 
 
 def _axis(text: str) -> tuple[str, list[str]]:
-    """Parse KEY=A,B. The values are read as a YAML list, so they may hold quoted commas."""
-    key, equals, values = text.partition("=")
+    """Parse KEY=A,B into the key and the values, each as `--set` takes it."""
+    key, _, listed = text.partition("=")
     key = key.strip()
-    listed = f"[{values}]"
-    try:
-        composed = yaml.compose(listed, yaml.SafeLoader)
-        nodes = composed.value if equals and composed else []
-    except (yaml.YAMLError, RecursionError):
-        nodes = []
-    if not nodes:
-        raise UserError(f"{text!r} should be KEY=A,B, such as dalle.train.lr=1e-3,3e-3.")
+    values = _split_at_commas(listed.strip().removesuffix(","))
+    if not values or not all(values):
+        raise UserError(
+            f"{text!r} should be KEY=A,B, such as dalle.train.lr=1e-3,3e-3. Put a value in quotes "
+            "if it has a comma or an unpaired bracket."
+        )
     if key.partition(".")[0] in _SAME_IN_ALL:
         raise UserError(f"{key} must be the same in every run of a sweep. Give it with --set.")
-    found = [
-        node.value
-        if isinstance(node, yaml.ScalarNode)
-        else listed[node.start_mark.index : node.end_mark.index]
-        for node in nodes
-    ]
-    return key, list(dict.fromkeys(found))
+    return key, list(dict.fromkeys(_unquoted(each, key) for each in values))
+
+
+def _split_at_commas(text: str) -> list[str]:
+    """Split at the commas outside brackets and quotes. Unpaired brackets give no values."""
+    values = []
+    start = 0
+    depth = 0
+    for match in _QUOTED_OR_MARK.finditer(text):
+        opening, closing, comma = match.groups("")
+        depth += len(opening) - len(closing)
+        if comma and depth == 0:
+            values.append(text[start : match.start()].strip())
+            start = match.end()
+    return [] if depth else [*values, text[start:].strip()]
+
+
+def _unquoted(value: str, key: str) -> str:
+    if not re.fullmatch(QUOTED, value):
+        return value
+    return read(documents.load_yaml(value, f"The value of {key}", is_file=False), str, key)

@@ -51,7 +51,8 @@ def test_a_new_length_replaces_the_recipes():
         ("dale.train.lr=1", "Did you mean dalle.train.lr?"),
         ("image_size=64", "Did you mean data.image_size?"),
         ("dalle.train.lr=fast", "dalle.train.lr cannot be 'fast'"),
-        ("dalle.train.lr=.nan", "dalle.train.lr cannot be nan"),
+        ("dalle.train.lr=.nan", "dalle.train.lr cannot be '.nan'"),
+        pytest.param("seed=" + "9" * 5000, "It takes a whole number", id="5,000 digits"),
         ("vae.train.batch_size=0", "vae.train.batch_size cannot be 0"),
         ("vae.model.quantizer=vq", "'fsq' or 'gumbel'"),
         ("dalle.model.num_heads=5", "dalle.model: width 64 does not split into 5 heads"),
@@ -98,7 +99,6 @@ UNBOUNDED = {
     "lists": ("[" * 5000 + "]" * 5000, "nested more than 32"),
     "mappings": ("{a: " * 5000 + "}" * 5000, "nested more than 32"),
     "a chain of aliases": (repeated("[*]", 5000), "nested more than 32"),
-    "digits": ("9" * 5000, "not valid YAML"),
 }
 
 
