@@ -25,7 +25,7 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 _SINGLE_QUOTES = "Put text in single quotes if it has any of : # , * & ! { } [ ] or \\."
 
-_COMMENT_LIKE_TEXT = re.compile(r"[ \t]+#[0-9{]")  # As in `a cat #1` or `item #{id}`.
+_COMMENT_LIKE_TEXT = re.compile(r" #[0-9{]")  # As in `a cat #1` or `item #{id}`.
 _CURLY_QUOTES = re.compile(r"[\u201c\u201e\u2018](.*[\u201c\u201d\u2019]|[^\u201c\u201d\u2019]*)")
 _DRIVE_AND_ESCAPE = re.compile(r'"[A-Za-z]:\\[^\\]')  # As in "C:\new", which holds a line break.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")  # As in "\bcat\b".
@@ -147,16 +147,19 @@ class _Document:
         mark = error.context_mark if is_open else error.problem_mark
         index = min(mark.line if mark else 0, len(self.lines) - 1)
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        has_tab = re.match(r"[ -]*\t", self.lines[index])
-        advice = "Indent with spaces, not tabs." if has_tab else _SINGLE_QUOTES
+        advice = _SINGLE_QUOTES
+        if re.match(r"[ -]*\t", self.lines[index]):
+            advice = "Indent with spaces, not tabs."
+        elif any(":\xa0" in line for line in self.lines):
+            advice = "A colon is followed by a non-breaking space. Type an ordinary one."
         return UserError(f"{self._place(index + 1)} is not valid YAML: {problem}. {advice}")
 
     def _place(self, line: int) -> str:
         return f"{self.where}, line {line}" if self.is_file else self.where
 
     def _scalar(self, node: yaml.ScalarNode, place: str) -> Scalar:
-        from_start = self._rest_of_line(node.start_mark)
-        after_end = self._rest_of_line(node.end_mark)
+        from_start = self._text_after(node.start_mark)
+        after_end = self._text_after(node.end_mark)
         text = node.value
         doubt = ""
         if node.style == '"':
@@ -173,8 +176,10 @@ class _Document:
         spans_lines = node.start_mark.line != node.end_mark.line
         return Scalar(text, place, is_quoted, spans_lines, doubt)
 
-    def _rest_of_line(self, mark: Any) -> str:
-        return self.lines[mark.line][mark.column :] if mark.line < len(self.lines) else ""
+    def _text_after(self, mark: Any) -> str:
+        """Return the start of what follows a mark on its line, which in JSON may be megabytes."""
+        line = self.lines[mark.line] if mark.line < len(self.lines) else ""
+        return line[mark.column : mark.column + 80]
 
     def _group(self, node: yaml.MappingNode, place: str) -> Group:
         group = Group(place)
@@ -210,7 +215,7 @@ class _Document:
         return [each for each in groups if isinstance(each, Group)]
 
     def _add(self, group: Group, names: list[str], value: Parsed, line: int, key: str) -> None:
-        """Put the value of the dotted `key` into `group`, of which `names` is the path to it."""
+        """Put the value of the dotted `key` into `group`, at the path that `names` gives."""
         name, *inner = names
         if inner:
             nested = Group(value.place)

@@ -14,7 +14,8 @@ from models.generators import FAMILIES, family_named
 _INTRODUCTION = """\
 # Configuration
 
-Each key goes in a YAML file or in `--set KEY=VALUE`. A recipe has values of its own in place of
+Each key goes in a YAML file or in `--set KEY=VALUE`, and its value is
+[read by its type](training.md#how-values-are-read). A recipe has values of its own in place of
 these defaults. `python -m flows.config.reference` writes this page from the schema.
 """
 
