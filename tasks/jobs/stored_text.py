@@ -60,17 +60,7 @@ def encode_text(
     A pipeline's encoder is too large to load beside its denoiser, so it also reads `prompts`.
     """
     stopwatch = Stopwatch("encode_text")
-    captions = tokens.inputs["captions"] if tokens else ""
-    inputs = {"encoder": identity_of(encoder), "captions": captions}
-    extra = []
-    if family := _family_of(encoder):
-        extra = sorted({str(family.blank_prompt), *prompts})
-        inputs["prompts"] = digest(extra)
-    wanted = OutputFolder(root, "text").describe(stage_key("text", _VERSION, inputs, {}), inputs)
-    output, ran = find_intact(wanted.uri, warn)
-    if output is None:
-        groups = functools.partial(_texts_by_shard, tokens, extra)
-        output = _make(wanted, encoder, groups, root).commit()
+    output, ran = _states(encoder, root, tokens, prompts)
     stopwatch.result(output, ran, "captions", "encoded")
     if num_cut := output.metrics["captions_cut"]:
         warn(f"{num_cut} captions are cut to the text encoder's {encoder['max_tokens']} tokens.")
@@ -84,7 +74,25 @@ def text_for_job(
     encoder = spec.text_encoder
     if encoder is None or not _family_of(encoder):
         return {}
-    return {"text": encode_text(encoder, root, tokens, prompts).uri}
+    return {"text": _states(encoder, root, tokens, prompts)[0].uri}
+
+
+def _states(
+    encoder: Encoder, root: str, tokens: Manifest | None, prompts: Sequence[str]
+) -> tuple[Manifest, bool]:
+    """Return the stored states, and whether anything had to be done for them."""
+    captions = tokens.inputs["captions"] if tokens else ""
+    inputs = {"encoder": identity_of(encoder), "captions": captions}
+    extra = []
+    if family := _family_of(encoder):
+        extra = sorted({str(family.blank_prompt), *prompts})
+        inputs["prompts"] = digest(extra)
+    wanted = OutputFolder(root, "text").describe(stage_key("text", _VERSION, inputs, {}), inputs)
+    output, ran = find_intact(wanted.uri, warn)
+    if output is None:
+        groups = functools.partial(_texts_by_shard, tokens, extra)
+        output = _make(wanted, encoder, groups, root).commit()
+    return output, ran
 
 
 def bytes_per_caption(encoder: Encoder, length: float = math.inf) -> int:

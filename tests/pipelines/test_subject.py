@@ -57,8 +57,8 @@ def brief(folder_of, tmp_path_factory):
         (judges / name / "preprocessor_config.json").write_text(scaling)
     return [
         *(f"dalle.init=hf:{base}", f"data.trigger={TRIGGER}", "data.image_size=32"),
-        *("dalle.text.max_tokens=32", "dalle.lora={rank: 2, checkpoints: 3}", "sampling.steps=2"),
-        "dalle.train={epochs: 2, lr: 1.0e-2, checkpoint_every: 2}",
+        *("dalle.text.max_tokens=48", "dalle.lora={rank: 2, checkpoints: 3}", "sampling.steps=2"),
+        "dalle.train={epochs: 2, lr: 1.0e-2, checkpoint_every: 2, precision: fp32}",
         *(f"choose.features={judges / 'dino'}", f"choose.clip={judges / 'siglip'}"),
         *("choose.seeds=1", "evaluate={samples_per_prompt: 1, batch_size: 8}"),
         "promote.allow_junk=true",
