@@ -21,7 +21,7 @@ def test_the_command_shows_12b_on_its_slice_and_starts_nothing(tmp_path):
     assert (result["fits"], result["mesh"]) == (True, {"data": 1, "fsdp": 8, "model": 4})
     assert 16 * result["parameters"] / 32 < result["bytes_per_device"] < 95 * 2**30
     assert result["config"]["dalle"]["model"]["width"] == 4096
-    assert not (tmp_path / "home").exists()
+    assert not list(tmp_path.glob("home/*"))  # Only the empty folder may be made, with its mode.
     assert (
         "It would fit with: --set"
         in tessera_here("plan", "12b", "--set", "compute.tpu.type=v4-8").stdout
