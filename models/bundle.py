@@ -26,8 +26,8 @@ from .config import SamplingConfig
 from .errors import ModelError
 from .examples import Example, NoiseKey, Shape, Text
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
-from .io.loading import ModelFiles, choose_device, create_generator
-from .io.quantizing import quantize_to_fit
+from .io.loading import ModelFiles, choose_device, create_autoencoder, create_generator
+from .io.quantizing import quantize_to_fit, room_to_draw
 from .layers.lowering import has_bfloat16
 from .request import BATCH_SIZE, GenerateRequest, UpscaleMode, check_total
 from .tasks import TASKS
@@ -113,7 +113,8 @@ class Bundle:
         generator.cast_frozen_weights(torch.bfloat16 if in_16_bits else torch.float32)
         if chosen.type == "cuda":
             free_bytes, _ = torch.cuda.mem_get_info(chosen)
-            if format := quantize_to_fit(generator, free_bytes):
+            spared = room_to_draw(create_autoencoder(files.autoencoder_spec))
+            if format := quantize_to_fit(generator, free_bytes, spared):
                 _log.warning("Holding the model's weights in %s, to fit the GPU.", format)
         files.weights().load_into(generator, chosen)
         return cls(

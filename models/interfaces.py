@@ -1,5 +1,6 @@
 """What the rest of Tessera knows of a model that has been built. Only `models` names the kinds."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -116,6 +117,14 @@ class Autoencoder(Trainable):
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor: ...
+
+    def bytes_to_encode(self, num_images: int, num_pixels: int) -> float:
+        """Estimate the most that the activations of `encode` take, for images of this area."""
+        return num_images * self.bytes_to_decode(num_pixels)
+
+    def bytes_to_decode(self, num_pixels: int) -> float:
+        """Estimate the same for `decode`, with one image."""
+        return self.estimate().rest * num_pixels / math.prod(self.spec.image_shape[:2])
 
     def reconstruct(
         self, pixels: Tensor, temperature: Tensor, *noise: Tensor
@@ -238,6 +247,13 @@ class Generator(Trainable):
 
     @abstractmethod
     def sampler(self, runtime: Runtime) -> Sampler: ...
+
+    def bytes_to_draw(
+        self, text_length: float, value_bytes: int, tensor_parallel_size: int
+    ) -> float:
+        """Estimate the most that drawing one image takes. Guidance makes it two rows of a batch."""
+        estimate = self.estimate(text_length, value_bytes, tensor_parallel_size)
+        return 2 * (max(estimate.block_insides, default=0) + estimate.rest)
 
     def sampler_for_inference(self) -> Sampler:
         """Return the quickest sampler for one device. The model is of no other use afterwards."""

@@ -3,7 +3,6 @@
 The same work is traced on fake tensors in the tests, and measured on a GPU by `make gpu-check`.
 """
 
-import gc
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -40,8 +39,8 @@ def activities(
     """
     spec = _with_unpublished_parts(spec)
     grid = max(spec.grids, key=math.prod)
-    _encode(spec, grid, batch_sizes["encode"], backend)
-    gc.collect()
+    for each in {grid, spec.grid}:  # More of the square's images may go through in one pass.
+        _encode(spec, each, batch_sizes["encode"], backend)
     yield "encode"
 
     model = trainable_generator(spec)
@@ -54,7 +53,8 @@ def activities(
     # Only beside a pipeline is the autoencoder let go between previews.
     vae = None if model.CAN_BE_QUANTIZED else _autoencoder(spec, backend)
     text = _text(spec, text_length)
-    inputs = model.inputs([Example("text_to_image", text, spec.latents.zeros(*grid))] * size, None)
+    example = Example("text_to_image", text, spec.latents.zeros(*grid), text_weight=1.0)
+    inputs = model.inputs([example] * size, None)
     # A second microbatch finds the first one's gradients there.
     batch = [backend.put(inputs)] * (config.batch_size // size)
     TrainStep(state, config, backend, seed=0)(batch, 1e-4)

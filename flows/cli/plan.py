@@ -155,6 +155,10 @@ def _table(planned: "Plan", estimate: "Estimate") -> str:
             rows[label] = [style(each) if each else "?" for each in values]
     rows["data, fsdp, model"] = [", ".join(map(str, each.mesh.shape)) for each in models]
     rows["microbatch"] = [str(each.microbatch_size) for each in models]
+    for name in ("preview", "encode"):
+        sizes = [str(each.batch_sizes.get(name, "")) for each in models]
+        if any(sizes):
+            rows[f"{name} batch"] = sizes
     if planned.spec.family.keeps_adapters:
         rows["frozen weights"] = [each.frozen_weights for each in models]
         rows["recomputation"] = [
@@ -162,6 +166,9 @@ def _table(planned: "Plan", estimate: "Estimate") -> str:
         ]
     for part in next(iter(models)).bytes:
         rows[f"{part}, GiB"] = [f"{each.bytes[part] / GIB:.2f}" for each in models]
+    for name in list(models)[-1].peaks:
+        peaks = [each.peaks.get(name) for each in models]
+        rows[f"{name}, GiB"] = [f"{peak / GIB:.2f}" if peak else "" for peak in peaks]
     rows["per device, GiB"] = [f"{each.total / GIB:.2f}" for each in models]
     return "\n".join(
         f"{label:<18}" + "".join(f"{cell:>16}" for cell in cells) for label, cells in rows.items()

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 import os
 import uuid
 from collections.abc import Iterator
@@ -34,7 +33,8 @@ from tasks.stages.encode_text import choose_encoder
 from tasks.stages.train_dalle.config import model_spec
 from tasks.stages.train_dalle.parents import inherited_text
 from tasks.training.config import TrainConfig
-from tasks.training.sizing.cost import USABLE, Cost
+from tasks.training.sizing.cost import USABLE, Cost, usable
+from tasks.training.sizing.inference import encoding_bytes, images_to_encode
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Fit:
     mesh: Mesh
     microbatch_size: int
     bytes: dict[str, int]
+    """The parts of a step."""
+    peaks: dict[str, int]
+    """The most bytes in a "step", and with a generator in a "preview" and an "encode" batch."""
+    batch_sizes: dict[str, int]
+    """The samples that a device takes at once in each of those."""
     fits: bool
     flops_per_sample: float
     frozen_weights: str
@@ -52,7 +57,7 @@ class Fit:
 
     @property
     def total(self) -> int:
-        return sum(self.bytes.values())
+        return max(self.peaks.values())
 
 
 @dataclass(frozen=True)
@@ -122,7 +127,7 @@ class Plan:
         return latents + (bytes_per_caption(encoder) if encoder else 0)
 
     @property
-    def _text_length(self) -> int:
+    def text_length(self) -> int:
         """A pipeline's limit is one that captions do reach, or are padded to."""
         spec = self.spec
         return spec.max_text_tokens if spec.family.size_multiple else self.run.dalle.text.max_tokens
@@ -144,7 +149,7 @@ class Plan:
             vae = Cost(self._vae())
             fits["vae"] = self._fit(vae, run.vae.train, self.mesh.without_model_axis())
         if "train_dalle" in run.stages():
-            cost = Cost(self.generator(), self._text_length)
+            cost = Cost(self.generator(), self.text_length)
             fits["dalle"] = self._fit(cost, run.dalle.train, self.mesh)
         return fits
 
@@ -162,10 +167,28 @@ class Plan:
         size = layout.microbatch_size
         parts = dataclasses.asdict(memory)
         parts["activations"] = size * parts.pop("per_sample")
-        fits = memory.total(size) <= USABLE * (self.device.memory_bytes or math.inf)
+        room = usable(self.device.memory_bytes)
+        sizes = {"step": size}
+        peaks = {"step": memory.total(size)}
+        if layout.preview and cost.autoencoder:
+            sizes["preview"] = min(self._images_in_a_preview, layout.preview.largest_batch(room))
+            peaks["preview"] = layout.preview.total(sizes["preview"])
+            fitting = images_to_encode(cost.autoencoder, self.device.name == "cpu", room)
+            sizes["encode"] = min(fitting, self.run.data.images_per_shard)
+            peaks["encode"] = encoding_bytes(cost.autoencoder, sizes["encode"])
+        fits = max(peaks.values()) <= room
         flops = cost.model.estimate(cost.text_length).flops
         savings = config.frozen_weights, bool(config.activation_checkpointing)
-        return Fit(cost.num_parameters, layout.mesh, size, parts, fits, flops, *savings)
+        return Fit(
+            cost.num_parameters, layout.mesh, size, parts, peaks, sizes, fits, flops, *savings
+        )
+
+    @property
+    def _images_in_a_preview(self) -> int:
+        """How many it would draw at once, given room."""
+        evaluate = self.run.evaluate
+        num_prompts = len(evaluate.prompts) or evaluate.num_prompts
+        return min(evaluate.batch_size, num_prompts * evaluate.preview_samples)
 
     def remedy(self) -> str | None:
         """Find the mildest change that makes it fit, and return what a user would type."""

@@ -17,23 +17,32 @@ from ..interfaces import Autoencoder, Estimate
 from ..io.published import import_library, quiet
 from ..spec import AutoencoderSpec
 
-# Tensors of the first stage's size that are alive at once in a pass without gradients. The
-# decoder's last stage takes in twice the first stage's width.
-_LIVE_ACTIVATIONS = 12
 _PIXELS_IN_A_PASS = 2**19  # Decoding these takes about 1.5 GiB.
 
 
 class ContinuousAutoencoder(Autoencoder):
     """An `AutoencoderKL`, as in Stable Diffusion, SDXL, FLUX.1 and Z-Image."""
 
+    LIVE_IN_ENCODER = 5.2
+    """How many tensors of the first stage's size are alive at once, as measured by tracing."""
+    LIVE_IN_DECODER = 6.2
+
     def __init__(self, spec: AutoencoderSpec, model: Any) -> None:
         super().__init__(spec)
         self.model = model.requires_grad_(False)
 
     def estimate(self, *_: float) -> Estimate:
-        height, width, _channels = self.spec.image_shape
-        values = _LIVE_ACTIVATIONS * height * width * self.spec.config.stages[0][1]
-        return Estimate(math.prod(self.spec.grid), 0, [], [], 4 * values)
+        rest = self.bytes_to_decode(math.prod(self.spec.image_shape[:2]))
+        return Estimate(math.prod(self.spec.grid), 0, [], [], rest)
+
+    def bytes_to_encode(self, num_images: int, num_pixels: int) -> float:
+        in_a_pass = min(num_images * num_pixels, max(num_pixels, _PIXELS_IN_A_PASS))
+        activations = in_a_pass * self.LIVE_IN_ENCODER * self.spec.config.stages[0][1]
+        # The whole batch's pixels are there too, as bytes and as floats, and so are its latents.
+        return 4 * (activations + 2 * num_images * num_pixels * self.spec.image["channels"])
+
+    def bytes_to_decode(self, num_pixels: int) -> float:
+        return 4 * num_pixels * self.LIVE_IN_DECODER * self.spec.config.stages[0][1]
 
     def forward(self, pixels: Tensor, temperature: Tensor) -> dict[str, Tensor]:
         """Return each image's squared error on a scale from -1 to 1, as a trained VAE does."""
@@ -93,6 +102,9 @@ class _Flux2(ContinuousAutoencoder):
 class _QwenImage(ContinuousAutoencoder):
     """It was made for video, and takes an image as a clip of one frame."""
 
+    LIVE_IN_ENCODER = 10.4
+    LIVE_IN_DECODER = 18.5  # Each layer keeps its input, for a next frame that never comes.
+
     def _normalisation(self, like: Tensor) -> tuple[Tensor, Tensor]:
         config = self.model.config
         return like.new_tensor(config.latents_mean), like.new_tensor(config.latents_std)
@@ -106,6 +118,9 @@ class _QwenImage(ContinuousAutoencoder):
 
 class _Deterministic(ContinuousAutoencoder):
     """Its encoder gives the latents themselves, and no distribution."""
+
+    LIVE_IN_ENCODER = 12  # These two are generous, and have not been measured.
+    LIVE_IN_DECODER = 12
 
     def _encode(self, signal: Tensor) -> Tensor:
         return self.model.encode(signal, return_dict=False)[0]

@@ -15,6 +15,7 @@ from ..spec import AutoencoderSpec
 
 # Tensors of the first stage's size that are alive at once in a pass without gradients.
 _LIVE_ACTIVATIONS = 8
+_LIVE_IN_JANUS = 4.5  # As measured by tracing its encoder. Its decoder has fewer.
 
 
 class PublishedAutoencoder(Autoencoder):
@@ -73,6 +74,11 @@ class PublishedAutoencoder(Autoencoder):
 
 class JanusAutoencoder(PublishedAutoencoder):
     """Unlike the library's own `decode`, this takes a grid of any size."""
+
+    def bytes_to_decode(self, num_pixels: int) -> float:
+        activations = _LIVE_IN_JANUS * self.spec.config.stages[0][1]
+        cosines = 2 * self.spec.latents.num_codes / self.spec.latents.reduction**2
+        return 4 * num_pixels * max(activations, cosines)
 
     def code_vectors(self) -> Tensor:
         return F.normalize(super().code_vectors(), dim=-1)

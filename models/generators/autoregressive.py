@@ -14,6 +14,7 @@ from ..layers.attention import KvCache
 from ..layers.decoding import Capture, Step, cuda_graph, prepare_for_decoding
 
 _LOW_32_BITS = 0xFFFFFFFF
+_BYTES_TO_CHOOSE = 64  # For each code: its logits, their order for top-p, and its noise.
 
 
 def token_keys(keys: Sequence[NoiseKey], num_steps: int) -> Tensor:
@@ -111,6 +112,16 @@ class AutoregressiveGenerator(Generator):
     def sampler(self, runtime: Runtime) -> Sampler:
         """Each drawing records a graph of its own, so the weights may change between two."""
         return self.sampler_class(self, runtime, cuda_graph if runtime.allows_cuda_graph else None)
+
+    def bytes_to_draw(
+        self, text_length: float, value_bytes: int, tensor_parallel_size: int
+    ) -> float:
+        """Count the KV cache and the reading of the prompt, twice for guidance, and the logits."""
+        config = self.spec.config
+        estimate = self.estimate(text_length, value_bytes, tensor_parallel_size)
+        cached = 2 * config.num_layers * estimate.tokens * config.width / tensor_parallel_size
+        prompt = max(estimate.block_insides) * (text_length + 2) / estimate.tokens
+        return 2 * (value_bytes * cached + prompt) + _BYTES_TO_CHOOSE * self.spec.latents.num_codes
 
     def sampler_for_inference(self) -> Sampler:
         prepare_for_decoding(self)

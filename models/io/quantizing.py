@@ -1,11 +1,12 @@
 """Giving a model's frozen layers fewer bits, and filling them from the weights as published."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..interfaces import Trainable
+from ..interfaces import Autoencoder, Trainable
 from ..layers import quantized
 from .weights import Box, Weights, named_tensors
 
@@ -13,7 +14,7 @@ _PARTS = {
     f"{format}_{part}": (format, part) for format in quantized.BITS for part in ("codes", "scales")
 }
 ROOM_TO_DRAW = 7 * 2**29
-"""The bytes that a published autoencoder and its decoding of an image of 1024 px take."""
+"""The bytes that most published autoencoders and their decoding of an image of 1024 px take."""
 
 
 def quantize(model: Trainable, format: str) -> None:
@@ -26,15 +27,22 @@ def quantize(model: Trainable, format: str) -> None:
         model.inherited_tensor_names = frozenset((now & inherited) | (now - before))
 
 
-def quantize_to_fit(model: Trainable, free_bytes: int) -> str | None:
-    """Quantize a model for drawing if it would not fit otherwise, and return the format."""
+def room_to_draw(autoencoder: Autoencoder) -> int:
+    """Return the bytes that this autoencoder and its decoding of an image take."""
+    decoding = autoencoder.bytes_to_decode(math.prod(autoencoder.spec.image_shape[:2]))
+    weights = sum(each.nbytes for each in autoencoder.parameters())
+    return max(ROOM_TO_DRAW, weights + round(decoding))
+
+
+def quantize_to_fit(model: Trainable, free_bytes: int, spared: int = ROOM_TO_DRAW) -> str | None:
+    """Quantize a model for drawing if it would not leave `spared` bytes. Return the format."""
     if not model.CAN_BE_QUANTIZED:
         return None
     layers = [layer.weight for _, _, layer in quantized.quantizable(model.blocks())]
     whole = sum(each.nbytes for each in model.parameters())
-    if whole <= free_bytes - ROOM_TO_DRAW:
+    if whole <= free_bytes - spared:
         return None
-    room = free_bytes - ROOM_TO_DRAW - whole + sum(each.nbytes for each in layers)
+    room = free_bytes - spared - whole + sum(each.nbytes for each in layers)
     count = sum(each.numel() for each in layers)
     format = "fp8" if quantized.num_bytes(count, "fp8") <= room else "nf4"
     quantize(model, format)

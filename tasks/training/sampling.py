@@ -18,15 +18,17 @@ def sampler_on(backend: Backend, model: Generator, longest_text: int) -> Sampler
     # A mesh gathers weights for every token, and does so from Python.
     is_one_gpu = backend.device.type == "cuda" and backend.mesh.size == 1
     sampler = model.sampler(Runtime(text_length, backend.end_step, backend.fetch, is_one_gpu))
-    return _HalvingSampler(sampler, BatchLimit("drawing images", model, backend))
+    limit = BatchLimit("drawing images", model, backend)
+    return _SplittingSampler(sampler, backend.most_drawn, limit)
 
 
-class _HalvingSampler(Sampler):
+class _SplittingSampler(Sampler):
     """Splits a batch that does not fit. No image depends on the others in its batch."""
 
-    def __init__(self, sampler: Sampler, limit: BatchLimit) -> None:
+    def __init__(self, sampler: Sampler, most_drawn: int, limit: BatchLimit) -> None:
         super().__init__(sampler.model, sampler.runtime)
         self._sampler = sampler
+        self._most_drawn = most_drawn
         self._limit = limit
 
     def images(
@@ -39,7 +41,7 @@ class _HalvingSampler(Sampler):
         def draw(size: int) -> Tensor:
             return draw_in_pieces(self._sampler.images, size, examples, keys, config, start)
 
-        return self._limit.run(draw, len(examples))
+        return self._limit.run(draw, min(len(examples), self._most_drawn))
 
     def texts(
         self, latents: np.ndarray, keys: Sequence[NoiseKey], config: SamplingConfig, max_tokens: int

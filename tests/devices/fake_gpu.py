@@ -4,7 +4,6 @@ It is called `cpu:1`, since autocast does nothing on `meta` and a fake `cuda` ne
 host keeps real tensors, and mixing one of those with the device's raises, as it does on a GPU.
 """
 
-import collections
 import contextlib
 from unittest import mock
 
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks.peak_memory import PeakMemory
 from infra.devices.backends import Backend
+from models.generators.autoregressive import AutoregressiveGenerator
 from models.io.weights import named_tensors
 
 DEVICE = torch.device("cpu", 1)
@@ -32,12 +32,12 @@ PRODUCTS = {
 
 
 class FakeGpu(PeakMemory):
-    """Counts the device's memory, and the values that its products make in each precision."""
+    """Counts the device's memory, and notes the precisions of its products."""
 
     def __init__(self):
         super().__init__()
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self.products = collections.Counter()
+        self.products = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -46,15 +46,15 @@ class FakeGpu(PeakMemory):
         target = kwargs.get("device")
         if FakeTensor not in types and target != DEVICE:
             return func(*args, **kwargs)
-        if func is aten._to_copy.default and target not in (None, DEVICE):
-            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        if func is aten._to_copy.default and target not in (None, args[0].device):
+            options = {"dtype": kwargs.get("dtype") or args[0].dtype, "device": target}
+            return self.__torch_dispatch__(aten.zeros.default, (), (args[0].shape,), options)
         result = self._fake.dispatch(func, types, args, kwargs)
         self.count(result)
         if count := PRODUCTS.get(func.overloadpacket):
             dtypes = {each.dtype for each in args[:count]}
             assert len(dtypes) == 1, f"{func} is given {dtypes}."
-            output = result if torch.is_tensor(result) else result[0]
-            self.products[output.dtype] += output.numel()
+            self.products |= dtypes
         return result
 
 
@@ -94,11 +94,19 @@ def fake_gpu():
     def new_tensor(like, data):
         return tensor(data, like.dtype, like.device)
 
+    def record(step):  # The replays of a CUDA graph take no more memory than its first step.
+        step()
+        return lambda: None
+
+    def sampler(model, runtime):
+        return model.sampler_class(model, runtime, record)
+
     with (
         mock.patch.object(F, "layer_norm", in_float32(F.layer_norm)),
         mock.patch.object(F, "group_norm", in_float32(F.group_norm)),
         mock.patch.object(torch, "tensor", tensor),
         mock.patch.multiple(FakeTensor, is_cpu=False, new_tensor=new_tensor),
+        mock.patch.object(AutoregressiveGenerator, "sampler", sampler),
         FakeGpu() as gpu,
     ):
         yield gpu

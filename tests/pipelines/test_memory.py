@@ -1,16 +1,14 @@
-"""`plan` for the published models, beside a step that is traced at full size without any values."""
+"""`plan` for every family, beside their work as it is traced at full size, without values."""
 
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
+from benchmarks.gpu_check.workload import activities
 from benchmarks.peak_memory import PeakMemory
 from flows.config import load_config
 from flows.planning.plan import Plan
@@ -18,18 +16,15 @@ from infra.devices.accelerators import GIB
 from infra.devices.backends import Backend
 from infra.devices.compute import ComputeConfig
 from models.autoencoders import continuous
-from models.examples import STATES, Example, Text
 from models.generators import family_named
 from models.interfaces import count_parameters
-from models.io.loading import trainable_generator
-from models.io.quantizing import ROOM_TO_DRAW, quantize, quantize_to_fit
-from models.io.weights import named_tensors
+from models.io.loading import create_autoencoder, trainable_generator
+from models.io.quantizing import ROOM_TO_DRAW, quantize_to_fit, room_to_draw
 from models.layers import quantized
 from tasks.jobs.host.work import Work
 from tasks.training.config import TrainConfig
-from tasks.training.sizing.cost import Cost
-from tasks.training.state import TrainState
-from tasks.training.step import TrainStep
+from tasks.training.sizing.cost import USABLE, Cost
+from tests.devices.fake_gpu import DEVICE, FakeBackend, fake_gpu
 from tests.support import tessera_json_here
 
 PUBLISHED_WEIGHTS = {
@@ -37,6 +32,13 @@ PUBLISHED_WEIGHTS = {
     "sdxl": 2_567_463_684,
     "z_image": 6_154_908_736,
     "qwen_image": 20_430_401_088,
+}
+
+# Autoencoders compute in float32, and generators in the precision of training.
+PRECISIONS = {
+    "encode": {torch.float32},
+    "step": {torch.bfloat16},
+    "preview": {torch.bfloat16, torch.float32},
 }
 
 
@@ -47,81 +49,86 @@ def plan_for(family, *changes, gibibytes=24):
     return replace(plan, device=replace(plan.device, memory_bytes=gibibytes * GIB))
 
 
-class FakeBackend(Backend):
-    """Gives a model fake tensors on the CPU, whose attention keeps as little as a GPU's does."""
-
-    def prepare(self, model, recompute):
-        self._wrap(model.blocks(), recompute)
-        for name, meta in named_tensors(model).items():
-            owner, _, own = name.rpartition(".")
-            fake = torch.empty(meta.shape, dtype=meta.dtype)
-            if isinstance(meta, nn.Parameter):
-                fake = nn.Parameter(fake, meta.requires_grad)
-            setattr(model.get_submodule(owner), own, fake)
-
-
-@pytest.fixture
-def norms_in_float32(monkeypatch):
-    """Autocast computes these in float32 on a GPU, and not on the CPU."""
-
-    def widened(norm):
-        return lambda *given: norm(*tree_map_only(torch.Tensor, torch.Tensor.float, given))
-
-    for name in ("layer_norm", "group_norm"):
-        monkeypatch.setattr(F, name, widened(getattr(F, name)))
-
-
-def traced_peak(plan):
-    """The most bytes that are alive during a step as it was planned, in the largest bucket."""
+def assert_just_above_the_traces(plan, last="preview"):
+    """Trace what was planned, on a device that refuses a tensor of the host or of another type."""
     fit = plan.models["dalle"]
-    spec = replace(plan.spec, base=plan.spec.base | {"scheduler": {"_class_name": "DDPMScheduler"}})
-    length, width = spec.text_encoder["shape"]
-    text = Text((), {STATES: np.zeros((length, width), np.float32)})
-    latents = spec.latents.zeros(*max(spec.grids, key=np.prod))
-    examples = [Example("text_to_image", text, latents)] * fit.microbatch_size
     config = replace(
         plan.run.dalle.train,
-        batch_size=fit.microbatch_size,
+        frozen_weights=fit.frozen_weights,
         activation_checkpointing=fit.activation_checkpointing,
     )
-    backend = FakeBackend(torch.device("cpu"), "bf16")
-    model = trainable_generator(spec)
-    inputs = model.inputs(examples, None)
-    if fit.frozen_weights != "full":
-        quantize(model, fit.frozen_weights)
-    model.cast_frozen_weights(backend.dtype)
-    model.cast_frozen_weights = lambda dtype: None
-    with FakeTensorMode(allow_non_fake_inputs=True), PeakMemory() as memory:
-        state = TrainState.allocate(model, config, backend)
-        batch = tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), inputs)
-        TrainStep(state, config, backend, seed=0)([batch], 1e-4)
-    return memory.peak
+    work = activities(plan.spec, config, plan.text_length, fit.batch_sizes, FakeBackend("bf16"))
+    with fake_gpu() as gpu:
+        for name in work:
+            peak = gpu.take_peak()
+            assert peak <= fit.peaks[name] <= 1.15 * peak, name
+            assert set(gpu.products) == PRECISIONS[name], name
+            gpu.products.clear()
+            if name == last:
+                break
+    assert plan.fits
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "size", "gibibytes", "choice"),
+    ("family", "size", "gibibytes", "choice", "last"),
     [
-        ("klein", 512, 12, ("full", True)),
-        ("klein", 1024, 80, ("full", False)),
-        ("sdxl", 1024, 24, ("full", False)),
-        ("z_image", 1024, 12, ("fp8", True)),
-        ("z_image", 1024, 80, ("full", False)),
-        ("qwen_image", 1024, 24, ("nf4", True)),
-        ("qwen_image", 512, 80, ("full", False)),
+        ("klein", 512, 12, ("full", True), "preview"),
+        ("klein", 1024, 80, ("full", False), "step"),
+        ("sdxl", 1024, 24, ("full", False), "preview"),
+        ("z_image", 1024, 12, ("fp8", True), "preview"),
+        ("z_image", 1024, 80, ("full", False), "step"),
+        ("qwen_image", 1024, 24, ("nf4", True), "preview"),
+        ("qwen_image", 512, 80, ("full", False), "step"),
     ],
 )
-def test_the_plan_is_just_above_a_traced_step(family, size, gibibytes, choice, norms_in_float32):
+def test_the_plan_is_just_above_a_traced_pipeline(family, size, gibibytes, choice, last):
     plan = plan_for(family, f"data.image_size={size}", gibibytes=gibibytes)
     fit = plan.models["dalle"]
     assert (
         count_parameters([trainable_generator(replace(plan.spec, lora=None))])
         == PUBLISHED_WEIGHTS[family]
     )
-    peak = traced_peak(plan)
-    assert plan.fits
     assert (fit.frozen_weights, fit.activation_checkpointing) == choice
-    assert peak <= fit.total <= 1.15 * peak
+    assert_just_above_the_traces(plan, last)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "changes", "num_drawn"),
+    [
+        ("base", [], 20),
+        ("latent", [], 16),
+        ("finetune", [], 16),
+        ("finetune", ["dalle.init=hf:deepseek-community/Janus-Pro-7B"], 10),
+    ],
+    ids=["transformer", "flow", "janus_1b", "janus_7b"],
+)
+def test_the_plan_is_just_above_the_traces_of_the_other_families(recipe, changes, num_drawn):
+    plan = Plan.of(load_config(recipe, overrides=[*changes, "compute.accelerator=rtx-4090"]))
+    assert plan.models["dalle"].batch_sizes["preview"] == num_drawn
+    assert_just_above_the_traces(plan)
+
+
+def test_the_fake_gpu_refuses_a_tensor_of_the_host_or_of_another_precision():
+    with fake_gpu():
+        x = torch.ones(2, 2).to(DEVICE)
+        with pytest.raises(RuntimeError, match="two different devices"):
+            x + torch.arange(2)
+        with pytest.raises((AssertionError, RuntimeError), match=r"(?i)bfloat16"):
+            x @ x.bfloat16()
+
+
+@pytest.mark.slow
+def test_a_preview_that_would_not_fit_takes_bits_from_the_weights():
+    fit = plan_for("klein", "dalle.train.batch_size=1", gibibytes=12).models["dalle"]
+    assert (fit.fits, fit.frozen_weights) == (True, "fp8")
+    whole = plan_for(
+        "klein", "dalle.train.batch_size=1", "dalle.train.frozen_weights=full", gibibytes=12
+    )
+    peaks = whole.models["dalle"].peaks
+    assert peaks["step"] < USABLE * 12 * GIB < peaks["preview"]
+    assert not whole.fits
 
 
 @pytest.mark.slow
@@ -156,6 +163,9 @@ def test_the_autoencoder_has_room_beside_the_denoiser_whatever_the_batch():
         vae = continuous.create(spec)
         vae.decode(vae.encode(torch.empty(4, *spec.image_shape, dtype=torch.uint8)))
     assert 0.85 * ROOM_TO_DRAW < memory.peak < ROOM_TO_DRAW
+    assert room_to_draw(vae) == ROOM_TO_DRAW
+    # The traces above hold this one's estimate to its peak.
+    assert room_to_draw(create_autoencoder(plan_for("qwen_image").spec.autoencoder)) > 7 * GIB
 
 
 @pytest.mark.slow

@@ -39,6 +39,11 @@ def give_room(monkeypatch, owner, name, room):
     return sizes
 
 
+@pytest.fixture(autouse=True)
+def no_collection(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # Among a test run's objects, it takes seconds.
+
+
 @pytest.fixture
 def backend(tmp_path):
     backend = Backend.on("cpu")

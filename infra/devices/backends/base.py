@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -39,6 +40,8 @@ class Backend:
     """What to use where torch's own attention is not the fastest."""
     limits_folder: str | None = None
     """Where to remember the batch sizes that fitted after memory ran out."""
+    most_drawn = sys.maxsize
+    """How many images the model that it holds is estimated to have room to draw at once."""
 
     def __init__(
         self,

@@ -143,12 +143,38 @@ class Vae(Autoencoder):
         rest = 16 * (math.prod(self.spec.image_shape) + tokens * self.quantizer.input_dim)
         return Estimate(tokens, flops, inputs, insides, rest)
 
+    def bytes_to_encode(self, num_images: int, num_pixels: int) -> float:
+        in_a_cell = self.quantizer.input_dim + self.config.stages[-1][1]
+        peaks = [in_a_cell / self.spec.latents.reduction**2]
+        stage_input = 0.0
+        for depth, values in self._stage_sizes():
+            peaks.append(stage_input + _live_tensors(depth) * values)
+            stage_input = values
+        # The pixels are there too: as bytes, as floats, and stacked.
+        return 4 * num_images * num_pixels * (max(peaks) + 3 * self.spec.image["channels"])
+
+    def bytes_to_decode(self, num_pixels: int) -> float:
+        extra = self.config.extra_decoder_layers
+        peaks = [(_live_tensors(depth + extra) + 1) * each for depth, each in self._stage_sizes()]
+        return 4 * num_pixels * (max(peaks) + 3 * self.spec.image["channels"])
+
+    def _stage_sizes(self) -> list[tuple[int, float]]:
+        """Return the layers of each stage of the encoder, and the values that it gives a pixel."""
+        stacked = self.config.stack_factor**2
+        stages = enumerate(self.config.stages, 1)
+        return [(depth, width / (stacked * 4**level)) for level, (depth, width) in stages]
+
     def _features(self, signal: Tensor) -> Tensor:
         x = self.encoder(pixel_unshuffle(signal, self.config.stack_factor))
         return self.to_latent(channel_norm(x) if self.config.norm else x)
 
     def _signal(self, vectors: Tensor) -> Tensor:
         return pixel_shuffle(self.decoder(self.from_latent(vectors)), self.config.stack_factor)
+
+
+def _live_tensors(num_layers: int) -> int:
+    """Count the activations that a stage holds at once without gradients."""
+    return {1: 2, 2: 4}.get(num_layers, 5)
 
 
 def _to_signal(pixels: Tensor) -> Tensor:

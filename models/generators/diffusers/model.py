@@ -77,6 +77,12 @@ class Denoiser(Generator):
         rest = 2 * 4 * text_length * text_width + 8 * max(inputs)
         return Estimate(family.num_tokens(grid) + text_length, flops, inputs, insides, rest)
 
+    def bytes_to_draw(
+        self, text_length: float, value_bytes: int, tensor_parallel_size: int
+    ) -> float:
+        """Its guidance takes a second pass, and not a second row."""
+        return super().bytes_to_draw(text_length, value_bytes, tensor_parallel_size) / 2
+
     def scheduler(self) -> Any:
         """Make the pipeline's own scheduler. It has state, so each drawing needs a new one."""
         config = self._base["scheduler"]

@@ -10,16 +10,11 @@ from torch import Tensor
 
 from ...config import SamplingConfig
 from ...errors import ModelError
-from ...examples import Example, NoiseKey, Shape, contrasts
+from ...examples import Example, NoiseKey, contrasts
 from ...interfaces import Sampler, Start, draw_in_pieces
 from ...io import lora
-from ...spec import ModelSpec
 
 _PIXELS_IN_A_PASS = 2**21  # These keep a GPU busy, and a larger batch might not fit.
-
-
-def images_in_a_pass(spec: ModelSpec, grid: Shape) -> int:
-    return max(1, _PIXELS_IN_A_PASS // (math.prod(grid) * spec.latents.reduction**2))
 
 
 class PipelineSampler(Sampler):
@@ -34,7 +29,8 @@ class PipelineSampler(Sampler):
         """Draw latents. Image i of seed s has the noise of torch's generator at the seed s + i."""
         if config.adapter_strength != 1 and not self.spec.lora:
             raise ModelError("This model has no adapter. Leave adapter_strength out.")
-        size = images_in_a_pass(self.spec, self.spec.grid_of(examples[0]))
+        grid = self.spec.grid_of(examples[0])
+        size = max(1, _PIXELS_IN_A_PASS // (math.prod(grid) * self.spec.latents.reduction**2))
         return draw_in_pieces(self._draw, size, examples, keys, config, start)
 
     def _draw(

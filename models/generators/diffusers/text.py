@@ -10,8 +10,9 @@ import torch
 
 from ...errors import ModelError
 from ...examples import STATES, NoiseKey, Text
+from ...io.loading import create_autoencoder
 from ...io.published import HubRef, import_library, quiet
-from ...io.quantizing import ROOM_TO_DRAW
+from ...io.quantizing import room_to_draw
 from ...spec import ModelSpec, Reference
 from ...text.frozen import Lookup
 from .model import library_class
@@ -120,7 +121,8 @@ class PromptReader:
         self.max_tokens = description["max_tokens"]
         self._family = family
         self._base = cast(Reference, spec.base)
-        self._encoder = PromptEncoder(family, description, device, ROOM_TO_DRAW)
+        spared = room_to_draw(create_autoencoder(spec.autoencoder))
+        self._encoder = PromptEncoder(family, description, device, spared)
         self._lookup = lookup
         self._states = functools.lru_cache(_TEXTS_REMEMBERED)(self._find_states)
 

@@ -82,7 +82,9 @@ class Janus(AutoregressiveGenerator):
         flops = tokens * products(*self.blocks()) + 12 * depth * config.width * tokens**2
         flops += cells * products(self.model.generation_aligner, self.model.generation_head)
         entry = tokens * 4 * config.width
-        inside = 4 * entry + tokens * value_bytes * (9 * config.width + 4 * config.inner_width)
+        # Each of the two norms keeps its input, and its output too if its weight is trained.
+        norms = (4 if self.model.language_model.norm.weight.requires_grad else 2) * entry
+        inside = norms + tokens * value_bytes * (9 * config.width + 4 * config.inner_width)
         rest = 4 * entry + (value_bytes + 3 * 4) * cells * self.spec.latents.num_codes
         return Estimate(tokens, flops, [entry] * depth, [inside] * depth, rest)
 

@@ -30,7 +30,7 @@ from tasks.training.journal import Journal
 from tasks.training.loop import Trainer
 from tasks.training.objective import Objective
 from tasks.training.sizing import halving, precision
-from tasks.training.sizing.cost import Cost, savings_in_words
+from tasks.training.sizing.cost import Cost, savings_in_words, usable
 from tasks.training.sizing.splitting import check_batch
 
 _log = logging.getLogger(__name__)
@@ -131,6 +131,8 @@ class Work:
         config = cost.least_lossy(config, *devices)
         layout = cost.layout(config, *devices)
         backend.use_mesh(layout.mesh)
+        if layout.preview:
+            backend.most_drawn = layout.preview.largest_batch(usable(smallest))
         if config.frozen_weights != "full":
             quantize(cost.model, config.frozen_weights)
         has_choice = cost.model.CAN_BE_QUANTIZED or asked.activation_checkpointing == "auto"

@@ -15,11 +15,10 @@ from tasks.artifacts.bundles import locator
 from tasks.data.shards import ShardSet
 from tasks.jobs.host.work import Work
 from tasks.stages.encode.encoding import Encoding, TarToEncode, TokensSpec
+from tasks.training.sizing.cost import usable
 from tasks.training.sizing.halving import BatchLimit
+from tasks.training.sizing.inference import images_to_encode
 from tasks.training.state import load
-
-_PIXELS_PER_CPU_BATCH = 2**17  # What stays in a processor's cache.
-_PIXELS_PER_ACCELERATOR_BATCH = 2**22
 
 
 class Encoder:
@@ -30,13 +29,12 @@ class Encoder:
         self._backend = backend
         stored = ModelFiles(locator(vae))
         self._model = create_autoencoder(stored.autoencoder_spec)
+        room = usable(backend.accelerator.memory_bytes)
+        fitting = images_to_encode(self._model, backend.device.type == "cpu", room)
         load(self._model, stored.autoencoder_weights(), backend)
         self._limit = BatchLimit("encoding images", self._model, backend)
-        height, width, _ = stored.autoencoder_spec.image_shape  # All buckets have about its area.
-        is_cpu = backend.device.type == "cpu"
-        num_pixels = _PIXELS_PER_CPU_BATCH if is_cpu else _PIXELS_PER_ACCELERATOR_BATCH
         enough = math.ceil(largest_tar * backend.hosts.count / backend.num_replicas)
-        images_per_replica = min(max(1, num_pixels // (height * width)), enough)
+        images_per_replica = min(*backend.hosts.gather(fitting), enough)
         self._rows = backend.own_rows(range(images_per_replica * backend.num_replicas))
 
     @torch.no_grad()

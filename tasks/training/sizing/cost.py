@@ -11,17 +11,24 @@ from typing import Any
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import Mesh
 from infra.errors import UserError
-from models.interfaces import Trainable, count_parameters
+from models.interfaces import Autoencoder, Generator, Trainable, count_parameters
+from models.io.loading import create_autoencoder
 from models.layers import quantized
 from tasks.training.averaging import averaged_parameters
 from tasks.training.config import TrainConfig
 from tasks.training.optimizers import OPTIMIZERS, names_in_blocks
+from tasks.training.sizing import inference
 
 USABLE = 0.85
 """The share of a device's memory that is planned for. The rest is the runtime's and slack."""
 _MOST_FOR_COPIES = 0.5
 """Weights are sharded by default only if a whole copy would take more of the memory than this."""
 _FP32 = 4
+
+
+def usable(device_bytes: float) -> float:
+    """Return the bytes of a device that are planned for. 0 bytes is unknown, and sets no limit."""
+    return USABLE * (device_bytes or math.inf)
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,14 @@ class Memory:
     optimizer: int
     working: int
     """Weights that are gathered or cast for use."""
+    autoencoder: int
+    """A generator's, if it stays loaded between previews."""
     per_sample: int
     """Activations."""
 
     def total(self, microbatch_size: int) -> int:
         fixed = self.weights + self.gradients + self.optimizer + self.working
-        return fixed + microbatch_size * self.per_sample
+        return fixed + self.autoencoder + microbatch_size * self.per_sample
 
     def largest_microbatch(self, rows: int, device_bytes: float) -> int:
         """Return the largest divisor of a device's `rows` that fits, or else 1."""
@@ -53,6 +62,13 @@ class Layout:
     mesh: Mesh
     microbatch_size: int
     memory: Memory
+    preview: inference.Preview | None
+    """A generator's. An autoencoder's own preview takes less than its step."""
+
+    def fits(self, device_bytes: int) -> bool:
+        """Whether there is room for a step, and for a preview that draws one image at a time."""
+        least = self.preview.total(1) if self.preview else 0
+        return max(least, self.memory.total(self.microbatch_size)) <= usable(device_bytes)
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,15 @@ class Cost:
     @property
     def num_trained(self) -> int:
         return sum(each.numel() for each in self.model.parameters() if each.requires_grad)
+
+    @functools.cached_property
+    def autoencoder(self) -> Autoencoder | None:
+        """A generator's, on the meta device. Settings alone do not describe a published one."""
+        if not isinstance(self.model, Generator):
+            return None
+        spec = self.model.spec.autoencoder
+        is_unknown = spec.config.type.startswith("published") and not spec.base
+        return None if is_unknown else create_autoencoder(spec)
 
     def least_lossy(
         self, config: TrainConfig, compute: ComputeConfig, mesh: Mesh, half: bool, device_bytes: int
@@ -89,9 +114,7 @@ class Cost:
         for format in formats:
             for recomputes in [False, True] if wanted == "auto" else [wanted]:
                 chosen = replace(config, frozen_weights=format, activation_checkpointing=recomputes)
-                layout = self.layout(chosen, compute, mesh, half, device_bytes)
-                needed = layout.memory.total(layout.microbatch_size)
-                if needed <= USABLE * (device_bytes or math.inf):
+                if self.layout(chosen, compute, mesh, half, device_bytes).fits(device_bytes):
                     return chosen
         return chosen
 
@@ -118,7 +141,18 @@ class Cost:
             gradients = memory.gradients + _FP32 * self.num_trained // mesh.model
             memory = replace(memory, gradients=gradients)
             size = config.microbatch_size or memory.largest_microbatch(size, limit)
-        return Layout(mesh, size, memory)
+        return Layout(mesh, size, memory, self._preview(memory, mesh, half))
+
+    def _preview(self, memory: Memory, mesh: Mesh, half: bool) -> inference.Preview | None:
+        if not (self.autoencoder and isinstance(self.model, Generator)):
+            return None
+        per_image = self.model.bytes_to_draw(self.text_length, 2 if half else _FP32, mesh.model)
+        return inference.Preview(
+            held=memory.weights + memory.optimizer + inference.weight_bytes(self.autoencoder),
+            working=memory.working,
+            per_image=math.ceil(per_image),
+            decoding=inference.decoding_bytes(self.autoencoder),
+        )
 
     def memory(self, config: TrainConfig, mesh: Mesh, half: bool, xla: bool = False) -> Memory:
         """Work out what one device holds.
@@ -164,11 +198,13 @@ class Cost:
         estimate = model.estimate(self.text_length, value_bytes, mesh.model)
         largest = max(estimate.block_insides, default=0)
         kept = sum(estimate.block_inputs) + largest if recomputed else sum(estimate.block_insides)
+        loaded = None if model.CAN_BE_QUANTIZED else self.autoencoder
         return Memory(
             weights=weight_bytes,
             gradients=_FP32 * num_gradients,
             optimizer=_FP32 * num_in_state,
             working=working // mesh.model + widened,
+            autoencoder=inference.weight_bytes(loaded) if loaded else 0,
             # The backward pass needs room for about one more block's worth.
             per_sample=round(kept + largest + estimate.rest),
         )
