@@ -43,6 +43,8 @@ class ModelFamily(ABC):
     takes_loss_weights = False
     """Whether its loss follows the `loss_weights` of examples, which masks give."""
     runs_on_xla = True
+    overflows_in_fp16 = False
+    """Whether its activations exceed float16's range, which no loss scale can mend."""
     autoencoders: Mapping[str, Any] = MappingProxyType({})
     """Each `AutoencoderKind` that it brings, by its name in `vae.model.type`."""
 

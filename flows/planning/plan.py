@@ -35,6 +35,7 @@ from tasks.stages.train_dalle.parents import inherited_text
 from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import USABLE, Cost, usable
 from tasks.training.sizing.inference import encoding_bytes, images_to_encode
+from tasks.training.sizing.precision import can_use_fp16
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,9 @@ class Plan:
     def _fit(self, cost: Cost, config: TrainConfig, mesh: Mesh) -> Fit:
         is_chosen = config.precision not in ("auto", "fast")
         half = config.precision != "fp32" if is_chosen else self.device.name != "cpu"
+        in_fp16 = config.precision == "fp16" if is_chosen else not self.device.has_bfloat16
+        if in_fp16 and not can_use_fp16(cost.model, config.precision):
+            half = False
         devices = self.run.compute, mesh, half, self.device.memory_bytes
         config = cost.least_lossy(config, *devices)
         layout = cost.layout(config, *devices)

@@ -18,14 +18,17 @@ class Accelerator:
     """Of one chip, in dense 16-bit arithmetic."""
     num_chips: int | None = None
     """In a TPU slice. A GPU's name does not say how many there are."""
+    has_bfloat16: bool = True
+    """Older GPUs compute in fp16 instead."""
 
     @property
     def is_tpu(self) -> bool:
         return self.num_chips is not None
 
 
+_OLDER = ("t4", "v100-16gb", "v100-32gb")
 _GPUS = {
-    name: Accelerator(name, int(gib * GIB), teraflops * 1e12)
+    name: Accelerator(name, int(gib * GIB), teraflops * 1e12, has_bfloat16=name not in _OLDER)
     for name, gib, teraflops in [
         ("t4", 15, 65),
         ("v100-16gb", 16, 125),

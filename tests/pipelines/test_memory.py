@@ -2,20 +2,26 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from diffusers import DDPMScheduler
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.gpu_check.workload import activities
 from benchmarks.peak_memory import PeakMemory
+from benchmarks.published.pipelines import random_pipeline, spec_of
 from flows.config import load_config
 from flows.planning.plan import Plan
 from infra.devices.accelerators import GIB
 from infra.devices.backends import Backend
 from infra.devices.compute import ComputeConfig
+from infra.errors import UserError
 from models.autoencoders import continuous
+from models.examples import STATES, Example, Text
 from models.generators import family_named
 from models.interfaces import count_parameters
 from models.io.loading import create_autoencoder, trainable_generator
@@ -177,6 +183,35 @@ def test_a_model_is_measured_in_as_many_bits_as_it_is_trained_in():
     assert (
         Work.fit(work, TrainConfig(), Cost(plan_for("klein").generator())).frozen_weights == "full"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "is_safe"), [("klein", True), ("z_image", False)])
+def test_a_gpu_without_bf16_takes_fp16_only_where_that_is_safe(family, is_safe):
+    plan = plan_for(family, "compute.accelerator=v100", gibibytes=80)
+    fit = plan.models["dalle"]
+    assert fit.bytes["weights"] / fit.parameters == pytest.approx(2 if is_safe else 4, rel=0.02)
+    job = SimpleNamespace(kind="dalle", compute=ComputeConfig())
+    work = SimpleNamespace(backend=Backend(torch.device("meta"), "fp16"), job=job)
+    Work.fit(work, TrainConfig(frozen_weights="full"), Cost(plan.generator()))
+    assert work.backend.dtype == (torch.float16 if is_safe else torch.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["z_image", "qwen_image"])
+def test_fp16_is_refused_by_name_where_it_overflows(family):
+    with pytest.raises(UserError, match=f"{family_named(family).noun} overflows in fp16"):
+        plan_for(family, "dalle.train.precision=fp16").as_json()
+
+
+def test_sdxl_builds_its_training_scheduler_once():
+    model = trainable_generator(spec_of("sdxl", random_pipeline("sdxl"), (32, 32)))
+    text = Text((), {STATES: np.zeros((8, 32), np.float32)})
+    examples = [Example("text_to_image", text, model.spec.latents.zeros(*model.spec.grid))]
+    with mock.patch.object(DDPMScheduler, "from_config", wraps=DDPMScheduler.from_config) as build:
+        for _ in range(3):
+            model.inputs(examples, None)
+    assert build.call_count == 1
 
 
 @pytest.mark.parametrize(("format", "error"), [("fp8", 0.03), ("nf4", 0.11)])

@@ -1,5 +1,6 @@
 """The backend interface, which is also its plainest implementation: one torch device."""
 
+import dataclasses
 import functools
 import logging
 import sys
@@ -77,7 +78,8 @@ class Backend:
         """Describe one of the devices. A figure that is not known is 0."""
         if self.device.type == "cuda":
             gpu = torch.cuda.get_device_properties(self.device)
-            return recognise_gpu(gpu.name, gpu.total_memory)
+            known = recognise_gpu(gpu.name, gpu.total_memory)
+            return dataclasses.replace(known, has_bfloat16=self._best_precision() == "bf16")
         return cpu(local_memory_bytes(), self.mesh.size)
 
     def describe(self) -> str:

@@ -135,7 +135,7 @@ class Denoiser(Generator):
 
     @functools.cached_property
     def _training_scheduler(self) -> Any:
-        return self.scheduler()
+        return self.family.training_scheduler(self.scheduler())
 
     def _named_blocks(self) -> dict[str, nn.Module]:
         kinds = self.family.block_costs

@@ -29,6 +29,7 @@ class QwenImage(PipelineFamily):
     block_costs = MappingProxyType({"QwenImageTransformerBlock": BlockCost(12, 30)})
     sampling = MappingProxyType({"guidance": 4.0, "steps": 50})
     blank_prompt = " "
+    overflows_in_fp16 = True
 
     def text_width(self, config: Mapping[str, Any]) -> int:
         return config["joint_attention_dim"]

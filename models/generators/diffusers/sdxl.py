@@ -93,17 +93,19 @@ class Sdxl(PipelineFamily):
     def num_tokens(self, grid: Shape) -> int:
         return math.prod(grid)
 
+    def training_scheduler(self, scheduler: Any) -> Any:
+        return import_library("diffusers").DDPMScheduler.from_config(scheduler.config)
+
     def diffuse(
         self, scheduler: Any, clean: Tensor, noise: Tensor, levels: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Some tuned models predict the velocity, and their scheduler then says so."""
-        ddpm = import_library("diffusers").DDPMScheduler.from_config(scheduler.config)
-        count = ddpm.config.num_train_timesteps
+        count = scheduler.config.num_train_timesteps
         times = (levels * count).long().clamp(max=count - 1)
         target = noise
-        if ddpm.config.prediction_type == "v_prediction":
-            target = ddpm.get_velocity(clean, noise, times)
-        return ddpm.add_noise(clean, noise, times), times.float(), target
+        if scheduler.config.prediction_type == "v_prediction":
+            target = scheduler.get_velocity(clean, noise, times)
+        return scheduler.add_noise(clean, noise, times), times.float(), target
 
     def check_training(self, spec: ModelSpec) -> None:
         super().check_training(spec)

@@ -120,6 +120,10 @@ class PipelineTraits(PublishedFamily):
         """Count an image's tokens, each of which is 2 by 2 cells in most of these models."""
         return math.prod(grid) // 4
 
+    def training_scheduler(self, scheduler: Any) -> Any:
+        """Return what `diffuse` is given, from the scheduler that the pipeline draws with."""
+        return scheduler
+
     def diffuse(
         self, scheduler: Any, clean: Tensor, noise: Tensor, levels: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:

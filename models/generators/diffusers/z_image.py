@@ -33,6 +33,7 @@ class ZImage(PipelineFamily):
     sampling = MappingProxyType({"guidance": 6.0, "steps": 50})
     distilled_sampling = MappingProxyType({"guidance": 1.0, "steps": 8})
     template_tokens = 3
+    overflows_in_fp16 = True
 
     def text_width(self, config: Mapping[str, Any]) -> int:
         return config["cap_feat_dim"]

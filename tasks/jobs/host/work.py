@@ -119,6 +119,8 @@ class Work:
             best = precision.best_on_this_cpu(cost.model, wanted)
             kept = backend.hosts.first(lambda: precision.keep_choice(self.job.url(), best, wanted))
             backend.dtype = DTYPES[kept]
+        if backend.dtype == torch.float16 and not precision.can_use_fp16(cost.model, wanted):
+            backend.dtype = torch.float32
         check_batch(backend.mesh, config.batch_size, "vae" if self.job.kind == "vae" else "dalle")
         half = backend.dtype != torch.float32
         rows = config.batch_size // backend.num_replicas

@@ -1,8 +1,9 @@
-"""What `auto` and `fast` mean on a CPU, where it depends on the processor and on the model."""
+"""What `auto` and `fast` mean where that depends on the model: on a CPU, and on an older GPU."""
 
 from infra import storage
 from infra.devices.backends import base
-from models.interfaces import Trainable
+from infra.errors import UserError
+from models.interfaces import Generator, Trainable
 
 # In bfloat16, a step at width 512 takes half the time, and one at width 96 takes longer, since
 # converting each activation then costs more than its products save.
@@ -16,6 +17,18 @@ def best_on_this_cpu(model: Trainable, wanted: str) -> str:
     widths = sum(w.numel() * min(len(w), w.numel() // len(w)) for w in weights)
     is_wide = widths > _LEAST_WIDTH * sum(w.numel() for w in weights)
     return "bf16" if base.cpu_has_bfloat16() and (wanted == "fast" or is_wide) else "fp32"
+
+
+def can_use_fp16(model: Trainable, wanted: str) -> bool:
+    """Tell whether a model is safe in fp16, and refuse one that is not if fp16 was asked for."""
+    if not (isinstance(model, Generator) and model.spec.family.overflows_in_fp16):
+        return True
+    if wanted == "fp16":
+        raise UserError(
+            f"A {model.spec.family.noun} overflows in fp16, and would draw black images. Set "
+            "dalle.train.precision=auto, which is bf16 on a GPU that has it and fp32 on others."
+        )
+    return False
 
 
 def keep_choice(job_folder: str, best: str, wanted: str) -> str:
