@@ -1,6 +1,7 @@
 """What the rest of Tessera knows of a model that has been built. Only `models` names the kinds."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from .config import SamplingConfig
 from .errors import ModelError
-from .examples import Example, NoiseKey, Text
+from .examples import Example, NoiseKey, Shape, Text
 from .spec import AutoencoderSpec, ModelSpec
 
 Tree = TypeVar("Tree")
@@ -254,6 +255,10 @@ class Generator(Trainable):
         """Estimate the most that drawing one image takes. Guidance makes it two rows of a batch."""
         estimate = self.estimate(text_length, value_bytes, tensor_parallel_size)
         return 2 * (max(estimate.block_insides, default=0) + estimate.rest)
+
+    def images_in_a_pass(self, grid: Shape) -> int:
+        """Return the most images of this grid that its sampler draws together."""
+        return sys.maxsize
 
     def sampler_for_inference(self) -> Sampler:
         """Return the quickest sampler for one device. The model is of no other use afterwards."""

@@ -37,7 +37,7 @@ def activities(
 
     `config` has its savings settled. `batch_sizes` are those of "encode", "step" and "preview".
     """
-    spec = _with_unpublished_parts(spec)
+    spec = with_unpublished_parts(spec)
     grid = max(spec.grids, key=math.prod)
     for each in {grid, spec.grid}:  # More of the square's images may go through in one pass.
         _encode(spec, each, batch_sizes["encode"], backend)
@@ -72,7 +72,7 @@ def activities(
     yield "preview"
 
 
-def _with_unpublished_parts(spec: ModelSpec) -> ModelSpec:
+def with_unpublished_parts(spec: ModelSpec) -> ModelSpec:
     """Add what the description of a well-known base leaves out, since no size depends on it."""
     if spec.base is None:
         return spec

@@ -34,7 +34,6 @@ from tasks.stages.train_dalle.config import model_spec
 from tasks.stages.train_dalle.parents import inherited_text
 from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import USABLE, Cost, usable
-from tasks.training.sizing.inference import encoding_bytes, images_to_encode
 from tasks.training.sizing.precision import can_use_fp16
 
 
@@ -171,16 +170,9 @@ class Plan:
         size = layout.microbatch_size
         parts = dataclasses.asdict(memory)
         parts["activations"] = size * parts.pop("per_sample")
-        room = usable(self.device.memory_bytes)
-        sizes = {"step": size}
-        peaks = {"step": memory.total(size)}
-        if layout.preview and cost.autoencoder:
-            sizes["preview"] = min(self._images_in_a_preview, layout.preview.largest_batch(room))
-            peaks["preview"] = layout.preview.total(sizes["preview"])
-            fitting = images_to_encode(cost.autoencoder, self.device.name == "cpu", room)
-            sizes["encode"] = min(fitting, self.run.data.images_per_shard)
-            peaks["encode"] = encoding_bytes(cost.autoencoder, sizes["encode"])
-        fits = max(peaks.values()) <= room
+        most = self._images_in_a_preview, self.run.data.images_per_shard
+        sizes, peaks = cost.batches(layout, self.device, *most)
+        fits = max(peaks.values()) <= usable(self.device.memory_bytes)
         flops = cost.model.estimate(cost.text_length).flops
         savings = config.frozen_weights, bool(config.activation_checkpointing)
         return Fit(

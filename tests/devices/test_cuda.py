@@ -14,6 +14,9 @@ from models.config import SamplingConfig
 from models.generators.transformer.sampling import TransformerSampler
 from models.interfaces import Runtime
 from models.layers.decoding import cuda_graph
+from tasks.training.loop import StoppedError
+from tasks.training.sampling import sampler_on
+from tasks.training.sizing.halving import BatchLimit
 from tests.devices import scenes
 from tests.devices.support import (
     assert_a_pipeline_follows_one_device,
@@ -21,7 +24,7 @@ from tests.devices.support import (
     play,
 )
 from tests.models.tiny import examples, transformer
-from tests.training.toy import losses, train
+from tests.training.toy import after, losses, train
 
 DEVICE = "cpu" if os.environ.get("TESSERA_REHEARSE") else "cuda"
 NUM_GPUS = torch.cuda.device_count()
@@ -39,6 +42,19 @@ def test_training_follows_the_cpu(tmp_path, precision, error, options):
     state = train(tmp_path / "gpu", backend=Backend.on(DEVICE, precision), **options)
     assert state.loss_scale.device.type == DEVICE
     assert losses(state) == pytest.approx(losses(train(tmp_path / "cpu", **options)), abs=error)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("auto", 0.01)])
+def test_a_resumed_run_follows_an_unbroken_one(tmp_path, precision, error):
+    """A GPU adds in no fixed order, so the two need not have the same bits."""
+    options = {"backend": Backend.on(DEVICE, precision), "dropout": 0.1, "ema_decay": 0.9}
+    unbroken = train(tmp_path / "unbroken", **options)
+    with pytest.raises(StoppedError):
+        train(tmp_path, should_stop=after(4), **options)
+    resumed = train(tmp_path, poisoned=range(4), **options)  # Starting anew would skip those.
+    assert losses(resumed) == pytest.approx(losses(unbroken), abs=error)
+    held_out = [each.record.curves[-1]["held_out_loss"] for each in (resumed, unbroken)]
+    assert held_out[0] == pytest.approx(held_out[1], abs=error)
 
 
 def test_every_task_follows_the_cpu():
@@ -59,8 +75,7 @@ def test_lora_on_a_pipeline_follows_the_cpu(family, precision, held_in):
 
 @pytest.mark.skipif(not NUM_GPUS, reason="needs a CUDA GPU")
 @pytest.mark.parametrize("family", ["klein", "sdxl", "z_image", "qwen_image"])
-def test_lora_on_a_pipeline_follows_the_cpu_at_the_defaults_of_a_gpu(family):
-    """Those are 16 bits and compiled blocks."""
+def test_a_compiled_pipeline_in_16_bits_follows_the_cpu(family):
     pytest.importorskip("peft", reason="needs the finetune extra")
     pytest.importorskip("diffusers", reason="needs the finetune extra")
     found = scenes.pipeline(None, create_backend(ComputeConfig(device="cuda"), "auto"), family)
@@ -87,6 +102,31 @@ def test_a_cuda_graph_draws_what_plain_decoding_does():
         *asked, SamplingConfig(top_k=9, top_p=0.8)
     )
     assert torch.equal(plain, graphed)
+
+
+@pytest.mark.skipif(not NUM_GPUS, reason="needs a CUDA GPU")
+def test_a_preview_replays_a_cuda_graph_beside_training(tmp_path):
+    backend = Backend.on("cuda")
+    asked = (examples([6, 0, 3]), [(7, n) for n in range(3)], SamplingConfig())
+    model = train(tmp_path, backend=backend, activation_checkpointing=True).model
+    sampler = sampler_on(backend, model, 6)
+    for _ in range(2):
+        with backend.autocast():  # The plain one has the same fixed shapes, and so rounds alike.
+            plain = TransformerSampler(model, Runtime(), lambda step: step() or step).images(*asked)
+            assert torch.equal(sampler.images(*asked), plain)
+        model.image_head.weight.data.neg_()
+
+
+@pytest.mark.skipif(not NUM_GPUS, reason="needs a CUDA GPU")
+def test_a_batch_that_the_gpu_has_no_room_for_is_halved():
+    limit = BatchLimit("testing", transformer(), Backend.on("cuda"))
+    free_bytes, _ = torch.cuda.mem_get_info()
+
+    def fill(size):
+        return len(torch.empty(size, free_bytes // 3, dtype=torch.uint8, device="cuda"))
+
+    assert limit.run(fill, 8) == 2
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.skipif(NUM_GPUS < 2, reason="needs two CUDA GPUs")

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from benchmarks.gpu_check.__main__ import main
+
 ABSENT = (
     "pic_scale",
     "cloudpickle",
@@ -20,6 +22,7 @@ ABSENT = (
     "ijson",
     "braceexpand",
     "cramjam",
+    "pyarrow",
 )
 
 
@@ -42,7 +45,22 @@ def test_the_rehearsal_writes_its_figures_and_a_sample_sheet(tmp_path):
     assert ended.returncode == 0, [each.read_text() for each in tmp_path.glob("out/*.log")]
     results = {each.stem: json.loads(each.read_text()) for each in tmp_path.glob("out/*.json")}
     assert {each["device"] for each in results.values()} == {"a rehearsal on the CPU"}
-    assert "23 passed" in results["tests"]["last_line"]
+    for part, count in {"correctness": 22, "resuming": 2, "compiling": 1}.items():
+        assert f" {count} passed" in results[part]["last_line"]
+    written = sorted(results, key=lambda part: (tmp_path / f"out/{part}.json").stat().st_mtime)
+    assert written[:4] == ["correctness", "resuming", "memory", "train-1b"]
+    memory = results["memory"]["transformer"]
+    assert memory["planned_gib"].keys() == memory["measured_gib"].keys()
+    assert memory["measured_gib"]["step"] > 0
     assert results["train-1b"]["ours"] > 0 < results["sample-1b"]["ours"]
     assert results["training"]["vae"]["last_loss"] < results["training"]["vae"]["first_loss"]
     assert Image.open(tmp_path / "out" / "samples.png").width > 100
+
+
+@pytest.mark.slow
+def test_a_part_whose_library_is_absent_is_skipped_by_name(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["train-1b", "memory", "--rehearse", "--out", str(tmp_path)]) == 0
+    results = {each.stem: json.loads(each.read_text()) for each in tmp_path.glob("*.json")}
+    assert results["train-1b"]["skipped"] == "it needs transformers"
+    assert results["memory"]["passed"]

@@ -4,6 +4,7 @@ import pytest
 
 from tests.devices.support import (
     alone,
+    assert_a_pipeline_follows_one_device,
     assert_adapters_follow_one_device,
     assert_adversarial_training_follows_one_device,
     assert_buckets_follow_one_device,
@@ -36,6 +37,7 @@ SCRIPT = RUNS | {
     "buckets": ("buckets", (1, 2, 2), {}),
     "adapters": ("adapters", (2, 2, 1), {}),
     "adapters_bf16": ("adapters", (1, 4, 1), {"precision": "bf16"}),
+    "klein": ("pipeline", (1, 4, 1), {"family": "klein"}),
     "adversarial": ("adversarial", (1, 4, 1), {}),
     "others": ("others", (1, 2, 2), {}),
     "settle": ("settle", (1, 2, 2), {}),
@@ -75,6 +77,10 @@ def test_each_bucket_is_compiled_once(results):
 
 def test_lora_on_janus_follows_one_device(results):
     assert_adapters_follow_one_device(results["adapters"], results["adapters_bf16"])
+
+
+def test_lora_on_klein_follows_one_device(results):
+    assert_a_pipeline_follows_one_device(results["klein"], "klein")
 
 
 def test_a_vae_with_discriminators_follows_one_device(results):

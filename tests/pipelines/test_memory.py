@@ -11,11 +11,13 @@ from diffusers import DDPMScheduler
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from benchmarks.gpu_check.memory import MODELS, measure
 from benchmarks.gpu_check.workload import activities
 from benchmarks.peak_memory import PeakMemory
 from benchmarks.published.pipelines import random_pipeline, spec_of
 from flows.config import load_config
 from flows.planning.plan import Plan
+from infra.devices import accelerators
 from infra.devices.accelerators import GIB
 from infra.devices.backends import Backend
 from infra.devices.compute import ComputeConfig
@@ -114,6 +116,18 @@ def test_the_plan_is_just_above_the_traces_of_the_other_families(recipe, changes
     plan = Plan.of(load_config(recipe, overrides=[*changes, "compute.accelerator=rtx-4090"]))
     assert plan.models["dalle"].batch_sizes["preview"] == num_drawn
     assert_just_above_the_traces(plan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["klein", "janus-7b"])
+def test_the_check_of_a_gpu_measures_a_published_model(name):
+    backend = FakeBackend("bf16")
+    backend.accelerator = accelerators.named("h100")
+    describe, _ = MODELS[name]
+    with fake_gpu() as gpu:
+        found = measure(describe(), backend, gpu.take_peak)
+    assert found["passed"]
+    assert found["measured_gib"] == pytest.approx(found["planned_gib"], rel=0.15)
 
 
 def test_the_fake_gpu_refuses_a_tensor_of_the_host_or_of_another_precision():

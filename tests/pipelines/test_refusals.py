@@ -55,6 +55,14 @@ def test_a_model_that_will_not_fit_is_refused(folder_of, refusal, tmp_path):
     assert "Training the generator needs about" in refusal(huge)
 
 
+def test_what_xla_cannot_train_is_refused_by_name(folder_of, refusal):
+    for name, noun in {"sdxl": "XL", "z_image": "Z-Image", "qwen_image": "Qwen-Image"}.items():
+        assert f"{noun} model runs on GPUs" in refusal(folder_of(name), "compute.device=xla")
+    klein = folder_of("klein"), "compute.device=xla", "data.image_size=64"
+    assert "absent" in refusal(*klein)
+    assert "no weights in fp8 or nf4" in refusal(*klein, "dalle.train.frozen_weights=nf4")
+
+
 def test_a_missing_component_is_named(folder_of, refusal, tmp_path):
     copy = shutil.copytree(folder_of("sdxl"), tmp_path / "a")
     for path in (copy / "text_encoder_2").glob("model*"):

@@ -43,6 +43,7 @@ class Klein(PipelineFamily):
     )
     sampling = MappingProxyType({"guidance": 4.0, "steps": 50})
     template_tokens = 3
+    runs_on_xla = True
     pads_prompts = True  # The denoiser has no mask, so it reads the padding's states too.
 
     def text_width(self, config: Mapping[str, Any]) -> int:

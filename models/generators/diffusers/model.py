@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ModelError
-from ...examples import STATES, Example, noise_source, stack_latents
+from ...examples import STATES, Example, Shape, noise_source, stack_latents
 from ...interfaces import Estimate, Generator, Runtime
 from ...io.published import import_library, quiet
 from ...spec import ModelSpec, Reference
 from .sampling import PipelineSampler
 from .traits import PipelineTraits, Prompts
+
+_PIXELS_IN_A_PASS = 2**21  # These keep a GPU busy, and a larger batch might not fit.
 
 
 class Batch(NamedTuple):
@@ -82,6 +84,9 @@ class Denoiser(Generator):
     ) -> float:
         """Its guidance takes a second pass, and not a second row."""
         return super().bytes_to_draw(text_length, value_bytes, tensor_parallel_size) / 2
+
+    def images_in_a_pass(self, grid: Shape) -> int:
+        return max(1, _PIXELS_IN_A_PASS // (math.prod(grid) * self.spec.latents.reduction**2))
 
     def scheduler(self) -> Any:
         """Make the pipeline's own scheduler. It has state, so each drawing needs a new one."""

@@ -1,7 +1,6 @@
 """Drawing with a pipeline's own scheduler, so that an image is the one that its library draws."""
 
 import inspect
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ from ...errors import ModelError
 from ...examples import Example, NoiseKey, contrasts
 from ...interfaces import Sampler, Start, draw_in_pieces
 from ...io import lora
-
-_PIXELS_IN_A_PASS = 2**21  # These keep a GPU busy, and a larger batch might not fit.
 
 
 class PipelineSampler(Sampler):
@@ -29,8 +26,7 @@ class PipelineSampler(Sampler):
         """Draw latents. Image i of seed s has the noise of torch's generator at the seed s + i."""
         if config.adapter_strength != 1 and not self.spec.lora:
             raise ModelError("This model has no adapter. Leave adapter_strength out.")
-        grid = self.spec.grid_of(examples[0])
-        size = max(1, _PIXELS_IN_A_PASS // (math.prod(grid) * self.spec.latents.reduction**2))
+        size = self.model.images_in_a_pass(self.spec.grid_of(examples[0]))
         return draw_in_pieces(self._draw, size, examples, keys, config, start)
 
     def _draw(

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from infra.devices.accelerators import Accelerator
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import Mesh
 from infra.errors import UserError
@@ -108,6 +109,10 @@ class Cost:
             if config.frozen_weights in quantized.BITS:
                 raise UserError("frozen_weights is for a pipeline of diffusers. Leave it out.")
             formats = ["full"]
+        elif compute.uses_xla:
+            if config.frozen_weights in quantized.BITS:
+                raise UserError("XLA holds no weights in fp8 or nf4. Leave frozen_weights out.")
+            formats = ["full"]
         elif config.frozen_weights == "auto":
             formats = ["full", *quantized.BITS] if self._quantizable else ["full"]
         wanted = config.activation_checkpointing
@@ -143,6 +148,21 @@ class Cost:
             size = config.microbatch_size or memory.largest_microbatch(size, limit)
         return Layout(mesh, size, memory, self._preview(memory, mesh, half))
 
+    def batches(
+        self, layout: Layout, device: Accelerator, most_drawn: int, most_encoded: int
+    ) -> tuple[dict[str, int], dict[str, int]]:
+        """Return the samples that a device takes at once, and its peak in bytes, by activity."""
+        room = usable(device.memory_bytes)
+        sizes = {"step": layout.microbatch_size}
+        peaks = {"step": layout.memory.total(layout.microbatch_size)}
+        if layout.preview and self.autoencoder:
+            sizes["preview"] = min(most_drawn, layout.preview.largest_batch(room))
+            peaks["preview"] = layout.preview.total(sizes["preview"])
+            fitting = inference.images_to_encode(self.autoencoder, device.name == "cpu", room)
+            sizes["encode"] = min(most_encoded, fitting)
+            peaks["encode"] = inference.encoding_bytes(self.autoencoder, sizes["encode"])
+        return sizes, peaks
+
     def _preview(self, memory: Memory, mesh: Mesh, half: bool) -> inference.Preview | None:
         if not (self.autoencoder and isinstance(self.model, Generator)):
             return None
@@ -151,6 +171,7 @@ class Cost:
             held=memory.weights + memory.optimizer + inference.weight_bytes(self.autoencoder),
             working=memory.working,
             per_image=math.ceil(per_image),
+            images_in_a_pass=max(map(self.model.images_in_a_pass, self.model.spec.grids)),
             decoding=inference.decoding_bytes(self.autoencoder),
         )
 

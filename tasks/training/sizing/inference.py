@@ -2,7 +2,6 @@
 
 import bisect
 import math
-import sys
 from dataclasses import dataclass
 
 from infra.images import ImagePolicy
@@ -22,6 +21,8 @@ class Preview:
     """Weights that are gathered or cast for use."""
     per_image: int
     """Activations, and any KV cache."""
+    images_in_a_pass: int
+    """The sampler splits a larger batch by itself."""
     decoding: int
 
     def total(self, num_images: int) -> int:
@@ -30,7 +31,7 @@ class Preview:
     def largest_batch(self, usable_bytes: float) -> int:
         """Return how many images can be drawn at once, or else 1."""
         fitting = (usable_bytes - self.held - self.working) / self.per_image
-        return int(min(max(1, fitting), sys.maxsize))
+        return int(min(max(1, fitting), self.images_in_a_pass))
 
 
 def weight_bytes(model: Autoencoder) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -94,11 +95,15 @@ class XlaBackend(Backend):
         for block in blocks if recompute else ():
             block.forward = functools.partial(_recomputed, block.forward)
 
-    def _split_by_rows(self, last: str | None, module: nn.Module, _: Any, x: Tensor) -> Tensor:
-        """Split a layer's output by rows, and its last dimension along the axis `last`."""
-        first = None if len(x) % self.num_replicas else _BATCH
-        spec = (first, *[None] * (x.ndim - 2), last)
-        return _Constrain.apply(x, self._devices.get_op_sharding(spec))
+    def _split_by_rows(self, last: str | None, module: nn.Module, _: Any, outputs: Tree) -> Tree:
+        """Split a layer's outputs by rows, and their last dimension along the axis `last`."""
+
+        def split(x: Tensor) -> Tensor:
+            first = None if len(x) % self.num_replicas else _BATCH
+            spec = (first, *[None] * (x.ndim - 2), last)
+            return _Constrain.apply(x, self._devices.get_op_sharding(spec))
+
+        return tree_map_only(Tensor, split, outputs)
 
     def _allocate(self, like: Tensor, spec: Spec) -> Tensor:
         sides = [side.stop for side in self.mesh.box(like.shape, spec, 0)]
@@ -214,10 +219,14 @@ class XlaBackend(Backend):
             self._cache.store_new()
 
 
-def _recomputed(forward: Callable[..., Tensor], x: Tensor, *others: Any) -> Tensor:
+def _recomputed(forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
     """Call a block's `forward`, and recompute its activations in the backward pass."""
     if not torch.is_grad_enabled():
-        return forward(x, *others)
+        return forward(*inputs, **named)
+    # torch-xla passes arguments only by position.
+    bound = inspect.signature(forward).bind(*inputs, **named)
+    bound.apply_defaults()
+    x, *others = bound.args
     # Given a method of the block, torch-xla keeps the compiler from holding on to its gathered
     # weights. It gives them no gradient unless an input wants one.
     x = x if x.requires_grad else x.detach().requires_grad_()
