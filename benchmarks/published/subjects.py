@@ -5,11 +5,13 @@
 A small klein is pretrained on 40 emoji, and tuned on five images of another emoji, which have only
 two of the six backgrounds. Each checkpoint then draws that emoji on all six, from other seeds than
 those it was chosen on. The judge is a ResNet-50, which has no part in the choice. Its figure is the
-kernel distance from further images of the emoji on the background that was asked for.
+kernel distance from further images of the emoji on the background that was asked for. That is taken
+on the features of all its stages, since the last alone hardly sees a background's colour.
 """
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,8 @@ from tasks.stages.train_dalle.candidates import candidates_of
 
 SUBJECTS = ("fox face", "panda face", "penguin", "octopus", "lady beetle", "frog face")
 """No setting of the choice or of this benchmark was tried on these before they were measured."""
-_TRIGGER = "sks animal"
+_TRIGGER = "Q"
+"""One token, as the names are that the base knows. Its text encoder makes no sense of more."""
 _SEEN = ("white", "white", "white", "green", "green")
 _NUM_FURTHER = 24
 _NUM_DRAWN = 6
@@ -40,7 +43,9 @@ _NEW_SCENES = [SCENE.replace("{colour}", each) for each in BACKGROUNDS if each n
 _SETTINGS = [
     f"data={{image_size: {SIZE}, fit: crop, trigger: {_TRIGGER}}}",
     f"choose.scenes={json.dumps(_NEW_SCENES)}",
+    "choose.subject_class=animal",
     "dalle.text.max_tokens=10",
+    "dalle.train={batch_size: 5, epochs: null, steps: 1500}",
     "dalle.train={lr: 2.0e-3, precision: fp32, eval_every: 100000}",
     "evaluate={num_prompts: 1, batch_size: 16}",
     "sampling={steps: 20, guidance: 2}",
@@ -52,11 +57,14 @@ class Judge:
         self._model = transformers.ResNetModel.from_pretrained("microsoft/resnet-50").eval()
 
     @torch.no_grad()
-    def __call__(self, images: Sequence[Image.Image]) -> np.ndarray:
+    def __call__(self, images: Sequence[Image.Image]) -> dict[str, np.ndarray]:
+        """Return the images' features, with a mean square of 1, by the stages that they are of."""
         pixels = torch.from_numpy(np.array(images)).movedim(-1, 1) / 255
         pixels = (F.interpolate(pixels, _JUDGES_SIZE, mode="bicubic") - 0.45) / 0.225
-        vectors = F.normalize(self._model(pixels).pooler_output.flatten(1))
-        return (vectors * vectors.shape[1] ** 0.5).numpy()
+        maps = self._model(pixels, output_hidden_states=True).hidden_states
+        stages = [F.normalize(each.mean((2, 3))) for each in maps]
+        found = {"all stages": F.normalize(torch.cat(stages, 1)), "last stage": stages[-1]}
+        return {name: (each * each.shape[1] ** 0.5).numpy() for name, each in found.items()}
 
 
 def measure(
@@ -78,14 +86,15 @@ def measure(
         for colour in BACKGROUNDS
     }
 
-    def distance(model: Manifest) -> float:
+    def distances_of(model: Manifest) -> dict[str, float]:
         bundle = load_bundle(model.uri)
-        distances = []
+        found = defaultdict(list)
         for colour, real in further.items():
             prompt = SCENE.format(_TRIGGER, colour=colour)
-            drawn = bundle.generate(prompt, _NUM_DRAWN, seed=_JUDGES_SEED)
-            distances.append(kernel_distance(judge(drawn), real))
-        return round(float(np.mean(distances)), 3)
+            drawn = judge(bundle.generate(prompt, _NUM_DRAWN, seed=_JUDGES_SEED))
+            for stages in real:
+                found[stages].append(kernel_distance(drawn[stages], real[stages]))
+        return {stages: round(float(np.mean(each)), 3) for stages, each in found.items()}
 
     stages = result["stages"]
     candidates = candidates_of(Manifest.load(stages["train_dalle"]["uri"]))
@@ -94,8 +103,8 @@ def measure(
         "chosen": stages["choose"]["metrics"]["chosen_step"],
         "last": max(candidates),
     }
-    distances = {step: distance(candidates[step]) for step in set(steps.values())}
-    found = {which: {"step": step, "distance": distances[step]} for which, step in steps.items()}
+    distances = {step: distances_of(candidates[step]) for step in set(steps.values())}
+    found = {which: {"step": step} | distances[step] for which, step in steps.items()}
     return found | {key: result["choice"][key] for key in ("length", "reason", "report")}
 
 

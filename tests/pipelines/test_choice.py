@@ -42,7 +42,7 @@ def test_measures_are_shares_of_what_the_base_and_the_images_set():
 @pytest.mark.parametrize(
     ("faults", "words"),
     [
-        ({"following": [1, 1, 1, 1, 0.6, 0.3]}, "step 1,000 keeps 30% of the base's"),
+        ({"following": [1, 1, 1, 1, 0.6, 0.3]}, "step 1,000 follows new scenes 30% as well"),
         ({"copying": [0, 0, 0, 0, 0.3, 0.7]}, "step 1,000 copies a training image in 70%"),
         ({"drift": [0, 0, 0, 0, 0.5, 0.8]}, "step 1,000 has drifted"),
         ({"losses": [1.0, 0.9, 0.85, 0.8, 0.8, 0.9, 1.0]}, "step 1,000 has a higher held-out loss"),
@@ -53,7 +53,7 @@ def test_each_fault_alone_moves_the_choice_and_is_named(faults, words):
     assert (found.step, found.length) == (440, "too long")
     assert words in found.reason and "step 130 has come" in found.reason
     assert found.reason.count(".") == 1
-    assert "dalle.train.steps=880" in found.advice
+    assert "dalle.train.steps=670" in found.advice
 
 
 def test_a_likeness_that_has_levelled_off_is_about_right():
@@ -67,7 +67,7 @@ def test_a_likeness_that_still_rises_is_too_short():
     assert "still rising" in found.advice
 
 
-def test_without_any_likeness_the_loss_chooses_or_else_the_last():
+def test_without_any_likeness_the_loss_chooses():
     nothing = [-0.02] * 6
     assert (choice(nothing).step, choice(nothing).length) == (1000, "too short")
     assert "never rose" in choice(nothing).advice

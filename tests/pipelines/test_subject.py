@@ -99,13 +99,13 @@ def test_it_learns_from_every_image_and_registers_the_chosen_checkpoint(dog):
         "eval": 0,
     }
     adapters = hashes(kept(result))
-    assert list(adapters) == [5, 7, 10] and len(set(adapters.values())) == 3
+    assert list(adapters) == [4, 6, 10] and len(set(adapters.values())) == 3
     assert result["promoted"]
-    assert find_model(result["model"]).files[ADAPTERS].sha256 == adapters[7]
-    assert result["reason"].startswith("Step 7 of 10 is chosen since")
+    assert find_model(result["model"]).files[ADAPTERS].sha256 == adapters[6]
+    assert result["reason"].startswith("Step 6 of 10 is chosen")
     assert "image_loss" not in result["stages"]["evaluate"]["metrics"]
     text = card("dog", 1)
-    assert "5 to train on, 0 held out" in text and "trained for 7 steps" in text
+    assert "5 to train on, 0 held out" in text and "trained for 6 steps" in text
     assert "On its samples" in text and "Likeness" in text and "held-out data" not in text
 
 
@@ -129,9 +129,9 @@ def test_the_card_and_the_exported_file_name_the_trigger(dog, tmp_path):
 def test_the_report_has_the_base_first_and_a_row_for_each_checkpoint(dog):
     page = Path(dog.result["choice"]["report"]).read_text()
     rows = re.findall(r"<tr([^>]*)>\n<th>([^<\n]+)(.*?)</tr>", page, re.DOTALL)
-    assert [name for _, name, _ in rows] == ["The base", "Step 5", "Step 7", "Step 10"]
+    assert [name for _, name, _ in rows] == ["The base", "Step 4", "Step 6", "Step 10"]
     assert ["chosen" in marks for marks, _, _ in rows] == [False, False, True, False]
-    assert {cells.count("<img") for *_, cells in rows} == {7}
+    assert {cells.count("<img") for *_, cells in rows} == {8}
     for words in (f"{TRIGGER} on a beach", "<th>dog on a beach", "<h3>Drift", "too few images"):
         assert words in page
     assert registry.run_file(registry.resolve(dog.result["model"]), "choose", "report.html")
@@ -165,14 +165,14 @@ def test_a_killed_run_keeps_the_same_checkpoints(dog, brief, in_process, monkeyp
 
 def test_another_checkpoint_is_registered_with_one_command(dog, in_process):
     collect(str(dog.scratch / "storage"), 0, remove=True)
-    with pytest.raises(UserError, match=r"has no step 6\. It kept 5, 7, 10"):
-        checkpoint("models:/dog/1", 6)
+    with pytest.raises(UserError, match=r"has no step 7\. It kept 4, 6, 10"):
+        checkpoint("models:/dog/1", 7)
     other = checkpoint("models:/dog/1", 10)
     assert other == {"model": "models:/dog/2", "champion": "models:/dog/1"}
     assert find_model(other["model"]).files[ADAPTERS].sha256 == hashes(kept(dog.result))[10]
     assert "A person chose step 10" in card("dog", 2) and "Likeness" in card("dog", 2)
-    assert checkpoint("models:/dog/2", 5, promote=True)["champion"] == "models:/dog/3"
-    assert checkpoint("models:/dog/3", 7, promote=True)["champion"] == "models:/dog/1"
+    assert checkpoint("models:/dog/2", 4, promote=True)["champion"] == "models:/dog/3"
+    assert checkpoint("models:/dog/3", 6, promote=True)["champion"] == "models:/dog/1"
     assert registry.holder("dog", registry.CHAMPION).number == 1
     assert {job.kind for job in in_process.jobs} == {"evaluation"}
 
@@ -182,7 +182,7 @@ def test_samples_from_other_seeds_decide_against_the_champion(dog, in_process):
     in_process.jobs.clear()
     second = in_process.run("subject", dog.data, "rivals", [*dog.changes, "seed=1"])
     assert re.search(
-        r"so 28 samples of each decide\. Its merit is .* and that of models:/rivals/1 is",
+        r"so 32 samples of each decide\. Its merit is .* and that of models:/rivals/1 is",
         second["reason"],
     )
     assert second["promoted"] == second["reason"].endswith("So it is better.")

@@ -32,17 +32,14 @@ class Choice:
 
     @property
     def best(self) -> int:
-        """The place of the checkpoint with the most merit.
+        """The place of the checkpoint with the most merit, or of the later of two equal ones.
 
-        If no samples show any learning, it is the one with the lowest held-out loss, or the last.
+        If no samples show any learning, a held-out loss is the better guide.
         """
-        measures = self.measures
-        if any(each.has_learned and each.merit for each in measures):
-            return int(np.argmax([each.merit for each in measures]))
-        if self.losses is not None:
+        if self.losses is not None and not self._has_learned:
             return int(self.losses[1:].argmin())
-        learned = [place for place, each in enumerate(measures) if each.has_learned]
-        return learned[0] if learned else len(measures) - 1
+        merits = [each.merit for each in self.measures]
+        return max(reversed(range(len(merits))), key=merits.__getitem__)
 
     @property
     def step(self) -> int:
@@ -51,24 +48,25 @@ class Choice:
     @property
     def length(self) -> Length:
         measures = self.measures
-        best = measures[self.best]
-        if self.step == self.steps[-1]:
-            halfway = self._halfway
-            rise, error = self.scale.rise(self.readings[-1], self.readings[halfway])
-            is_rising = rise > max(MARGIN * error, _NOTICEABLE_RISE * best.likeness)
-            return "too short" if is_rising or not best.has_learned else "about right"
-        has_fallen = measures[-1].merit <= (1 - _NOTICEABLE_FALL) * best.merit
-        return "too long" if self.best <= self._halfway and has_fallen else "about right"
+        last = measures[-1]
+        if not self._has_learned:
+            return "too short"
+        surpassed_by = [last.merit < (1 - _NOTICEABLE_FALL) * each.merit for each in measures]
+        if any(surpassed_by):
+            return "too long" if any(surpassed_by[: self._halfway + 1]) else "about right"
+        rise, error = self.scale.rise(self.readings[-1], self.readings[self._halfway])
+        is_rising = rise > max(MARGIN * error, _NOTICEABLE_RISE * last.likeness)
+        return "too short" if is_rising else "about right"
 
     @property
     def reason(self) -> str:
         """Say in one sentence why the best is the best."""
         measures = self.measures
         best = measures[self.best]
-        start = f"Step {self.step:,} of {self.steps[-1]:,}"
-        if not best.has_learned:
-            why = "it is the last" if self.losses is None else "its held-out loss is the lowest"
-            return f"{start} is chosen since {why}, though no samples have come nearer your images."
+        start = f"Step {self.step:,} of {self.steps[-1]:,} is chosen"
+        if not self._has_learned or best.likeness <= 0:
+            why = "merit" if self.losses is None or self._has_learned else "held-out loss"
+            return f"{start} for its {why}, though it is not surely more like your images."
         likeness = f"its samples have come {min(best.likeness, 1):.0%} of the way to your images"
         others = []
         if self.best:
@@ -76,14 +74,13 @@ class Choice:
         if self.step != self.steps[-1]:
             others.append(f"step {self.steps[-1]:,} {_fault(measures[-1], best)}")
         whereas = f", whereas {' and '.join(others)}" if others else ""
-        return f"{start} is chosen since {likeness}{whereas}."
+        return f"{start} since {likeness}{whereas}."
 
     @property
     def advice(self) -> str:
         """Say what the length was, and what to do about it."""
         if self.length == "too short":
-            is_rising = self.measures[-1].has_learned
-            sign = "was still rising at its end" if is_rising else "never rose above the base's"
+            sign = "was still rising" if self._has_learned else "never rose above the base's"
             return (
                 f"The run was too short: the likeness {sign}. Raise dalle.train.epochs and "
                 "dalle.train.steps to twice as much or more, or else dalle.train.lr."
@@ -92,9 +89,13 @@ class Choice:
             earlier = ", and an earlier one may be better still" if not self.best else ""
             return (
                 f"The run was too long: it was best at step {self.step:,}{earlier}. Next time, "
-                f"dalle.train.steps={2 * self.step} will do."
+                f"dalle.train.steps={self.steps[self.best + 1]} will do."
             )
         return "The run's length was about right."
+
+    @property
+    def _has_learned(self) -> bool:
+        return any(each.has_learned for each in self.measures)
 
     @property
     def _halfway(self) -> int:
@@ -110,7 +111,7 @@ def _fault(other: Measures, best: Measures) -> str:
     return {
         "likeness": f"has come {max(other.likeness, 0):.0%}",
         "prompt_following": (
-            f"keeps {max(other.prompt_following, 0):.0%} of the base's way with new scenes"
+            f"follows new scenes {max(other.prompt_following, 0):.0%} as well as the base"
         ),
         "copying": f"copies a training image in {other.copying:.0%} of its samples",
         "drift": f"has drifted {other.drift:.0%} of the way there without the trigger",

@@ -2,8 +2,10 @@
 
 import numpy as np
 import torch
+from PIL import Image
 
 from infra.storage.manifest import File, Manifest
+from models.bundle import Bundle
 from models.conditions import resize
 from models.examples import Example, Level
 from models.interfaces import Generator, TextEncoder
@@ -43,15 +45,7 @@ def make(work: Work, spec: ProbeSpec) -> Manifest:
         held_out = TokenDataset(tokens, "eval", parts.spec.latents)
         arrays["losses"] = _losses(work, model, tokenizer, held_out, spec.num_held_out, train)
     if spec.prompts:
-        work.journal.progress(0, 1)
-        drawn = bundle_on(work.backend, model, parts, spec.sampling, tokenizer).generate(
-            spec.prompts,
-            spec.num_seeds,
-            seed=spec.first_seed,
-            width=spec.width,
-            height=spec.height,
-            batch_size=spec.batch_size,
-        )
+        drawn = _draw(work, bundle_on(work.backend, model, parts, spec.sampling, tokenizer), spec)
         # A champion may have another autoencoder than the one that made these tokens.
         own = ModelFiles(locator(Manifest.load(sources["vae"]).files))
         reader = Reader.of(own.autoencoder_spec).at((spec.height, spec.width))
@@ -65,6 +59,22 @@ def make(work: Work, spec: ProbeSpec) -> Manifest:
     for name, array in arrays.items():
         files |= work.store(f"{name}.npy", to_npy(array))
     return work.job.manifest(files=files)
+
+
+def _draw(work: Work, bundle: Bundle, spec: ProbeSpec) -> list[Image.Image]:
+    """Give each prompt seeds of its own, so that no one noise decides for all."""
+    drawn = []
+    for number, prompt in enumerate(spec.prompts):
+        work.journal.progress(number, len(spec.prompts))
+        drawn += bundle.generate(
+            prompt,
+            spec.num_seeds,
+            seed=spec.first_seed + number * spec.num_seeds,
+            width=spec.width,
+            height=spec.height,
+            batch_size=spec.batch_size,
+        )
+    return drawn
 
 
 def _losses(

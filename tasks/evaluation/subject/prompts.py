@@ -55,4 +55,5 @@ def _commonest_captions(shards: ShardSet) -> list[str]:
     names = [f"train/{number:05}.parquet" for number in range(count)]
     rows = entries(shards.manifest, pc.scalar(True), names)
     counts = Counter(each.captions[0] for each in rows)
-    return sorted(counts, key=lambda caption: (-counts[caption], caption))[:_NUM_CAPTIONS]
+    ranked = sorted(counts, key=lambda caption: (-counts[caption], caption))
+    return list(itertools.islice(itertools.cycle(ranked), _NUM_CAPTIONS))  # A lone one, twice.

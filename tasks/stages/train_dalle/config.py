@@ -42,9 +42,9 @@ class LoraConfig:
     def milestones(self) -> list[float]:
         """The shares of the run at which adapters are kept, besides at its end.
 
-        Each is two thirds of the next, since a model changes most in its first steps.
+        Each is three fifths of the next, since a model changes most in its first steps.
         """
-        return [(2 / 3) ** power for power in range(1, self.checkpoints)] if self.rank else []
+        return [0.6**power for power in range(1, self.checkpoints)] if self.rank else []
 
 
 @dataclass(frozen=True)
