@@ -71,7 +71,7 @@ def test_large_images_go_through_a_few_at_a_time_with_the_same_result(bundle, mo
 
     whole = results()
     sizes = []
-    for module in ("autoencoders.continuous", "generators.diffusers.sampling"):
+    for module in ("autoencoders.continuous", "generators.diffusers.model"):
         monkeypatch.setattr(f"models.{module}._PIXELS_IN_A_PASS", 2 * 32 * 48)
     for owner, name in [(bundle._vae, "_encode"), (bundle._sampler, "_draw")]:
         real = getattr(owner, name)
