@@ -26,8 +26,9 @@ from .config import SamplingConfig
 from .errors import ModelError
 from .examples import Example, NoiseKey, Shape, Text
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
-from .io.loading import ModelFiles, choose_device, create_generator
-from .io.quantizing import quantize_to_fit
+from .io.devices import choose_device, free_bytes
+from .io.loading import ModelFiles, create_generator
+from .io.quantizing import check_fits_unquantized, quantize_to_fit
 from .layers.lowering import has_bfloat16
 from .request import BATCH_SIZE, GenerateRequest, UpscaleMode, check_total
 from .tasks import TASKS
@@ -111,10 +112,11 @@ class Bundle:
         in_16_bits = has_bfloat16(chosen)
         generator = create_generator(files.spec).requires_grad_(False)
         generator.cast_frozen_weights(torch.bfloat16 if in_16_bits else torch.float32)
-        if chosen.type == "cuda":
-            free_bytes, _ = torch.cuda.mem_get_info(chosen)
-            if format := quantize_to_fit(generator, free_bytes):
-                _log.warning("Holding the model's weights in %s, to fit the GPU.", format)
+        free = free_bytes(chosen)
+        if free is not None and chosen.type == "mps":
+            check_fits_unquantized(generator, free)
+        elif free is not None and (format := quantize_to_fit(generator, free)):
+            _log.warning("Holding the model's weights in %s, to fit the GPU.", format)
         files.weights().load_into(generator, chosen)
         return cls(
             files.load_autoencoder(chosen),

@@ -23,7 +23,7 @@ WithId = Annotated[bool, typer.Option("--with-id", help="Every line begins with 
 Interactive = Annotated[
     bool, typer.Option("--interactive", "-i", help="Answer lines as they are typed.")
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or xla.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, mps or xla.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="For the images.")]
 OptionalOut = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Also write a listing and a sheet here.")

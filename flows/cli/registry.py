@@ -201,7 +201,7 @@ def playground(
         typer.Argument(metavar="[OTHER]...", help="More models, to see beside the first."),
     ] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="On this machine alone.")] = 7860,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or xla.")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, mps or xla.")] = "auto",
 ) -> None:
     """Try a model in the browser, until Ctrl-C."""
     from tasks.inference.playground.server import serve

@@ -8,7 +8,7 @@ from dataclasses import replace
 from flows.config import RunConfig
 from flows.planning.epochs import num_steps
 from infra.devices.compute import ComputeConfig, num_local_gpus
-from infra.devices.local_gpus import gpu_names, why_torch_cannot_use_gpus
+from infra.devices.local_gpus import gpu_names, has_apple_gpu, why_torch_cannot_use_gpus
 from infra.errors import UserError
 from infra.storage.manifest import DamagedError
 from infra.tracking.registry import CHAMPION
@@ -30,6 +30,11 @@ _TO_INSIST = "add --set compute.device=cpu"
 
 def check_gpus(compute: ComputeConfig) -> None:
     """Raise if this machine has a GPU that the run would want, and torch cannot use it."""
+    if compute.device == "mps" and not has_apple_gpu():
+        raise UserError(
+            "compute.device is mps, which needs a Mac with Apple silicon and a Python for arm64. "
+            "Set it to auto."
+        )
     if not _runs_here(compute) or compute.device == "cpu" or not (names := gpu_names()):
         return
     if problem := why_torch_cannot_use_gpus():
@@ -43,6 +48,8 @@ def check_gpus(compute: ComputeConfig) -> None:
 def check_time_on_cpu(run: RunConfig, with_dalle: bool) -> None:
     """Raise if the run was left to choose its device, finds only a CPU, and would take days."""
     if run.compute.device != "auto" or not _runs_here(run.compute) or num_local_gpus():
+        return
+    if run.compute.uses_apple_gpu:
         return
     try:
         run, parent = _as_it_would_train(run, with_dalle)

@@ -7,7 +7,10 @@ from pathlib import Path
 from flows.config import RunConfig
 from infra.errors import UserError, import_extra
 from infra.tracking.registry import CHAMPION
+from models.io import remote_code
+from models.io.published import HubRef
 from models.spec import Reference
+from tasks.artifacts.pinning.pretrained import hub_errors_as_user_errors
 from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.data.shards import ShardSet
@@ -60,6 +63,7 @@ def check_starting_point(run: RunConfig, trains: bool) -> None:
     if trains and dalle.masked_loss and not family.takes_loss_weights:
         raise UserError(f"A {family.noun} has no masked loss. Leave dalle.masked_loss out.")
     if trains and dalle.lora.rank:
+        remote_code.switch_off("peft")
         import_extra("peft", "finetune")
     folders = [base["name"] for base in bases if Path(base["name"]).is_absolute()]
     if folders and run.compute.target == "tpu" and run.compute.tpu.rent:
@@ -87,17 +91,30 @@ def _check_parent(
     if trains:
         spec.family.check_training(child)
     if trains and spec.base and is_published(parent.uri):
+        _check_downloads(spec.references)
         _check_memory(run)
     return spec.references
 
 
+@hub_errors_as_user_errors()
+def _check_downloads(references: list[Reference]) -> None:
+    """A pipeline's weights are downloaded only once a stage needs them, which may be much later."""
+    for reference in references:
+        for component in [{}, *reference.get("others", [])]:  # Such as SDXL's second text encoder.
+            HubRef.of(reference | component).check_weights_can_be_had()
+
+
 def _check_memory(run: RunConfig) -> None:
-    from flows.planning.plan import Plan  # It imports torch.
+    from flows.planning.plan import Plan  # They import torch.
+    from infra.devices.backends.base import NO_QUANTIZING_ON_MPS
 
     compute = run.compute
     if compute.target == "local":  # What is only planned for must not stand in for what is here.
         run = run.model_copy(update={"compute": replace(compute, accelerator=None)})
     elif compute.target == "ray" and os.getenv("RAY_ADDRESS") and not compute.accelerator:
         return  # The cluster's devices are not known yet.
-    if not (plan := Plan.of(run)).fits:
+    plan = Plan.of(run)
+    if compute.uses_apple_gpu and plan.models["dalle"].frozen_weights != "full":
+        raise UserError(NO_QUANTIZING_ON_MPS)
+    if not plan.fits:
         raise UserError(plan.shortfall())

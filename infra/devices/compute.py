@@ -7,6 +7,7 @@ from typing import Literal
 
 from infra.devices import accelerators
 from infra.devices.accelerators import Accelerator
+from infra.devices.local_gpus import has_apple_gpu
 from infra.devices.mesh import MeshConfig
 from infra.errors import UserError
 from infra.tpu.config import TpuConfig
@@ -16,8 +17,8 @@ from infra.tpu.config import TpuConfig
 class ComputeConfig:
     target: Literal["local", "ray", "tpu"] = "local"
     """Where training and evaluation run: here, on the cluster at `RAY_ADDRESS`, or on TPU VMs."""
-    device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
-    """The kind of device. `auto` is XLA on a TPU, else CUDA if there is a GPU, else the CPU."""
+    device: Literal["auto", "cpu", "cuda", "mps", "xla"] = "auto"
+    """The kind of device. `auto` is XLA on a TPU, else an NVIDIA GPU, Apple's or the CPU."""
     mesh: MeshConfig = field(default_factory=MeshConfig)
     """How the work is split among the devices."""
     accelerator: str | None = None
@@ -36,6 +37,17 @@ class ComputeConfig:
             accelerators.named(self.accelerator)
         if self.target == "ray" and self.device == "xla":
             raise UserError("Ray Train cannot launch XLA. Set the target to local or tpu.")
+        if self.device == "mps" and not self._is_one_device_here:
+            raise UserError("mps is one device of this machine. Leave out the target and the mesh.")
+
+    @property
+    def _is_one_device_here(self) -> bool:
+        return self.target == "local" and self.mesh.min_devices == 1
+
+    @property
+    def uses_apple_gpu(self) -> bool:
+        is_free_to = self.device == "auto" and self._is_one_device_here
+        return self.device == "mps" or (is_free_to and has_apple_gpu())
 
     @property
     def uses_xla(self) -> bool:

@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs that this machine has, and whether torch can compute on them."""
+"""The GPUs that this machine has, and whether torch can compute on them."""
 
 import contextlib
 import functools
@@ -13,6 +13,10 @@ from pathlib import Path
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _DEVICE_FILES = Path("/dev")
 _SECONDS_FOR_THE_DRIVER = 60
+_UNUSABLE = re.compile(
+    r"The NVIDIA driver on your system is too old( \(.*?\))?|CUDA driver version is insufficient"
+    "|no kernel image is available|only supported with GPUs, no GPUs found"
+)
 # Torch may count a GPU that its build has no kernels for, so one kernel is run.
 _PROBE = """
 import sys, torch
@@ -25,9 +29,32 @@ except Exception as error:
 """
 
 
+def has_apple_gpu() -> bool:
+    """Tell whether torch can use `mps`. What hides NVIDIA's GPUs hides this one too."""
+    if sys.platform != "darwin" or _are_hidden():
+        return False
+    import torch
+
+    return torch.backends.mps.is_available()
+
+
+def _are_hidden() -> bool:
+    return os.environ.get(_VISIBLE, "all").strip() in ("", "-1")
+
+
+def driver_trouble(error: str) -> str | None:
+    """Give the cause and the remedy, if an error says that a worker's torch cannot use its GPU."""
+    if not (found := _UNUSABLE.search(error)):
+        return None
+    return (
+        f"A worker's torch cannot use its GPU: {found[0]}. Update that machine's driver, or "
+        "install a torch there that is built for its GPU and driver (see docs/installing.md)."
+    )
+
+
 def gpu_names() -> list[str]:
-    """Ask the driver, not torch. GPUs that the user has hidden from CUDA do not count."""
-    if os.environ.get(_VISIBLE, "all").strip() in ("", "-1"):
+    """Ask NVIDIA's driver, not torch. GPUs that the user has hidden from CUDA do not count."""
+    if _are_hidden():
         return []
     listing = ""
     if program := shutil.which("nvidia-smi"):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from infra.devices.compute import num_local_cores, num_local_gpus
+from infra.devices.local_gpus import has_apple_gpu
 from infra.runtime import Item, MakeWorker, Result
 
 Mapper = Callable[[MakeWorker[Any, Any], Iterable[Any]], Iterator[Any]]
@@ -59,6 +60,8 @@ def map_on_this_machine(
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",")[:num_gpus] if visible else range(num_gpus)
         environments = [one_thread | {"CUDA_VISIBLE_DEVICES": str(each)} for each in gpus]
+    elif use_gpu and has_apple_gpu():
+        environments = [one_thread]
     return map_on_processes(make_worker, items, environments[:max_workers])
 
 

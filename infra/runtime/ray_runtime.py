@@ -52,6 +52,8 @@ def map_on_ray(
         resources = ray.cluster_resources()
         num_cpus = max(1, int(resources.get("CPU", 1)))
         num_gpus = int(resources.get("GPU", 0)) if use_gpu else 0
+        if use_gpu and not num_gpus and most_gpus(ray):  # Asking for one starts a node.
+            num_gpus = 1
         num_actors = min(num_gpus or num_cpus, max_workers or num_cpus)
         actor_class = ray.remote(_Actor).options(
             num_cpus=1,
@@ -75,6 +77,15 @@ def map_on_ray(
         finally:
             for actor in actors:
                 ray.kill(actor)
+
+
+def most_gpus(ray: Any) -> int | None:
+    """Return how many GPUs the cluster may grow to, or None if no autoscaler has told Ray."""
+    try:
+        limits = ray._private.state.state.get_max_resources_from_cluster_config()
+    except Exception:  # Ray has no public call for it, and this one fails through ray://.
+        return None
+    return None if limits is None else limits.get("GPU", 0)
 
 
 class _Actor:
@@ -134,6 +145,13 @@ def _connect(ray: Any, address: str) -> None:
             f"No Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset RAY_ADDRESS "
             "to use this machine."
         ) from error
+    except RuntimeError as error:
+        if not str(error).startswith("Version mismatch"):
+            raise
+        raise UserError(
+            f"{error}Run Tessera with the same versions of Ray and Python as the cluster at "
+            f"RAY_ADDRESS={address}, or start the cluster from Tessera's environment."
+        ) from error
 
 
 def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
@@ -151,6 +169,8 @@ def _start(ray: Any, temp: Path, num_cpus: int | None) -> None:
                 ray.init(
                     "local",
                     num_cpus=num_cpus,
+                    # Ray would count Apple's GPU, which no group of workers can use.
+                    num_gpus=0 if sys.platform == "darwin" else None,
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     runtime_env=worker_environment,

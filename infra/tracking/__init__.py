@@ -312,6 +312,8 @@ def _experiment_id(name: str, artifacts: str | None) -> str:
         if not artifacts:
             return client().create_experiment(name)
         folder = storage.join(storage.absolute(artifacts), name)
+        # fsspec has two names for each of these schemes, and MLflow knows one.
+        folder = folder.replace("gcs://", "gs://", 1).replace("s3a://", "s3://", 1)
         location = Path(folder).as_uri() if storage.is_local(folder) else folder
         return client().create_experiment(name, location)
     if experiment.lifecycle_stage == "deleted":  # Its name cannot be used by a new one.

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..interfaces import Autoencoder, Estimate
 from ..io.published import import_library, quiet
+from ..layers.lowering import without_autocast
 from ..spec import AutoencoderSpec
 
 # Tensors of the first stage's size that are alive at once in a pass without gradients. The
@@ -125,7 +126,7 @@ def _in_passes(network: Callable[[Tensor], Tensor], batch: Tensor, reduction: in
     size = max(1, _PIXELS_IN_A_PASS // (batch[0, 0].numel() * reduction**2))
     if batch.device.type == "xla":  # There the batch is that of many devices.
         size = len(batch)
-    with torch.autocast("cuda" if batch.is_cuda else "cpu", enabled=False):
+    with without_autocast(batch):
         return torch.cat([network(each) for each in batch.split(size)])
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..interfaces import Autoencoder, Estimate
 from ..io.published import import_library
+from ..layers.lowering import without_autocast
 from ..spec import AutoencoderSpec
 
 # Tensors of the first stage's size that are alive at once in a pass without gradients.
@@ -84,7 +85,7 @@ class JanusAutoencoder(PublishedAutoencoder):
         codebook, and so chooses other codes.
         """
         # In 16 bits, many of the 16,384 cosines would tie.
-        with torch.autocast("cuda" if latents.is_cuda else "cpu", enabled=False):
+        with without_autocast(latents):
             directions = F.normalize(latents.float().movedim(1, -1), dim=-1)
             return (directions @ self.code_vectors().float().T).argmax(-1)
 

@@ -6,6 +6,7 @@ taken to lack a file would get another hash, and might be read in another way.
 
 import functools
 import hashlib
+import itertools
 import json
 import posixpath
 import re
@@ -14,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError
+from .hub_client import HubError, HubUnavailableError, ask_about, download, first_line
 
 CONFIG = "config.json"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -44,11 +45,9 @@ _OLDER_VOCABULARIES = (
 )
 # In the order in which the libraries look for them.
 _WEIGHTS = ("model.safetensors", DIFFUSERS_WEIGHTS, "pytorch_model.bin")
+_VARIANTS = ("bf16", "fp16")
+"""Copies of the weights in another precision, which are read only if there is no plain one."""
 _SHA256 = re.compile("[0-9a-f]{64}")
-
-
-class HubError(ModelError):
-    """A published model, or one of its files, cannot be had."""
 
 
 class NoSuchModelError(HubError):
@@ -85,16 +84,10 @@ class Snapshot:
         if self.is_folder:
             path = Path(self.name, file)
             return path if path.is_file() else None
-        from huggingface_hub import hf_hub_download
-
         cached = self._cached(file)
         if cached is not None or self.offline:
             return Path(cached) if isinstance(cached, str) else None
-        try:
-            return Path(hf_hub_download(self.name, file, **self.options))
-        except Exception as error:  # The client, its HTTP library and the disk have their own.
-            self._raise_unless_absent(file, error)
-            return None
+        return download(self.name, file, self.commit, self.cache_dir)
 
     def find_first(self, subfolders: Sequence[str], files: Sequence[str]) -> str | None:
         """Return the first of the subfolders that has any of the files."""
@@ -108,10 +101,18 @@ class Snapshot:
         return None if path is None else json.loads(path.read_bytes())
 
     def has_file_now(self, file: str) -> bool:
-        """Tell whether a file can be had at once, without the client's half minute of retries."""
+        """Tell whether a file can be had at once, without downloading it or trying again."""
         if self._must_ask_about(file):
             return self._etag(file) is not None
         return self.find(file) is not None
+
+    def variant(self, subfolder: str) -> str | None:
+        """Return "fp16" or "bf16" if it has its weights only under such a name."""
+        return self._weights(subfolder)[0]
+
+    def has_weights(self, subfolder: str) -> bool:
+        _, hashes = self._weights(subfolder)
+        return bool(hashes) and all(hashes.values())
 
     def digest(self, subfolder: str, tokenizer_subfolder: str) -> str:
         """Hash the weights, configs and vocabulary. Stage keys hold this, so it must not change."""
@@ -128,7 +129,7 @@ class Snapshot:
             for name in (*_TOKENIZER_SETTINGS, *vocabularies):
                 files.append(posixpath.join(tokenizer_subfolder, name))
             hashes = {file: _sha256(found) for file in files if (found := self.find(file))}
-            hashes |= self._weight_hashes(subfolder)
+            hashes |= self._weights(subfolder)[1]
         text = json.dumps(hashes, sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
@@ -148,20 +149,19 @@ class Snapshot:
         digest = self.digest(*subfolders)
         if cached.commit and cached.digest(*subfolders) == digest:
             return cached
-        from huggingface_hub import hf_hub_download
-
-        hf_hub_download(self.name, config, revision=revision, cache_dir=self.cache_dir)
+        download(self.name, config, revision, self.cache_dir)
         return self
 
-    def _weight_hashes(self, subfolder: str) -> dict[str, str | None]:
-        for name in _WEIGHTS:
-            file = posixpath.join(subfolder, name)
-            if sha256 := self._large_file_hash(file):
-                return {file: sha256}
-            if index := self.read_json(f"{file}.index.json"):
-                shards = {posixpath.join(subfolder, each) for each in index["weight_map"].values()}
-                return {shard: self._large_file_hash(shard) for shard in shards}
-        return {}
+    def _weights(self, subfolder: str) -> tuple[str | None, dict[str, str | None]]:
+        """Return the variant of the weights that are to be read, and each of their files' hash."""
+        for variant, name in itertools.product((None, *_VARIANTS), _WEIGHTS):
+            whole, index = (posixpath.join(subfolder, each) for each in weight_names(name, variant))
+            if sha256 := self._large_file_hash(whole):
+                return variant, {whole: sha256}
+            if path := self.find(index):
+                shards = {posixpath.join(subfolder, each) for each in weight_map(path).values()}
+                return variant, {shard: self._large_file_hash(shard) for shard in shards}
+        return None, {}
 
     def _must_ask_about(self, file: str) -> bool:
         return not (self.is_folder or self.offline) and self._cached(file) is None
@@ -179,11 +179,8 @@ class Snapshot:
         return blob if _SHA256.fullmatch(blob) else _sha256(path)
 
     def _etag(self, file: str) -> str | None:
-        try:
-            return _ask_about(self.name, file, self.commit).etag
-        except Exception as error:
-            self._raise_unless_absent(file, error)
-            return None
+        metadata = ask_about(self.name, file, self.commit)
+        return metadata and metadata.etag
 
     def _cached(self, file: str) -> object:
         """Return a path, the cache's mark for an absent file, or None if it knows nothing."""
@@ -191,14 +188,21 @@ class Snapshot:
 
         return try_to_load_from_cache(self.name, file, self.cache_dir, self.commit)
 
-    def _raise_unless_absent(self, file: str, error: Exception) -> None:
-        _raise_if_gated(self.name, error)
-        if _status(error) != 404:
-            raise HubError(
-                f"{file} of {self.name} could not be fetched from the Hugging Face Hub "
-                f"({first_line(error.__cause__ or error)}). Run the same again, or set "
-                "HF_HUB_OFFLINE=1 to use only what this machine has."
-            ) from error
+
+def weight_names(name: str, variant: str | None) -> tuple[str, str]:
+    """Name the file that has all the weights, and the index that takes its place beside shards."""
+    if variant is None:
+        return name, f"{name}.index.json"
+    stem, _, suffix = name.rpartition(".")
+    return f"{stem}.{variant}.{suffix}", f"{name}.index.{variant}.json"
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """Read from an index which shard holds each tensor."""
+    try:
+        return dict(json.loads(index.read_bytes())["weight_map"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise HubError(f"{index} cannot be read ({first_line(error)}). Restore it.") from None
 
 
 def find_snapshot(
@@ -222,32 +226,23 @@ def find_snapshot(
     else:
         try:
             for subfolder, config in configs.items():
-                if not offline and (commit := _commit_on_the_hub(name, config, revision)):
-                    return Snapshot(name, commit, cache_dir), subfolder
-        except Exception as error:
-            _raise_if_gated(name, error)
+                if not offline and (metadata := ask_about(name, config, revision)):
+                    return Snapshot(name, metadata.commit_hash, cache_dir), subfolder
+        except HubUnavailableError as error:
             failure = error
         for subfolder, config in configs.items():
             if commit := _cached_commit(name, config, revision, cache_dir):
                 return Snapshot(name, commit, cache_dir, offline=True), subfolder
+    name += f"@{revision}" if revision else ""
     if failure:
-        raise HubError(
-            f"{name} is neither a folder nor in this machine's cache, and the Hugging Face Hub "
-            f"cannot be reached ({first_line(failure)}). Check the network, HF_ENDPOINT and "
-            "HF_HUB_OFFLINE, or download the model elsewhere and name its folder."
-        ) from failure
+        message = f"{name} is neither a folder nor in this machine's cache. {failure}"
+        raise HubError(message) from failure
     where = f"{name} on this machine" if offline else name
-    remedy = ", and run once without offline" if offline else ""
+    remedy = ", and run once without offline" if offline else ". A private one needs HF_TOKEN"
     raise NoSuchModelError(
         f"There is no model with a {configs[subfolders[0]]} at {where}. Name a folder, or a model "
         f"on the Hugging Face Hub that you can reach{remedy}."
     )
-
-
-def first_line(error: BaseException) -> str:
-    """Shorten a library's error, so that it can be quoted in one of ours."""
-    line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {line[:300]}"
 
 
 def _cached_commit(name: str, file: str, revision: str | None, cache_dir: str | None) -> str | None:
@@ -260,46 +255,6 @@ def _cached_commit(name: str, file: str, revision: str | None, cache_dir: str | 
         return None
     # The cache's layout is snapshots/COMMIT/FILE, and FILE may lie in a subfolder.
     return Path(path).parents[file.count("/")].name if isinstance(path, str) else None
-
-
-def _commit_on_the_hub(name: str, file: str, revision: str | None) -> str | None:
-    """Return the commit that a revision means, or None if the Hub has no such file."""
-    from huggingface_hub import errors
-
-    try:
-        return _ask_about(name, file, revision).commit_hash
-    except errors.HFValidationError:
-        return None
-    except errors.HfHubHTTPError as error:
-        # The Hub answers 401 for a model that does not exist, as it does for a private one.
-        if isinstance(error, errors.GatedRepoError) or _status(error) not in (401, 403, 404):
-            raise
-        return None
-
-
-def _ask_about(name: str, file: str, revision: str | None) -> Any:
-    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
-
-    url = hf_hub_url(name, file, revision=revision)
-    metadata = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    if not (metadata.commit_hash and metadata.etag):  # Such as the login page of a proxy.
-        raise OSError(f"The answer from {url} is not that of a Hub.")
-    return metadata
-
-
-def _status(error: BaseException) -> int | None:
-    """Return the HTTP status behind an error, which the client may have wrapped in another."""
-    response = getattr(error, "response", None)
-    if response is not None:
-        return int(response.status_code)
-    return _status(error.__cause__) if error.__cause__ else None
-
-
-def _raise_if_gated(name: str, error: Exception) -> None:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.GatedRepoError):
-        raise HubError(f"{name} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
 
 
 def _sha256(path: Path) -> str:

@@ -43,15 +43,6 @@ def checked_folder(folder: Path) -> tuple[Locate, dict[str, Any]]:
     return locate, contents
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ModelError(f"The device {name!r} is not available here. Try auto or cpu.") from error
-
-
 def create_autoencoder(spec: AutoencoderSpec) -> Autoencoder:
     """Build it on the meta device."""
     with torch.device("meta"):

@@ -8,15 +8,28 @@ import contextlib
 import functools
 import importlib
 import os
+import posixpath
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import ModelError
-from .hub import HubError, NoSuchModelError, Snapshot, find_snapshot, first_line
+from . import remote_code
+from .hub import (
+    CONFIG,
+    DIFFUSERS_WEIGHTS,
+    NoSuchModelError,
+    Snapshot,
+    find_snapshot,
+    weight_map,
+    weight_names,
+)
+from .hub_client import HubError, HubUnavailableError, ask_about, first_line
+
+Result = TypeVar("Result")
 
 _STORED_FIELDS = (
     "name",
@@ -26,6 +39,7 @@ _STORED_FIELDS = (
     "subfolder",
     "tokenizer_subfolder",
     "digest",
+    "variant",
 )
 _MAX_CHARACTERS = 100_000  # Far more than fit, but a tokenizer would read them all.
 
@@ -47,6 +61,8 @@ class HubRef:
     """A hash of its weights and configs. A model that was keyed by its revision has none."""
     snapshot: Snapshot | None = field(default=None, compare=False)
     """Where its files were found, if this run pinned it. They then need no second check."""
+    variant: str | None = None
+    """The precision in the names of its weights, as in `model.fp16.safetensors`."""
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "HubRef":
@@ -65,6 +81,12 @@ class HubRef:
     def identity(self) -> dict[str, str]:
         """What decides its results, for a key. A folder's path is no part of that."""
         return {"revision": self.digest or self.revision, "subfolder": self.subfolder}
+
+    @property
+    def weight_names(self) -> tuple[str, str]:
+        """The name of its weights' file, and that of their index if they are in shards."""
+        name = DIFFUSERS_WEIGHTS if self.library == "diffusers" else "model.safetensors"
+        return weight_names(name, self.variant)
 
     def keyed_by(self, revision: str) -> "HubRef":
         """Return a reference whose `identity` holds this revision in place of the digest."""
@@ -95,7 +117,7 @@ class HubRef:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Read a file that lies beside its weights. One that it lacks counts as empty."""
-        return self.files().read_json(self.subfolder, name) or {}
+        return self._using(lambda files: files.read_json(self.subfolder, name)) or {}
 
     def pixel_scaling(self) -> tuple[list[float], list[float]]:
         """Return the mean and the deviation by which it normalises each channel of an image."""
@@ -118,7 +140,13 @@ class HubRef:
     def load_model(self, use_safetensors: bool | None = True, **options: Any) -> Any:
         """Load it on the CPU, and check that it is whole."""
         options |= {"use_safetensors": use_safetensors, "output_loading_info": True}
-        model, loading = self.load(self.architecture, self.subfolder, **options)
+        options |= {"variant": self.variant} if self.variant else {}
+
+        def load(files: Snapshot) -> Any:
+            self._download_weights(files)
+            return self._from_pretrained(self.architecture, self.subfolder, files, **options)
+
+        model, loading = self._using(load)
         # The library would leave them random. A sentence encoder never uses its pooler.
         if missing := sorted(k for k in loading["missing_keys"] if not k.startswith("pooler.")):
             raise ModelError(
@@ -134,21 +162,14 @@ class HubRef:
         """
         import torch
 
-        model = self.load_model(use_safetensors=None, dtype=getattr(torch, precision))
-        return model.to("cuda" if torch.cuda.is_available() else "cpu")
+        from .devices import choose_device
 
-    def load(self, class_name: str, subfolder: str, **options: Any) -> Any:
+        model = self.load_model(use_safetensors=None, dtype=getattr(torch, precision))
+        return model.to(choose_device("auto"))
+
+    def load(self, class_name: str, subfolder: str) -> Any:
         """Call `from_pretrained` of one of the library's classes, at the pinned revision."""
-        files = self.files()
-        library = import_library(self.library)
-        with quiet(library):
-            loader = getattr(library, class_name)
-            try:
-                return _from_pretrained(loader, files, subfolder, **options)
-            except HubError:
-                if (successor := self._successor()) is None:
-                    raise
-                return _from_pretrained(loader, successor, subfolder, **options)
+        return self._using(functools.partial(self._from_pretrained, class_name, subfolder))
 
     def files(self) -> Snapshot:
         """Return its files, or raise if it is a folder that has gone or changed."""
@@ -170,14 +191,93 @@ class HubRef:
             )
         return folder
 
-    def find(self, *names: str) -> Path | None:
+    def find(self, *names: str) -> Path:
         """Return the path of the first of these files that it has, downloading that if need be."""
 
-        def first_in(files: Snapshot | None) -> Path | None:
-            paths = (files.find(self.subfolder, name) for name in names) if files else ()
-            return next(filter(None, paths), None)
+        def first_in(files: Snapshot) -> Path:
+            for name in names:
+                if path := files.find(self.subfolder, name):
+                    return path
+            file = posixpath.join(self.subfolder, names[-1])
+            raise HubError(f"{file} of {self.name} is missing. Download the model again.")
 
-        return first_in(self.files()) or first_in(self._successor())
+        return self._using(first_in)
+
+    def check_weights_can_be_had(self) -> None:
+        """Raise if its weights have yet to be downloaded, and the Hub is out of reach."""
+        if self.is_folder:
+            return
+        if not replace(self.files(), offline=True).has_weights(self.subfolder):
+            self._check_hub()
+
+    def _check_hub(self) -> None:
+        try:
+            ask_about(self.name, posixpath.join(self.subfolder, CONFIG), self.revision)
+        except HubUnavailableError as error:
+            raise HubError(f"This machine's cache has not all of {self.name}. {error}") from error
+
+    def _using(self, use: Callable[[Snapshot], Result]) -> Result:
+        """Call `use` with a whole copy in the cache, or else with the files where they were pinned.
+
+        The last resort is a later commit that has the same model.
+        """
+        files = self.files()
+        if cached := self._whole_copy(files):
+            with contextlib.suppress(HubError):  # A tokenizer may need a file that no digest has.
+                return use(cached)
+        try:
+            return use(files)
+        except HubError:
+            if (successor := self._successor()) is None:
+                raise
+            return use(successor)
+
+    def _whole_copy(self, files: Snapshot) -> Snapshot | None:
+        """Return the cache's copy if it has this model's digest. It then needs no network."""
+        if files.is_folder or files.offline:
+            return None
+        cached = replace(files, offline=True)
+        if self.digest:
+            is_whole = cached.digest(self.subfolder, self.tokenizer_subfolder) == self.digest
+            return cached if is_whole else None
+        try:  # Without a digest, the cache is trusted only for want of the Hub.
+            self._check_hub()
+        except HubError:
+            return cached
+        return None
+
+    def _download_weights(self, files: Snapshot) -> None:
+        """Fetch the files that the library will read. It would do so without a progress bar."""
+        whole, index = self.weight_names
+        # Of weights that are there twice, each library reads another copy.
+        names = (index, whole) if self.library == "diffusers" else (whole, index)
+        found = next(filter(None, (files.find(self.subfolder, each) for each in names)), None)
+        if found and found.name == index:
+            for shard in sorted(set(weight_map(found).values())):
+                files.find(self.subfolder, shard)
+
+    def _from_pretrained(
+        self, class_name: str, subfolder: str, files: Snapshot, **options: Any
+    ) -> Any:
+        library = import_library(self.library)
+        if not (files.is_folder or files.offline):  # Some of the library's requests wait for ever.
+            self._check_hub()
+        # Or else transformers asks a service on the Hub to convert a model without safetensors.
+        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
+        # diffusers passes this argument to the Hub's client, and the user can do nothing about it.
+        warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument is deprecated")
+        options |= files.options | {"subfolder": subfolder, "trust_remote_code": False}
+        with quiet(library):
+            loader = getattr(library, class_name)
+            try:
+                return loader.from_pretrained(files.name, **options)
+            except MemoryError:
+                raise
+            except Exception as error:  # Each kind of file has errors of its own.
+                raise HubError(
+                    f"{files.name} could not be loaded ({first_line(error)}). Check that its "
+                    "weights and its other files are there and whole, or can be downloaded."
+                ) from error
 
     def _successor(self) -> Snapshot | None:
         """Return the latest commit if it has the same model, as when a history was squashed."""
@@ -191,27 +291,11 @@ class HubRef:
         return None
 
 
-def _from_pretrained(loader: Any, files: Snapshot, subfolder: str, **options: Any) -> Any:
-    # Or else transformers asks a service on the Hub to convert a model without safetensors.
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
-    # diffusers passes this argument to the Hub's client, and the user can do nothing about it.
-    warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument is deprecated")
-    options |= files.options | {"subfolder": subfolder, "trust_remote_code": False}
-    try:
-        return loader.from_pretrained(files.name, **options)
-    except MemoryError:
-        raise
-    except Exception as error:  # Each kind of file has errors of its own.
-        raise HubError(
-            f"{files.name} could not be loaded ({first_line(error)}). Check that its weights "
-            "and its other files are there and whole, or can be downloaded."
-        ) from error
-
-
 def import_library(name: str) -> ModuleType:
     """Import a library that a description names. A description cannot name just any module."""
     if name not in ("transformers", "diffusers", "peft", "bitsandbytes"):
         raise ModelError(f"This model needs {name}. Upgrade Tessera to open it.")
+    remote_code.switch_off(name)
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..errors import ModelError
 from ..interfaces import Trainable
 from ..layers import quantized
 from .weights import Box, Weights, named_tensors
@@ -39,6 +40,17 @@ def quantize_to_fit(model: Trainable, free_bytes: int) -> str | None:
     format = "fp8" if quantized.num_bytes(count, "fp8") <= room else "nf4"
     quantize(model, format)
     return format
+
+
+def check_fits_unquantized(model: Trainable, free_bytes: int) -> None:
+    """Raise if a model's weights are too large for Apple's GPU, which has neither format."""
+    needed = sum(each.nbytes for each in model.parameters())
+    if needed > free_bytes:
+        raise ModelError(
+            f"This model's weights take {needed / 2**30:.1f} GiB, and Apple's GPU has "
+            f"{free_bytes / 2**30:.1f} GiB free. It cannot hold them in fp8 or nf4. Use a smaller "
+            "model or an NVIDIA GPU."
+        )
 
 
 class Quantizing(Weights):

@@ -19,7 +19,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import ModelError
-from .hub import DIFFUSERS_WEIGHTS, HubError, first_line
+from .hub import weight_map
+from .hub_client import HubError, first_line
 from .published import HubRef
 
 Box = tuple[slice, ...]
@@ -133,20 +134,20 @@ class PublishedFiles(Weights):
     @functools.cached_property
     def _file_names(self) -> dict[str, str]:
         """The file that holds each tensor."""
-        found = self._published.find(f"{DIFFUSERS_WEIGHTS}.index.json", DIFFUSERS_WEIGHTS)
-        if found and found.suffix == ".json":
-            return json.loads(found.read_bytes())["weight_map"]
-        return dict.fromkeys(self._open(DIFFUSERS_WEIGHTS).keys(), DIFFUSERS_WEIGHTS)
+        whole, index = self._published.weight_names
+        found = self._published.find(index, whole)
+        if found.name == index:
+            return weight_map(found)
+        return dict.fromkeys(self._open(whole).keys(), whole)
 
     def _open_file(self, name: str) -> Any:
-        published = self._published
-        path = published.find(name)
+        path = self._published.find(name)
         try:
-            return safe_open(path or name, "pt")
+            return safe_open(path, "pt")
         except (OSError, SafetensorError) as error:
             raise HubError(
-                f"{published.subfolder}/{name} of {published.name} is missing or damaged "
-                f"({first_line(error)}). Download it again."
+                f"{path.resolve()}, which has weights of {self._published.name}, is damaged "
+                f"({first_line(error)}). Delete it, and download it again."
             ) from None
 
 

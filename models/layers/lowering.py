@@ -9,7 +9,15 @@ _EPSILON = 1e-5
 
 def has_bfloat16(device: torch.device) -> bool:
     """Whether a GPU has bfloat16 in hardware. Float32 is faster and safer than emulating it."""
+    if device.type == "mps":  # Every macOS that torch runs on has it.
+        return True
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def without_autocast(tensor: Tensor) -> torch.autocast:
+    """Switch autocast off on a tensor's GPU, or else on the CPU. The meta device has none."""
+    kind = tensor.device.type
+    return torch.autocast(kind if kind in ("cuda", "mps") else "cpu", enabled=False)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None) -> Tensor:

@@ -33,7 +33,7 @@ from tasks.artifacts.pinning.pretrained import (
 )
 
 PREFIX = "hf:"
-_URI = re.compile(r"hf:(?P<name>[^#]*?)(?:@(?P<revision>[\w.-]+))?(?:#(?P<subfolder>.*))?")
+_URI = re.compile(r"hf:(?P<name>[^#]*?)(?:@(?P<revision>[\w./-]+))?(?:#(?P<subfolder>.*))?")
 _SUBFOLDERS = ("", "vqvae", "movq", "vae")  # Where a pipeline of `diffusers` has its autoencoder.
 _VQ_MODEL = "VQModel"
 _NOMINAL_SIZE = 256  # An autoencoder takes any size, and a run that reuses it states its own.

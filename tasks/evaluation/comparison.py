@@ -59,7 +59,7 @@ def compare(
     png = encode_png(side_by_side(blocks))
     sheet = storage.join(storage.absolute(out), f"comparison-{digest(png.hex())[:8]}.png")
     storage.write_bytes(sheet, png)
-    publish_image("comparison", png, "What each model draws for the same prompts and seed")
+    publish_image("comparison", png, "What each model draws for the same prompts and seed", sheet)
 
     def record(run: Run) -> None:
         run.file("", "comparison.png", png)

@@ -1,17 +1,13 @@
 """The batch flow's Prefect task, which reads the queries and reports on their answers."""
 
 import dataclasses
-import io
 import json
 import logging
 import re
 from typing import Any
 
-from PIL import Image
-
 from infra import storage
 from infra.errors import UserError
-from infra.images import encode_png
 from infra.storage.manifest import Manifest
 from models.request import GenerateRequest, Task
 from tasks.artifacts.stored_models import StoredModel
@@ -23,7 +19,6 @@ from tasks.reporting import format_metric, log, publish_image, publish_markdown,
 from tasks.reporting.markdown import code, join, section, table
 
 _ROWS_SHOWN = 20
-_LARGEST_SHEET = 1600  # Pixels. It is stored in Prefect's database.
 # One line that is a URL, starts as a path does, has a slash but no space, or ends in a suffix.
 _PATH = re.compile(r"(\w+://|[~.]*/).*|[^\s/]+/\S*|[^\t\n]*\w\.[A-Za-z]\w{1,4}")
 _IMAGE = re.compile(r".*\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic)", re.IGNORECASE)
@@ -98,9 +93,8 @@ def _show(output: Manifest, model: str) -> None:
     publish_markdown("answers", report)
     if sheets := [name for name in storage.list_names(part) if name.endswith("-sheet.png")]:
         # The sheet is the last of them. An image for the prompt "sheet" has such a name too.
-        sheet = Image.open(io.BytesIO(storage.read_bytes(storage.join(part, max(sheets)))))
-        sheet.thumbnail((_LARGEST_SHEET, _LARGEST_SHEET))
-        publish_image("images", encode_png(sheet), "The first images")
+        url = storage.join(part, max(sheets))
+        publish_image("images", storage.read_bytes(url), "The first images", url)
 
 
 def _table_row(answer: dict[str, Any], part_name: str) -> list[str]:

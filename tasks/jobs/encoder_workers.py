@@ -9,7 +9,7 @@ import psutil
 
 from infra.devices.accelerators import describe_devices
 from infra.devices.compute import num_local_gpus
-from infra.devices.local_gpus import gpu_names
+from infra.devices.local_gpus import gpu_names, has_apple_gpu
 from infra.runtime.mapping import Mapper, map_shards
 
 _CORES_PER_WORKER = 4  # A small dataset is one shard, which should not be left to one core.
@@ -59,7 +59,7 @@ def describe_workers() -> str:
     if cluster := os.environ.get("RAY_ADDRESS"):
         return f"the Ray cluster at {cluster}, with its GPUs if it has any"
     if not (num_gpus := num_local_gpus()):
-        return "the CPU"
+        return "one Apple GPU" if has_apple_gpu() else "the CPU"
     return describe_devices(next(iter(gpu_names()), "GPU"), num_gpus)
 
 

@@ -6,18 +6,21 @@ It is a process of its own, so that Ray takes the group down when it goes, howev
 import importlib
 import logging
 import math
+import os
 import signal
 import sys
 import threading
+import time
 from typing import Any
 
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 
 from infra import storage
 from infra.devices.compute import ComputeConfig
+from infra.devices.local_gpus import driver_trouble
 from infra.errors import UserError
 from infra.progress import console
-from infra.runtime.ray_runtime import ray_session
+from infra.runtime.ray_runtime import most_gpus, ray_session
 from tasks.jobs import exit_status
 from tasks.jobs.exit_status import ExitStatus
 from tasks.jobs.job import Job
@@ -35,9 +38,38 @@ def main(url: str) -> None:
     signal.signal(signal.SIGTERM, stop)
     try:
         with ray_session() as ray:
-            _run(job, url, _scaling(job.compute, ray.nodes()), stopping)
+            wait_for_gpus(ray, job.compute, stopping)
+            if not stopping.is_set():
+                _run(job, url, _scaling(job.compute, ray.nodes()), stopping)
     except UserError as error:
         ExitStatus("refused", str(error)).write(job)
+
+
+def wait_for_gpus(ray: Any, compute: ComputeConfig, stopping: threading.Event) -> None:
+    """Ask an autoscaler for the GPUs that the job wants and the cluster lacks, and wait."""
+    needed = compute.mesh.min_devices
+    present = ray.cluster_resources().get("GPU", 0)
+    if compute.device == "cpu" or present >= needed or not os.environ.get("RAY_ADDRESS"):
+        return
+    most = most_gpus(ray)
+    if most is None:  # It may still grow, so the settings decide.
+        names_a_gpu = compute.device == "cuda" or compute.accelerator
+        if present or not names_a_gpu:
+            return
+    elif most < needed:
+        return
+    console.print(f"Waiting for the Ray cluster to have enough GPUs ({present:g} of {needed}).")
+    request = ray.util.placement_group([{"GPU": 1}] * needed)
+    deadline = time.monotonic() + 60 * compute.stall_minutes
+    try:
+        while not (request.wait(1) or stopping.is_set()):
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"The Ray cluster did not get enough GPUs ({needed}) in compute.stall_minutes="
+                    f"{compute.stall_minutes:g}. See `ray status`, or set compute.device=cpu."
+                )
+    finally:
+        ray.util.remove_placement_group(request)
 
 
 def _run(job: Job, url: str, scaling: dict[str, Any], stopping: threading.Event) -> None:
@@ -103,6 +135,8 @@ def _fit(job: Job, url: str, scaling: dict[str, Any]) -> str | None:
     try:
         trainer.fit()
     except train.TrainingFailedError as error:
+        if trouble := driver_trouble(str(error)):
+            raise UserError(trouble) from error
         return " ".join(str(error).split())[:600]
     return None
 

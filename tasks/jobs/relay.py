@@ -130,7 +130,7 @@ class Relay:
         if not png:  # `gc` may take a finished job's folder at any time.
             return
         if announce:
-            publish_image(f"{kind}-preview", png, f"The latest preview, at step {step:,}")
+            publish_image(f"{kind}-preview", png, f"The latest preview, at step {step:,}", url)
             say(f"Preview at step {step:,}: {url}")
         if self._board:
             self._board.image("preview", png, step)

@@ -196,7 +196,8 @@ class _Worker:
     """Holds the encoder, and stores the states of a group of captions as a part."""
 
     def __init__(self, encoder: Encoder, root: str) -> None:
-        from models.io.loading import choose_device, create_frozen_encoder
+        from models.io.devices import choose_device
+        from models.io.loading import create_frozen_encoder
 
         self._encoder = create_frozen_encoder(encoder, choose_device("auto"))
         self._identity = identity_of(encoder)

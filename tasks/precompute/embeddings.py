@@ -27,7 +27,7 @@ from tasks.precompute.plan import Plan, pin_model
 
 _VERSION = 1
 _SHARD_SIZE = 2048
-_IMAGES_PER_BATCH = {"cpu": 8, "cuda": 256}
+_IMAGES_PER_BATCH = {"cpu": 8, "mps": 32, "cuda": 256}
 _SHARD_NAMES = r"(img|text)_emb_\d+\.npy|metadata_\d+\.parquet"
 
 

@@ -1,6 +1,5 @@
 """Telling people how a stage is going, on the terminal and on the Prefect run's page."""
 
-import base64
 import contextlib
 import logging
 import time
@@ -17,6 +16,8 @@ from prefect.events import emit_event
 from prefect.logging import get_run_logger
 
 from infra.progress import Progress, TimeLeft, console, listed, progress_bar, share_done
+from tasks.reporting.inlining import cut_to_fit, data_url
+from tasks.reporting.markdown import code
 from tasks.reporting.metrics import format_metric, format_metrics
 from tasks.reporting.states import in_form_terms
 
@@ -30,6 +31,8 @@ _SECONDS_BETWEEN_LOG_LINES = 60
 
 _published: defaultdict[UUID, dict[str, UUID]] = defaultdict(dict)
 """Artifacts by their flow run and name, so that a newer one takes the older one's place."""
+_warned: set[UUID | None] = set()
+"""The flow runs in which publishing has failed."""
 
 
 def flow_run_id() -> UUID | None:
@@ -123,7 +126,7 @@ def publish_markdown(key: str, markdown: str) -> None:
 
     A key has lower-case letters, digits and dashes.
     """
-    _publish(artifacts.MarkdownArtifact(markdown=markdown, key=key), key)
+    _publish(artifacts.MarkdownArtifact(markdown=cut_to_fit(markdown), key=key), key)
 
 
 def publish_link(key: str, url: str, text: str) -> None:
@@ -131,30 +134,52 @@ def publish_link(key: str, url: str, text: str) -> None:
     _publish(link, key)
 
 
-def publish_image(key: str, png: bytes, description: str) -> None:
-    """Put an image on the run's page. It is inlined, since a browser may not reach the storage."""
-    url = "data:image/png;base64," + base64.b64encode(png).decode()
-    _publish(artifacts.ImageArtifact(image_url=url, key=key, description=description), key)
+def publish_image(key: str, png: bytes, description: str, url: str | None = None) -> None:
+    """Put an image on the run's page, with the `url` at which it is stored at full size.
+
+    It is inlined, since a browser may not reach the storage.
+    """
+    if not flow_run_id():
+        return
+    if url:
+        description += f". The whole sheet is at {code(url)}"
+    with _never_failing():
+        image = artifacts.ImageArtifact(image_url=data_url(png), key=key, description=description)
+        _publish(image, key)
 
 
 def _publish(artifact: Any, name: str) -> None:
     run_id = flow_run_id()
     if run_id is None:
         return
-    if earlier := _published[run_id].get(name):
-        update = ArtifactUpdate(data=artifact.format(), description=artifact.description)
-        flow_client().update_artifact(earlier, update)
-    else:
-        _published[run_id][name] = artifact.create().id
+    with _never_failing():
+        if earlier := _published[run_id].get(name):
+            update = ArtifactUpdate(data=artifact.format(), description=artifact.description)
+            flow_client().update_artifact(earlier, update)
+        else:
+            _published[run_id][name] = artifact.create().id
+
+
+@contextlib.contextmanager
+def _never_failing() -> Iterator[None]:
+    """Warn once in a run that its page cannot be changed. The run's results do not depend on it."""
+    try:
+        yield
+    except Exception as error:  # The server's, the network's and Pillow's.
+        if (run_id := flow_run_id()) not in _warned:
+            _warned.add(run_id)
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            warn(f"The run's page in Prefect will lack some reports ({cause}). The run goes on.")
 
 
 def clear_artifacts() -> None:
     """Remove what an earlier attempt at this flow run has left on its page."""
     if run_id := flow_run_id():
-        own = FlowRunFilter(id=FlowRunFilterId(any_=[run_id]))
-        for each in flow_client().read_artifacts(flow_run_filter=own):
-            flow_client().delete_artifact(each.id)
         _published.pop(run_id, None)
+        own = FlowRunFilter(id=FlowRunFilterId(any_=[run_id]))
+        with _never_failing():
+            for each in flow_client().read_artifacts(flow_run_filter=own):
+                flow_client().delete_artifact(each.id)
 
 
 def publish_decision(model: str, promoted: bool, reason: str) -> None:

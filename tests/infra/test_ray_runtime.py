@@ -2,14 +2,18 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+from infra.devices.compute import ComputeConfig
+from infra.devices.mesh import MeshConfig
 from infra.errors import InterruptedRunError, StorageError, UserError
 from infra.runtime.ray_runtime import map_on_ray, ray_session
 from infra.storage.manifest import DamagedError
 from models.config import ModelError
+from tasks.jobs.ray_group import wait_for_gpus
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +29,45 @@ def ray(tmp_path_factory):
         with ray_session() as ray:
             assert signal.getsignal(signal.SIGTERM) is handler
             yield ray
+
+
+@pytest.fixture
+def autoscaler(ray, monkeypatch):
+    """Tells Ray, as its autoscaler does, how many nodes with one GPU the cluster may have."""
+    from ray.core.generated.autoscaler_pb2 import ClusterConfig
+    from ray.experimental import internal_kv
+
+    key = ray._raylet.GCS_AUTOSCALER_CLUSTER_CONFIG_KEY
+    namespace = ray._raylet.GCS_AUTOSCALER_STATE_NAMESPACE
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+
+    def allow(count):
+        group = {"name": "workers", "max_count": count, "resources": {"GPU": 1}}
+        config = ClusterConfig(node_group_configs=[group]).SerializeToString()
+        internal_kv._internal_kv_put(key, config, namespace=namespace)
+
+    yield allow
+    internal_kv._internal_kv_del(key, namespace=namespace)
+
+
+def test_gpus_that_a_cluster_lacks_are_asked_for_if_they_are_named_or_can_come(ray, autoscaler):
+    def asked_for(**settings):
+        before = ray.util.placement_group_table().keys()
+        compute = ComputeConfig(stall_minutes=1e-6, **settings)
+        try:
+            wait_for_gpus(ray, compute, threading.Event())
+        except UserError as error:
+            assert "did not get enough GPUs" in str(error)
+        groups = [v for k, v in ray.util.placement_group_table().items() if k not in before]
+        return sum(bundle["GPU"] for each in groups for bundle in each["bundles"].values())
+
+    if ray.cluster_resources().get("GPU"):
+        pytest.skip("needs a machine without a GPU")
+    assert asked_for() == 0
+    assert asked_for(device="cuda", mesh=MeshConfig(fsdp=4)) == 4
+    autoscaler(2)
+    assert asked_for() == 1
+    assert asked_for(device="cpu") == asked_for(device="cuda", mesh=MeshConfig(fsdp=4)) == 0
 
 
 def test_no_items_start_no_ray(capsys):

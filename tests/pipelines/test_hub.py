@@ -1,7 +1,11 @@
 """A pipeline that is named on the Hub, for which a server on loopback stands in."""
 
+import shutil
+
+import diffusers
 import numpy as np
 import pytest
+import torch
 
 from infra.errors import UserError
 from tasks import load_bundle
@@ -37,6 +41,39 @@ def test_a_gated_one_is_refused_before_any_image_is_read(hub, in_process, tmp_pa
 def test_naming_one_downloads_no_weights(hub):
     assert find_model(f"hf:{NAME}").spec.base["revision"] == list(hub.history[NAME])[-1]
     assert weights(hub) == []
+
+
+def draw(model):
+    return load_bundle(model, "cpu").generate("a cat", steps=1)
+
+
+def test_without_the_hub_a_whole_copy_draws_and_a_part_is_refused(hub, in_process, tmp_path):
+    find_model(f"hf:{NAME}")  # Only the small files are cached now.
+    hub.status = 429
+    with pytest.raises(UserError, match=r"cache has not all of someone/pipeline.*HTTP 429"):
+        in_process.run("lora", tmp_path / "absent", "part", [f"dalle.init=hf:{NAME}"])
+
+    hub.status = None
+    before = draw(f"hf:{NAME}")
+    hub.status = 503
+    assert np.array_equal(draw(f"hf:{NAME}"), before)
+
+
+def test_weights_that_are_only_there_in_fp16_are_read(hub, folder_of, tmp_path):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder_of("sdxl"), dtype=torch.float16)
+    half = tmp_path / "half"
+    pipeline.save_pretrained(half, variant="fp16", max_shard_size="400KB")
+    assert list(half.glob("unet/*.index.fp16.json"))
+    hub.publish("someone/half", half)
+    both = shutil.copytree(half, tmp_path / "both")
+    pipeline.save_pretrained(both)
+    hub.publish("someone/both", both)
+
+    expected = draw("hf:someone/both")
+    assert not [file for file in weights(hub) if "fp16" in file]
+    assert np.array_equal(draw("hf:someone/half"), expected)
+    assert np.array_equal(draw(f"hf:{half}"), expected)
+    assert len(weights(hub)) == len(set(weights(hub)))
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+from models.io.hub_client import OUTAGE_VARIABLE
+
 _FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>[^?]+).*")
 
 
@@ -21,6 +23,16 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()
         """The models whose terms have not been accepted. Only their cards can be read."""
         self.downloads = []
+        self.refs = {}
+        """Commits by the names of branches and pull requests."""
+        self.status = None
+        """What every request gets, if it is set."""
+        self.answers = threading.Event()
+        """While this is clear, requests are taken and never answered."""
+        self.answers.set()
+        self.num_requests = 0
+        self.cuts = {}
+        """How many more times the transfer of each file breaks off halfway."""
 
     def publish(self, name, folder):
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -45,12 +57,21 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer()
 
     def do_GET(self):
-        self.wfile.write(self._answer())
+        content = self._answer()
+        file = self.path.rpartition("/")[2]
+        if self.server.cuts.get(file):
+            self.server.cuts[file] -= 1
+            content = content[: len(content) // 2]
+        self.wfile.write(content)
 
     def _answer(self):
-        if not (match := _FILE.fullmatch(unquote(self.path))):
+        self.server.num_requests += 1
+        self.server.answers.wait()
+        if self.server.status:
+            return self._send(self.server.status, {})
+        if not (match := _FILE.fullmatch(self.path)):
             return self._send(404, {"X-Error-Code": "EntryNotFound"})
-        name, revision, file = match.groups()
+        name, revision, file = map(unquote, match.groups())
         if file in self.server.failing:
             return self._send(503, {})
         if not (commits := self.server.history.get(name)):
@@ -58,6 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
         if name in self.server.gated and file != "README.md":
             return self._send(401, {"X-Error-Code": "GatedRepo"})
         commit = next(reversed(commits)) if revision == "main" else revision
+        commit = self.server.refs.get(revision, commit)
         if commit not in commits:
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
         if (content := commits[commit].get(file)) is None:
@@ -91,7 +113,7 @@ def serving(patch, cache):
     from huggingface_hub import constants, hf_api
 
     with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         patch.setenv("HF_ENDPOINT", hub.url)
         patch.setattr(constants, "ENDPOINT", hub.url)
@@ -99,8 +121,10 @@ def serving(patch, cache):
         patch.setattr(hf_api.api, "endpoint", hub.url)
         # `transformers` keeps a client, which has the address that held when it was first needed.
         patch.setattr("transformers.utils.hub._hf_api", None)
+        patch.setenv(OUTAGE_VARIABLE, "")  # So that one test's outage is not the next one's.
         use_cache(patch, cache)
         try:
             yield hub
         finally:
+            hub.answers.set()
             hub.shutdown()

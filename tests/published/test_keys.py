@@ -41,6 +41,7 @@ def hub(place, monkeypatch, tmp_path):
     monkeypatch.setenv("TESSERA_HOME", str(tmp_path / "home"))
     # The client would wait for half a minute between its tries.
     monkeypatch.setattr("huggingface_hub.utils._http.time", _without_sleep())
+    monkeypatch.setattr("models.io.hub_client.time", _without_sleep())
     with serving(monkeypatch, tmp_path / "cache") as hub:
         publish(hub, place)
         yield hub

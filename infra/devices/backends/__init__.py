@@ -24,6 +24,6 @@ def create_backend(compute: ComputeConfig, precision: str, divisible: bool = Tru
 def _module(compute: ComputeConfig) -> str:
     if compute.uses_xla:
         return "xla.backend"
-    if compute.device not in ("auto", "cpu", "cuda"):
+    if compute.device not in ("auto", "cpu", "cuda", "mps"):
         return compute.device
     return "fsdp" if launched_hosts() > 1 else "base"

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from infra.devices.accelerators import Accelerator, cpu, describe_devices, recognise_gpu
 from infra.devices.backends.hosts import Hosts
 from infra.devices.compute import ComputeConfig, local_memory_bytes
+from infra.devices.local_gpus import has_apple_gpu
 from infra.devices.mesh import Box, Mesh
 from infra.errors import UserError
 
@@ -25,6 +26,13 @@ AttentionKernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Causal attention of [batch, heads, length, head_dim] queries, keys and values, at a scale."""
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CODES = (torch.float8_e4m3fn, torch.uint8)  # The types of quantized weights.
+# It has no float8, and for nf4 bitsandbytes would fetch a kernel from the Hub.
+NO_QUANTIZING_ON_MPS = (
+    "Apple's GPU (mps) cannot hold frozen weights in fp8 or nf4. If you set frozen_weights, leave "
+    "it out. If the model does not fit without them, use a smaller model or data.image_size, or an "
+    "NVIDIA GPU."
+)
 
 
 class Backend:
@@ -48,6 +56,8 @@ class Backend:
         self.device = device
         self.mesh = mesh or Mesh()
         self.hosts = hosts or Hosts()
+        if device.type == "mps":  # Skipping a step relies on arguments that CUDA's kernel honours.
+            self.has_fused_optimizer = False
         if precision == "fast":
             precision = "bf16" if device.type == "cpu" and cpu_has_bfloat16() else "auto"
         self.dtype = DTYPES[self._best_precision() if precision == "auto" else precision]
@@ -63,6 +73,8 @@ class Backend:
         return Backend(torch.device(device_type(device)), precision)
 
     def _best_precision(self) -> str:
+        if self.device.type == "mps":
+            return "bf16"
         if self.device.type != "cuda":
             return "fp32"
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
@@ -73,6 +85,8 @@ class Backend:
         if self.device.type == "cuda":
             gpu = torch.cuda.get_device_properties(self.device)
             return recognise_gpu(gpu.name, gpu.total_memory)
+        if self.device.type == "mps":  # It may use this much of the memory that it shares.
+            return Accelerator("Apple GPU", torch.mps.recommended_max_memory(), 0.0)
         return cpu(local_memory_bytes(), self.mesh.size)
 
     def describe(self) -> str:
@@ -109,6 +123,8 @@ class Backend:
 
         With `recompute`, the activations inside its blocks are recomputed in the backward pass.
         """
+        if self.device.type == "mps" and any(each.dtype in _CODES for each in model.buffers()):
+            raise UserError(NO_QUANTIZING_ON_MPS)
         self._wrap(model.blocks(), recompute)
         # `to_empty` does the same, but it imports sympy, which is slow.
         model._apply(
@@ -180,6 +196,8 @@ class Backend:
         """Move this host's rows of a batch, any nest of tensors, to the device."""
         if self.device.type == "cpu":
             return batch
+        if self.device.type == "mps":  # It shares the host's memory, so nothing needs pinning.
+            return tree_map_only(Tensor, lambda x: x.to(self.device), batch)
         return tree_map_only(
             Tensor, lambda x: x.pin_memory().to(self.device, non_blocking=True), batch
         )
@@ -200,6 +218,8 @@ class Backend:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
 
     def program(self, step: Callable[..., Tree], state: Sequence[Tensor]) -> Callable[..., Tree]:
         """Make `step` a unit of work that a compiler may trace once and replay.
@@ -255,7 +275,10 @@ def whole(tensor: Tensor) -> Box:
 
 def _compiled_for_training(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Compile only for training. Evaluation and previews are too short and varied to repay it."""
-    compiled = torch.compile(forward)
+    # Importing torch_xla, as diffusers and peft do if it is installed, reverses these two defaults.
+    # Each length of caption would then be compiled anew, until the compiler gives up.
+    defaults = torch._dynamo.config.patch(automatic_dynamic_shapes=True, specialize_float=False)
+    compiled = defaults(torch.compile(forward))
 
     def call(*inputs: Any, **named: Any) -> Any:
         return (compiled if torch.is_grad_enabled() else forward)(*inputs, **named)
@@ -264,11 +287,12 @@ def _compiled_for_training(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def device_type(device: str) -> str:
-    if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
-        raise UserError("compute.device is cuda, but torch finds no GPU here. Set it to auto.")
-    return device
+    if device not in ("auto", "cuda", "mps"):
+        return device
+    found = "cuda" if torch.cuda.is_available() else "mps" if has_apple_gpu() else "cpu"
+    if device not in ("auto", found):
+        raise UserError(f"compute.device is {device}, but torch finds no GPU here. Set it to auto.")
+    return found
 
 
 def mesh_for(compute: ComputeConfig, num_devices: int, divisible: bool) -> Mesh:

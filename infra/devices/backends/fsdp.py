@@ -151,6 +151,8 @@ def _summed(value: Tensor) -> Tensor:
 
 def create(compute: ComputeConfig, precision: str, divisible: bool) -> Backend:
     device = torch.device(device_type(compute.device))
+    if device.type == "mps":  # Processes cannot share out Apple's GPU.
+        device = torch.device("cpu")
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)

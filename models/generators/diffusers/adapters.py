@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...errors import ModelError
 from ...io import lora
-from ...io.hub import first_line
+from ...io.hub_client import first_line
 from ...io.loading import ModelFiles, create_generator
 from ...io.published import HubRef, import_library, quiet
 from ...spec import ModelSpec, Reference

@@ -32,6 +32,8 @@ def usage(
     source = f'"{base["name"]}", revision="{base["revision"]}"'
     if Path(base["name"]).is_absolute():  # A card is for strangers, so it has no path.
         source = json.dumps(Path(base["name"]).name)
+    if variant := base.get("variant"):
+        source += f', variant="{variant}"'
     height, width = spec.shapes[0]
     values = {"prompt": " ".join(prompt.split()), "width": width, "height": height}
     values |= {"num_inference_steps": sampling.steps} | family.call_arguments(sampling.guidance)

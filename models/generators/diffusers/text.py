@@ -10,6 +10,7 @@ import torch
 
 from ...errors import ModelError
 from ...examples import STATES, NoiseKey, Text
+from ...io.devices import free_bytes
 from ...io.published import HubRef, import_library, quiet
 from ...io.quantizing import ROOM_TO_DRAW
 from ...spec import ModelSpec, Reference
@@ -92,10 +93,9 @@ class PromptEncoder:
     def _pipeline(self) -> Any:
         """Load the encoders, onto the GPU if that has room for them beside what it holds."""
         models = [ref.load_model(dtype="auto") for ref in self._refs]
-        if self._device.type == "cuda":
+        if (free := free_bytes(self._device)) is not None:
             num_bytes = 2 * sum(each.numel() for model in models for each in model.parameters())
-            free_bytes, _ = torch.cuda.mem_get_info(self._device)
-            if max(_ROOM_ON_A_GPU * num_bytes, num_bytes + self._spare_bytes) < free_bytes:
+            if max(_ROOM_ON_A_GPU * num_bytes, num_bytes + self._spare_bytes) < free:
                 # Cast first, as the GPU may have no room for them in float32.
                 models = [_parameters_in_16_bits(model).to(self._device) for model in models]
         components: dict[str, Any] = {}

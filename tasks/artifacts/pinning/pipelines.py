@@ -9,7 +9,8 @@ from typing import Any
 
 from infra.errors import UserError, import_extra
 from models.generators import published_families
-from models.io.hub import CONFIG, DIFFUSERS_WEIGHTS, HubError, find_snapshot
+from models.io.hub import CONFIG, find_snapshot
+from models.io.hub_client import HubError
 from models.io.published import HubRef
 from models.spec import Reference
 from tasks.artifacts.pinning.pretrained import ModelClass, folder_or_name, pin, read_licence
@@ -89,13 +90,12 @@ def _pin_component(
         return ModelClass(library, str(stated), needs_tokenizer=library == "transformers")
 
     ref = pin(name, [folder], recognise, revision=revision)
-    weights = DIFFUSERS_WEIGHTS if library == "diffusers" else "model.safetensors"
-    weights = posixpath.join(folder, weights)
+    weights, shard_index = (posixpath.join(folder, each) for each in ref.weight_names)
     files = ref.files()
     # This machine may have only the files that earlier stages have needed.
-    if not (files.offline or files.find(f"{weights}.index.json") or files.has_file_now(weights)):
+    if not (files.offline or files.find(shard_index) or files.has_file_now(weights)):
         raise UserError(
             f"{name} has no {weights}. Load the pipeline with diffusers if you trust it, and save "
-            "it again without a variant."
+            "it again."
         )
     return ref

@@ -4,6 +4,7 @@ import contextlib
 import json
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import yaml
 from infra import storage
 from infra.errors import UserError, import_extra
 from infra.runtime import telemetry
-from models.io.hub import CONFIG, HubError, Snapshot, find_snapshot, first_line
+from models.io.hub import CONFIG, Snapshot, find_snapshot
+from models.io.hub_client import HubError, first_line
 from models.io.published import HubRef
 
 JOINT_CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel"}
@@ -65,9 +67,8 @@ def pin(
     files = latest.settled(revision, subfolder, tokenizer_subfolder)
     digest = files.digest(subfolder, tokenizer_subfolder)
     revision = files.commit or digest
-    return HubRef(
-        name, revision, library, architecture, subfolder, tokenizer_subfolder, digest, files
-    )
+    ref = HubRef(name, revision, library, architecture, subfolder, tokenizer_subfolder, digest)
+    return replace(ref, snapshot=files, variant=files.variant(subfolder))
 
 
 def pin_transformers(
@@ -90,6 +91,8 @@ def pin_transformers(
     import_extra("transformers", "encoders")
     model = pin(name, [subfolder] if subfolder else ["", "text_encoder"], recognise, **options)
     with hub_errors_as_user_errors():
+        if not options.get("offline"):
+            model.check_weights_can_be_had()
         _ = model.config  # A config that the library refuses is reported before any work.
     return model
 
@@ -121,9 +124,9 @@ def _find_tokenizer(files: Snapshot, subfolder: str) -> str:
 @hub_errors_as_user_errors()
 def check_safetensors(model: HubRef) -> None:
     """Download the weights, unless they are in shards, so that a failure comes before any work."""
-    stem = "diffusion_pytorch_model" if model.library == "diffusers" else "model"
-    weights = f"{stem}.safetensors"
-    if model.files().find_first([model.subfolder], [f"{weights}.index.json", weights]) is None:
+    model.check_weights_can_be_had()
+    weights, index = model.weight_names
+    if model.files().find_first([model.subfolder], [index, weights]) is None:
         raise UserError(
             f"{model.name} has no {posixpath.join(model.subfolder, weights)}, or it cannot be "
             "downloaded. Other formats can run code as they load, so Tessera reads none. Load the "

@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # It runs only as a copy, beside copies of these.
     from models.bundle import Bundle
     from models.config import CAVEATS, SamplingConfig
     from models.errors import ModelError
-    from models.io import loading
+    from models.io import devices, loading
     from models.request import GenerateRequest, settings_of
     from tasks.inference.preprocessing import Reader
 else:
@@ -31,7 +31,7 @@ else:
     from .models.bundle import Bundle
     from .models.config import CAVEATS, SamplingConfig
     from .models.errors import ModelError
-    from .models.io import loading
+    from .models.io import devices, loading
     from .models.request import GenerateRequest, settings_of
     from .preprocessing import Reader
 
@@ -140,7 +140,7 @@ class VaeAlone:
     """Answers each `input_image` with the `image` that its latents give back."""
 
     def __init__(self, files: loading.ModelFiles) -> None:
-        self._device = loading.choose_device("auto")
+        self._device = devices.choose_device("auto")
         self._vae = files.load_autoencoder(self._device)
         self._reader = Reader.of(files.autoencoder_spec)
 

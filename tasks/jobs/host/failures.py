@@ -7,6 +7,7 @@ import traceback
 import torch
 
 from infra.devices.backends.hosts import is_loss_of_peer
+from infra.devices.local_gpus import driver_trouble
 from infra.errors import StorageError, UserError
 from infra.storage.manifest import DamagedError
 from models.config import ModelError
@@ -47,6 +48,10 @@ def exit_status_for(error: Exception, host: int, num_hosts: int) -> ExitStatus:
     remedy = "Lower train.microbatch_size, or set train.activation_checkpointing=true."
     if isinstance(error, torch.OutOfMemoryError):
         return ended("refused", f"{text.partition('. ')[0]}. {remedy}")
+    if text.startswith("MPS backend out of memory"):  # It is a plain RuntimeError.
+        return ended("refused", f"Apple's GPU is out of memory. {remedy}")
+    if trouble := driver_trouble(text):
+        return ended("refused", trouble)
     if found := _XLA_OUT_OF_MEMORY.search(text):
         return ended("refused", f"XLA is out of memory: {found[0].rstrip('.')}. {remedy}")
     if _LOST_DEVICE.search(text):

@@ -19,7 +19,7 @@ from tasks.stages.curate.config import DEFAULT_CAPTIONER, CurateConfig
 from tasks.stages.curate.results import Compute, CurationModel, Request
 
 _VERSION = 1  # Raise it when a model would be asked differently.
-_CAPTIONS_AT_ONCE = {"cpu": 8, "cuda": 32}
+_CAPTIONS_AT_ONCE = {"cpu": 8, "mps": 8, "cuda": 32}
 _EMBEDDINGS_AT_ONCE = 16
 _UNFINISHED_SENTENCE = re.compile(r"(?<=[.!?]) [^.!?]*$")
 

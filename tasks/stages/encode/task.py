@@ -4,6 +4,7 @@ import functools
 import logging
 
 from infra.devices.compute import num_local_gpus
+from infra.devices.local_gpus import has_apple_gpu
 from infra.runtime.mapping import has_cluster
 from infra.storage import integrity
 from infra.storage.manifest import Manifest
@@ -77,7 +78,7 @@ def _suits_one_process(shards: ShardSet) -> bool:
     tars = {each.tar: each.num_records for split in SPLITS for each in shards.shards(split)}
     height, width, _ = shards.policy.shape
     is_little = sum(tars.values()) * height * width < _PIXELS_WORTH_RAY
-    return not has_cluster() and (is_little or num_local_gpus() == 1)
+    return not has_cluster() and (is_little or num_local_gpus() == 1 or has_apple_gpu())
 
 
 def _as_a_job(encoding: Encoding, context: Context) -> tuple[Manifest, bool]:

@@ -56,7 +56,7 @@ def evaluate(
     output, ran = run_job(job, "Evaluating", context)
     for name, description in _IMAGES.items():
         if file := output.files.get(f"{name}.png"):
-            publish_image(name.replace("_", "-"), file.read(), description)
+            publish_image(name.replace("_", "-"), file.read(), description, file.url)
     if config.is_scored:
         scoring = _scoring(context, settings, config, tokens)
         scores, scored = score(scoring.drawing(dalle, sampling), config, context)

@@ -10,6 +10,7 @@ from infra.errors import UserError
 from infra.runtime.mapping import map_once_it_pays
 from infra.storage.manifest import File, Manifest, digest, stage_key, store
 from infra.text import decode
+from models.io.hub import find_snapshot
 from models.text.tokenizer import TextTokenizer
 from tasks.artifacts.keys import keyed
 from tasks.artifacts.outputs import find_intact
@@ -79,7 +80,8 @@ def fetch_tokenizer(name: str, root: str) -> str:
                 definition = decode(storage.read_bytes(place), place)
                 Tokenizer.from_str(definition)
                 return definition
-        definition = Tokenizer.from_pretrained(name).to_str()
+        files, _ = find_snapshot(name, None, [""], file=_FILE)
+        definition = Tokenizer.from_file(str(files.find(_FILE))).to_str()
     except Exception as error:  # The library raises plain Exception, among others.
         raise UserError(
             f"Cannot load dalle.text.tokenizer={name}: {error}\nGive a {_FILE}, a folder that "

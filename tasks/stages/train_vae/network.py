@@ -4,7 +4,7 @@ from typing import Any
 
 from infra.errors import UserError
 from infra.storage.manifest import File, file_sha256
-from models.io.hub import HubError
+from models.io.hub_client import HubError
 from tasks.artifacts.pinning.pretrained import ModelClass, check_safetensors, pin
 
 WEIGHTS = "model.safetensors"

@@ -31,6 +31,6 @@ def draw_class_images(
         | text_for_job(spec_of(parent.files), context.root, None, [prompt]),
     )
     output, _ = run_job(job, "Drawing class images", context)
-    sheet = output.files["class_images.png"].read()
-    publish_image("class-images", sheet, "Some of the class images that the base drew")
+    sheet = output.files["class_images.png"]
+    publish_image("class-images", sheet.read(), "Some class images that the base drew", sheet.url)
     return output
