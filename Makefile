@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
 INSTALL += $(if $(TORCH),--torch-backend $(TORCH))
 
-.PHONY: install demo test test-fast gpu-check lint chaos bench interop check-postgres check-pretrained check-12b check-tpu-install constraints
+.PHONY: install demo test test-fast gpu-check lint chaos bench interop check-postgres check-pretrained check-12b check-tpu-install check-lowest constraints
 
 install: .venv/installed
 ifdef EXTRAS
@@ -52,6 +52,17 @@ check-12b: .venv/installed-dev
 
 check-tpu-install: .venv/installed-dev
 	$(BIN)/pytest tests/tpu/check_install.py
+
+# The fast tests, with the oldest versions that pyproject.toml allows, in an environment of their own.
+# The tools of the tests have no bounds, so they are the newest that go with those versions.
+LOWEST ?= /tmp/tessera-lowest
+check-lowest: $(BIN)/uv
+	$(BIN)/uv venv -q --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile -q pyproject.toml --python $(LOWEST) --resolution lowest-direct \
+		$(addprefix --extra ,finetune heic postgres s3 tpu wandb) -o $(LOWEST)/lowest.txt
+	$(BIN)/uv pip install --python $(LOWEST) $(if $(TORCH),--torch-backend $(TORCH)) \
+		-c $(LOWEST)/lowest.txt -e '.[dev]'
+	$(LOWEST)/bin/pytest -m "not slow" $(ARGS)
 
 # Pins what pyproject.toml has gained, for every platform, and keeps the other pins.
 constraints: $(BIN)/uv

@@ -10,6 +10,8 @@ from tests.buckets import gs  # noqa: F401
 def test_storage_works_through_the_class_that_real_buckets_get(gs, monkeypatch, tmp_path):  # noqa: F811
     """The other tests switch it off, as importing it would slow every process that they start."""
     extended = pytest.importorskip("gcsfs.extended_gcsfs").ExtendedGcsFileSystem
+    if not hasattr(extended, "_serves_control_api"):
+        pytest.skip("needs a gcsfs that asks an emulator nothing over gRPC")
     monkeypatch.setitem(_registry, "gs", extended)
     assert isinstance(storage.filesystem(gs)[0], extended)
     storage.check_writable(gs, "")
