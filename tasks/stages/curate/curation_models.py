@@ -76,7 +76,8 @@ class _Captioner:
     """Writes a caption for each request's image, with the request's text as the prompt."""
 
     def __init__(self, ref: HubRef, max_tokens: int) -> None:
-        import torch
+        from models.io.devices import choose_device  # They import torch.
+        from models.layers.lowering import has_bfloat16
 
         self._processor = ref.load("AutoProcessor", ref.subfolder)
         if not getattr(self._processor, "chat_template", None):
@@ -84,8 +85,8 @@ class _Captioner:
                 f"{ref.name} has no chat template, so it cannot be given a prompt. Name an "
                 f"instruction-tuned model, such as {DEFAULT_CAPTIONER}."
             )
-        has_bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
-        self._model = ref.load_encoder("bfloat16" if has_bfloat16 else "float32")
+        in_16_bits = has_bfloat16(choose_device("auto"))
+        self._model = ref.load_encoder("bfloat16" if in_16_bits else "float32")
         self._processor.tokenizer.padding_side = "left"
         self._options = {"padding": True}
         # A view has no more detail than one tile, and tiles would cost up to 17 times as much.
