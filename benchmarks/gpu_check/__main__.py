@@ -96,7 +96,7 @@ def _run(name: str, out: Path, is_rehearsal: bool) -> dict[str, object]:
             print(f"\nIt was stopped after {part.minutes} minutes.", file=file)
             passed = False
     lines = log.read_text().splitlines()
-    figures = {}
+    figures: dict[str, object] = {}
     for line in lines:
         if line.startswith('{"'):
             figures |= json.loads(line)
