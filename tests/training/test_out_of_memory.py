@@ -57,7 +57,8 @@ def test_training_goes_on_to_the_same_result_and_remembers(tmp_path, backend, mo
     state = train(tmp_path / "first", backend=backend, dropout=0.1)
     assert sizes[:4] == [8, 4, 2, 2]
     assert losses(state) == pytest.approx(losses(plain), abs=1e-5)
-    torch.testing.assert_close(state.weights(), plain.weights(), atol=1e-4, rtol=0)
+    asked_for = train(tmp_path / "asked", dropout=0.1, microbatch_size=2)
+    torch.testing.assert_close(state.weights(), asked_for.weights(), atol=0, rtol=0)
     held_out = [each.record.curves[-1]["held_out_loss"] for each in (state, plain)]
     assert held_out[0] == pytest.approx(held_out[1], abs=1e-5)
     assert caplog.text.count("while training, so a device takes 2 at a time") == 1
