@@ -30,8 +30,8 @@ from tasks import load_bundle
 from tasks.evaluation.metrics.distances import kernel_distance
 from tasks.stages.train_dalle.candidates import candidates_of
 
-SUBJECTS = ("fox face", "panda face", "penguin", "octopus", "lady beetle", "frog face")
-"""No setting of the choice or of this benchmark was tried on these before they were measured."""
+SUBJECTS = ("panda face", "penguin", "octopus", "lady beetle", "frog face")
+"""The rule of the choice and this benchmark were worked out on others: crab, owl and fox face."""
 _TRIGGER = "Q"
 """One token, as the names are that the base knows. Its text encoder makes no sense of more."""
 _SEEN = ("white", "white", "white", "green", "green")

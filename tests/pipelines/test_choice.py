@@ -57,8 +57,14 @@ def test_each_fault_alone_moves_the_choice_and_is_named(faults, words):
 
 
 def test_a_likeness_that_has_levelled_off_is_about_right():
-    assert choice().step >= 440
-    assert choice().length == "about right"
+    found = choice()
+    assert (found.step, found.length) == (440, "about right")
+    assert found.reason.endswith("step 1,000 is no better.")
+
+
+def test_likeness_that_is_bought_with_faults_is_no_reason_to_train_on():
+    found = choice([0.2, 0.4, 0.4, 0.45, 0.55, 0.7], following=[1, 1, 1, 0.9, 0.75, 0.6])
+    assert (found.step, found.length) == (200, "too long")
 
 
 def test_a_likeness_that_still_rises_is_too_short():

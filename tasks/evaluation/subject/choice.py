@@ -9,9 +9,10 @@ import numpy as np
 from tasks.evaluation.subject.measures import MARGIN, Measures, Readings, Scale, overfitting
 
 Length = Literal["too short", "too long", "about right"]
-_NOTICEABLE_RISE = 0.1
-"""A likeness that gained this share in the second half of a run has not levelled off."""
-_NOTICEABLE_FALL = 0.2
+_NOISE = 0.1
+"""Merits that differ by less than this share count as equal."""
+_NOTICEABLE = 0.2
+"""The share by which a run must gain or lose after its first half, for its length to be wrong."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,17 @@ class Choice:
 
     @property
     def best(self) -> int:
-        """The place of the checkpoint with the most merit, or of the later of two equal ones.
+        """The place of the first checkpoint that has about the most merit.
 
-        If no samples show any learning, a held-out loss is the better guide.
+        Further training that gains nothing can only cost what the measures miss. If no samples
+        show any learning, a held-out loss is the better guide.
         """
         if self.losses is not None and not self._has_learned:
             return int(self.losses[1:].argmin())
-        merits = [each.merit for each in self.measures]
-        return max(reversed(range(len(merits))), key=merits.__getitem__)
+        merits = np.array([each.merit for each in self.measures])
+        if not merits.any():
+            return 0 if self._has_learned else len(merits) - 1
+        return int(np.argmax(merits >= (1 - _NOISE) * merits.max()))
 
     @property
     def step(self) -> int:
@@ -47,16 +51,20 @@ class Choice:
 
     @property
     def length(self) -> Length:
-        measures = self.measures
-        last = measures[-1]
         if not self._has_learned:
             return "too short"
-        surpassed_by = [last.merit < (1 - _NOTICEABLE_FALL) * each.merit for each in measures]
-        if any(surpassed_by):
-            return "too long" if any(surpassed_by[: self._halfway + 1]) else "about right"
+        measures = self.measures
+        best = measures[self.best]
+        last = measures[-1]
+        if self.best <= self._halfway:
+            has_lost_merit = last.merit < (1 - _NOTICEABLE) * best.merit
+            has_more_faults = last.soundness < (1 - _NOTICEABLE) * best.soundness
+            return "too long" if has_lost_merit or has_more_faults else "about right"
         rise, error = self.scale.rise(self.readings[-1], self.readings[self._halfway])
-        is_rising = rise > max(MARGIN * error, _NOTICEABLE_RISE * last.likeness)
-        return "too short" if is_rising else "about right"
+        by_halfway = max(each.merit for each in measures[: self._halfway + 1])
+        has_gained = rise > MARGIN * error and last.merit > (1 + _NOTICEABLE) * by_halfway
+        is_near_best = last.merit >= (1 - _NOISE) * best.merit
+        return "too short" if has_gained and is_near_best else "about right"
 
     @property
     def reason(self) -> str:
@@ -108,6 +116,9 @@ def _fault(other: Measures, best: Measures) -> str:
     kept = {name: 1 - cost for name, cost in other.discounts.items()}
     kept = {name: share / (1 - best.discounts[name] or 1) for name, share in kept.items()}
     kept["likeness"] = other.likeness / best.likeness
+    worst = min(kept, key=kept.__getitem__)
+    if kept[worst] > 1 - _NOISE / 2:
+        return "is no better"
     return {
         "likeness": f"has come {max(other.likeness, 0):.0%}",
         "prompt_following": (
@@ -116,4 +127,4 @@ def _fault(other: Measures, best: Measures) -> str:
         "copying": f"copies a training image in {other.copying:.0%} of its samples",
         "drift": f"has drifted {other.drift:.0%} of the way there without the trigger",
         "overfitting": "has a higher held-out loss",
-    }[min(kept, key=kept.__getitem__)]
+    }[worst]

@@ -4,6 +4,7 @@ Every measure is a share of something that the base or the training images set, 
 threshold that would suit only one kind of subject.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -61,10 +62,13 @@ class Measures(NamedTuple):
         return {name: weight * _within_0_and_1(size) for name, (size, weight) in faults.items()}
 
     @property
+    def soundness(self) -> float:
+        """The share of its likeness that its faults leave."""
+        return math.prod(1 - each for each in self.discounts.values())
+
+    @property
     def merit(self) -> float:
-        """Its likeness, less what each fault costs."""
-        kept = np.prod([1 - each for each in self.discounts.values()])
-        return float(_within_0_and_1(self.likeness) * kept)
+        return _within_0_and_1(self.likeness) * self.soundness
 
     @property
     def has_learned(self) -> bool:

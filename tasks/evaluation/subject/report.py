@@ -22,7 +22,10 @@ _THUMBNAIL = 224
 # A chart's plot lies between these coordinates of its SVG.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 286, 10, 110
 _CURVES = {
-    "merit": ("Merit", "The likeness, less what each fault costs. The highest is chosen."),
+    "merit": (
+        "Merit",
+        "The likeness, less what each fault costs. The first near the top is chosen.",
+    ),
     "likeness": ("Likeness", "0% is the base, and 100% is as alike as your images are."),
     "prompt_following": ("Prompt following", "In new scenes, as a share of the base's."),
     "drift": ("Drift", "The likeness of what is drawn without the trigger. Lower is better."),
