@@ -13,10 +13,10 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, get_args
+from typing import IO, Any, Literal, get_args
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 Fit = Literal["crop", "pad", "bucket"]
 Shape = tuple[int, int]
@@ -166,11 +166,9 @@ def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """Read a file's header and no more. The format comes from the content, never the name."""
     if not data:
         raise ImageError("truncated", "the file is empty")
-    if re.match(_HEIC, data) and reads_heic():
-        importlib.import_module("pillow_heif").register_heif_opener()
     with _image_errors():
         try:
-            image = Image.open(io.BytesIO(data), formats=_formats())
+            image = open_header(io.BytesIO(data))
         except UnidentifiedImageError:
             if data.startswith(_SIGNATURES):
                 raise ImageError("truncated", "the header is cut short or damaged") from None
@@ -178,6 +176,14 @@ def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
     if image.width * image.height > max_pixels:
         raise ImageError("too large", f"{image.width}x{image.height} is over {max_pixels:,} pixels")
     return image
+
+
+def open_header(stream: IO[bytes]) -> ImageFile.ImageFile:
+    """Open an image in one of the formats that we read. Pillow's errors are left as they are."""
+    if re.match(_HEIC, stream.read(64)) and reads_heic():
+        importlib.import_module("pillow_heif").register_heif_opener()
+    stream.seek(0)
+    return Image.open(stream, formats=_formats())
 
 
 def reads_heic() -> bool:

@@ -1,14 +1,21 @@
 """Turning bytes into text, in the encoding that the user named or else in a detected one."""
 
+import functools
+import re
+from collections.abc import Sequence
 from typing import IO
 
-import charset_normalizer
+import chardet
 
 from infra.errors import UserError
 
-# With any other code page among these, the library takes some Windows-1252 text for it.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# One code page for each script. With a second Latin one, short Western text is often taken for it.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "big5", "cp949"),
+)
 _SAMPLE_BYTES = 2**20
+_SURROGATE = re.compile("[\udc80-\udcff]")
 
 
 class TextError(UserError):
@@ -29,6 +36,30 @@ def decode(data: bytes, name: str, encoding: str | None = None, setting: str | N
         raise TextError(f"{name} is not valid {encoding}. Save it as UTF-8.", setting) from None
 
 
+def readable_name(path: str) -> str:
+    """Return a path as text. Python gives the bytes of one that is not UTF-8 as surrogates."""
+    return "/".join(map(_readable_part, path.split("/"))) if not path.isascii() else path
+
+
+@functools.lru_cache(maxsize=1024)
+def _readable_part(name: str) -> str:
+    if not _SURROGATE.search(name):
+        return name
+    data = name.encode(errors="surrogateescape")
+    return data.decode(likeliest_encoding(data) or "utf-8", "replace")
+
+
+def likeliest_encoding(data: bytes, among: Sequence[str] = _ENCODINGS) -> str | None:
+    """Return Python's name for the encoding that fits some bytes best, or None if none fits."""
+    return chardet.detect(
+        data,
+        max_bytes=len(data) + 1,
+        include_encodings=among,
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+
+
 def encoding_of(stream: IO[bytes], name: str, setting: str | None = None) -> str:
     """Detect a large file's encoding from its first non-ASCII megabyte, and rewind the file."""
     sample = b""
@@ -44,8 +75,6 @@ def encoding_of(stream: IO[bytes], name: str, setting: str | None = None) -> str
 
 
 def _detect(data: bytes, name: str, setting: str | None) -> str:
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    best = found.best()
-    if best is None or "\0" in str(best):  # NULs mean a wrong guess, as for UTF-16 without a mark.
-        raise TextError(f"The encoding of {name} cannot be told. Save it as UTF-8.", setting)
-    return best.encoding
+    if encoding := likeliest_encoding(data):
+        return encoding
+    raise TextError(f"The encoding of {name} cannot be told. Save it as UTF-8.", setting)

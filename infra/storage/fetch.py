@@ -9,6 +9,7 @@ import functools
 import io
 import itertools
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -21,12 +22,16 @@ from typing import IO, Any, TypeVar
 
 from infra import storage
 from infra.errors import UserError
+from infra.text import likeliest_encoding
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PIPE = "pipe:"
 _ZIP = "zip://"
+_UTF8_FLAG = 0x800  # A zip's member has it if its name is declared to be UTF-8.
+_UNIX = 3  # A zip's number for the kind of system that made it.
+_ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 _SIGPIPE_STATUSES = (141, -13)
 _PASSING_STATUSES = (408, 425, 429)
 _GONE_STATUSES = (404, 410)
@@ -68,6 +73,11 @@ def is_web(url: str) -> bool:
     return url[:8].lower().startswith(("http://", "https://"))
 
 
+def unescaped(path: str) -> str:
+    """Restore the bytes of a name that are not UTF-8, which a stored path holds as `\\udce9`."""
+    return _ESCAPED_BYTE.sub(lambda match: chr(int(match[1], 16)), path)
+
+
 def member_url(archive: str, member: str) -> str:
     """Return the URL of a file inside a zip, as fsspec writes it."""
     return f"{_ZIP}{member}::{archive}"
@@ -87,7 +97,7 @@ def open_archive(url: str) -> zipfile.ZipFile:
     Reading its directory costs far more than reading a member. A local zip that has changed is
     opened again.
     """
-    version = Path(url).stat().st_ctime_ns if "://" not in url else 0
+    version = Path(unescaped(url)).stat().st_ctime_ns if "://" not in url else 0
     with _archive_lock:
         return _open_archive(url, version)
 
@@ -98,7 +108,25 @@ def close_archives() -> None:
 
 @functools.lru_cache(maxsize=4)
 def _open_archive(url: str, version: int) -> zipfile.ZipFile:
-    return zipfile.ZipFile(url if "://" not in url else _open_file(url))
+    """Open a zip, with its members under the names that their maker saw."""
+    archive = zipfile.ZipFile(unescaped(url) if "://" not in url else _open_file(url))
+    # `zipfile` reads a name without the flag as cp437, but macOS writes UTF-8 there, and Windows
+    # its own code page.
+    unflagged = {
+        member: member.filename.encode("cp437", "replace")
+        for member in archive.infolist()
+        if not member.flag_bits & _UTF8_FLAG and not member.filename.isascii()
+        if member.filename == member.orig_filename  # Otherwise an extra field gave its name.
+    }
+    is_from_unix = any(member.create_system == _UNIX for member in unflagged)
+    among = ("utf-8", "cp1252" if is_from_unix else "cp850", "cp932", "gb18030", "cp949")
+    encoding = likeliest_encoding(b"\n".join(unflagged.values()), among) or "cp437"
+    for member, name in unflagged.items():
+        member.filename = name.decode(encoding, "replace")
+    for member in archive.infolist():  # Some tools of Windows write its own separator.
+        member.filename = member.filename.replace("\\", "/")
+    archive.NameToInfo = {member.filename: member for member in archive.infolist()}
+    return archive
 
 
 def read_bytes(url: str, max_bytes: int) -> bytes:
@@ -207,7 +235,7 @@ def reading_ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
 
 def _open_file(url: str) -> IO[bytes]:
     if "://" not in url:
-        return Path(url).open("rb")
+        return Path(unescaped(url)).open("rb")
     if inside := split_member(url):
         try:
             return open_archive(inside[0]).open(inside[1])

@@ -105,7 +105,7 @@ def walk(url: str, depth: float = float("inf"), skip: Collection[str] = ()) -> I
 
 def _local_children(folder: str) -> Iterator[Entry]:
     try:
-        entries = os.scandir(folder)
+        entries = os.scandir(fetch.unescaped(folder))
     except PermissionError:
         if RECYCLE_BIN.search(folder):  # Often only an administrator may look into one.
             return

@@ -126,8 +126,11 @@ class DataConfig:
     """The encoding of every text file, such as cp1251. By default, each file's is detected."""
 
     caption_per_line: bool | None = None
-    """False takes a whole caption file as one caption. By default each line is one, unless a JSON
-    file beside it has the whole text as one."""
+    """True makes a caption of each line of a caption file, and false one of the whole file. By
+    default, lines are captions unless they [read as one text](data.md#caption-files)."""
+
+    pool_splits: bool = False
+    """Ignore [the source's own split](data.md#your-own-split), such as `train/` and `test/`."""
 
     keep_uncaptioned: bool = False
     """Pass images that have no caption on to curation, and make none from folders' names.

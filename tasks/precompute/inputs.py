@@ -80,7 +80,11 @@ class Inputs:
     @property
     def notes(self) -> list[str]:
         """Choices that were made for the user, such as a file's encoding."""
-        return [note for listing, _ in self.listings for note in listing.notes]
+        notes = [note for listing, _ in self.listings for note in listing.notes]
+        passed_over = [
+            each for listing, _ in self.listings for each in listing.passed_over.values()
+        ]
+        return notes + [f"Passed over {each}." for each in passed_over]
 
     def pairs(self) -> Iterator[MdsSample | Reject]:
         """Yield a row for each caption of each image."""

@@ -26,7 +26,7 @@ def test_check_reports_and_draws_a_sheet(tmp_path):
     assert Image.open(result["sheet"]).width > 6 * 96
     plain = tessera_here("check", tmp_path)
     assert "c.jsonl:7: missing: there is no gone.png" in plain.stdout
-    assert re.search(r"Captions from +c\.jsonl\n", plain.stdout)
+    assert re.match(r"Format +manifest\nCaptions from +c\.jsonl\n", plain.stdout)
     assert "Training would stop" in plain.stderr
 
 
@@ -38,6 +38,17 @@ def test_check_shows_captions_beyond_the_first_and_what_cropping_costs(tmp_path)
     assert '"A crow.", "fr=Un corbeau."' in said
     assert "lose half or more to cropping: 2." in said
     assert tessera_json_here("check", tmp_path, "--set", "data.fit=pad")["notes"] == []
+
+
+def test_check_begins_with_the_source_of_captions_and_what_was_passed_over(tmp_path):
+    files = {"img/0.txt": "a barn", "credits.csv": "file,title\nimg/0.png,Autumn"}
+    write(tmp_path, images() | files | {"#recycle/old.png": b""})
+    lines = [" ".join(line.split()) for line in tessera_here("check", tmp_path).stdout.split("\n")]
+    assert lines[1:4] == [
+        "Captions from img/0.txt",
+        "Passed over deleted files in a recycle bin: 1 (#recycle/old.png)",
+        "Passed over tables: 1 (credits.csv)",
+    ]
 
 
 def test_check_fails_when_nothing_is_usable(tmp_path):

@@ -175,7 +175,7 @@ def test_an_image_never_gets_the_caption_of_a_namesake(tmp_path):
     files = {"images/x/1.png": BARN, "images/y/1.png": LAKE, "text/x/1.txt": "a barn"}
     found = read(write(tmp_path, files | {"images/z/2.png": OTHER, "text/x/2.txt": "a hill"}))
     assert found.samples == {pixels(0).tobytes(): ["a barn"]}
-    assert "text/x/2.txt was passed over" in found.notes
+    assert found.passed_over == "caption files that belong to no one image: 1 (text/x/2.txt)"
 
 
 def test_two_images_in_a_sample_of_a_tar_need_a_choice(tmp_path):
@@ -215,17 +215,17 @@ def test_a_file_of_several_lines(tmp_path, pack):
     write(tmp_path, pack(files | {"c.png": OTHER, "c.txt": "a hill\na green hill\n"}))
     found = read(tmp_path)
     hills = ["a green hill", "a hill"]
-    assert found.captions == ["A barn.", "Lighting: dusk", *hills, "a lake for sale"]
-    assert (found.split_files, "look like one text: 1," in found.notes) == (2, True)
+    assert found.captions == ["A barn. Lighting: dusk", *hills, "a lake for sale"]
+    assert (found.split_files, "taken for one text: 1," in found.notes) == (1, True)
     whole = read(tmp_path, caption_per_line=False)
     assert whole.captions == ["A barn. Lighting: dusk", "a hill a green hill", "a lake for sale"]
     assert (whole.split_files, whole.notes) == (0, "")
-    assert "for sale" in read(tmp_path, caption_per_line=True).captions
+    assert {"for sale", "A barn."} < set(read(tmp_path, caption_per_line=True).captions)
 
 
 def test_files_that_are_passed_over_are_noted(tmp_path):
     files = {"a.png": BARN, "a.txt": "barn, red", "a.caption": "a barn", "a.CR2": b"raw"}
     found = read(write(tmp_path, files))
     assert found.captions == ["barn, red"]
-    assert ".caption file was passed over" in found.notes
-    assert "not read: 1, such as a.CR2" in found.notes
+    assert "beside a .txt file: 1 (a.caption)" in found.passed_over
+    assert "not read: 1 (a.CR2)" in found.passed_over

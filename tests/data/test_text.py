@@ -70,7 +70,7 @@ def test_an_unquoted_comma_never_shortens_a_caption_silently(tmp_path):
     assert (found.captions, found.rejects) == (["one"], [("c.csv:3", "malformed")])
 
 
-def test_a_named_encoding_wins_and_one_that_cannot_be_told_is_asked_for(tmp_path):
+def test_a_named_encoding_wins_and_a_detected_one_is_noted(tmp_path):
     write(tmp_path / "gbk", {"0.png": png(0), "0.txt": "小猫".encode("gbk")})  # Also valid UTF-8.
     assert read(tmp_path / "gbk", encoding="gbk").captions == ["小猫"]
     files = [("0.png", png(0)), ("0.txt", "猫".encode("iso2022_jp"))]  # Also valid ASCII.
@@ -78,7 +78,9 @@ def test_a_named_encoding_wins_and_one_that_cannot_be_told_is_asked_for(tmp_path
     assert read(tmp_path / "jis", encoding="iso2022_jp").captions == ["猫"]
     text = table([ROWS[0] | {"caption": "кошка спит на диване"}])
     write(tmp_path / "ru", images() | {"c.csv": text.encode("cp1251")})
-    for encoding in (None, "utf-8", "klingon"):
+    found = read(tmp_path / "ru")
+    assert (found.captions, "read as cp1251" in found.notes) == (["кошка спит на диване"], True)
+    for encoding in ("utf-8", "klingon"):
         with pytest.raises(UserError, match=r"data\.encoding"):
             read(tmp_path / "ru", encoding=encoding)
     assert read(tmp_path / "ru", encoding="cp1251").captions == ["кошка спит на диване"]

@@ -11,6 +11,7 @@ ACCENTED = ["Hääyö järvellä", "Dië Däsé-Naçlôvä"]
 UNICODE = [
     *WESTERN,
     *ACCENTED,
+    *("20 °C", "3×4 m²", "½", "5 µm", "é", "C++ +ADw-", "~{ab~}", "BMW", "ID3 é"),
     "🐱🐶",
     "©®™",
     "caté猫ش",
@@ -30,28 +31,25 @@ LEGACY = {
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_short_texts(encoding):
-    texts = WESTERN if encoding == "cp1252" else UNICODE
+    texts = WESTERN + ACCENTED if encoding == "cp1252" else UNICODE
     assert [decode(text.encode(encoding), "a.txt") for text in texts] == texts
 
 
 @pytest.mark.parametrize("encoding", LEGACY)
-def test_tables_in_other_code_pages_need_the_setting(encoding):
+def test_other_scripts_are_read_in_their_code_pages(encoding):
     rows = "".join(f"img/{n}.png,{text}\r\n" for n, text in enumerate(LEGACY[encoding] * 10))
-    with pytest.raises(TextError, match=r"data\.encoding"):
-        decode(rows.encode(encoding), "c.csv", None, "data.encoding")
-    assert decode(rows.encode(encoding), "c.csv", encoding) == rows
+    texts = [rows, *LEGACY[encoding]]
+    assert [decode(text.encode(encoding), "c.csv") for text in texts] == texts
 
 
-@pytest.mark.parametrize("data", [*(t.encode("cp1252") for t in ACCENTED), "a".encode("utf-16-le")])
+@pytest.mark.parametrize("data", ["a".encode("utf-16-le"), b"\x89PNG\r\n\x1a\n\0\0"])
 def test_what_the_library_cannot_read_is_refused_and_not_garbled(data):
-    with pytest.raises(TextError, match="cannot be told"):
-        decode(data, "a.txt")
-
-
-def test_what_cannot_be_told_names_the_setting_which_then_wins():
-    data = "кошка спит на диване".encode("cp1251")
     with pytest.raises(TextError, match=r"a\.txt cannot be told.*data\.encoding"):
         decode(data, "a.txt", None, "data.encoding")
+
+
+def test_a_named_encoding_wins():
+    data = "кошка спит на диване".encode("cp1251")
     assert decode(data, "a.txt", "cp1251") == "кошка спит на диване"
     assert decode("小猫".encode("gbk"), "a.txt", "gbk") == "小猫"
     with pytest.raises(TextError, match="not valid utf-8"):

@@ -3,6 +3,7 @@
 from infra import storage
 from tasks.data.config import DataConfig
 from tasks.data.ingest.reading import open_dataset, source_entries
+from tasks.data.ingest.rows import HELD_OUT
 
 
 def count_images(config: DataConfig) -> int | None:
@@ -17,5 +18,6 @@ def count_images(config: DataConfig) -> int | None:
         reader.scan()
         if reader.ledger.containers:
             return None
-        query = "SELECT count(DISTINCT url) FROM rows WHERE NOT held_out AND reason IS NULL"
-        return reader.ledger.scalar(query) or None
+        usable = "NOT held_out AND grp IS NOT ? AND reason IS NULL"
+        query = f"SELECT count(DISTINCT url) FROM rows WHERE {usable}"
+        return reader.ledger.scalar(query, HELD_OUT) or None

@@ -1,6 +1,7 @@
 """Converting a dataset to another format, for `tessera export`."""
 
 import dataclasses
+import itertools
 import json
 import sqlite3
 from collections.abc import Callable, Iterable
@@ -45,7 +46,7 @@ def export_dataset(
     """
     dest = storage.absolute(dest)
     if config.eval_source is not None:
-        raise UserError("An export has no splits. Export data.eval_source to a folder of its own.")
+        raise UserError("An export has one source. Export data.eval_source to a folder of its own.")
     if storage.list_names(dest) or (storage.is_local(dest) and Path(dest).is_file()):
         raise UserError(
             f"{dest} is not empty, and old shards would mix with new. Give a new folder."
@@ -68,13 +69,19 @@ def export_dataset(
             if not counts["kept"]:
                 raise UserError("Curation drops every image. `tessera curate` says why.")
 
-        def examples() -> Iterable[Example]:
-            for done, example in enumerate(found.examples()):
-                progress(done, counts["num_train"] + counts["num_eval"], "writing")
+        num_written = itertools.count()
+
+        def examples(held_out: bool | None) -> Iterable[Example]:
+            for example in found.examples(held_out):
+                progress(next(num_written), counts["num_train"] + counts["num_eval"], "writing")
                 yield example
 
         try:
-            WRITERS[format](examples(), dest)
+            if found.has_given_split:  # In one folder, its test images would be trained on.
+                WRITERS[format](examples(False), storage.join(dest, "train"))
+                WRITERS[format](examples(True), storage.join(dest, "test"))
+            else:
+                WRITERS[format](examples(None), dest)
         except (PermissionError, NotADirectoryError) as error:
             raise UserError(f"Cannot write to {dest}: {error}.") from None
         if counts["rejected"]:

@@ -20,6 +20,7 @@ from tasks.data.ingest.dataset_counts import Summary, too_many_rejects
 from tasks.data.ingest.decoding import Payload
 from tasks.data.ingest.ledger import Ledger
 from tasks.data.ingest.reading import open_dataset
+from tasks.data.ingest.rows import HELD_OUT
 from tasks.data.ingest.worker import NUM_PREVIEWS
 from tasks.data.sources.base import Reject
 
@@ -39,9 +40,15 @@ class Inspection:
     def rejects(self) -> Iterator[Reject]:
         return (Reject(*row) for row in self.ledger.rejects())
 
-    def examples(self) -> Iterator[Example]:
-        """Yield the samples with their images, in the source's order."""
-        return self._examples(f"{_STORED_SAMPLES} ORDER BY number")
+    def examples(self, held_out: bool | None = None) -> Iterator[Example]:
+        """Yield the samples, or those of one side, with their images, in the source's order."""
+        side = "" if held_out is None else f"AND held_out = {held_out}"
+        return self._examples(f"{_STORED_SAMPLES} {side} ORDER BY number")
+
+    @property
+    def has_given_split(self) -> bool:
+        """Whether the source came with a split of its own."""
+        return bool(self.ledger.scalar("SELECT count(*) FROM rows WHERE grp = ?", HELD_OUT))
 
     def sheet(self) -> Image.Image | None:
         """Draw some images as a model would get them, each under its first caption."""

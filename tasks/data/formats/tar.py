@@ -8,6 +8,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+from infra.text import readable_name
 from tasks.data.formats.common import DamageError, read_fully
 from tasks.data.formats.compression import WatchedStream, decompressed
 from tasks.data.sources.base import BAD_CHECKSUM, MALFORMED, TRUNCATED
@@ -35,18 +36,17 @@ def members(stream: IO[bytes], max_bytes: int) -> Iterator[Member]:
     whole: Any = WatchedStream(plain, head)
     name = "a header"
     try:
-        archive: Any = _Archive.open(
-            "tar", "r|", whole, encoding="utf-8", errors="backslashreplace"
-        )
+        archive: Any = _Archive.open("tar", "r|", whole, encoding="utf-8", errors="surrogateescape")
         while member := archive.next():
             archive.members.clear()  # `tarfile` would keep every header.
-            name = member.name
+            name = readable_name(member.name)
             archive.place = f"after {name}"
             if member.isreg():
                 data = archive.extractfile(member).read() if member.size <= max_bytes else None
                 yield Member(name, member.size, data)
             elif member.islnk() or member.issym():
-                yield Member(name, 0, None, member.linkname if member.islnk() else None)
+                link = readable_name(member.linkname) if member.islnk() else None
+                yield Member(name, 0, None, link)
     except tarfile.TarError:
         raise DamageError(TRUNCATED, f"it ends inside {name}") from None
 

@@ -102,11 +102,11 @@ class DatasetCounts:
             examples = (f", {lead_in} {each}" for each in self.examples[name][:1])
             return f"{counts[name]:,}{''.join(examples)}"
 
-        if counts["prose"] and config.caption_per_line is None:
+        if counts["prose"]:
             notes.append(
-                "Caption files that were split into lines and look like one text: "
+                "Caption files whose lines were taken for one text: "
                 f"{with_example('prose', 'such as that of')}. "
-                "data.caption_per_line=false keeps each whole."
+                "data.caption_per_line=true makes a caption of each line."
             )
         if counts["copies"] and config.eval_source is None:
             notes.append(

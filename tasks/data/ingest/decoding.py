@@ -63,8 +63,6 @@ def read_file(
     except fetch.TooLargeError:
         return base.TOO_LARGE, f"the file is over {config.max_record_bytes:,} bytes"
     except FileNotFoundError as error:
-        if "\\udc" in url:  # This is how `printable` escapes a byte that is not UTF-8.
-            return base.MALFORMED, "the file's name is not UTF-8: rename it"
         return base.MISSING, error.strerror or str(error)
     except (PermissionError, IsADirectoryError) as error:
         return base.MISSING, str(error.strerror)

@@ -18,6 +18,7 @@ from infra.storage import fetch, integrity
 from infra.storage.manifest import Manifest, digest, store
 from tasks.data.config import DataConfig
 from tasks.data.ingest.decoding import Payload
+from tasks.data.ingest.given_split import add_with_given_split
 from tasks.data.ingest.ledger import Ledger, LedgerSource, SourcePool
 from tasks.data.ingest.worker import (
     ContainerUnit,
@@ -70,6 +71,8 @@ def caption_settings(config: DataConfig) -> dict[str, object]:
     settings = {name: getattr(config, name) for name in _CAPTION_SETTINGS}
     if config.keep_uncaptioned:
         settings["keep_uncaptioned"] = True
+    if config.pool_splits:
+        settings["pool_splits"] = True
     if config.trigger is not None:
         settings["trigger"] = config.trigger
     return settings
@@ -173,8 +176,8 @@ class DatasetReader:
                 if source.missing and not listing.count():  # It is a glob among the missing.
                     continue
                 if self._scan_listing(listing, number) not in ("manifest", "coco"):
-                    self._note_unread_images(listing)
-                elif ledger.sources[number].config.takes_uncaptioned:
+                    continue
+                if ledger.sources[number].config.takes_uncaptioned:
                     with_uncaptioned.append((number, listing))
                 else:
                     self._note_unnamed_images(listing, number)
@@ -227,8 +230,11 @@ class DatasetReader:
         config = ledger.sources[source].config
         name = registry.detect(listing, config)
         num_containers = len(ledger.containers)
-        ledger.add_scanned(registry.FORMATS[name].scan(listing, config), source)
+        items = registry.FORMATS[name].scan(listing, config)
+        add_with_given_split(ledger, items, listing, source)
 
+        if name not in ("manifest", "coco"):
+            listing.pass_over("images of kinds that are not read", listing.files(*_UNREAD_IMAGES))
         if name not in ledger.formats:
             ledger.formats.append(name)
         listing.credit(*(each.file for _, each in ledger.containers[num_containers:]))
@@ -240,19 +246,12 @@ class DatasetReader:
         ledger.passed_over += listing.passed_over.values()
         return name
 
-    def _note_unread_images(self, listing: Listing) -> None:
-        if count := listing.count(*_UNREAD_IMAGES):
-            example = next(listing.files(*_UNREAD_IMAGES)).name
-            self.ledger.notes.append(
-                f"Images of kinds that are not read: {count:,}, such as {example}."
-            )
-
     def _note_unnamed_images(self, listing: Listing, source: int) -> None:
         query = "SELECT count(DISTINCT coalesce(url, place)) FROM rows WHERE source = ?"
         count = listing.count(*IMAGE_SUFFIXES) - self.ledger.scalar(query, source)
         if count > 0:
-            self.ledger.notes.append(
-                f"At least {count:,} of the images in {listing.label} are named by no row."
+            self.ledger.passed_over.append(
+                f"images that are named by no row: at least {count:,} in {listing.label}"
             )
 
     def _file_units(self, salt: str = "") -> tuple[int, Iterator[Unit]]:

@@ -11,6 +11,10 @@ import pyarrow as pa
 from tasks.data.scratch import printable, rank
 
 RANKS = 2**60  # Every rank and every split score is below this.
+# The groups of the rows that a source's own split has placed. A column's value has no line feed.
+TRAINED_ON = "\ntrain"
+HELD_OUT = "\neval"
+SIDES = (TRAINED_ON, HELD_OUT)
 
 
 class Row(NamedTuple):
@@ -28,7 +32,7 @@ class Row(NamedTuple):
     cut: int = 0
     """How many of its captions were too long."""
     grp: str | None = None
-    """Its value of `data.group_column`."""
+    """Its value of `data.group_column`, or one of `SIDES`."""
     url: str | None = None
     stamp: str | None = None
     size: int | None = None
@@ -38,7 +42,7 @@ class Row(NamedTuple):
     reason: str | None = None
     detail: str | None = None
     split: int = 0
-    """1 if its captions are the lines of one file, and 2 if those also look like prose."""
+    """1 if its captions are the lines of one file, and 2 if its lines were taken for one text."""
     source: int = 0
     """Its source's place in `Ledger.sources`."""
     key: int | None = None
@@ -119,4 +123,7 @@ def cut_caption(caption: str, max_length: int) -> str:
 
 def split_score(image_id: str, group: str | None) -> int:
     """Score an image. It is held out if this is below `eval_fraction * RANKS`, with no seed."""
+    if group in SIDES:  # The scores stay apart, so that one image can move if a side is empty.
+        offset = int(image_id[:7], 16)
+        return offset if group == HELD_OUT else RANKS - 1 - offset
     return int(image_id[:15], 16) if group is None else rank(group)

@@ -141,7 +141,7 @@ def _samples_of_image(
 
 def _count_rows(ledger: Ledger, totals: DatasetCounts) -> None:
     """Add the counts and the examples that the database can give by itself."""
-    query = "SELECT source, count(*), sum(cut), sum(split > 0) FROM rows GROUP BY 1"
+    query = "SELECT source, count(*), sum(cut), sum(split = 1) FROM rows GROUP BY 1"
     for source, read, cut, split in ledger.db.execute(query):
         totals.counts.update(
             {"read": read, f"source {source}": read, "captions_cut": cut, "split_files": split}

@@ -30,7 +30,9 @@ IMAGE_SUFFIXES = (
 IMAGE_NAME = rf".*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?:#\d+)?"
 # Text files that are about a dataset, and hold no captions.
 NOTICE = re.compile(
-    r"(^|/)(readme|licen[sc]e|copying|notice|credits|requirements|(md5|sha256)sums)[^/]*$", re.I
+    r"(^|/)(readme|licen[sc]e|copying|notice|credits|attribution|requirements|(md5|sha256)sums)"
+    r"[^/]*$",
+    re.IGNORECASE,
 )
 
 # The words of folders that say nothing about what their images show.
@@ -64,6 +66,11 @@ class SourceFile:
     size: int | None = None
     stamp: str = ""
     """A text that changes when the content does: the size, with an etag or a time."""
+
+    @property
+    def path(self) -> str:
+        """The absolute path, in which a zip counts as a folder."""
+        return "/".join(fetch.split_member(self.url) or [self.url])
 
     @property
     def basename(self) -> str:
@@ -108,9 +115,8 @@ class Record:
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The whole row, for those who carry its other columns along."""
     split: int = 0
-    """Whether a file was split into a caption for each line: 0 if not, 1 if so, and 2 if its lines
-    look like one piece of prose, so that the user should be told. This has nothing to do with the
-    held-out split."""
+    """What became of a caption file's lines: 1 if each is a caption, 2 if they were taken for one
+    text, and 0 if there was no choice to make. This has nothing to do with the held-out split."""
 
 
 @dataclass(frozen=True, slots=True)

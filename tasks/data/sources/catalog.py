@@ -8,6 +8,7 @@ import hashlib
 import json
 import posixpath
 import sqlite3
+import sys
 import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from infra.errors import UserError
 from infra.storage import fetch, folders
 from infra.storage.folders import Entry
+from infra.text import readable_name
 from tasks.data.scratch import insert, printable
 from tasks.data.sources.base import IMAGE_SUFFIXES
 
@@ -64,6 +66,7 @@ class Catalog:
 
     def mount(self, archive: str, part: int | None) -> None:
         """Record the members of a zip, which counts as a folder from here on."""
+        archive = printable(archive)
         try:
             members = fetch.open_archive(archive).infolist()
         except zipfile.BadZipFile as error:
@@ -100,6 +103,12 @@ class Catalog:
         if row := self.db.execute(query, [path]).fetchone():
             return [Entry(path, *row)]
         return [each for each in self._resolve(path) if not each.is_folder]
+
+    def starting_with(self, start: str) -> list[Entry]:
+        """Return the first few files whose paths begin with a text."""
+        query = "SELECT path, size, stamp FROM files WHERE path > ? AND path < ? LIMIT ?"
+        end = start + chr(sys.maxunicode)
+        return [Entry(*row) for row in self.db.execute(query, [start, end, _MAX_CHILDREN])]
 
     def children(self, path: str, *, are_folders: bool) -> list[str]:
         """Return the names of the first few folders and zips in a folder, or of its files."""
@@ -232,9 +241,14 @@ def last_suffix(path: str) -> str:
     return path[path.rfind(".") :].lower()
 
 
+def spelled(path: str) -> str:
+    """Return a path as a person would write it, whatever its encoding on the disk."""
+    return readable_name(fetch.unescaped(path)) if "\\udc" in path else path
+
+
 def _folded(name: str) -> str:
     """Return a name as Windows and macOS compare it. macOS stores accents apart from letters."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFC", spelled(name)).casefold()
 
 
 def _stem_and_parent(path: str) -> tuple[str, str]:

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import IO, Any, NamedTuple
@@ -15,7 +16,7 @@ import ijson
 
 from tasks.data.config import DataConfig
 from tasks.data.sources.base import MALFORMED, TOO_LARGE, Reject, TableRow
-from tasks.data.sources.fields import image_field
+from tasks.data.sources.fields import caption_field, image_field
 from tasks.data.sources.text import bounded_lines
 
 # DALLE-mtf's README shows its example with the path outside quotes.
@@ -49,7 +50,10 @@ def json_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow
     """Yield a row for each line, each item of a list, or each entry of a mapping from paths."""
     read_rows = _line_rows if _has_a_row_per_line(text, name) else _document_rows
     text.seek(0)
-    return read_rows(text, name, config)
+    rows = read_rows(text, name, config)
+    return (
+        row if isinstance(row, Reject) else (row[0], _flattened(row[1], config)) for row in rows
+    )
 
 
 def members(text: IO[str], name: str, config: DataConfig, depth: int) -> Iterator[Member | Reject]:
@@ -180,8 +184,12 @@ def _document_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[Tab
     def is_row(each: Member) -> bool:
         return each.is_item and type(each.value) is dict and bool(image_field(each.value, config))
 
+    firsts = list(survey(text, config))
+    if _is_a_data_frame(firsts, config):
+        yield from _data_frame_rows(text, name, config)
+        return
     depth = 1  # {"a.jpg": "a cat", ...}
-    for first in survey(text, config):
+    for first in firsts:
         if is_row(first):
             depth = 2  # {"images": [{"file": "a.jpg", ...}, ...], "licenses": [...]}
             break
@@ -195,6 +203,69 @@ def _document_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[Tab
             yield f"{name}:{each.line}", _keyed_row(each.key, each.value, config)
         elif each.key is None or holds_rows.setdefault(each.key, is_row(each)):
             yield _row(f"{name}:{each.line}", each.value)
+
+
+def _is_a_data_frame(firsts: list[Member], config: DataConfig) -> bool:
+    """Return whether a document's entries are whole columns, as pandas writes them."""
+    by_key = {each.key or "": each for each in firsts}
+    if "columns" in by_key and "data" in by_key:
+        return type(by_key["data"].value) is list
+    key = image_field(by_key, config) or caption_field(by_key, config)
+    if key is None:
+        return False
+    if any(not each.is_item and type(each.value) is not dict for each in firsts):
+        return False
+    column = by_key[key]
+    if column.is_item:  # {"file": ["a.jpg", ...], "text": [...]}
+        return type(column.value) in (str, int)
+    # {"file": {"0": "a.jpg", ...}, "text": {...}}, and not the fields of an image called `file`.
+    cell = next(iter(column.value.values()), None)
+    return type(cell) in (str, int) and not caption_field(column.value, config)
+
+
+def _data_frame_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
+    """Yield the rows of a document of columns, or of one with `columns` and `data`."""
+    entries = {}
+    for each in members(text, name, config, 1):
+        if isinstance(each, Reject):
+            yield each
+        elif type(each.value) in (dict, list):
+            entries[str(each.key)] = each.value
+    rows: dict[Any, dict[str, Any]] = defaultdict(dict)
+    if "columns" in entries and "data" in entries:
+        for index, cells in zip(
+            entries.get("index") or itertools.count(), entries["data"], strict=False
+        ):
+            rows[len(rows), str(index)] = dict(zip(entries["columns"], cells, strict=False))
+    else:
+        for column, cells in entries.items():
+            for index, cell in cells.items() if type(cells) is dict else enumerate(cells):
+                rows[0, str(index)][column] = cell
+    for (_, index), fields in rows.items():  # The index may be the images' paths.
+        yield f"{name}:row {index}", _keyed_row(index, fields, config)
+
+
+def _flattened(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
+    """Turn a task of Label Studio into a row of its data and its answers. Other rows stay."""
+    if type(row.get("data")) is not dict or type(row.get("annotations")) is not list:
+        return row
+    answers: dict[str, list[Any]] = defaultdict(list)
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        finished = (each for each in row["annotations"] if not each.get("was_cancelled"))
+        for result in (result for each in finished for result in each["result"]):
+            name = result["from_name"]
+            value = result["value"]
+            if "x" in value:  # It is about a box, and not the whole image.
+                continue
+            if "choices" in value:
+                answers["label"] += value["choices"]
+            elif "text" in value:
+                answers[name if caption_field([name], config) else f"{name}_caption"] += value[
+                    "text"
+                ]
+    if not row["annotations"] and not caption_field(row["data"], config):
+        answers["caption"] = []  # The task has not been done yet.
+    return row["data"] | dict(answers)
 
 
 def _keyed_row(key: str, value: Any, config: DataConfig) -> dict[str, Any]:

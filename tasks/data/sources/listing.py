@@ -22,7 +22,7 @@ from infra.storage import fetch, folders
 from infra.storage.folders import Entry
 from tasks.data.scratch import printable
 from tasks.data.sources.base import IMAGE_SUFFIXES, MISSING, Reject, SourceFile
-from tasks.data.sources.catalog import Catalog, last_suffix
+from tasks.data.sources.catalog import Catalog, last_suffix, spelled
 
 DATASETS = ("cifar10", "cifar10:test", "fashion-mnist", "fashion-mnist:test")
 DATASET_PREFIX = "dataset:"
@@ -113,7 +113,9 @@ def list_source(
             suffix = posixpath.splitext(_without_query(path))[1].lower()
             listing = listing_for(suffix if suffix[1:].isalpha() else "", path)
             stamp = entry.stamp + (version if fetch.is_web(path) else "")
-            listing.named.append(SourceFile(_relative_name(path, root), path, entry.size, stamp))
+            listing.named.append(
+                SourceFile(_relative_name(path, root), printable(path), entry.size, stamp)
+            )
             catalog.add([(None, Entry(path, entry.size, stamp))])
     for each in unlisted:
         name = printable(each) + (DATASET_SUFFIX if each.startswith(DATASET_PREFIX) else "")
@@ -165,10 +167,18 @@ class Listing:
         return (file for file in files if pattern.search(self.inner_name(file)))
 
     def inner_name(self, file: SourceFile) -> str:
-        """Return a file's path without the folders that the user typed."""
+        """Return a file's path without the folders that the user typed to name this listing."""
         if self.folder is None:
-            return file.basename
-        return file.name.removeprefix(_relative_name(f"{self.folder}/", self.root))
+            return file.name
+        return file.name.removeprefix(self._typed_folders)
+
+    def inner_folder(self, file: SourceFile) -> str:
+        """Return the folders of a file's `inner_name`, which are "" at the top."""
+        return self.inner_name(file).rpartition("/")[0]
+
+    @functools.cached_property
+    def _typed_folders(self) -> str:
+        return _relative_name(f"{self.folder}/", self.root)
 
     def count(self, *suffixes: str) -> int:
         """Count the files with one of these suffixes, or all files."""
@@ -199,6 +209,11 @@ class Listing:
             # Nothing lists the web: whether the file is there shows when it is fetched.
             return [SourceFile(_relative_name(target, self.root), target, None, self.version)]
         return [self._file(*entry[:3]) for entry in self.catalog.find(target)]
+
+    def named_after(self, file: SourceFile, start: str) -> list[SourceFile]:
+        """Return the files beside `file` whose names begin with `start`."""
+        entries = self.catalog.starting_with(self._target(file, start) or "\0")
+        return [self._file(*entry[:3]) for entry in entries]
 
     def has_image(self, file: SourceFile, path: str | None = None) -> bool:
         """Return whether `path` from `file`, or else the file's own stem, leads to an image."""
@@ -250,7 +265,7 @@ class Listing:
             return
         self.pass_over(kind, unwanted)
         self.named[:] = [file for file in self.named if file not in unwanted]
-        self.catalog.unlist(self.part, [_path_of(file) for file in unwanted])
+        self.catalog.unlist(self.part, [file.path for file in unwanted])
         for cached in ("num_images", "folder_names", "has_unique_names"):
             vars(self).pop(cached, None)
 
@@ -268,7 +283,7 @@ class Listing:
             protocol = path.partition("://")[0]
             allowed = protocol in _ROW_PROTOCOLS or file.url.startswith(protocol + "://")
             return storage.absolute(path) if allowed and "::" not in path else None
-        folder = _without_query(_path_of(file)).rpartition("/")[0]
+        folder = _without_query(file.path).rpartition("/")[0]
         if fetch.is_web(folder) and not fetch.split_member(file.url):
             return urljoin(folder + "/", quote(path, safe="/%"))
         return storage.join(folder or "/", path)
@@ -291,11 +306,6 @@ class Listing:
         return SourceFile(_relative_name(path, self.root), self.catalog.url(path), size, stamp)
 
 
-def _path_of(file: SourceFile) -> str:
-    """Return a file's path as the catalog has it, where a zip counts as a folder."""
-    return "/".join(fetch.split_member(file.url) or [file.url])
-
-
 def _typed_name(file: SourceFile) -> str:
     """Return a text in lower case whose end says what kind of file this is, even for a pipe."""
     if file.url.startswith(fetch.PIPE):
@@ -312,7 +322,8 @@ def _suffix_of_unlisted(name: str) -> str:
 
 def _relative_name(path: str, root: str) -> str:
     """Return a path's name from the source's folder, or the whole path if it lies elsewhere."""
-    prefix = root.rstrip("/") + "/"
+    path = spelled(printable(path))
+    prefix = spelled(printable(root)).rstrip("/") + "/"
     if root and path.startswith(prefix):
         return (_without_query(path) if fetch.is_web(root) else path).removeprefix(prefix)
     return path

@@ -17,6 +17,9 @@ from tasks.data.sources.fields import describe, image_field, to_record
 from tasks.data.sources.listing import Listing
 
 _SAMPLED_ROWS = 50
+# Label Studio's addresses of the files in a folder, and of those that were uploaded to it.
+_LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:local-files/\?d=|upload/\d+/)(.+)")
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
@@ -46,6 +49,8 @@ def locate_images(
         found = _find(listing, manifest, base or "", path)
         if not found and base != "" and "/" not in path and listing.has_unique_names:
             found = listing.namesakes(path)  # The images lie in several folders.
+        if not found and _is_served(fields, config):  # Only the name is as it was on the disk.
+            found = listing.namesakes(path) or listing.namesakes(_UPLOAD_PREFIX.sub("", path))
         if len(found) == 1:
             yield to_record(where, found[0], fields, config)
         elif found:
@@ -65,6 +70,8 @@ def path_of(fields: dict[str, Any], config: DataConfig) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
         return ""
     path = re.sub(r"(\.\w+)#\d+$", r"\1", str(value).strip())  # As in Flickr's `a.jpg#0`.
+    if served := _LABEL_STUDIO.fullmatch(path):
+        path = unquote(served[1])
     return path if "://" in path else path.replace("\\", "/")
 
 
@@ -72,6 +79,10 @@ def _path_with_folder(fields: dict[str, Any], config: DataConfig) -> str:
     """Join an image's folder to its name, if a row gives them apart as Karpathy's files do."""
     is_apart = "filepath" in fields and image_field(fields, config) == "filename"
     return f"{fields['filepath']}/{path_of(fields, config)}" if is_apart else ""
+
+
+def _is_served(fields: dict[str, Any], config: DataConfig) -> bool:
+    return bool(_LABEL_STUDIO.fullmatch(str(fields.get(image_field(fields, config) or ""))))
 
 
 def _is_relative(path: str) -> bool:

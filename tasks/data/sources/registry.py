@@ -17,6 +17,7 @@ from tasks.data.sources.extras import leave_out_extras
 from tasks.data.sources.layouts import (
     class_folders,
     coco,
+    descriptions,
     manifests,
     mds,
     named,
@@ -37,7 +38,7 @@ class Layout(Protocol):
     def scan(self, listing: Listing, config: DataConfig) -> Iterator[Record | Reject | Container]:
         """Yield a `Record` for each loose image, or a `Container` for each file of many images.
 
-        This runs in the flow's own process on every run, so it must be quick and open no image.
+        This runs in the flow's own process on every run, so it must be quick and decode no image.
         A worker reads a container later, and only if it is new or has changed. Whatever is wrong
         with the data is yielded as a `Reject`. Whatever may be gone on the next try, such as a
         network error, is raised.
@@ -47,13 +48,14 @@ class Layout(Protocol):
 def _scan_unpacked_tar(listing: Listing, config: DataConfig) -> Iterator[Record | Reject] | None:
     """Scan the files of a tar as a folder, or return None if no file there captions its images."""
     name = detect(listing, config)
-    if name in ("manifest", "coco", "sidecars") and listing.num_images:
+    if name in ("manifest", "coco", "sidecars", "descriptions") and listing.num_images:
         return FORMATS[name].scan(listing, config)  # type: ignore[return-value]
     return None
 
 
 # The keys are the values of `data.format`. The first layout that matches is taken, so each comes
-# before those whose files it also has.
+# before those whose files it also has. Only a table of captions for loose images goes before its
+# turn, which `_best_layout` sees to.
 FORMATS: dict[str, Layout] = {
     "named": named,
     "mds": mds,
@@ -63,6 +65,7 @@ FORMATS: dict[str, Layout] = {
     "webdataset": webdataset.Tars(_scan_unpacked_tar),
     "parquet": parquet,
     "manifest": manifests,
+    "descriptions": descriptions,
     "folders": class_folders,
 }
 
@@ -72,24 +75,39 @@ def detect(listing: Listing, config: DataConfig) -> str:
 
     The files that are not to be trained on are taken out of the listing first.
     """
+    if config.format is not None and config.format not in FORMATS:
+        raise UserError(f"data.format is {config.format!r}. Use one of {', '.join(FORMATS)}.")
     leave_out_extras(listing)
     if config.format is not None:
-        if config.format not in FORMATS:
-            raise UserError(f"data.format is {config.format!r}. Use one of {', '.join(FORMATS)}.")
         return config.format
+
+    # Tell the user of the sources of captions that lost.
+    name = _best_layout(listing, config)
+    if name == "sidecars":
+        listing.pass_over("tables", manifests.beside_caption_files(listing, config))
+    elif name == "manifest":
+        listing.pass_over("caption files", sidecars.text_files(listing))
+    elif name in ("descriptions", "folders"):
+        tables = manifests.without_captions(listing, config)
+        listing.leave_out(class_folders.WITHOUT_CAPTIONS, tables)
+    return name
+
+
+def _best_layout(listing: Listing, config: DataConfig) -> str:
+    """Apply the rule for which source of captions wins, which docs/data.md states."""
     name = next((name for name, layout in FORMATS.items() if layout.matches(listing, config)), None)
     if name is None:
         raise UserError(
             f"{listing.label} holds no dataset: {_describe_files(listing)}. It needs images, a "
             "manifest or a workbook, or Parquet, Arrow, WebDataset, TFRecord or MDS shards."
         )
-    # A table that names the images wins over the first match, since old caption files, or the
-    # archive that a folder was unpacked from, are often still in that folder.
-    is_sure = name in ("manifest", "folders") or (name == "coco" and not config.image_column)
-    if not is_sure and manifests.describes_the_images(listing, config, name == "coco"):
+    if name == "manifest" or (name == "coco" and not config.image_column):
+        return name
+    # Old caption files, or the archive that a folder was unpacked from, are often still there.
+    if manifests.has_captions_for_the_images(listing, config):
         return "manifest"
     # A user who names a column means a table.
-    if config.image_column and name in ("coco", "sidecars", "folders"):
+    if config.image_column and name in ("coco", "sidecars", "descriptions", "folders"):
         if parquet.has_image_column(listing, config):
             return "parquet"
         if name != "coco":

@@ -55,7 +55,7 @@ def bounded_lines(text: IO[str], limit: int) -> Iterator[str | None]:
 def _detect_encoding(listing: Listing, stream: IO[bytes], name: str, subject: str) -> str:
     """Detect a file's encoding. Anything but Unicode is a guess, of which the user is told."""
     encoding = encoding_of(stream, name, _SETTING)
-    if not encoding.startswith("utf"):
+    if not encoding.startswith(("utf", "ascii")):
         listing.note(
             f"{subject} is not Unicode and was read as {encoding}. "
             f"If that is wrong, set {_SETTING}."

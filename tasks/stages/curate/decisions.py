@@ -1,7 +1,9 @@
 """Which samples are dropped and why, and on which side of the split the others lie."""
 
 import fnmatch
+import functools
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from infra import storage
@@ -50,21 +52,24 @@ def apply_lists(table: Table, config: CurateConfig, lists: dict[str, list[str]])
     notes = []
     db.execute("CREATE TABLE listed (list TEXT, path TEXT, PRIMARY KEY (list, path))")
     insert(db, "listed", ((name, path) for name, paths in lists.items() for path in paths))
-    is_listed = "origin IN (SELECT path FROM listed WHERE list = ?)"
+    # macOS stores accents apart from their letters, and keyboards type them as one.
+    db.create_function("composed", 1, functools.partial(unicodedata.normalize, "NFC"))
+    is_listed = "composed(origin) IN (SELECT composed(path) FROM listed WHERE list = ?)"
     db.execute(f"UPDATE samples SET pinned = 1 WHERE {is_listed}", ["keep"])
     table.drop("drop list", "''", is_listed, "drop")
     for name, count, example in db.execute(
         "SELECT list, count(*), min(path) FROM listed "
-        "WHERE path NOT IN (SELECT origin FROM samples) GROUP BY list"
+        "WHERE composed(path) NOT IN (SELECT composed(origin) FROM samples) GROUP BY list"
     ):
         notes.append(
             f"Entries of curate.{name} that name no image: {count:,}, such as {example}. Paths "
             f"are written like {table.one('SELECT origin FROM samples')}."
         )
     db.create_function("matches", 2, fnmatch.fnmatchcase)
+    is_match = "matches(composed(origin), composed(?1))"
     for pattern in config.drop_paths:
-        table.drop("path pattern", "?1", "matches(origin, ?1)", pattern)
-        if not table.one("SELECT 1 FROM samples WHERE matches(origin, ?)", pattern):
+        table.drop("path pattern", "?1", is_match, pattern)
+        if not table.one(f"SELECT 1 FROM samples WHERE {is_match}", pattern):
             notes.append(f"{pattern} in curate.drop_paths matches no image's whole path.")
     return notes
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from tasks.data.config import DataConfig
 from tasks.data.scratch import scratch_database
 from tasks.data.sources.base import MALFORMED, NO_IMAGE, Record, Reject, SourceFile, TableRow
+from tasks.data.sources.fields import row_standing
 from tasks.data.sources.json_rows import members, survey
 from tasks.data.sources.listing import Listing
 from tasks.data.sources.paths import locate_images
@@ -31,7 +32,7 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
 
 
 def _caption_files(listing: Listing, config: DataConfig) -> Iterator[SourceFile]:
-    """Yield the JSON files that have both images and annotations of them."""
+    """Yield the JSON files that have both images and annotations of them in words."""
     count = listing.count(".json")
     for file in listing.files(".json"):
         if count > 1 and _OTHER_TASKS.match(file.basename.lower()):
@@ -42,7 +43,15 @@ def _caption_files(listing: Listing, config: DataConfig) -> Iterator[SourceFile]
             lists = (e for e in survey(text, config) if e.is_item and e.key in _ID_FIELDS)
             first = {each.key: each.value for each in itertools.islice(lists, 2)}
         annotation = first.get("annotations")
-        if "images" in first and isinstance(annotation, dict) and "image_id" in annotation:
+        if (
+            "images" not in first
+            or not isinstance(annotation, dict)
+            or "image_id" not in annotation
+        ):
+            continue
+        # A detector's annotations have the same form.
+        row = annotation | (first["images"] if type(first["images"]) is dict else {})
+        if config.format == "coco" or row_standing(row, config):
             yield file
 
 

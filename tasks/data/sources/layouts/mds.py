@@ -105,7 +105,7 @@ def read(shard: mds.Shard, file: SourceFile, config: DataConfig) -> Iterator[Rec
             yield Reject(row.where, MALFORMED, str(error))
 
 
-class BadValueError(Exception):
+class BadValueError(ValueError):
     """A column is needed and cannot be decoded."""
 
 

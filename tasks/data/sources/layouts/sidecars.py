@@ -1,5 +1,6 @@
 """A caption file for each image: beside it, in a parallel tree, or in a folder for the sample."""
 
+import dataclasses
 import itertools
 import json
 import posixpath
@@ -10,15 +11,18 @@ from typing import Any, NamedTuple
 from infra.storage import fetch
 from infra.text import TextError
 from tasks.data.config import DataConfig
-from tasks.data.sources import base, fields
-from tasks.data.sources.base import IMAGE_SUFFIXES, Record, Reject, SourceFile
+from tasks.data.sources import base, fields, wording
+from tasks.data.sources.base import IMAGE_NAME, IMAGE_SUFFIXES, Record, Reject, SourceFile
 from tasks.data.sources.listing import Listing
 from tasks.data.sources.text import caption_text
 
 _TEXTS = (".txt", ".caption")
 _JSON = (".json",)
 _SAMPLED_FILES = 200
-_LETTER = re.compile(r"[^\W\d_]")
+# Google Takeout follows an image's name with `.supplemental-metadata`, as far as there is room, and
+# puts the number of a namesake last: `a(1).jpg` has `a.jpg.supplemental-met(1).json`.
+_LONG_NAME = re.compile(rf"({IMAGE_NAME})(?:\.[^()/]*)?(\(\d+\))?\.json", re.IGNORECASE)
+_COPY = re.compile(r"(.*?)(?:-edited)?(\(\d+\))?(\.\w+)")
 
 
 class _Sample(NamedTuple):
@@ -30,18 +34,31 @@ class _Sample(NamedTuple):
 
 
 def matches(listing: Listing, config: DataConfig) -> bool:
-    """Return whether any of the first images has a caption file."""
-    if any(map(listing.has_image, itertools.islice(listing.files(*_TEXTS), _SAMPLED_FILES))):
+    """Return whether any of the first images has a caption file with words in it."""
+    texts = itertools.islice(listing.files(*_TEXTS), _SAMPLED_FILES)
+    if any(listing.has_image(file) and _has_words(listing, file, config) for file in texts):
         return True
     # A glob of images leaves their captions out of the listing.
     for image in itertools.islice(listing.images(), _SAMPLED_FILES):
-        if _beside(listing, image, _TEXTS + _JSON):
-            return True
-        files = _apart(listing, image, _TEXTS) or _apart(listing, image, _JSON)
-        record = files and _record(listing, _read(image, files, config), config)
-        if isinstance(record, Record) and record.captions:
+        beside = _beside(listing, image, _TEXTS) + _beside(listing, image, _JSON)
+        if config.takes_uncaptioned and any(file.has_suffix(*_JSON) for file in beside):
+            return True  # Such a file may well have an empty caption.
+        files = beside or _apart(listing, image, _TEXTS) or _apart(listing, image, _JSON)
+        if any(_has_words(listing, file, config) for file in files):
             return True
     return False
+
+
+def is_sidecar(listing: Listing, file: SourceFile) -> bool:
+    """Return whether a text or JSON file is named after an image that lies beside it."""
+    if not file.has_suffix(*_TEXTS, *_JSON):
+        return False
+    return listing.has_image(file) or bool(_LONG_NAME.fullmatch(file.basename))
+
+
+def text_files(listing: Listing) -> Iterator[SourceFile]:
+    """Yield the text files that are named after an image beside them."""
+    return filter(listing.has_image, listing.files(*_TEXTS))
 
 
 def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
@@ -69,16 +86,28 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
         yield record
 
     # Account for the caption files that no image took.
-    for file in listing.files(*_TEXTS):
-        if listing.has_image(file):
-            if file.has_suffix(".caption") and listing.beside(file, f"{file.stem}.txt"):
-                listing.note("Where an image has a .txt file, its .caption file was passed over.")
-        elif base.NOTICE.search(file.name):
-            continue
-        elif not any_apart:
+    seconds = (
+        file for file in listing.files(".caption") if listing.beside(file, f"{file.stem}.txt")
+    )
+    listing.pass_over("caption files beside a .txt file", seconds)
+    texts = (file for file in listing.files(*_TEXTS) if not base.NOTICE.search(file.name))
+    strays = (file for file in texts if not listing.has_image(file))
+    if any_apart:
+        unowned = (file for file in strays if not _image_of(listing, file))
+        listing.pass_over("caption files that belong to no one image", unowned)
+    else:
+        for file in strays:
             yield Reject(file.name, base.MISSING, "there is no image beside this caption")
-        elif not _image_of(listing, file):
-            listing.note(f"{file.name} was passed over: it belongs to no one image.")
+
+
+def _has_words(listing: Listing, file: SourceFile, config: DataConfig) -> bool:
+    """Return whether a file may hold a caption. So may a damaged one, whose reject will say why."""
+    plain = dataclasses.replace(config, keep_uncaptioned=False, trigger=None)
+    record = _record(listing, _read(file, [file], plain), plain)
+    if isinstance(record, Record):
+        is_asked_for = config.caption_template or config.caption_column
+        return bool(is_asked_for) or not all(map(str.isdigit, record.captions))
+    return is_sidecar(listing, file) and record.reason != base.NO_CAPTION
 
 
 def _read(image: SourceFile, files: list[SourceFile], config: DataConfig) -> _Sample:
@@ -113,10 +142,12 @@ def _record(listing: Listing, sample: _Sample, config: DataConfig) -> Record | R
             text = caption_text(listing, file.name, data, config)
             if file.has_suffix(*_JSON):
                 row = dict(json.loads(text)) | row
-            elif _LETTER.search(text) or listing.has_image(file):  # YOLO's boxes are no captions.
+            elif wording.is_caption(text, is_declared=listing.has_image(file)):
                 lines, split = fields.caption_lines(text, json_beside, config)
                 row["caption"] = row.get("caption", []) + lines
                 row["txt"] = row["caption"]  # A template may use either name, as for a tar.
+            else:
+                row.setdefault("caption", [])
         except TextError as error:
             return Reject(file.name, base.MALFORMED, str(error))
         except (ValueError, TypeError, RecursionError):
@@ -131,6 +162,19 @@ def _beside(listing: Listing, image: SourceFile, suffixes: tuple[str, ...]) -> l
     for suffix in suffixes:
         for stem in (image.stem, image.basename):
             if file := listing.beside(image, stem + suffix):
+                return [file]
+    return _takeout_file(listing, image) if suffixes == _JSON else []
+
+
+def _takeout_file(listing: Listing, image: SourceFile) -> list[SourceFile]:
+    """Return the JSON file whose name begins with an image's whole name, as a list of 0 or 1."""
+    wanted: list[tuple[str, str | None]] = [(image.basename, None)]
+    if copy := _COPY.fullmatch(image.basename):  # An edited image shares its original's file.
+        wanted.append((copy[1] + copy[3], copy[2]))
+    for name, number in dict.fromkeys(wanted):
+        for file in listing.named_after(image, name):
+            match = _LONG_NAME.fullmatch(file.basename)
+            if match and match.groups() == (name, number):
                 return [file]
     return []
 

@@ -120,7 +120,7 @@ def to_record(sample: webdataset.Sample | Reject, config: DataConfig) -> Record 
             except TextError as error:
                 return Reject(sample.where, base.MALFORMED, str(error))
             lines, splits[name] = fields.caption_lines(text, lambda: [metadata], config)
-            row[name] = lines if splits[name] else text
+            row[name] = lines if splits[name] == 1 else "".join(lines)
     if "cls" in row:
         row.setdefault("label", row["cls"])
     # The caption file comes first, since that is the one that people edit.
