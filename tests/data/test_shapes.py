@@ -24,7 +24,7 @@ def write_images(folder, files):
     """Caption every image in the folder with its name."""
     write(folder, files)
     names = sorted(path.name for path in folder.iterdir() if path.suffix != ".jsonl")
-    rows = [{"image_path": name, "caption": name} for name in names]
+    rows = [{"image_path": name, "caption": f"in {name}"} for name in names]
     return write(folder, {"captions.jsonl": jsonl(rows)})
 
 

@@ -30,14 +30,14 @@ def photos(folder, side, **options):
     files = {
         f"{n}.jpg": saved(each.resize((side, side)), **options) for n, each in enumerate(crops)
     }
-    rows = [{"image_path": name, "caption": name} for name in files]
+    rows = [{"image_path": name, "caption": f"in {name}"} for name in files]
     write(folder, files | {"captions.jsonl": jsonl(rows)})
     return files
 
 
 def by_caption(shards):
     return {
-        captions[0]: image
+        captions[0].removeprefix("in "): image
         for each in shards.shards(*SPLITS)
         for captions, image in zip(
             read_index(each.index)["captions"].to_pylist(),

@@ -24,7 +24,7 @@ def test_each_night_encodes_only_its_own_images(pair, images, in_process, tmp_pa
             for number, kind in enumerate(shapes.TRAINED[:3]):
                 name = f"{night}-{number}.png"
                 Image.fromarray(shapes.draw(*kind, 16 + night, 20, 9)).save(data / name)
-                print(json.dumps({"image_path": name, "caption": name}), file=captions)
+                print(json.dumps({"image_path": name, "caption": f"in {name}"}), file=captions)
         stages = in_process.run("smoke", data, "merging", changes, "encode")["stages"]
         before = held_out
         held_out = stages["shard"]["metrics"]["num_eval"]

@@ -18,8 +18,8 @@ from infra.storage import fetch, integrity
 from infra.storage.manifest import Manifest, digest, store
 from tasks.data.config import DataConfig
 from tasks.data.ingest.decoding import Payload
-from tasks.data.ingest.given_split import add_with_given_split
 from tasks.data.ingest.ledger import Ledger, LedgerSource, SourcePool
+from tasks.data.ingest.split import add_with_given_split
 from tasks.data.ingest.worker import (
     ContainerUnit,
     DecodeJob,

@@ -4,11 +4,17 @@ An image has a score, which is a hash of its id, its leader's or its group's. Th
 `data.eval_fraction` of all possible scores are held out, which needs no record. If that leaves
 fewer than `data.eval_images`, more are chosen among those that nothing can have been trained on.
 Their scores are stored with the shards and with the source's history, so that they stay held out.
+
+A source may also come with a split, in its folders, its files' names or a column. Its rows are then
+put into one of two groups, whose scores lie at the two ends of the range.
 """
 
 import contextlib
+import dataclasses
+import functools
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,8 +22,11 @@ import pyarrow.compute as pc
 from infra.storage.manifest import DamagedError
 from tasks.data.config import DataConfig
 from tasks.data.ingest.ledger import Ledger
-from tasks.data.ingest.rows import RANKS, split_score
+from tasks.data.ingest.rows import HELD_OUT, RANKS, TRAINED_ON, split_score
 from tasks.data.shards import ShardSet, images_of, read_index
+from tasks.data.sources import splits
+from tasks.data.sources.base import Container, Record, Reject, SourceFile
+from tasks.data.sources.listing import Listing
 
 EXTRA_SCORES = "extra_held_out"
 """Their name in the details of shards and of a history."""
@@ -28,6 +37,12 @@ _SCORES = """
 SELECT picture, split_score(picture, grp) AS score
 FROM rows JOIN contents USING (content) WHERE picture NOT NULL
 """
+_COLUMNS = ("split", "Split", "subset", "set", "partition")
+# What follows the split's name in that of a shard: `train-00000-of-00002-5f3a9c.parquet`.
+_SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?(-[0-9a-f]+)?\.[^/]*$")
+
+Hints = tuple[splits.Claim, ...]
+Item = Record | Reject | Container
 
 
 def plain_cutoff(config: DataConfig) -> int:
@@ -118,3 +133,98 @@ def _in_training(image_ids: Collection[str], datasets: Iterable[ShardSet]) -> se
         own = images_of(read_index(index))
         found.update(own.filter(pc.is_in(own, wanted)).to_pylist())
     return found
+
+
+# A source's own split.
+
+
+def add_with_given_split(
+    ledger: Ledger, items: Iterable[Item], listing: Listing, source: int
+) -> None:
+    """Add a listing's scanned items to the ledger, each on the side where the source has put it."""
+    own = ledger.sources[source]
+    if own.held_out or own.config.pool_splits:
+        ledger.add_scanned(items, source)
+        return
+
+    # Whether there is a split shows only at the end, so each row's hints are noted meanwhile.
+    db = ledger.db
+    db.execute("CREATE TABLE IF NOT EXISTS hinted (name TEXT, hints INT)")
+    db.execute("DELETE FROM hinted")
+    numbers: dict[Hints, int] = {}
+
+    def noting_hints() -> Iterator[Item]:
+        for item in items:
+            if not isinstance(item, Reject) and (hints := _hints(item, listing)):
+                number = numbers.setdefault(hints, len(numbers))
+                if isinstance(item, Record) and isinstance(item.image, SourceFile):
+                    name = own.prefix + item.image.name
+                    db.execute("INSERT INTO hinted VALUES (?, ?)", [name, number])
+            yield item
+
+    ledger.add_scanned(noting_hints(), source)
+    sides = splits.sides(numbers)
+    if len(set(sides.values())) < 2:
+        return
+    _place_rows(ledger, source, {numbers[hints]: side for hints, side in sides.items()})
+    ledger.containers = list(_placed_containers(ledger, listing, source, sides))
+    fate = "held out" if ledger.config.eval_source is None else "left out for data.eval_source"
+    listing.note(
+        f"{listing.label} has a split of its own, whose validation and test images are {fate}. "
+        "data.pool_splits=true ignores it."
+    )
+
+
+def _place_rows(ledger: Ledger, source: int, sides: dict[int, bool]) -> None:
+    """Group a source's rows. `sides` says for each number in the table `hinted` if it is held out."""
+    # The held-out side comes last, so that it keeps an image that both sides name.
+    for is_held_out, group in ((False, TRAINED_ON), (True, HELD_OUT)):
+        wanted = ",".join(str(number) for number, side in sides.items() if side == is_held_out)
+        rows = f"source = {source} AND name IN (SELECT name FROM hinted WHERE hints IN ({wanted}))"
+        if ledger.config.eval_source is None:
+            query = f"UPDATE rows SET grp = ?1, key = rank_of(key || ?1) WHERE {rows}"
+            ledger.db.execute(query, [group])
+        elif is_held_out:
+            ledger.db.execute(f"DELETE FROM rows WHERE {rows}")
+
+
+def _placed_containers(
+    ledger: Ledger, listing: Listing, source: int, sides: dict[Hints, bool]
+) -> Iterator[tuple[int, Container]]:
+    """Yield the ledger's containers, of which one source's now give records in a group."""
+    for number, container in ledger.containers:
+        is_held_out = sides.get(_hints(container, listing)) if number == source else None
+        if is_held_out is not None and ledger.config.eval_source is None:
+            yield number, _in_group(container, HELD_OUT if is_held_out else TRAINED_ON)
+        elif not is_held_out:
+            yield number, container
+
+
+def _hints(item: Record | Container, listing: Listing) -> Hints:
+    """Return what a row's column says of its side, then its table's name, and then its folders."""
+    if isinstance(item, Container):
+        return splits.claims(_SHARD_NUMBER.sub("", item.file.name))
+    assert isinstance(item.image, SourceFile), "Only containers hold an image's bytes."
+    value = next((item.fields[name] for name in _COLUMNS if name in item.fields), None)
+    hints = splits.claims(value, "column") if isinstance(value, str) else ()
+    if item.where != item.image.name:
+        table = item.where.rpartition(":")[0]
+        hints += splits.claims(_SHARD_NUMBER.sub("", table), "table")
+    elif value is not None:  # Class folders, or the image's own file, have said all there is.
+        return hints
+    return hints + splits.claims(listing.inner_folder(item.image))
+
+
+def _in_group(container: Container, group: str) -> Container:
+    file = dataclasses.replace(container.file, stamp=container.file.stamp + group)
+    return Container(file, functools.partial(_read_in_group, container.read, group))
+
+
+def _read_in_group(
+    read: Callable[[SourceFile, DataConfig], Iterator[Record | Reject]],
+    group: str,
+    file: SourceFile,
+    config: DataConfig,
+) -> Iterator[Record | Reject]:
+    for item in read(file, config):
+        yield item if isinstance(item, Reject) else dataclasses.replace(item, group=group)

@@ -287,7 +287,7 @@ def _require_no_rival(name: str, names: tuple[str, ...]) -> None:
 
 def _is_worded(name: str, values: tuple[str, ...]) -> bool:
     """Return whether a field's texts may be captions. Under `caption`, so may a year or a digit."""
-    is_declared = str(name).lower().strip() in ("caption", "captions") and len(values) == 1
+    is_declared = str(name).lower().strip() in ("caption", "captions")
     return not values or any(wording.is_caption(each, is_declared) for each in values)
 
 
