@@ -117,6 +117,12 @@ def test_train_is_a_class_inside_a_split(tmp_path):
     assert found == [{"train 0", "car 1"}, {"train 2", "car 3"}]
 
 
+def test_images_that_no_row_names_keep_their_side(tmp_path):
+    source = write(tmp_path / "data", IMAGES | {"c.jsonl": jsonl(rows(TRAIN, "train/"))})
+    trained_on, held_out = sides(source, tmp_path, trigger="sks")
+    assert (len(trained_on), "sks" in trained_on, held_out) == (len(TRAIN), False, {"sks"})
+
+
 def test_test_images_without_a_class_are_left_out(tmp_path):
     files = {"train/car/a.png": png(0), "train/boat/a.png": png(1), "test/a.png": png(2)}
     found = read(write(tmp_path, files))

@@ -163,13 +163,15 @@ class Ledger:
 
         insert(self.db, "rows", rows())
 
-    def add_unnamed(self, records: Iterable[Record], source: int) -> None:
-        """Add rows for those of the records whose files no row names yet."""
-        last = self.scalar("SELECT max(rowid) FROM rows")
-        self.add_scanned(records, source)
+    @property
+    def last_row(self) -> int:
+        return self.scalar("SELECT max(rowid) FROM rows")
+
+    def drop_repeats(self, after: int) -> None:
+        """Remove those of the rows `after` one whose files an earlier row names."""
         self.db.execute(
             "DELETE FROM rows WHERE rowid > ?1 AND url IN (SELECT url FROM rows WHERE rowid <= ?1)",
-            [last],
+            [after],
         )
 
     def add_packed(self, unit: str, source: int) -> None:

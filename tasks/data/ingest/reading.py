@@ -19,6 +19,7 @@ from infra.storage.manifest import Manifest, digest, store
 from tasks.data.config import DataConfig
 from tasks.data.ingest.decoding import Payload
 from tasks.data.ingest.ledger import Ledger, LedgerSource, SourcePool
+from tasks.data.ingest.rows import HELD_OUT
 from tasks.data.ingest.split import add_with_given_split
 from tasks.data.ingest.worker import (
     ContainerUnit,
@@ -190,7 +191,12 @@ class DatasetReader:
         # These come last, since another source's table may name the same files.
         for number, listing in with_uncaptioned:
             config = ledger.sources[number].config
-            ledger.add_unnamed((uncaptioned(file, config) for file in listing.images()), number)
+            last_row = ledger.last_row
+            records = (uncaptioned(file, config) for file in listing.images())
+            add_with_given_split(ledger, records, listing, number)
+            ledger.drop_repeats(after=last_row)
+        if ledger.config.eval_source is not None:  # It takes the place of the source's own.
+            ledger.db.execute("DELETE FROM rows WHERE grp = ?", [HELD_OUT])
         for pool in ledger.pools():
             if not ledger.containers_in(pool):
                 ledger.keep_lowest_ranks(pool)

@@ -162,11 +162,12 @@ def add_with_given_split(
                     db.execute("INSERT INTO hinted VALUES (?, ?)", [name, number])
             yield item
 
+    last_row = ledger.last_row
     ledger.add_scanned(noting_hints(), source)
     sides = splits.sides(numbers)
     if len(set(sides.values())) < 2:
         return
-    _place_rows(ledger, source, {numbers[hints]: side for hints, side in sides.items()})
+    _place_rows(ledger, last_row, {numbers[hints]: side for hints, side in sides.items()})
     ledger.containers = list(_placed_containers(ledger, listing, source, sides))
     fate = "held out" if ledger.config.eval_source is None else "left out for data.eval_source"
     listing.note(
@@ -175,17 +176,16 @@ def add_with_given_split(
     )
 
 
-def _place_rows(ledger: Ledger, source: int, sides: dict[int, bool]) -> None:
-    """Group a source's rows. `sides` says for each number in the table `hinted` if it is held out."""
+def _place_rows(ledger: Ledger, after: int, sides: dict[int, bool]) -> None:
+    """Group the rows that come `after` one. `sides` says which of the `hinted` are held out."""
     # The held-out side comes last, so that it keeps an image that both sides name.
     for is_held_out, group in ((False, TRAINED_ON), (True, HELD_OUT)):
         wanted = ",".join(str(number) for number, side in sides.items() if side == is_held_out)
-        rows = f"source = {source} AND name IN (SELECT name FROM hinted WHERE hints IN ({wanted}))"
-        if ledger.config.eval_source is None:
-            query = f"UPDATE rows SET grp = ?1, key = rank_of(key || ?1) WHERE {rows}"
-            ledger.db.execute(query, [group])
-        elif is_held_out:
-            ledger.db.execute(f"DELETE FROM rows WHERE {rows}")
+        ledger.db.execute(
+            "UPDATE rows SET grp = ?1, key = rank_of(key || ?1) WHERE rowid > ?2 "
+            f"AND name IN (SELECT name FROM hinted WHERE hints IN ({wanted}))",
+            [group, after],
+        )
 
 
 def _placed_containers(
@@ -210,7 +210,7 @@ def _hints(item: Record | Container, listing: Listing) -> Hints:
     if item.where != item.image.name:
         table = item.where.rpartition(":")[0]
         hints += splits.claims(_SHARD_NUMBER.sub("", table), "table")
-    elif value is not None:  # Class folders, or the image's own file, have said all there is.
+    elif "split" in item.fields:  # Class folders, or the image's own file, have said all there is.
         return hints
     return hints + splits.claims(listing.inner_folder(item.image))
 

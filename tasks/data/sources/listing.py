@@ -166,6 +166,13 @@ class Listing:
         files = itertools.chain(self._named(suffixes), itertools.starmap(self._file, likely))
         return (file for file in files if pattern.search(self.inner_name(file)))
 
+    def mentions(self, pattern: re.Pattern[str]) -> bool:
+        """Return whether any file's `inner_name`, in lower case, has a pattern in it."""
+        start = len(printable(self.folder or ""))
+        paths = (path[start:] for (path,) in self._select("path", ()))
+        names = itertools.chain((file.name for file in self.named), paths)
+        return any(pattern.search(name.lower()) for name in names)
+
     def inner_name(self, file: SourceFile) -> str:
         """Return a file's path without the folders that the user typed to name this listing."""
         if self.folder is None:

@@ -7,7 +7,7 @@ from typing import Any
 from tasks.data.sources.base import IMAGE_NAME, IMAGE_SUFFIXES
 
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE)
-_DIGIT = re.compile(r"\d")
+_THREE_WORDS = re.compile(r"[^\W\d],? [^\W\d]+,? [^\W\d]")
 _SEPARATORS = re.compile(r"[\s,;:\[\]()]+")
 # A file's name or an address, or what a camera or a phone calls an image.
 _FILE_NAME = re.compile(
@@ -42,7 +42,7 @@ def is_caption(text: str, is_declared: bool = False) -> bool:
     text = text.strip()
     if not is_declared and text[-5:].lower().endswith(IMAGE_SUFFIXES):
         return False
-    if " " in text and not _DIGIT.search(text):  # Most are decided here.
+    if _THREE_WORDS.search(text):  # Most are decided here.
         return True
     if not text or _FILE_NAME.fullmatch(text) or is_boxes(text):
         return False
@@ -54,6 +54,8 @@ def is_caption(text: str, is_declared: bool = False) -> bool:
 
 def is_boxes(text: str) -> bool:
     """Return whether every line is mostly numbers, as a detector's annotations are."""
+    if _THREE_WORDS.search(text):
+        return False
     lines = [_tokens(line) for line in text.splitlines() if line.strip()]
     counts = ((len(list(filter(_NUMBER.fullmatch, line))), len(line)) for line in lines)
     return bool(lines) and all(numbers >= max(4, 0.75 * length) for numbers, length in counts)

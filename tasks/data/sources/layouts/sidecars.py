@@ -142,7 +142,7 @@ def _record(listing: Listing, sample: _Sample, config: DataConfig) -> Record | R
             text = caption_text(listing, file.name, data, config)
             if file.has_suffix(*_JSON):
                 row = dict(json.loads(text)) | row
-            elif wording.is_caption(text, is_declared=listing.has_image(file)):
+            elif wording.is_caption(text) or wording.is_caption(text, listing.has_image(file)):
                 lines, split = fields.caption_lines(text, json_beside, config)
                 row["caption"] = row.get("caption", []) + lines
                 row["txt"] = row["caption"]  # A template may use either name, as for a tar.
