@@ -120,6 +120,8 @@ def test_a_choice_of_columns_stops_and_names_them(tmp_path, row, candidates):
         {"a.png": png(0), "a.txt": BOX * 2},
         {"a.png": png(0), "a.txt": "Car 0.00 0 -1.58 587.01 173.33 614.12 200.12"},
         {"a.png": png(0), "a.txt": "3"},
+        {"a.png": png(0), "a.txt": "a.png"},
+        {"a.png": png(0), "a.txt": ""},
         {"images/train/a.png": png(0), "images/val/b.png": png(1), "labels/train/a.txt": BOX},
         {"train/images/a.png": png(0), "valid/images/b.png": png(1)},
         {"images/a.png": png(0)},
@@ -229,6 +231,7 @@ STORED = {
     "webui in jpeg": lambda n, text: exif(
         n, UserComment=b"UNICODE\0" + f"{text}\n{SETTINGS}".encode("utf-16-be")
     ),
+    "json": lambda n, text: chunks(n, parameters=json.dumps({"prompt": text, "seed": n})),
     "comfyui": lambda n, text: chunks(n, prompt=graph(text)),
     "midjourney": lambda n, text: chunks(n, Description=f"{text} --ar 3:2 Job ID: 0a1b-2c"),
 }

@@ -20,18 +20,19 @@ _MASK_FIELDS = ("mask", "maskpath", "maskfile", "maskfilename", "maskimage")
 _PLACES = ("{}-masklabel.png", "{}_mask.png", "{}-mask.png", "{}.mask.png", "masks/{}")
 
 
-def paired_masks(config: DataConfig) -> dict[str, SourceFile]:
+def paired_masks(config: DataConfig, root: str | None = None) -> dict[str, SourceFile]:
     """Map the `origin` of each image that has a mask, as the shards' indexes hold it, to that mask.
 
     Images inside containers, such as tars, have none. If an image of `data.eval_source` has the
-    origin of one of `data.source`, the second one's mask is given.
+    origin of one of `data.source`, the second one's mask is given. `root` is the run's storage, which
+    is no part of a source even if it lies inside one.
     """
     masks: dict[str, SourceFile] = {}
+    skip = [str(storage.home()), *([storage.absolute(root)] if root else [])]
     with contextlib.closing(scratch_database()) as db:
         catalog = Catalog(db)
         numbers = itertools.count()
         for prefix, entries, own_config in _sources(config):
-            skip = [str(storage.home())]
             # Listing a pipe does not run it.
             source = list_source(catalog, entries, numbers, allow_pipe=True, skip=skip)
             catalog.index()

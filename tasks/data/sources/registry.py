@@ -90,6 +90,7 @@ def detect(listing: Listing, config: DataConfig) -> str:
     elif name in ("descriptions", "folders"):
         tables = manifests.without_captions(listing, config)
         listing.leave_out(class_folders.WITHOUT_CAPTIONS, tables)
+        listing.pass_over("text files without captions", sidecars.text_files(listing))
     return name
 
 

@@ -148,10 +148,10 @@ def _require_classes(listing: Listing, classes: dict[str, str | None]) -> None:
     """Stop where the folders' names say nothing about the images, as in a detector's dataset."""
     if len(set(classes.values())) > 1:
         return
-    texts = (file for file in listing.files(".txt") if file.size)
+    texts = listing.files(".txt")
     boxes = (file for file in texts if listing.namesakes(posixpath.splitext(file.name)[0]))
     if file := next(boxes, None):
-        cause = f"files such as {file.name} hold only numbers, boxes or names"
+        cause = f"files such as {file.name} are empty, or hold only numbers, boxes or names"
     elif tables := listing.passed_over.get(WITHOUT_CAPTIONS):
         cause = f"it has only {tables}, whose column data.caption_column could name"
     elif any(classes) and not any(classes.values()):

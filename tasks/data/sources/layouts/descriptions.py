@@ -133,7 +133,8 @@ def _stored_texts(image: ImageFile.ImageFile) -> list[Any]:
         None if names_the_camera else description,
         bytes(tags.get(ExifTags.Base.XPComment, b"")).decode("utf-16-le", "ignore"),
         info.get("Description"),
-        info.get("parameters") or _from_user_comment(comment),
+        _from_parameters(info.get("parameters") or info.get("invokeai_metadata", "")),
+        _from_user_comment(comment),
         _from_graph(info.get("prompt", "")),
     ]
 
@@ -147,6 +148,17 @@ def _from_xmp(packet: bytes) -> str | None:
             if _DESCRIPTION in element.attrib:
                 return element.attrib[_DESCRIPTION]
     return None
+
+
+def _from_parameters(text: str) -> str | None:
+    """Return a drawing tool's parameters as text, or their prompt if they are in JSON."""
+    if not text.startswith("{"):
+        return text
+    with contextlib.suppress(ValueError, AttributeError):
+        entries = json.loads(text)
+        entries = entries.get("sui_image_params", entries)  # SwarmUI wraps them.
+        return entries.get("prompt") or entries.get("positive_prompt")
+    return wording.without_settings(text)  # A prompt may begin with a brace too.
 
 
 def _from_user_comment(comment: Any) -> str | None:
