@@ -24,8 +24,8 @@ def paired_masks(config: DataConfig, root: str | None = None) -> dict[str, Sourc
     """Map the `origin` of each image that has a mask, as the shards' indexes hold it, to that mask.
 
     Images inside containers, such as tars, have none. If an image of `data.eval_source` has the
-    origin of one of `data.source`, the second one's mask is given. `root` is the run's storage, which
-    is no part of a source even if it lies inside one.
+    origin of one of `data.source`, the second one's mask is given. `root` is the run's storage,
+    which is no part of a source even if it lies inside one.
     """
     masks: dict[str, SourceFile] = {}
     skip = [str(storage.home()), *([storage.absolute(root)] if root else [])]
