@@ -54,13 +54,14 @@ def sweep(
             say(f"Run {number} of {len(planned)}: {each.label}")
             found: dict[str, Any] = {"label": each.label, "overrides": each.changes, "error": None}
             try:
-                stages = pipeline(config, data, name, [*overrides, *each.changes], "evaluate")
+                stages = pipeline(config, data, name, each.overrides, "evaluate")
             except (UserError, ModelError) as error:  # Such as a rate at which training diverges.
                 say(f"{each.label} failed, and the sweep goes on. {error}", logging.WARNING)
                 runs.append(found | {"error": str(error), "stages": {}})
             else:
                 runs.append(found | {"stages": stages["stages"]})
-                models[each.label] = _model_of(each, stages["stages"]["train_dalle"]["uri"])
+                model = stages["stages"].get("choose") or stages["stages"]["train_dalle"]
+                models[each.label] = _model_of(each, model["uri"])
         if not models:
             raise UserError(f"Every run of the sweep failed. The first: {runs[0]['error']}")
         result = compare_on(first, models, None, out) | {"runs": runs}
