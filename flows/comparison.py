@@ -70,7 +70,10 @@ def prepare(
     largest = max(fixed or found.values(), key=_size)
     values["vae"] = {"reuse": largest.uri}  # Or the size must suit the default VAE.
     values["data"] = largest.policy.as_settings()
-    values["data"] |= {"source": data, "eval_source": data} if data else {}
+    if data:
+        triggers = {each.spec.trigger for each in found.values()} - {None}
+        shared = triggers.pop() if len(triggers) == 1 else None
+        values["data"] |= {"source": data, "eval_source": data, "trigger": shared}
     run = RunConfig.of(values, data, overrides)
     pin_extractors(run.evaluate.features, run.evaluate.clip)
     asked = dataclasses.asdict(run.sampling)

@@ -66,6 +66,7 @@ def _settings_of(stored: StoredModel, data: str) -> dict[str, Any]:
         values["curate"] = {} if data else shards.details.get("curate", {})
     if data:
         values["data"] = stored.policy.as_settings() | {"source": data, "eval_source": data}
+        values["data"]["trigger"] = stored.spec.trigger
     elif not shards:
         raise UserError(f"What {stored.uri} was trained on cannot be found. Give it data.")
     elif not shards.metrics["num_eval"]:

@@ -22,7 +22,7 @@ from infra.storage import leases
 from infra.storage.manifest import Manifest
 from tasks.artifacts.stored_models import find_model
 from tasks.data.shards import REPORT, ShardSet
-from tasks.data.shards.every_image import with_every_image
+from tasks.data.shards.every_image import is_split_by_user, with_every_image
 from tasks.evaluation.promotion.caption_fit import check_captions
 from tasks.evaluation.promotion.data_change import check_data
 from tasks.evaluation.promotion.rule import Challenger, judge, rules_of, too_few_to_compare
@@ -100,6 +100,10 @@ def _stages(
     for stage, shards in prepare_data(run, run.root):
         if stage == "curate":
             share_report(Manifest.load(shards.uri), run.name, run.artifacts)
+        elif run.dalle.every_image and is_split_by_user(ShardSet.open(shards.uri)):
+            run = run.model_copy(
+                update={"dalle": dataclasses.replace(run.dalle, every_image=False)}
+            )
         yield stage, shards
     is_compared_by_loss = "register" in run.stages() and "choose" not in run.stages()
     num_held_out = 0 if run.dalle.every_image else int(shards.metrics["num_eval"])

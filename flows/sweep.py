@@ -46,6 +46,11 @@ def sweep(
     first = planned[0].run
     name_run(model=first.name)
     for each in planned:
+        if each.run.dalle.every_image and not each.run.data.eval_source:
+            raise UserError(
+                "A sweep ranks its runs on held-out images. Add --set dalle.every_image=false, or "
+                "name further images in data.eval_source."
+            )
         check(each.run, "evaluate")
     runs = []
     models = {}

@@ -150,8 +150,6 @@ class RunConfig(pydantic.BaseModel):
                 "dalle.train.patience and the judges under `evaluate` need held-out images. Leave "
                 "them out, or set dalle.every_image=false."
             )
-        if self.dalle.every_image and self.data.eval_source:
-            raise ValueError("dalle.every_image would train on data.eval_source. Set it to false.")
         if self.dalle.lora.milestones and self.dalle.train.patience:
             raise ValueError("dalle.train.patience chooses too. Set dalle.lora.checkpoints=1.")
         if self.dalle.prior.images and not self.dalle.init:

@@ -11,7 +11,7 @@ from tasks.reporting.metrics import METRICS, format_metric, worth_showing
 Table = list[list[str]]
 """Rows of text, the headings first."""
 
-_LISTED = ("image_loss", "caption_gain", "psnr", "frechet_distance", "clip_score")
+_LISTED = ("image_loss", "caption_gain", "psnr", "frechet_distance", "clip_score", "likeness")
 _COMPARED = (*_LISTED, "caption_word_f1", "upscale_psnr", "edge_f1")
 
 

@@ -5,6 +5,7 @@ The pipeline and the judges have random weights, so what they choose means nothi
 """
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,10 +17,13 @@ from PIL import Image
 from safetensors import safe_open
 
 from flows.checkpoint import checkpoint
+from flows.comparison import comparison
 from flows.evaluation import evaluation
+from flows.sweep import sweep
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
 from infra.tracking import registry
+from models.examples import Example
 from models.generators.diffusers.model import Denoiser
 from tasks import load_bundle
 from tasks.artifacts.stored_models import find_model
@@ -177,10 +181,10 @@ def test_another_checkpoint_is_registered_with_one_command(dog, in_process):
     assert {job.kind for job in in_process.jobs} == {"evaluation"}
 
 
-def test_samples_from_other_seeds_decide_against_the_champion(dog, in_process):
+def test_samples_from_other_seeds_decide_against_the_champion(dog, in_process, tmp_path):
     in_process.run("subject", dog.data, "rivals", dog.changes)
     in_process.jobs.clear()
-    second = in_process.run("subject", dog.data, "rivals", [*dog.changes, "seed=1"])
+    second = in_process.run("subject", photos(tmp_path, 6), "rivals", dog.changes)
     assert re.search(
         r"so 32 samples of each decide\. Its merit is .* and that of models:/rivals/1 is",
         second["reason"],
@@ -207,6 +211,24 @@ def test_with_images_to_spare_a_rehearsal_gives_the_loss(brief, in_process, tmp_
     chosen = Manifest.load(result["stages"]["choose"]["uri"])
     assert chosen.inputs["tokens"] == trainings[0].inputs["tokens"]
     assert "On 3 images that a rehearsal" in Path(result["choice"]["report"]).read_text()
+
+
+def test_images_that_the_user_set_aside_are_never_trained_on(brief, in_process, tmp_path):
+    photos(tmp_path / "train", 4, 90)
+    photos(tmp_path / "test", 2, 95)
+    for data, changes in {
+        tmp_path: [],
+        tmp_path / "train": [f"data.eval_source={tmp_path / 'test'}"],
+    }.items():
+        result = in_process.run("subject", data, "set-aside", [*brief, *changes], "encode")
+        sizes = Manifest.load(result["stages"]["encode"]["uri"]).details["shard_sizes"]
+        assert (sum(sizes["train"]), sum(sizes["eval"])) == (4, 2)
+
+
+def test_further_images_without_captions_measure_it(dog, in_process, tmp_path):
+    changes = ["evaluate.samples_per_prompt=1", "dalle.train.precision=fp32"]
+    found = evaluation("models:/dog/1", str(photos(tmp_path, 3, 70)), changes)["metrics"]
+    assert found["image_loss"] < found["base_image_loss"]
 
 
 def test_lora_chooses_with_its_own_held_out_images(brief, in_process, tmp_path):
@@ -274,10 +296,6 @@ def test_masks_weight_the_loss_and_follow_mirroring(brief, in_process, batches, 
 
 
 def test_the_loss_counts_each_cell_by_its_weight(dog):
-    from dataclasses import replace
-
-    from models.examples import Example
-
     bundle = load_bundle(dog.result["model"], "cpu")
     model = bundle._sampler.model
     latents = np.random.default_rng(0).standard_normal((2, 2, model.spec.latents.channels))
@@ -295,7 +313,6 @@ def test_what_cannot_work_is_refused_by_name(dog, in_process):
     refusals = {
         "data.trigger=null": "A subject needs words",
         "dalle.train.patience=2": "need held-out images",
-        "data.eval_source=other": "would train on data.eval_source",
         "choose.scenes=[a beach, a forest]": "where the subject goes",
     }
     for change, message in refusals.items():
@@ -306,4 +323,8 @@ def test_what_cannot_work_is_refused_by_name(dog, in_process):
         in_process.run("subject", dog.data, "refused", changes)
     with pytest.raises(UserError, match="learned from every image"):
         evaluation("models:/dog/1")
+    with pytest.raises(UserError, match="ranks its runs on held-out images"):
+        sweep("subject", ["seed=0,1"], str(dog.data), overrides=dog.changes)
+    with pytest.raises(UserError, match="Add --data SOURCE"):
+        comparison(["models:/dog/1", dog.changes[0].partition("=")[2]])
     assert not in_process.jobs

@@ -72,6 +72,8 @@ class DatasetCounts:
             "duplicates": self.examples["duplicates"],
             "spreads": {name: _spread(bins) for name in _SPREADS if (bins := self.histogram(name))},
         }
+        if self.counts["held_out_by_source"]:
+            details["has_own_split"] = True
         # Counts that were carried over from format 2 lack these for the images of that time.
         if resized and self.counts["fitted"] == self.counts["pictures"] > 0:
             details["fitting"] = {

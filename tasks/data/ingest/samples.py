@@ -16,7 +16,7 @@ from infra.errors import UserError
 from infra.images import ImagePolicy, kept_share
 from tasks.data.ingest.dataset_counts import NUM_EXAMPLES, DatasetCounts
 from tasks.data.ingest.ledger import Ledger
-from tasks.data.ingest.rows import split_score
+from tasks.data.ingest.rows import HELD_OUT, split_score
 from tasks.data.scratch import insert
 
 _SCHEMA = """
@@ -81,6 +81,8 @@ def _samples(ledger: Ledger, cutoff: int, totals: DatasetCounts) -> Iterator[tup
         counts["pictures"] += 1
         counts["overlap"] += rows[0].from_eval_source != rows[-1].from_eval_source
         counts["copies"] += leader != image_id and rows[0].group is None
+        if any(row.group == HELD_OUT for row in rows):
+            counts["held_out_by_source"] += 1
         for row in rows:
             counts[f"tar {row.tar}"] += 1
         counts.update(_effects_of_fitting(policy, rows[0].width, rows[0].height))

@@ -8,6 +8,12 @@ from infra.storage.manifest import digest
 from tasks.data.shards import SPLITS, ShardList, ShardSet
 
 
+def is_split_by_user(shards: ShardSet) -> bool:
+    """Tell whether the user chose the held-out images, which must then never be trained on."""
+    details = shards.manifest.details
+    return "has_own_split" in details or details["config"]["eval_source"] is not None
+
+
 def with_every_image(dataset: ShardSet) -> ShardSet:
     """Store the same tars and indexes as one training split, beside the dataset itself."""
     own = dataset.manifest

@@ -111,7 +111,8 @@ class DalleSettings:
     """Show half of the images mirrored, which helps with few data: with 1,000 images of CIFAR-10,
     the held-out loss falls from 8.60 to 7.34. They are encoded twice."""
     every_image: bool = False
-    """Learn from the held-out images too. The model then has no held-out figures."""
+    """Hold out no images but those that you set aside yourself. Without any, the model has no
+    held-out figures."""
     masked_loss: bool = False
     """Weight a pipeline's loss by each image's [mask](subject.md#masks), if it has one."""
     unmasked_weight: float = field(default=0.1, metadata={"gt": 0, "le": 1})

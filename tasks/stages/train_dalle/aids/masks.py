@@ -24,7 +24,7 @@ from tasks.stages.train_dalle.aids import MASKS
 
 def store_masks(config: DataConfig, shards: ShardSet, vae_uri: str, root: str) -> Manifest:
     """Return the masks of a dataset. They are read each time, and keyed by what they hold."""
-    files = paired_masks(config)
+    files = paired_masks(config, root)
     autoencoder = autoencoder_of(Manifest.load(vae_uri).files)
     masks = {}
     num_images = 0
