@@ -72,6 +72,8 @@ class DatasetCounts:
             "duplicates": self.examples["duplicates"],
             "spreads": {name: _spread(bins) for name in _SPREADS if (bins := self.histogram(name))},
         }
+        if self.counts["held_out_by_source"]:
+            details["has_own_split"] = True
         # Counts that were carried over from format 2 lack these for the images of that time.
         if resized and self.counts["fitted"] == self.counts["pictures"] > 0:
             details["fitting"] = {
@@ -102,11 +104,11 @@ class DatasetCounts:
             examples = (f", {lead_in} {each}" for each in self.examples[name][:1])
             return f"{counts[name]:,}{''.join(examples)}"
 
-        if counts["prose"] and config.caption_per_line is None:
+        if counts["prose"]:
             notes.append(
-                "Caption files that were split into lines and look like one text: "
+                "Caption files whose lines were taken for one text: "
                 f"{with_example('prose', 'such as that of')}. "
-                "data.caption_per_line=false keeps each whole."
+                "data.caption_per_line=true makes a caption of each line."
             )
         if counts["copies"] and config.eval_source is None:
             notes.append(
