@@ -24,14 +24,15 @@ def test_losses_and_weights_are_the_same_for_any_microbatch_size(tmp_path, famil
     def trained(name, rate, **changes):
         vae = autoencoder((2, 4), levels=(5, 6))
         described = spec(vae, family, **FAMILIES[family], **{kind: rate})
-        return train(tmp_path / name, described=described, steps=4, **changes)
+        # With its usual epsilon, Adam makes a whole step of the rounding in a gradient near zero.
+        return train(tmp_path / name, described=described, steps=4, epsilon=1e-5, **changes)
 
     whole = trained("whole", 0.3)
     assert losses(whole) != pytest.approx(losses(trained("without", 0.0)), abs=1e-4)
     for size, recomputes in [(1, False), (3, True)]:
         split = trained(str(size), 0.3, microbatch_size=size, activation_checkpointing=recomputes)
         assert losses(split) == pytest.approx(losses(whole), abs=1e-5)
-        torch.testing.assert_close(split.weights(), whole.weights(), atol=1e-4, rtol=0)
+        torch.testing.assert_close(split.weights(), whole.weights(), atol=1e-5, rtol=0)
 
 
 def keys_at(step, seed=0, count=64):
