@@ -45,6 +45,7 @@ def checkpoint(model: str, step: int, promote: bool = False) -> dict[str, Any]:
     if not (own and shards and config):
         raise UserError(f"The run that made {version.uri} can no longer be found.")
     values = yaml.safe_load(config) | {"storage": root_of(own.uri)}
+    values["dalle"]["text"]["tokenizer"] = own.files["tokenizer.json"].url  # It may have moved.
     sampling = SamplingConfig(**find_model(version.uri).sampling)
     run = RunConfig.of(values).model_copy(update={"sampling": sampling})
     with leases.running(run.root, run.name, say):

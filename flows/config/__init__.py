@@ -145,7 +145,8 @@ class RunConfig(pydantic.BaseModel):
         for gate, judge in {"max_frechet_distance": "features", "min_clip_score": "clip"}.items():
             if getattr(self.promote, gate) is not None and not getattr(self.evaluate, judge):
                 raise ValueError(f"promote.{gate} needs a model in evaluate.{judge}.")
-        if self.dalle.every_image and (self.dalle.train.patience or self.evaluate.is_scored):
+        holds_out_none = self.dalle.every_image and not self.data.eval_source
+        if holds_out_none and (self.dalle.train.patience or self.evaluate.is_scored):
             raise ValueError(
                 "dalle.train.patience and the judges under `evaluate` need held-out images. Leave "
                 "them out, or set dalle.every_image=false."

@@ -8,10 +8,10 @@ from infra.storage.manifest import Manifest
 from infra.tracking.outbox import Discarding
 from tasks.artifacts.published import is_published
 from tasks.data.shards import ShardSet
+from tasks.evaluation.subject.config import FEWEST_HELD_OUT
 from tasks.evaluation.subject.probing import Probing
 from tasks.jobs.launch import Context
 from tasks.reporting import say
-from tasks.stages.choose import FEWEST_HELD_OUT
 from tasks.stages.encode.task import encode
 from tasks.stages.train_dalle.aids.class_images import draw_class_images
 from tasks.stages.train_dalle.aids.masks import store_masks

@@ -1,7 +1,7 @@
 """How long a run's training would take and what it would cost, from its arithmetic alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flows.config import RunConfig
 from flows.planning.epochs import epochs_warnings, num_steps
@@ -10,6 +10,7 @@ from infra.devices.accelerators import assumed_price
 from infra.errors import UserError
 from tasks.data.check.counting import count_images
 from tasks.demo import shapes
+from tasks.evaluation.subject.config import FEWEST_HELD_OUT
 from tasks.training.config import TrainConfig
 
 
@@ -46,7 +47,10 @@ class Estimate:
             own = None if name == "vae" and run.vae.source else num_images
             config = getattr(run, name).train
             steps_per_hour = 3600 * speed / (fit.flops_per_sample * config.batch_size or math.inf)
-            models[name] = _training(config, own, steps_per_hour)
+            if name == "vae":
+                models[name] = _training(config, own, steps_per_hour)
+            else:
+                models[name] = _generators_training(run, own, steps_per_hour, warnings)
         if "train_vae" not in run.stages():
             models = {}
         warnings += epochs_warnings({n: each.epochs for n, each in models.items()}, num_images)
@@ -72,6 +76,20 @@ class Estimate:
         if self.hours is None or self.price is None:
             return None
         return self.hours * self.num_devices * self.price
+
+
+def _generators_training(
+    run: RunConfig, num_images: int | None, steps_per_hour: float, warnings: list[str]
+) -> Training:
+    """Count the steps on class images, and the hours of a rehearsal, too."""
+    dalle = run.dalle
+    rows_per_epoch = num_images and num_images * (2 if dalle.prior.images else 1)
+    training = _training(dalle.train, rows_per_epoch, steps_per_hour)
+    num_spared = min(run.data.num_to_hold_out(num_images or 0), run.choose.held_out_images)
+    if dalle.every_image and "choose" in run.stages() and num_spared >= FEWEST_HELD_OUT:
+        warnings.append("The time includes a rehearsal. choose.held_out_images=0 leaves that out.")
+        return replace(training, hours=training.hours and 2 * training.hours)
+    return training
 
 
 def _training(config: TrainConfig, num_images: int | None, steps_per_hour: float) -> Training:

@@ -100,7 +100,8 @@ def _check_parent(
 def _check_downloads(references: list[Reference]) -> None:
     """A pipeline's weights are downloaded only once a stage needs them, which may be much later."""
     for reference in references:
-        for component in [{}, *reference.get("others", [])]:  # Such as SDXL's second text encoder.
+        others = reference.get("others", [])  # Such as SDXL's second text encoder.
+        for component in [reference, *others]:
             HubRef.of(reference | component).check_weights_can_be_had()
 
 

@@ -1,6 +1,8 @@
 # LoRA for one subject or style, from 3 to 50 images that need no captions. Set data.trigger to the
 # words that will call it up, such as "sks dog".
 recipe: lora
+compute:
+  mesh: {data: 1, fsdp: 1} # A batch of one image cannot be split among GPUs.
 dalle:
   every_image: true
   train:

@@ -35,9 +35,7 @@ KINDS = {
     "scores": Kind("scores", is_disposable=True, measures="drawn", job="evaluation.scores_job"),
     "samples": Kind("samples", is_disposable=True, measures="model", job="evaluation.samples_job"),
     "choice": Kind("choice", is_disposable=True, measures="dalle"),
-    "readings": Kind(
-        "readings", is_disposable=True, measures="tokens", job="evaluation.subject.readings_job"
-    ),
+    "readings": Kind("readings", is_disposable=True, job="evaluation.subject.readings_job"),
     "probe": Kind("probe", is_disposable=True, job="evaluation.subject.probe_job"),
     "evaluation": Kind(
         "evaluation", is_disposable=True, measures="dalle", job="stages.evaluate.job"

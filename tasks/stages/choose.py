@@ -10,11 +10,13 @@ from infra import storage
 from infra.storage.manifest import Manifest, digest, store
 from infra.tracking import Run
 from models.config import SamplingConfig
+from tasks.artifacts.arrays import load_array
 from tasks.artifacts.kinds import root_of
 from tasks.artifacts.outputs import find_intact
 from tasks.artifacts.parts import OutputFolder
 from tasks.data.shards import REPORT
 from tasks.evaluation.subject.choice import Choice
+from tasks.evaluation.subject.config import FEWEST_HELD_OUT
 from tasks.evaluation.subject.probing import Contender, Probed, Probing
 from tasks.evaluation.subject.report import html_report
 from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
@@ -22,8 +24,6 @@ from tasks.reporting import publish_link, publish_markdown, say, warn
 from tasks.reporting.markdown import join, text
 from tasks.stages.train_dalle.candidates import candidates_of
 
-FEWEST_HELD_OUT = 3
-"""Fewer images would say nothing of a loss."""
 _VERSION = 1
 
 
@@ -40,11 +40,14 @@ def choose(
     context = probing.context
     candidates = candidates_of(probing.trained)
     probed = probing.samples(_contenders(candidates, sampling), range(probing.config.seeds))
-    losses, loss_note = _losses(rehearse() if rehearse else probing, sampling, bool(rehearse))
-    if losses is not None and len(losses) != 1 + len(candidates):
-        losses, loss_note = None, "There is no held-out loss, since the rehearsal kept other steps."
-    choice = Choice(list(candidates), probed.scale, probed.readings, losses)
-    account, ran = _account(probing, probed, choice, loss_note)
+    loss_probes, loss_note = _losses(rehearse() if rehearse else probing, sampling, bool(rehearse))
+    losses = None
+    if len(loss_probes) == 1 + len(candidates):
+        losses = np.array([load_array(each, "losses").mean() for each in loss_probes])
+    elif loss_probes:
+        loss_note = "There is no held-out loss, since the rehearsal kept other steps."
+    choice = Choice([*candidates], probed.scale, probed.readings, losses, probing.has_tuned_parent)
+    account, ran = _account(probing, probed, loss_probes, choice, loss_note)
 
     measures = account.details["choice"]["measures"][str(choice.step)]
     chosen = replace(candidates[choice.step], metrics=measures)
@@ -78,24 +81,29 @@ def _contenders(candidates: dict[int, Manifest], sampling: SamplingConfig) -> li
 
 def _losses(
     probing: Probing, sampling: SamplingConfig, is_rehearsal: bool
-) -> tuple[np.ndarray | None, str]:
+) -> tuple[list[Manifest], str]:
     """Return the held-out losses if there are any, and a sentence that says where from."""
     count = probing.num_held_out
     if count < FEWEST_HELD_OUT:
-        return None, "There is no held-out loss, since too few images could be spared."
+        return [], "There is no held-out loss, since too few images could be spared."
     losses = probing.losses(_contenders(candidates_of(probing.trained), sampling))
     source = "that a rehearsal of this run left out" if is_rehearsal else "that are held out"
     return losses, f"On {count} images {source}, with the same noise for every checkpoint."
 
 
 def _account(
-    probing: Probing, probed: Probed, choice: Choice, loss_note: str
+    probing: Probing, probed: Probed, loss_probes: list[Manifest], choice: Choice, loss_note: str
 ) -> tuple[Manifest, bool]:
-    """Store the report and every checkpoint's measures, and say whether that had to be done."""
+    """Store the report and every checkpoint's measures, and say whether that had to be done.
+
+    It names all that it was made from, so `gc` keeps that for as long as it keeps the training.
+    """
     context = probing.context
-    losses = None if choice.losses is None else choice.losses.tolist()
-    key = digest([_VERSION, probed.key, losses, context.name])
-    wanted = OutputFolder(context.root, "choice").describe(key, {"readings": probed.key})
+    sources = {"dalle": probing.trained, "readings": probed.output}
+    sources |= {f"losses-{number}": each for number, each in enumerate(loss_probes)}
+    inputs = {name: each.key for name, each in sources.items()}
+    key = digest([_VERSION, inputs, context.name])
+    wanted = OutputFolder(context.root, "choice").describe(key, inputs)
     found, ran = find_intact(wanted.uri, warn)
     if found:
         return found, ran
@@ -106,7 +114,7 @@ def _account(
     }
     details = {
         "choice": {"reason": choice.reason, "length": choice.length, "measures": measures},
-        "sources": {"dalle": storage.relative(probing.trained.uri, context.root)},
+        "sources": {n: storage.relative(each.uri, context.root) for n, each in sources.items()},
     }
     files = {REPORT: store(wanted.uri, REPORT, page.encode())}
     return replace(wanted, files=files, details=details).commit(), True

@@ -1,5 +1,7 @@
 """Which checkpoint is chosen, from readings whose right answer is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -106,3 +108,27 @@ def test_equal_models_are_seldom_called_better_and_a_clear_gain_is():
 def test_the_class_is_read_off_a_trigger_only_where_that_is_plain(trigger, kind):
     assert ChooseConfig().class_of(trigger) == kind
     assert ChooseConfig(subject_class="cat").class_of(trigger) == "cat"
+
+
+def test_among_equal_merits_the_loss_decides_or_else_whether_the_parent_was_tuned():
+    level = [0.8] * 6
+    assert choice(level).step == 130
+    assert replace(choice(level), has_tuned_parent=True).step == 1000
+    assert choice(level, losses=[1, 0.8, 0.798, 0.796, 0.794, 0.79, 0.792]).step == 670
+
+
+def test_a_run_that_did_harm_is_not_told_to_train_on():
+    falling = [-0.02, -0.01, -0.2, -0.3, -0.5, -0.6]
+    for losses, step in [(None, 200), ([1, 1.1, 1.5, 2, 3, 4, 5], 130)]:
+        found = choice(falling, losses=losses)
+        assert (found.step, found.length) == (step, "ruined")
+        assert "Lower dalle.train.lr" in found.advice
+    overfitted = choice([-0.02] * 6, losses=[1, 0.9, 0.8, 0.85, 0.9, 0.95, 1.1])
+    assert (overfitted.step, overfitted.length) == (200, "too long")
+
+
+def test_a_loss_that_is_no_number_counts_as_the_worst():
+    for likeness in (RISING, [-0.02] * 6):
+        found = choice(likeness, losses=[1, 0.9, 0.85, 0.82, 0.8, 0.8, np.nan])
+        assert found.step == 440
+        assert found.measures[-1].overfitting == 1

@@ -18,7 +18,11 @@ from safetensors import safe_open
 
 from flows.checkpoint import checkpoint
 from flows.comparison import comparison
+from flows.config import load_config
 from flows.evaluation import evaluation
+from flows.planning import capacity
+from flows.planning.estimate import Estimate
+from flows.planning.plan import Plan
 from flows.sweep import sweep
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
@@ -192,6 +196,9 @@ def test_samples_from_other_seeds_decide_against_the_champion(dog, in_process, t
     assert second["promoted"] == second["reason"].endswith("So it is better.")
     seeds = [job.config["first_seed"] for job in in_process.jobs if job.kind == "probe"]
     assert seeds == [0] * 4 + [1000] * 3
+    renamed = [*dog.changes, "data.trigger=ohwx dog", "promote.accept_data_change=true"]
+    third = in_process.run("subject", tmp_path, "rivals", renamed)
+    assert not third["promoted"] and "They have different triggers" in third["reason"]
 
 
 def test_a_model_that_has_not_learned_is_not_the_first_champion(dog, in_process):
@@ -202,8 +209,10 @@ def test_a_model_that_has_not_learned_is_not_the_first_champion(dog, in_process)
 
 
 def test_with_images_to_spare_a_rehearsal_gives_the_loss(brief, in_process, tmp_path):
-    changes = [*brief, "dalle.train.epochs=0.5"]
-    result = in_process.run("subject", photos(tmp_path, 22, 50), "rehearsed", changes, "choose")
+    root = tmp_path / "storage"
+    data = photos(tmp_path / "data", 22, 50)
+    changes = [*brief, "dalle.train.epochs=0.5", f"storage={root}"]
+    result = in_process.run("subject", data, "rehearsed", changes)
     trainings = [job for job in in_process.jobs if job.kind == "dalle"]
     tokens = [Manifest.load(job.sources["tokens"]).details["shard_sizes"] for job in trainings]
     assert [(sum(each["train"]), sum(each["eval"])) for each in tokens] == [(22, 0), (19, 3)]
@@ -211,6 +220,35 @@ def test_with_images_to_spare_a_rehearsal_gives_the_loss(brief, in_process, tmp_
     chosen = Manifest.load(result["stages"]["choose"]["uri"])
     assert chosen.inputs["tokens"] == trainings[0].inputs["tokens"]
     assert "On 3 images that a rehearsal" in Path(result["choice"]["report"]).read_text()
+
+    # gc keeps the rehearsal of a registered model, and nothing of a run that was abandoned.
+    before = set(root.glob("[dprc]*/*/manifest.json"))
+    unused = [*changes, "dalle.train.steps=2", "choose.held_out_images=0"]
+    abandoned = in_process.run("subject", data, "rehearsed", unused, "choose")
+    collect(str(root), 0, remove=True)
+    assert not Manifest.find(abandoned["stages"]["train_dalle"]["uri"])
+    assert set(root.glob("[dprc]*/*/manifest.json")) == before
+
+    root.rename(tmp_path / "moved")
+    in_process.jobs.clear()
+    in_process.run("subject", data, "rehearsed", [*changes, f"storage={tmp_path / 'moved'}"])
+    assert in_process.jobs == []
+    step = min(map(int, result["choice"]["measures"].keys() - {str(chosen.metrics["steps"])}))
+    assert checkpoint(result["model"], step)["champion"] == result["model"]
+
+
+def test_plan_counts_class_images_and_a_rehearsal_on_one_of_two_gpus(monkeypatch):
+    def training(*changes):
+        changes = ["compute.accelerator=h100", "dalle.train.steps=null", *changes]
+        return Estimate.of(Plan.of(load_config("subject", overrides=changes))).models["dalle"]
+
+    plain = training("plan.images=20", "choose.held_out_images=0")
+    assert (plain.steps, plain.epochs) == (4000, 200)
+    both = training("plan.images=20", "dalle.prior={images: 9, prompt: a dog}")
+    assert (both.steps, both.epochs) == (8000, 200)
+    assert both.hours == pytest.approx(4 * plain.hours)
+    monkeypatch.setattr(capacity, "num_local_gpus", lambda: 2)
+    assert capacity.expected_mesh(load_config("subject").compute).size == 1
 
 
 def test_images_that_the_user_set_aside_are_never_trained_on(brief, in_process, tmp_path):

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from tasks.evaluation.subject.measures import MARGIN, Measures, Readings, Scale, overfitting
+from tasks.evaluation.subject.measures import MARGIN, Measures, Readings, Scale, finite, overfitting
 
-Length = Literal["too short", "too long", "about right"]
+Length = Literal["too short", "too long", "about right", "ruined"]
 _NOISE = 0.1
 """Merits that differ by less than this share count as equal."""
 _NOTICEABLE = 0.2
@@ -22,6 +22,7 @@ class Choice:
     readings: Sequence[Readings]
     losses: np.ndarray | None = None
     """The mean held-out loss of the base, and then of each checkpoint."""
+    has_tuned_parent: bool = False
 
     @property
     def measures(self) -> list[Measures]:
@@ -33,17 +34,20 @@ class Choice:
 
     @property
     def best(self) -> int:
-        """The place of the first checkpoint that has about the most merit.
+        """The place of a checkpoint that has about the most merit.
 
-        Further training that gains nothing can only cost what the measures miss. If no samples
-        show any learning, a held-out loss is the better guide.
+        Among those, a held-out loss decides. Without one, further training that gains nothing can
+        only cost what the measures miss, so the first is taken. But a tuned parent gives them all
+        its own merit, and only the last has learned the new images.
         """
-        if self.losses is not None and not self._has_learned:
-            return int(self.losses[1:].argmin())
         merits = np.array([each.merit for each in self.measures])
-        if not merits.any():
-            return 0 if self._has_learned else len(merits) - 1
-        return int(np.argmax(merits >= (1 - _NOISE) * merits.max()))
+        tied = np.flatnonzero(merits >= (1 - _NOISE) * merits.max())
+        if self.losses is not None:
+            tied = tied if self._has_learned else np.arange(len(merits))
+            return int(tied[finite(self.losses)[1:][tied].argmin()])
+        if self._is_ruined:
+            return int(np.argmax([each.likeness for each in self.measures]))
+        return int(tied[0] if self._has_learned and not self.has_tuned_parent else tied[-1])
 
     @property
     def step(self) -> int:
@@ -51,12 +55,14 @@ class Choice:
 
     @property
     def length(self) -> Length:
-        if not self._has_learned:
-            return "too short"
         measures = self.measures
         best = measures[self.best]
         last = measures[-1]
-        if self.best <= self._halfway:
+        if self._is_ruined:
+            return "ruined"
+        if not self._has_learned and (self.losses is None or self.step == self.steps[-1]):
+            return "too short"
+        if self.best <= self._halfway and self.step != self.steps[-1]:
             has_lost_merit = last.merit < (1 - _NOTICEABLE) * best.merit
             has_more_faults = last.soundness < (1 - _NOTICEABLE) * best.soundness
             return "too long" if has_lost_merit or has_more_faults else "about right"
@@ -87,6 +93,8 @@ class Choice:
     @property
     def advice(self) -> str:
         """Say what the length was, and what to do about it."""
+        if self.length == "ruined":
+            return "The run made the model worse than its base. Lower dalle.train.lr to a third."
         if self.length == "too short":
             sign = "was still rising" if self._has_learned else "never rose above the base's"
             return (
@@ -104,6 +112,17 @@ class Choice:
     @property
     def _has_learned(self) -> bool:
         return any(each.has_learned for each in self.measures)
+
+    @property
+    def _is_ruined(self) -> bool:
+        """Whether no checkpoint has gained anything, and the last has surely lost."""
+        if self._has_learned:
+            return False
+        if self.losses is not None:
+            base, *tuned = finite(self.losses)
+            return bool(min(tuned) >= base and tuned[-1] > (1 + _NOISE / 10) * base)
+        last = self.measures[-1]
+        return last.likeness < -max(MARGIN * last.likeness_error, _NOISE / 2)
 
     @property
     def _halfway(self) -> int:

@@ -8,6 +8,8 @@ from tasks.training.config import TrainConfig
 
 SUBJECT = "{}"
 """Stands for the subject in a scene."""
+FEWEST_HELD_OUT = 3
+"""Fewer images would say nothing of a loss."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import numpy as np
 
 from models.config import SamplingConfig
 from models.errors import ModelError
+from tasks.artifacts.bundles import base_digest
 from tasks.artifacts.stored_models import StoredModel
 from tasks.evaluation.difference import Difference, Risks
 from tasks.evaluation.measurement import in_reach
@@ -16,12 +17,17 @@ _FIRST_SEED = 1000
 """The challenger was chosen for its luck with the first seeds too, so it is judged on others."""
 _TIMES_AS_MANY = 4
 _TOLERANCE = 0.1
+_TOO_FEW = "too few images are held out. Decide yourself with `tessera models promote`."
 
 
 def contest(
     probing: Probing, ours: StoredModel, champion: StoredModel, risks: Risks
 ) -> tuple[bool, str]:
     """Return whether our model has surely more merit than the champion, and the reason."""
+    if champion.spec.trigger != ours.spec.trigger:
+        raise IncomparableError(f"They have different triggers, and {_TOO_FEW}")
+    if base_digest(champion.files) != base_digest(ours.files):
+        raise IncomparableError(f"They have different bases, and {_TOO_FEW}")
     height, width = probing.shape
     try:
         champion.spec.shape_for(width, height)

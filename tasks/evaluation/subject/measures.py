@@ -14,6 +14,7 @@ from tasks.evaluation.metrics.paired import standard_error
 
 MARGIN = 2
 """The standard errors by which a change must show to be taken as real."""
+_DIVERGED = 1e9
 _LEAST_GAP = 0.05
 """A base whose images are already like the subject leaves no gap to measure against."""
 
@@ -125,9 +126,15 @@ def overfitting(losses: np.ndarray) -> np.ndarray:
 
     A rise of under a hundredth of the base's loss never counts as the whole fall.
     """
-    base, tuned = losses[0], losses[1:]
+    base = losses[0]
+    tuned = finite(losses)[1:]
     fall = max(base - tuned.min(), 0.01 * base)
-    return (tuned - tuned.min()) / fall
+    return np.minimum((tuned - tuned.min()) / fall, 1)
+
+
+def finite(losses: np.ndarray) -> np.ndarray:
+    """Give a model that has diverged a loss that is worse than any other, but still a number."""
+    return np.nan_to_num(losses, nan=_DIVERGED, posinf=_DIVERGED)
 
 
 def _within_0_and_1(value: float) -> float:

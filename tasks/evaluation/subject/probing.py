@@ -35,7 +35,8 @@ class Probed(NamedTuple):
     """One for each contender."""
     probes: list[Manifest]
     """The samples of the base, and then of each contender."""
-    key: str
+    output: Manifest
+    """What the judges stored."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,15 @@ class Probing:
             copies = np.reshape(load_array(probe, "copies"), likeness.shape)
             readings.append(Readings(likeness[:count], likeness[count:], following, copies[:count]))
         scale = Scale(readings[0], output.details["real_likeness"])
-        return Probed(scale, readings[1:], probes, output.key)
+        return Probed(scale, readings[1:], probes, output)
 
-    def losses(self, contenders: Sequence[Contender]) -> np.ndarray:
-        """Return the mean held-out loss of the base, and then of each model, with one noise."""
-        probes = self._probes(contenders, [], range(0), self.num_held_out)
-        return np.array([load_array(each, "losses").mean() for each in probes])
+    def losses(self, contenders: Sequence[Contender]) -> list[Manifest]:
+        """Take the held-out losses of the base, and then of each model, all with the same noise."""
+        return self._probes(contenders, [], range(0), self.num_held_out)
+
+    @property
+    def has_tuned_parent(self) -> bool:
+        return bool(spec_of(_source(self.trained, "parent").files).lora)
 
     @functools.cached_property
     def _tokens(self) -> Manifest:

@@ -92,7 +92,7 @@ def _chart(
     extent = [each for each in [*values, *always_shown] if math.isfinite(each)]
     least, most = min(extent), max(extent)
     places = np.linspace(_LEFT + 8, _RIGHT, len(values))
-    heights = np.interp(values, [least, most], [_BOTTOM, _TOP])
+    heights = np.interp(np.nan_to_num(values, nan=most), [least, most], [_BOTTOM, _TOP])
     points = [
         {"x": f"{x:.1f}", "y": f"{y:.1f}", "step": step, "value": f"{value:{format}}"}
         for x, y, step, value in zip(places, heights, [0, *choice.steps], values, strict=True)
