@@ -100,8 +100,9 @@ def _check_parent(
 def _check_downloads(references: list[Reference]) -> None:
     """A pipeline's weights are downloaded only once a stage needs them, which may be much later."""
     for reference in references:
-        for component in [{}, *reference.get("others", [])]:  # Such as SDXL's second text encoder.
-            HubRef.of(reference | component).check_weights_can_be_had()
+        HubRef.of(reference).check_weights_can_be_had()
+        for other in reference.get("others", []):  # Such as SDXL's second text encoder.
+            HubRef.of(reference | other).check_weights_can_be_had()
 
 
 def _check_memory(run: RunConfig) -> None:
