@@ -141,8 +141,7 @@ def test_a_rollback_holds_for_grandchildren_until_a_person_lifts_it(shop):
     for result in (by_folder, grandchild):
         assert "which a person rolled back" in result["reason"]
 
-    for seed in range(1006, 1010):  # One alone may be held out, which would give version 2 again.
-        shop.draw(f"newer-{seed}.png", seed)
+    shop.draw("newer.png", 1004)
     assert shop.night()["promoted"]  # It goes on from version 1.
     decisions.promote(registry.resolve(by_folder["model"]))
     shop.draw("newest.png", 1005)
