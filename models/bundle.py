@@ -27,8 +27,8 @@ from .errors import ModelError
 from .examples import Example, NoiseKey, Shape, Text
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
 from .io.devices import choose_device, free_bytes
-from .io.loading import ModelFiles, create_generator
-from .io.quantizing import check_fits_unquantized, quantize_to_fit
+from .io.loading import ModelFiles, create_autoencoder, create_generator
+from .io.quantizing import check_fits_unquantized, quantize_to_fit, room_to_draw
 from .layers.lowering import has_bfloat16
 from .request import BATCH_SIZE, GenerateRequest, UpscaleMode, check_total
 from .tasks import TASKS
@@ -115,8 +115,10 @@ class Bundle:
         free = free_bytes(chosen)
         if free is not None and chosen.type == "mps":
             check_fits_unquantized(generator, free)
-        elif free is not None and (format := quantize_to_fit(generator, free)):
-            _log.warning("Holding the model's weights in %s, to fit the GPU.", format)
+        elif free is not None:
+            spared = room_to_draw(create_autoencoder(files.autoencoder_spec))
+            if format := quantize_to_fit(generator, free, spared):
+                _log.warning("Holding the model's weights in %s, to fit the GPU.", format)
         files.weights().load_into(generator, chosen)
         return cls(
             files.load_autoencoder(chosen),

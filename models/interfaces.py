@@ -1,5 +1,7 @@
 """What the rest of Tessera knows of a model that has been built. Only `models` names the kinds."""
 
+import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from .config import SamplingConfig
 from .errors import ModelError
-from .examples import Example, NoiseKey, Text
+from .examples import Example, NoiseKey, Shape, Text
 from .spec import AutoencoderSpec, ModelSpec
 
 Tree = TypeVar("Tree")
@@ -117,6 +119,14 @@ class Autoencoder(Trainable):
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor: ...
 
+    def bytes_to_encode(self, num_images: int, num_pixels: int) -> float:
+        """Estimate the most that the activations of `encode` take, for images of this area."""
+        return num_images * self.bytes_to_decode(num_pixels)
+
+    def bytes_to_decode(self, num_pixels: int) -> float:
+        """Estimate the same for `decode`, with one image."""
+        return self.estimate().rest * num_pixels / math.prod(self.spec.image_shape[:2])
+
     def reconstruct(
         self, pixels: Tensor, temperature: Tensor, *noise: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -162,7 +172,7 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True)
 class Runtime:
-    """What a backend asks of a sampler. A tracing compiler needs all three."""
+    """What a backend asks of a sampler. A tracing compiler needs the first three."""
 
     text_length: int | None = None
     """Pad prompts to this, so that shapes never change."""
@@ -170,6 +180,8 @@ class Runtime:
     """Called after each token or each step of denoising."""
     fetch: Callable[[Tensor], Tensor] = Tensor.cpu
     """Brings a result to the host."""
+    allows_cuda_graph: bool = False
+    """Whether the whole model lies on one GPU, so that a step may be recorded and replayed."""
 
 
 class Sampler(ABC):
@@ -206,6 +218,23 @@ class Sampler(ABC):
         raise NotImplementedError
 
 
+def draw_in_pieces(
+    draw: Callable[..., Tensor],
+    size: int,
+    examples: Sequence[Example],
+    keys: Sequence[NoiseKey],
+    config: SamplingConfig,
+    start: Start | None,
+) -> Tensor:
+    """Draw a batch `size` images at a time, with a function like `Sampler.images`."""
+    drawn = []
+    for first in range(0, len(examples), size):
+        rows = slice(first, first + size)
+        own = start and Start(start.latents[rows], start.kept[rows], start.strength)
+        drawn.append(draw(examples[rows], keys[rows], config, own))
+    return torch.cat(drawn)
+
+
 class Generator(Trainable):
     """Learns to draw latents from text. Its losses are "loss", "image_loss" and "text_loss"."""
 
@@ -219,6 +248,17 @@ class Generator(Trainable):
 
     @abstractmethod
     def sampler(self, runtime: Runtime) -> Sampler: ...
+
+    def bytes_to_draw(
+        self, text_length: float, value_bytes: int, tensor_parallel_size: int
+    ) -> float:
+        """Estimate the most that drawing one image takes. Guidance makes it two rows of a batch."""
+        estimate = self.estimate(text_length, value_bytes, tensor_parallel_size)
+        return 2 * (max(estimate.block_insides, default=0) + estimate.rest)
+
+    def images_in_a_pass(self, grid: Shape) -> int:
+        """Return the most images of this grid that its sampler draws together."""
+        return sys.maxsize
 
     def sampler_for_inference(self) -> Sampler:
         """Return the quickest sampler for one device. The model is of no other use afterwards."""

@@ -1,7 +1,9 @@
 """The backend interface, which is also its plainest implementation: one torch device."""
 
+import dataclasses
 import functools
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -45,6 +47,10 @@ class Backend:
     """Whether blocks are to be trained through `torch.compile`."""
     attention_kernel: AttentionKernel | None = None
     """What to use where torch's own attention is not the fastest."""
+    limits_folder: str | None = None
+    """Where to remember the batch sizes that fitted after memory ran out."""
+    most_drawn = sys.maxsize
+    """How many images the model that it holds is estimated to have room to draw at once."""
 
     def __init__(
         self,
@@ -84,7 +90,8 @@ class Backend:
         """Describe one of the devices. A figure that is not known is 0."""
         if self.device.type == "cuda":
             gpu = torch.cuda.get_device_properties(self.device)
-            return recognise_gpu(gpu.name, gpu.total_memory)
+            known = recognise_gpu(gpu.name, gpu.total_memory)
+            return dataclasses.replace(known, has_bfloat16=self._best_precision() == "bf16")
         if self.device.type == "mps":  # It may use this much of the memory that it shares.
             return Accelerator("Apple GPU", torch.mps.recommended_max_memory(), 0.0)
         return cpu(local_memory_bytes(), self.mesh.size)
@@ -134,7 +141,7 @@ class Backend:
     def _wrap(self, blocks: Sequence[nn.Module], recompute: bool) -> None:
         for block in blocks:
             if recompute:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+                block.forward = functools.partial(_recomputed, block.forward)
             if self.compiles:
                 block.forward = _compiled_for_training(block.forward)
 
@@ -271,6 +278,13 @@ def cpu_has_bfloat16() -> bool:
 
 def whole(tensor: Tensor) -> Box:
     return tuple(slice(0, size) for size in tensor.shape)
+
+
+def _recomputed(forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    """Recompute only for training. `checkpoint` reads the RNG, which a CUDA graph forbids."""
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **named)
+    return checkpoint(forward, *inputs, use_reentrant=False, **named)
 
 
 def _compiled_for_training(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ModelError
-from ...examples import STATES, Example, noise_source, stack_latents
+from ...examples import STATES, Example, Shape, noise_source, stack_latents
 from ...interfaces import Estimate, Generator, Runtime
 from ...io.published import import_library, quiet
 from ...spec import ModelSpec, Reference
 from .sampling import PipelineSampler
 from .traits import PipelineTraits, Prompts
+
+_PIXELS_IN_A_PASS = 2**21  # These keep a GPU busy, and a larger batch might not fit.
 
 
 class Batch(NamedTuple):
@@ -77,6 +79,15 @@ class Denoiser(Generator):
         rest = 2 * 4 * text_length * text_width + 8 * max(inputs)
         return Estimate(family.num_tokens(grid) + text_length, flops, inputs, insides, rest)
 
+    def bytes_to_draw(
+        self, text_length: float, value_bytes: int, tensor_parallel_size: int
+    ) -> float:
+        """Its guidance takes a second pass, and not a second row."""
+        return super().bytes_to_draw(text_length, value_bytes, tensor_parallel_size) / 2
+
+    def images_in_a_pass(self, grid: Shape) -> int:
+        return max(1, _PIXELS_IN_A_PASS // (math.prod(grid) * self.spec.latents.reduction**2))
+
     def scheduler(self) -> Any:
         """Make the pipeline's own scheduler. It has state, so each drawing needs a new one."""
         config = self._base["scheduler"]
@@ -129,7 +140,7 @@ class Denoiser(Generator):
 
     @functools.cached_property
     def _training_scheduler(self) -> Any:
-        return self.scheduler()
+        return self.family.training_scheduler(self.scheduler())
 
     def _named_blocks(self) -> dict[str, nn.Module]:
         kinds = self.family.block_costs

@@ -29,8 +29,8 @@ from tasks.training.config import TrainConfig
 from tasks.training.journal import Journal
 from tasks.training.loop import Trainer
 from tasks.training.objective import Objective
-from tasks.training.sizing import precision
-from tasks.training.sizing.cost import Cost, savings_in_words
+from tasks.training.sizing import halving, precision
+from tasks.training.sizing.cost import Cost, savings_in_words, usable
 from tasks.training.sizing.splitting import check_batch
 
 _log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class Work:
     def run(self) -> None:
         tune_for_compute()
         self.backend.keep_programs_in(self.job.url("compiled"))
+        self.backend.limits_folder = storage.join(self.job.root, halving.FOLDER)
         make, spec = resolve(self.job)
         if self.job.kind == "tokens":  # Training says this later, once it has chosen a precision.
             _log.info("Encoding %s.", self.backend.describe())
@@ -118,6 +119,8 @@ class Work:
             best = precision.best_on_this_cpu(cost.model, wanted)
             kept = backend.hosts.first(lambda: precision.keep_choice(self.job.url(), best, wanted))
             backend.dtype = DTYPES[kept]
+        if backend.dtype == torch.float16 and not precision.can_use_fp16(cost.model, wanted):
+            backend.dtype = torch.float32
         check_batch(backend.mesh, config.batch_size, "vae" if self.job.kind == "vae" else "dalle")
         half = backend.dtype != torch.float32
         rows = config.batch_size // backend.num_replicas
@@ -130,6 +133,8 @@ class Work:
         config = cost.least_lossy(config, *devices)
         layout = cost.layout(config, *devices)
         backend.use_mesh(layout.mesh)
+        if layout.preview:
+            backend.most_drawn = layout.preview.largest_batch(usable(smallest))
         if config.frozen_weights != "full":
             quantize(cost.model, config.frozen_weights)
         has_choice = cost.model.CAN_BE_QUANTIZED or asked.activation_checkpointing == "auto"
