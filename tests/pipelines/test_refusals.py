@@ -17,7 +17,7 @@ def refusal(in_process, tmp_path):
     def run(folder, *changes):
         changes = [f"dalle.init=hf:{folder}", "data.image_size=64", *changes]
         with pytest.raises((UserError, ModelError)) as caught:
-            in_process.run("lora", tmp_path / "absent", "refused", changes)
+            in_process.run("lora", tmp_path / "absent", "refused", changes, "train_dalle")
         return str(caught.value)
 
     return run
