@@ -78,6 +78,8 @@ class Plan:
             device = Accelerator(compute.tpu.type or "tpu", 0, 0.0)
         if device is None and compute.uses_gpus(torch.cuda.device_count()):
             device = Backend.on("cuda").accelerator
+        if device is None and compute.uses_apple_gpu:
+            device = Backend.on("mps").accelerator
         mesh = expected_mesh(compute)
         return cls(run, device or accelerators.cpu(local_memory_bytes(), mesh.size), mesh)
 

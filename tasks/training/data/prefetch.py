@@ -26,7 +26,8 @@ class Prefetcher:
 
     def next(self, record: Record) -> list[Inputs]:
         """Return the microbatches of `record.step`. Steps must be asked for in order."""
-        if self._backend.device.type == "cpu":  # Loading ahead would only take the step's cores.
+        # Loading ahead would only take a CPU's cores, and Apple's GPU is not safe from two threads.
+        if self._backend.device.type in ("cpu", "mps"):
             return self._load(record.step, record.seconds)
         for step in range(record.step + len(self._ahead), record.step + _STEPS_AHEAD + 1):
             self._ahead.append(self._loaders.submit(self._load, step, record.seconds))
