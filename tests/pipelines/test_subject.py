@@ -91,11 +91,11 @@ def hashes(candidates):
 @pytest.fixture(scope="module")
 def dog(brief, tmp_path_factory):
     """Five images, of whose three checkpoints the second is taken for the best."""
-    scratch = tmp_path_factory.mktemp("dog")
+    scratch = tmp_path_factory.mktemp("rex")
     changes = [*brief, f"storage={scratch / 'storage'}"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Choice, "best", 1)
-        result = InProcess(patch).run("subject", photos(scratch / "data"), "dog", changes)
+        result = InProcess(patch).run("subject", photos(scratch / "data"), "rex", changes)
     return SimpleNamespace(result=result, data=scratch / "data", changes=changes, scratch=scratch)
 
 
@@ -112,7 +112,7 @@ def test_it_learns_from_every_image_and_registers_the_chosen_checkpoint(dog):
     assert find_model(result["model"]).files[ADAPTERS].sha256 == adapters[6]
     assert result["reason"].startswith("Step 6 of 10 is chosen")
     assert "image_loss" not in result["stages"]["evaluate"]["metrics"]
-    text = card("dog", 1)
+    text = card("rex", 1)
     assert "5 to train on, 0 held out" in text and "trained for 6 steps" in text
     assert "On its samples" in text and "Likeness" in text and "held-out data" not in text
 
@@ -120,7 +120,7 @@ def test_it_learns_from_every_image_and_registers_the_chosen_checkpoint(dog):
 def test_a_kept_checkpoint_is_what_a_run_of_that_length_gives(dog, in_process):
     changes = [*dog.changes, "dalle.train.warmup_steps=0", "dalle.lora.checkpoints=2"]
     long, short = (
-        in_process.run("subject", dog.data, "length", [*changes, length], "train_dalle")
+        in_process.run("subject", dog.data, "rex-length", [*changes, length], "train_dalle")
         for length in ("dalle.train.steps=3", "dalle.train.steps=2")
     )
     assert hashes(kept(long))[2] == hashes(kept(short))[2] != hashes(kept(long))[3]
@@ -158,7 +158,7 @@ def test_the_first_row_is_the_base_and_the_others_are_the_checkpoints(dog):
 def test_again_does_nothing_even_after_gc(dog, in_process, monkeypatch):
     monkeypatch.setattr(Choice, "best", 1)
     collect(str(dog.scratch / "storage"), 0, remove=True)
-    again = in_process.run("subject", dog.data, "dog", dog.changes)
+    again = in_process.run("subject", dog.data, "rex", dog.changes)
     assert (ran(again), in_process.jobs) == ([], [])
 
 
@@ -174,14 +174,14 @@ def test_a_killed_run_keeps_the_same_checkpoints(dog, brief, in_process, monkeyp
 def test_another_checkpoint_is_registered_with_one_command(dog, in_process):
     collect(str(dog.scratch / "storage"), 0, remove=True)
     with pytest.raises(UserError, match=r"has no step 7\. It kept 4, 6, 10"):
-        checkpoint("models:/dog/1", 7)
-    other = checkpoint("models:/dog/1", 10)
-    assert other == {"model": "models:/dog/2", "champion": "models:/dog/1"}
+        checkpoint("models:/rex/1", 7)
+    other = checkpoint("models:/rex/1", 10)
+    assert other == {"model": "models:/rex/2", "champion": "models:/rex/1"}
     assert find_model(other["model"]).files[ADAPTERS].sha256 == hashes(kept(dog.result))[10]
-    assert "A person chose step 10" in card("dog", 2) and "Likeness" in card("dog", 2)
-    assert checkpoint("models:/dog/2", 4, promote=True)["champion"] == "models:/dog/3"
-    assert checkpoint("models:/dog/3", 6, promote=True)["champion"] == "models:/dog/1"
-    assert registry.holder("dog", registry.CHAMPION).number == 1
+    assert "A person chose step 10" in card("rex", 2) and "Likeness" in card("rex", 2)
+    assert checkpoint("models:/rex/2", 4, promote=True)["champion"] == "models:/rex/3"
+    assert checkpoint("models:/rex/3", 6, promote=True)["champion"] == "models:/rex/1"
+    assert registry.holder("rex", registry.CHAMPION).number == 1
     assert {job.kind for job in in_process.jobs} == {"evaluation"}
 
 
@@ -265,7 +265,7 @@ def test_images_that_the_user_set_aside_are_never_trained_on(brief, in_process, 
 
 def test_further_images_without_captions_measure_it(dog, in_process, tmp_path):
     changes = ["evaluate.samples_per_prompt=1", "dalle.train.precision=fp32"]
-    found = evaluation("models:/dog/1", str(photos(tmp_path, 3, 70)), changes)["metrics"]
+    found = evaluation("models:/rex/1", str(photos(tmp_path, 3, 70)), changes)["metrics"]
     assert found["image_loss"] < found["base_image_loss"]
 
 
@@ -355,14 +355,14 @@ def test_what_cannot_work_is_refused_by_name(dog, in_process):
     }
     for change, message in refusals.items():
         with pytest.raises(UserError, match=message):
-            in_process.run("subject", dog.data, "refused", [*dog.changes, change])
+            in_process.run("subject", dog.data, "rex-refused", [*dog.changes, change])
     with pytest.raises(UserError, match=r"needs choose\.subject_class"):
         changes = [*dog.changes, "data.trigger=ohwx", "dalle.prior.images=2"]
-        in_process.run("subject", dog.data, "refused", changes)
+        in_process.run("subject", dog.data, "rex-refused", changes)
     with pytest.raises(UserError, match="learned from every image"):
-        evaluation("models:/dog/1")
+        evaluation("models:/rex/1")
     with pytest.raises(UserError, match="ranks its runs on held-out images"):
         sweep("subject", ["seed=0,1"], str(dog.data), overrides=dog.changes)
     with pytest.raises(UserError, match="Add --data SOURCE"):
-        comparison(["models:/dog/1", dog.changes[0].partition("=")[2]])
+        comparison(["models:/rex/1", dog.changes[0].partition("=")[2]])
     assert not in_process.jobs
