@@ -12,6 +12,7 @@ import sys
 BENCHMARKS = {
     "train-example": "training:example",
     "train-dense": "training:dense",
+    "busy": "busy:measure",
     "sample": "sampling:measure",
     "sample-janus": "published.speed:sampling",
     "lora-1b": "published.speed:billion",

@@ -28,7 +28,7 @@ def example() -> dict[str, Any]:
     shape = shapes.EXAMPLE
     backend = shapes.prepare("cpu")
     with _dalle_pytorch(shape) as (peer, size):
-        found = rates({"ours": _ours(shape, backend, 4), "dalle-pytorch": peer}, 2)
+        found = rates({"ours": our_turn(shape, backend, 4), "dalle-pytorch": peer}, 2)
     sizes = {"ours": shapes.count(shape.ours()), "dalle-pytorch": size}
     return report(found, "dalle-pytorch", "samples a second") | {"parameters": sizes}
 
@@ -48,7 +48,7 @@ def _against_llama(
     shape: Shape, backend: Backend, steps: int, others: dict[str, Turn]
 ) -> dict[str, Any]:
     llama = shape.llama(backend.device)
-    turns = {"ours": _ours(shape, backend, steps), "llama": _llama(llama, shape, backend, steps)}
+    turns = {"ours": our_turn(shape, backend, steps), "llama": _llama(llama, shape, backend, steps)}
     found = rates(turns | others | {"matmul": _matmul(backend)}, 4)
     flops = found["ours"] * shape.ours().estimate(shape.caption).flops
     matmul = found.pop("matmul")
@@ -74,7 +74,7 @@ def _turn(step: Callable[[], object], work: float, steps: int, backend: Backend)
     return turn
 
 
-def _ours(shape: Shape, backend: Backend, steps: int) -> Turn:
+def our_turn(shape: Shape, backend: Backend, steps: int) -> Turn:
     model = shape.ours()
     config = TrainConfig(batch_size=shape.batch_size)
     state = TrainState.allocate(model, config, backend)

@@ -1,8 +1,11 @@
 """Where training runs. None of these settings is part of a stage's key."""
 
+import contextlib
+import math
 import os
 import shutil
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from infra.devices import accelerators
@@ -11,6 +14,9 @@ from infra.devices.local_gpus import has_apple_gpu
 from infra.devices.mesh import MeshConfig
 from infra.errors import UserError
 from infra.tpu.config import TpuConfig
+
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # Versions 2 and 1.
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,14 @@ def num_local_gpus() -> int:
 
 
 def num_local_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores that this process may use, within any quota of its container."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for names in _QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):  # No quota is written as "max" or -1.
+            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
+            if int(quota) > 0:
+                return min(allowed or 1, math.ceil(int(quota) / int(period)))
+    return allowed or 1
 
 
 def local_memory_bytes() -> int:

@@ -47,7 +47,10 @@ def tune_for_compute() -> None:
     """Prepare this process for long work on tensors."""
     import torch
 
+    from infra.runtime.spinning import share_the_cores
+
     # Denormal numbers turn up in Adam's running squares, and are many times slower.
     torch.set_flush_denormal(True)
     # Otherwise each step's large tensors are mapped anew, and page faults can take a fifth of it.
     keep_freed_memory()
+    share_the_cores()

@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from infra.devices.compute import ComputeConfig
+from infra.runtime.spinning import share_the_cores
 from models.config import SamplingConfig
 from tasks.artifacts.bundles import locator
 from tasks.artifacts.stored_models import StoredModel, find_model
@@ -27,6 +28,7 @@ def open_model(stored: StoredModel, device: str = "auto") -> "Bundle":
     from tasks.inference.preprocessing import Reader
     from tasks.training.state import load
 
+    share_the_cores()
     spec = stored.spec
     files = ModelFiles(locator(stored.files))
     sampling = SamplingConfig(**stored.sampling)

@@ -8,9 +8,10 @@ from typing import Any
 import psutil
 
 from infra.devices.accelerators import describe_devices
-from infra.devices.compute import num_local_gpus
+from infra.devices.compute import num_local_cores, num_local_gpus
 from infra.devices.local_gpus import gpu_names, has_apple_gpu
 from infra.runtime.mapping import Mapper, map_shards
+from infra.runtime.spinning import share_the_cores
 
 _CORES_PER_WORKER = 4  # A small dataset is one shard, which should not be left to one core.
 _WORKER_BYTES = 4 * 2**30  # Beside the weights: torch, a shard, and its compressed copy.
@@ -38,7 +39,8 @@ def _plan_workers(configs: Sequence[Any], precision: str, chosen: int | None) ->
     """Return the number of workers and each one's threads. `chosen` is the user's number."""
     import torch
 
-    num_cores = torch.get_num_threads()  # Physical cores, or what OMP_NUM_THREADS allows.
+    # Torch counts physical cores, or what OMP_NUM_THREADS allows.
+    num_cores = min(torch.get_num_threads(), num_local_cores())
     weight_bytes = getattr(torch, precision).itemsize * sum(map(_num_parameters, configs))
     # This goes by all memory and not by what is free, so that each run computes in the same way.
     fitting = int(0.8 * psutil.virtual_memory().total) // (weight_bytes + _WORKER_BYTES)
@@ -51,6 +53,7 @@ def _with_threads(make_worker: Callable[[], Any], num_threads: int) -> Any:
     import torch
 
     torch.set_num_threads(num_threads)
+    share_the_cores()
     return make_worker()
 
 
