@@ -1,5 +1,6 @@
 """Commands that train a model."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,11 +50,14 @@ def run(
 
 
 def _next_step(result: dict[str, Any]) -> str:
+    from tasks.artifacts.stored_models import find_model
     from tasks.stages.register.task import no_champion_yet
 
     if result["champion"] is None:
         return no_champion_yet(result["model"])
-    return f'{program("tessera")} generate {result["model"]} "a prompt"'
+    trigger = "choice" in result and find_model(result["stages"]["choose"]["uri"]).spec.trigger
+    prompt = shlex.quote(f"{trigger} on a beach") if trigger else '"a prompt"'
+    return f"{program('tessera')} generate {result['model']} {prompt}"
 
 
 def _standing(result: dict[str, Any]) -> str:

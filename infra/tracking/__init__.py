@@ -50,7 +50,7 @@ def is_database(uri: str) -> bool:
 
 def without_password(url: str) -> str:
     parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    return url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
 
 
 def check_registry() -> None:

@@ -112,6 +112,9 @@ def _account(
         str(step): {"chosen_step": step, "merit": each.merit} | each._asdict()
         for step, each in zip(choice.steps, choice.measures, strict=True)
     }
+    if not choice.scale.can_judge_scenes:
+        for each in measures.values():
+            del each["prompt_following"]
     details = {
         "choice": {"reason": choice.reason, "length": choice.length, "measures": measures},
         "sources": {n: storage.relative(each.uri, context.root) for n, each in sources.items()},

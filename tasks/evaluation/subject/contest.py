@@ -10,7 +10,7 @@ from tasks.evaluation.difference import Difference, Risks
 from tasks.evaluation.measurement import in_reach
 from tasks.evaluation.metrics.paired import Scores
 from tasks.evaluation.pairing import IncomparableError
-from tasks.evaluation.subject.measures import Measures
+from tasks.evaluation.subject.measures import Readings, Scale
 from tasks.evaluation.subject.probing import Contender, Probing
 
 _FIRST_SEED = 1000
@@ -39,7 +39,7 @@ def contest(
     ]
     num_seeds = _TIMES_AS_MANY * probing.config.seeds
     probed = probing.samples(contenders, range(_FIRST_SEED, _FIRST_SEED + num_seeds))
-    own, theirs = map(probed.scale.measures, probed.readings)
+    own, theirs = (_in_words(probed.scale, each) for each in probed.readings)
     # A `Difference` takes lower scores as better.
     scores = [
         Scores(-probed.scale.merit_by_seed(each), np.zeros(num_seeds)) for each in probed.readings
@@ -55,14 +55,16 @@ def contest(
     num_samples = num_seeds * len(probing.prompts.all)
     return outcome == "better", (
         f"Too few images are held out for a loss, so {num_samples} samples of each decide. "
-        f"Its merit is {_in_words(own)}, and that of {champion.uri} is "
-        f"{_in_words(theirs)}. {conclusion}"
+        f"Its merit is {own}, and that of {champion.uri} is "
+        f"{theirs}. {conclusion}"
     )
 
 
-def _in_words(measures: Measures) -> str:
-    return (
-        f"{measures.merit:.2f} (likeness {measures.likeness:z.0%}, prompt following "
-        f"{measures.prompt_following:z.0%}, drift {measures.drift:z.0%}, copies "
-        f"{measures.copying:.0%})"
-    )
+def _in_words(scale: Scale, readings: Readings) -> str:
+    measures = scale.measures(readings)
+    shares = {"likeness": measures.likeness}
+    if scale.can_judge_scenes:
+        shares["prompt following"] = measures.prompt_following
+    shares |= {"drift": measures.drift, "copies": measures.copying}
+    listed = ", ".join(f"{name} {share:z.0%}" for name, share in shares.items())
+    return f"{measures.merit:z.0%} ({listed})"

@@ -210,10 +210,11 @@ def _schedule(output: Manifest, num_images: Any) -> str:
     steps = output.metrics["steps"]
     batch_size = output.settings["train"]["batch_size"]
     epochs = f" ({round(steps * batch_size / num_images, 1):,g} epochs)" if num_images else ""
+    batch = "one image" if batch_size == 1 else f"{batch_size:,} images"
     own = output.metrics.get("trained_parameters", 0)
     return (
         f"{output.metrics['parameters']:,.0f} parameters, {f'of which {own:,.0f} ' if own else ''}"
-        f"trained for {steps:,.0f} steps of {batch_size:,} images{epochs}"
+        f"trained for {steps:,.0f} steps of {batch}{epochs}"
     )
 
 
