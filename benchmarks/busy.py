@@ -21,11 +21,11 @@ def measure() -> dict[str, Any]:
     """Return the median samples a second. OpenMP reads its settings once, so each has a process."""
     rates = defaultdict(list)
     for _ in range(_ROUNDS):
-        for load, others in {"alone": contextlib.nullcontext, "busy": _one_busy_core}.items():
+        for load in ("alone", "busy"):
             for name, variables in _SETTINGS.items():
                 steps = "2" if (name, load) == ("plain", "busy") else "40"
                 command = [sys.executable, "-m", __name__, steps]
-                with others():
+                with _one_busy_core() if load == "busy" else contextlib.nullcontext():
                     rate = subprocess.check_output(command, env=os.environ | variables)
                 rates[f"{name}, {load}"].append(float(rate))
     return {name: round(statistics.median(each), 1) for name, each in rates.items()}
