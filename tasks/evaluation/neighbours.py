@@ -16,7 +16,7 @@ from tasks.training.data.datasets import TokenDataset
 _MAX_SHARDS = 128
 _VALUES_AT_ONCE = 2**24
 _COPY_RATIO = 1 / 3
-"""A copy is this much nearer to one training image than to any other (Yoon et al., 2023)."""
+"""A copy is this much nearer to one training image than to any other."""
 
 
 class Neighbours(NamedTuple):

@@ -1,4 +1,4 @@
-"""Prior preservation (Ruiz et al., 2023): images of the subject's class, drawn once by the base."""
+"""Prior preservation: images of the subject's class, drawn once by the base."""
 
 from infra.storage.manifest import Manifest
 from models.config import SamplingConfig
