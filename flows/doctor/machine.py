@@ -17,6 +17,7 @@ from infra.devices.accelerators import GIB
 from infra.devices.compute import num_local_cores
 from infra.errors import UserError
 from infra.installation import command_for_extra
+from infra.storage.room import free_bytes
 
 _LEAST_MEMORY = 3 * GIB
 """The flow, Prefect's server and one small job take about this much together."""
@@ -92,7 +93,7 @@ def disk(run: RunConfig) -> str:
     from huggingface_hub import constants
 
     folders["HF_HOME"] = Path(constants.HF_HUB_CACHE)
-    free = {name: _free_bytes(folder) for name, folder in folders.items()}
+    free = {name: free_bytes(folder) for name, folder in folders.items()}
     found = f"Free: {', '.join(f'{_gib(size)} for {name}' for name, size in free.items())}."
     fullest = min(free, key=free.__getitem__)
     if free[fullest] < _LEAST_DISK:
@@ -102,11 +103,6 @@ def disk(run: RunConfig) -> str:
             f"{found} A published base may not fit. Set HF_HOME to a larger disk."
         )
     return found
-
-
-def _free_bytes(folder: Path) -> int:
-    existing = next(each for each in (folder, *folder.parents) if each.exists())
-    return shutil.disk_usage(existing).free
 
 
 def _gib(num_bytes: int) -> str:

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from typing import Any
 
 from PIL import Image
 
@@ -19,8 +20,13 @@ def data_url(png: bytes) -> str:
     image = Image.open(io.BytesIO(png)).convert("RGB")
     scale = math.sqrt(_MOST_PIXELS / (image.width * image.height))
     image.thumbnail((scale * image.width, scale * image.height))
+    return jpeg_url(image, quality=_QUALITY)
+
+
+def jpeg_url(image: Image.Image, **options: Any) -> str:
+    """Return an address that holds the image as a JPEG, saved with these options of Pillow."""
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=_QUALITY)
+    image.save(file, "JPEG", **options)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 

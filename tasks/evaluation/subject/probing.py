@@ -77,9 +77,8 @@ class Probing:
             output, _ = run_job(job, "Judging the samples", here)
         count = prompts.num_triggered
         readings = []
-        for number, probe in enumerate(probes):
-            likeness = np.array(load_array(output, "likeness")[number])
-            following = np.array(load_array(output, "following")[number])
+        judged = (np.array(load_array(output, name)) for name in ("likeness", "following"))
+        for probe, likeness, following in zip(probes, *judged, strict=True):
             copies = np.reshape(load_array(probe, "copies"), likeness.shape)
             readings.append(Readings(likeness[:count], likeness[count:], following, copies[:count]))
         scale = Scale(readings[0], output.details["real_likeness"])

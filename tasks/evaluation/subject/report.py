@@ -1,7 +1,5 @@
 """The choice of a checkpoint as one self-contained page of HTML."""
 
-import base64
-import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +14,7 @@ from tasks.artifacts.arrays import load_array
 from tasks.data.shards import REPORT
 from tasks.evaluation.subject.choice import Choice
 from tasks.evaluation.subject.prompts import Prompts
+from tasks.reporting.inlining import jpeg_url
 
 _SEEDS_SHOWN = 2
 _THUMBNAIL = 224
@@ -104,6 +103,4 @@ def _chart(
 def _jpeg(pixels: np.ndarray) -> str:
     image = to_pillow(np.array(pixels))
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=85, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return jpeg_url(image, quality=85, subsampling=0)

@@ -1,6 +1,5 @@
 """What curation did: one self-contained page of HTML, and a few lines for a terminal or a run."""
 
-import base64
 import io
 import sqlite3
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from infra.storage import fetch
 from infra.storage.manifest import Manifest
 from tasks.data.check.report import counted, sources_shown
 from tasks.data.shards import REPORT
+from tasks.reporting.inlining import jpeg_url
 from tasks.stages.curate.table import Table
 
 _THUMBNAIL = 128
@@ -136,7 +136,7 @@ class _Gallery:
             yield {"name": name, "count": count, "kept": kept, "cards": cards} | shares
 
     def _thumbnail(self, card: _Card) -> str:
-        """Return a small JPEG in base64, or nothing for an image that was not found again."""
+        """Return a small JPEG as an address, or nothing for an image that was not found again."""
         if card["view_tar"] is None:
             return ""
         url = self._table.view_tars[card["view_tar"]].file.url
@@ -144,6 +144,4 @@ class _Gallery:
         jpeg = storage.read_bytes(url, start, start + card["view_size"])
         image = Image.open(io.BytesIO(jpeg))
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=80)
-        return base64.b64encode(file.getvalue()).decode()
+        return jpeg_url(image, quality=80)
