@@ -96,13 +96,17 @@ def _run_pipeline(
     config: str, data: str | None, name: str | None, overrides: list[str], until: Any
 ) -> dict[str, Any]:
     from flows.config import load_config
+
+    # A mistake in the settings is reported before anything slow is imported.
+    run = load_config(config, data, name, overrides)
+
     from flows.config.pipes import from_the_command_line
     from flows.planning.image_settings import with_parents_images
     from flows.planning.preflight import check
     from infra.services.embedded import prefect_api
 
     # The flow does the same, but only after Prefect has taken seconds to start.
-    check(with_parents_images(load_config(config, data, name, overrides)), until)
+    check(with_parents_images(run), until)
     with prefect_api():
         from flows.pipeline import pipeline
 

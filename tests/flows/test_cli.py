@@ -16,6 +16,15 @@ def test_help_imports_nothing_slow():
 
 
 @pytest.mark.slow
+def test_a_mistake_in_the_settings_is_found_without_a_slow_import():
+    env = {"PYTHONPROFILEIMPORTTIME": 1}
+    lines = tessera("run", "small", "--set", "dalle.laro=1", env=env, status=2).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "flows.config" in imported
+    assert not imported & {"torch", "prefect", "ray", "mlflow", "pyarrow"}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
