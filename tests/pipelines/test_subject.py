@@ -11,8 +11,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from PIL import Image
 from safetensors import safe_open
 
@@ -41,36 +39,17 @@ from tests.flows.support import ran
 from tests.frames import SQUARE, frame, write_frames
 from tests.in_process import InProcess
 from tests.interruptions import Lost, lose_at
-from tests.published.test_text_encoders import CONFIGS
+from tests.pipelines.support import TRIGGER, brief_subject, save_judges
 
 pytestmark = pytest.mark.slow
 
-TRIGGER = "sks dog"
 ADAPTERS = "transformer-lora-00000.safetensors"
 
 
 @pytest.fixture(scope="module")
 def brief(folder_of, tmp_path_factory):
     base = folder_of("klein")
-    judges = tmp_path_factory.mktemp("judges")
-    torch.manual_seed(0)
-    siglip = transformers.SiglipModel(transformers.SiglipConfig(**CONFIGS["siglip"][1]))
-    siglip.save_pretrained(judges / "siglip")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(base / "tokenizer")
-    tokenizer.save_pretrained(judges / "siglip")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
-    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(judges / "dino")
-    for name in ("siglip", "dino"):
-        scaling = '{"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}'
-        (judges / name / "preprocessor_config.json").write_text(scaling)
-    return [
-        *(f"dalle.init=hf:{base}", f"data.trigger={TRIGGER}", "data.image_size=32"),
-        *("dalle.text.max_tokens=48", "dalle.lora={rank: 2, checkpoints: 3}", "sampling.steps=2"),
-        "dalle.train={epochs: 2, lr: 1.0e-2, checkpoint_every: 2, precision: fp32}",
-        *(f"choose.features={judges / 'dino'}", f"choose.clip={judges / 'siglip'}"),
-        *("choose.seeds=1", "evaluate={samples_per_prompt: 1, batch_size: 8}"),
-        "promote.allow_junk=true",
-    ]
+    return brief_subject(base, save_judges(tmp_path_factory.mktemp("judges"), base))
 
 
 def photos(folder, count=5, first=0):

@@ -62,7 +62,7 @@ def publish(hub, place):
         hub.publish(f"org/{folder.name}", folder)
 
 
-def _coarse(model):
+def coarse(model):
     """Weights with three values, which compress well."""
     for weight in model.parameters():
         if weight.ndim > 1:
@@ -71,18 +71,18 @@ def _coarse(model):
 
 
 def _save_models(folder):
-    janus = _coarse(stand_ins.random_janus(stand_ins.janus_config()))
+    janus = coarse(stand_ins.random_janus(stand_ins.janus_config()))
     janus.model.vqmodel.quantize.embedding.weight.data *= torch.linspace(0.2, 5, 64)[:, None]
     stand_ins.save_janus(janus, folder / "janus")
-    _coarse(stand_ins.random_vq_model()).save_pretrained(folder / "vq")
+    coarse(stand_ins.random_vq_model()).save_pretrained(folder / "vq")
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = sizes | {"intermediate_size": 16, "image_size": 16, "patch_size": 8}
     text = sizes | {"intermediate_size": 16, "vocab_size": 512, "max_position_embeddings": 12}
     siglip = transformers.SiglipConfig(text_config=text, vision_config=vision)
-    _coarse(transformers.SiglipModel(siglip)).save_pretrained(folder / "siglip")
+    coarse(transformers.SiglipModel(siglip)).save_pretrained(folder / "siglip")
     transformers.AutoTokenizer.from_pretrained(folder / "janus").save_pretrained(folder / "siglip")
     dino = transformers.Dinov2Config(**sizes, image_size=16, patch_size=8)
-    _coarse(transformers.Dinov2Model(dino)).save_pretrained(folder / "dino")
+    coarse(transformers.Dinov2Model(dino)).save_pretrained(folder / "dino")
     for name in ("siglip", "dino"):
         scaling = '{"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}'
         (folder / name / "preprocessor_config.json").write_text(scaling)
