@@ -1,9 +1,8 @@
 # Coloured shapes that Tessera draws itself, in a few minutes on two cores.
 #
-# Few tokens and a narrow, deep transformer combine colours and shapes best. With six more pairs
-# kept out of the data to choose on, this draws 90% of them right. In about the same time, 8 x 8
-# tokens and 3 layers of width 96 draw 74%. A lower temperature favours the white ground, so that
-# shapes start late and are cut off.
+# Few tokens and a narrow, deep transformer are best at combining a colour and a shape that no
+# caption had together. A lower temperature favours the white ground, so that shapes start late and
+# are cut off.
 data:
   source: demo:free-shapes
   image_size: 48

@@ -1,4 +1,4 @@
-# Flow matching on the pixels of any data at 32 px, in about six minutes on two recent cores.
+# Flow matching on the pixels of any data at 32 px, in minutes on a laptop.
 data:
   image_size: 32
 vae:

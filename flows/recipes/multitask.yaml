@@ -1,4 +1,4 @@
-# Any data at 32 px with every task, in about twenty minutes on two cores.
+# Any data at 32 px with every task, on a laptop.
 data:
   image_size: 32
 vae:

@@ -1,4 +1,4 @@
-"""Every command in the tutorial, in its order, as someone with an empty home folder types it.
+"""Every command in the nightly tutorial, in order, as someone with an empty home types it.
 
 Only the sizes differ: there are a few drawings in place of the photographs, and a few steps.
 """
@@ -20,7 +20,7 @@ from tasks.demo import shapes
 from tests.devices.support import free_port
 from tests.support import TESSERA, hub_model
 
-PAGE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "tutorials" / "nightly.md").read_text()
 READY = {"mlflow models serve": "Application startup complete", "tessera up": "Ctrl-C stops it"}
 """The commands that keep running, and what each prints once it is ready."""
 

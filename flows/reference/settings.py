@@ -1,7 +1,9 @@
-"""`python -m flows.config.reference > docs/configuration.md` writes the page of settings."""
+"""The page of settings, which has each field's default and its docstring."""
 
 import json
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pydantic
@@ -12,18 +14,21 @@ from flows.config.settings import STRICT
 from models.generators import FAMILIES, family_named
 
 _INTRODUCTION = """\
-# Configuration
+# Settings
 
 Each key goes in a YAML file or in `--set KEY=VALUE`, and its value is
 [read by its type](training.md#how-values-are-read). A recipe has values of its own in place of
-these defaults. `python -m flows.config.reference` writes this page from the schema.
+these defaults. `make docs` writes this page from the code.
 """
 
 
-def reference() -> str:
+def settings_page(docs: Path) -> str:
     schema = RunConfig.model_json_schema()
     lines = _section("", schema, RunConfig().model_dump(mode="json"), schema["$defs"], {})
-    return "\n".join([_INTRODUCTION, *lines])
+    text = "\n".join([_INTRODUCTION, *lines])
+    # A docstring links to a page by its name alone, whichever folder of the manual has it.
+    places = {page.name: f"../{page.parent.name}/{page.name}" for page in docs.glob("*/*.md")}
+    return re.sub(r"(?<=\]\()[\w-]+\.md", lambda link: places.get(link[0], link[0]), text)
 
 
 def _section(
@@ -74,7 +79,3 @@ def _row(key: str, entry: dict[str, Any], default: Any) -> str:
         meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
     shown = default if isinstance(default, str) else json.dumps(default)
     return f"| `{key}` | `{shown}` | {meaning} |"
-
-
-if __name__ == "__main__":
-    print(reference(), end="")
