@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from flows.config import load_config
 from flows.reference import generated_pages
 from flows.reference.commands import commands
 
@@ -25,6 +26,10 @@ def prose(page):
     return re.sub(BLOCK, "", page.read_text())
 
 
+def blocks(page, language):
+    return [text for own, text in re.findall(BLOCK, page.read_text()) if own == language]
+
+
 def anchors(page):
     """As GitHub makes them."""
     headings = re.findall(r"(?m)^#+ (.+)", prose(page))
@@ -42,8 +47,7 @@ def leads_somewhere(target, anchor):
 
 def typed_text(page):
     """Each span of code in the prose, and each line of the shell's blocks."""
-    blocks = [text for language, text in re.findall(BLOCK, page.read_text()) if language == "sh"]
-    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     return lines + [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(page))]
 
 
@@ -102,3 +106,11 @@ def test_the_settings_exist(page):
 def test_the_readme_gives_a_test_command_that_ci_runs():
     assert re.search(r"(?m)^make test\s", (ROOT / "README.md").read_text())
     assert "make test" in (ROOT / ".ci" / "run").read_text().splitlines()
+
+
+def test_the_config_files_load(tmp_path):
+    configs = [text for page in MANUAL for text in blocks(page, "yaml")]
+    assert configs
+    for text in configs:
+        (tmp_path / "config.yaml").write_text(text)
+        assert load_config(str(tmp_path / "config.yaml")).data.source

@@ -2,7 +2,7 @@
 data:
   image_size: 32
 vae:
-  # The loss is squared error alone, since perceptual and adversarial losses pay only in longer runs.
+  # The loss is squared error alone, since perceptual and adversarial losses pay only in long runs.
   model: # 8 x 8 tokens of 15,625 codes. So many codes keep more detail in so few tokens.
     stages: [[3, 48]]
     stack_factor: 2
