@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
 INSTALL += $(if $(TORCH),--torch-backend $(TORCH))
 
-.PHONY: install demo test test-fast gpu-check lint chaos bench interop check-postgres check-pretrained check-12b check-tpu-install check-lowest constraints
+.PHONY: install demo test test-fast gpu-check lint docs chaos bench interop check-postgres check-pretrained check-12b check-tpu-install check-lowest constraints
 
 install: .venv/installed
 ifdef EXTRAS
@@ -31,6 +31,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the pages of commands and of settings, which are made from the code.
+docs: .venv/installed
+	$(BIN)/python -m flows.reference
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks --json

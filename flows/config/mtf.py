@@ -1,7 +1,7 @@
 """Translating DALLE-mtf's JSON configs into Tessera's settings.
 
-docs/dalle-mtf.md says what each key becomes. In the settings made here None means "not set", so
-that Tessera's own default applies.
+docs/reference/dalle-mtf.md says what each key becomes. In the settings made here None means
+"not set", so that Tessera's own default applies.
 """
 
 import math

@@ -40,8 +40,8 @@ def check_gpus(compute: ComputeConfig) -> None:
     if problem := why_torch_cannot_use_gpus():
         raise UserError(
             f"This machine has a GPU ({names[0]}), but torch cannot use it: {problem}. Install a "
-            "torch that is built for this GPU and its driver (see docs/installing.md), or update "
-            f"the driver. To train on the CPU instead, {_TO_INSIST}"
+            "torch that is built for this GPU and its driver (see docs/guides/installing.md), or "
+            f"update the driver. To train on the CPU instead, {_TO_INSIST}"
         )
 
 

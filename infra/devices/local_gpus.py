@@ -48,7 +48,8 @@ def driver_trouble(error: str) -> str | None:
         return None
     return (
         f"A worker's torch cannot use its GPU: {found[0]}. Update that machine's driver, or "
-        "install a torch there that is built for its GPU and driver (see docs/installing.md)."
+        "install a torch there that is built for its GPU and driver "
+        "(see docs/guides/installing.md)."
     )
 
 

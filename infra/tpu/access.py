@@ -35,7 +35,7 @@ def check_settings(config: TpuConfig, root: str) -> None:
     """Raise for the mistakes that can be found without a network."""
     if unset := [name for name in ("project", "zone", "type") if not getattr(config, name)]:
         flags = " ".join(f"--set compute.tpu.{name}={name.upper()}" for name in unset)
-        raise UserError(f"To rent a TPU slice, add {flags}. See docs/tpu.md.")
+        raise UserError(f"To rent a TPU slice, add {flags}. See docs/guides/tpu.md.")
     _ = config.runtime_version  # Each of these raises if it cannot be worked out.
     split_bucket(root)
     payload.requirements()
@@ -67,7 +67,9 @@ def check_project(config: TpuConfig, *roots: str) -> list[str]:
         try:
             check()
         except _UnknownError as error:
-            project.warnings.append(f"Could not check that {claim}: {error} See docs/tpu.md.")
+            project.warnings.append(
+                f"Could not check that {claim}: {error} See docs/guides/tpu.md."
+            )
     return project.warnings
 
 

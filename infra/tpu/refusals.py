@@ -2,7 +2,7 @@
 
 from infra.errors import UserError
 
-_SETUP_PAGE = "See docs/tpu.md."
+_SETUP_PAGE = "See docs/guides/tpu.md."
 _NO_CAPACITY = ("capacity", "stockout", "not enough resources", "insufficient resources")
 _RATE_LIMITS = ("per minute", "per second", "rate limit")
 _NO_QUEUE = ("submit requests into this queue", "queueing is not supported")

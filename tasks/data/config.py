@@ -127,7 +127,7 @@ class DataConfig:
 
     caption_per_line: bool | None = None
     """True makes a caption of each line of a caption file, and false one of the whole file. By
-    default, lines are captions unless they [read as one text](data.md#caption-files)."""
+    default, lines are captions unless they [read as one text](sources.md#caption-files)."""
 
     pool_splits: bool = False
     """Ignore [the source's own split](data.md#your-own-split), such as `train/` and `test/`."""

@@ -1,9 +1,6 @@
-from pathlib import Path
-
 import pytest
 
 from flows.config import RunConfig, load_config, recipes
-from flows.config.reference import reference
 from infra.errors import UserError
 
 
@@ -141,8 +138,3 @@ def test_every_setting_has_a_description():
     schema = RunConfig.model_json_schema()
     groups = [schema, *schema["$defs"].values()]
     assert not [k for g in groups for k, v in g["properties"].items() if not v.get("description")]
-
-
-def test_the_page_of_settings_is_current():
-    page = Path(__file__).parents[2] / "docs" / "configuration.md"
-    assert page.read_text() == reference(), f"Run: python -m flows.config.reference > {page}"

@@ -157,7 +157,7 @@ def text_to_image_loaders(
     Shards are paths or URLs, folders, globs, brace ranges, lists of those, or with `allow_pipe`,
     `pipe:` commands. `batch_size` is for each rank, and `num_samples` is the length of a training
     epoch over all ranks, rounded up to whole steps. Evaluation is never cropped at random,
-    flipped or given empty prompts. docs/loaders.md has the rest.
+    flipped or given empty prompts. docs/guides/other-trainers.md has the rest.
     """
     rank, world_size = find_rank(rank, world_size)
     require_at_least(1, batch_size=batch_size, resolution=resolution)

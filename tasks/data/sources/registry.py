@@ -95,7 +95,7 @@ def detect(listing: Listing, config: DataConfig) -> str:
 
 
 def _best_layout(listing: Listing, config: DataConfig) -> str:
-    """Apply the rule for which source of captions wins, which docs/data.md states."""
+    """Apply the rule in docs/reference/sources.md for which source of captions wins."""
     name = next((name for name, layout in FORMATS.items() if layout.matches(listing, config)), None)
     if name is None:
         raise UserError(

@@ -9,7 +9,7 @@ class PromoteConfig:
     when: Literal["better", "always", "never"] = "better"
     """`better` is for a version that passes the gates and beats the champion, if there is one."""
     allow_junk: bool = False
-    """Switch off the gate against [junk](registry.md#junk), for a test of the plumbing."""
+    """Switch off the gate against [junk](promotion.md#junk), for a test of the plumbing."""
     min_caption_gain: float | None = 0.0
     """Gate: `caption_gain` must be above this, which shows that the model uses its captions."""
     min_psnr: float | None = None

@@ -108,13 +108,12 @@ class DalleSettings:
     """The least share of images shown without their caption, which guidance needs. Captioning
     examples count towards it, so it has no effect while their share is at least as large."""
     mirror: bool = False
-    """Show half of the images mirrored, which helps with few data: with 1,000 images of CIFAR-10,
-    the held-out loss falls from 8.60 to 7.34. They are encoded twice."""
+    """Show half of the images mirrored, which helps with few data. They are encoded twice."""
     every_image: bool = False
     """Hold out no images but those that you set aside yourself. Without any, the model has no
     held-out figures."""
     masked_loss: bool = False
-    """Weight a pipeline's loss by each image's [mask](subject.md#masks), if it has one."""
+    """Weight a pipeline's loss by each image's [mask](lora.md#masks), if it has one."""
     unmasked_weight: float = field(default=0.1, metadata={"gt": 0, "le": 1})
     """How much a place counts where the mask is black, beside one where it is white."""
     captioning_weight: float = field(default=4.0, metadata={"gt": 0})
