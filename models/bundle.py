@@ -25,6 +25,7 @@ from .batching import map_by_shape
 from .config import SamplingConfig
 from .errors import ModelError
 from .examples import Example, NoiseKey, Shape, Text
+from .generators import progress
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
 from .io.devices import choose_device, free_bytes
 from .io.loading import ModelFiles, create_autoencoder, create_generator
@@ -39,6 +40,8 @@ _log = logging.getLogger(__name__)
 
 _DEFAULT_STRENGTH = 0.6
 """How much noise hides an image that is drawn anew without a mask."""
+_DECODING_SHARE = 0.05
+"""Roughly how much of a drawing's time goes on turning latents into pixels."""
 ImageInput = Image.Image | np.ndarray | bytes | str | Path
 """An image, its uint8 pixels, the content of its file, or the file's path."""
 
@@ -55,6 +58,15 @@ class ImageReader(Protocol):
     def mask(self, mask: ImageInput, image: ImageInput) -> np.ndarray: ...
 
 
+class Fitted(NamedTuple):
+    """An image, a mask or a map of edges as a model takes it, so that it is not read again."""
+
+    pixels: np.ndarray
+    """uint8 [height, width, channels] for an image, and otherwise bool [height, width]."""
+    latents: np.ndarray | None = None
+    """Those of an image that drawing starts from."""
+
+
 class _Edit(NamedTuple):
     """An image that drawing starts from, and how much of it may change."""
 
@@ -64,6 +76,13 @@ class _Edit(NamedTuple):
     """bool [height, width]: the pixels that are drawn anew."""
     strength: float
 
+    @property
+    def kept_cells(self) -> Tensor:
+        """bool [rows, columns]. A cell is drawn anew if any of its pixels is."""
+        rows, columns = self.latents.shape[:2]
+        by_cell = self.mask.reshape(rows, len(self.mask) // rows, columns, -1)
+        return torch.from_numpy(~by_cell.any((1, 3)))
+
 
 class Bundle:
     """A trained model, ready to use. `tasks.load_bundle` opens one.
@@ -72,6 +91,8 @@ class Bundle:
     The drawing methods take those fields of `SamplingConfig` that the model's family has a use for.
     Those left out are the ones that the model was registered with.
     """
+
+    watch = staticmethod(progress.watch)
 
     def __init__(
         self,
@@ -143,6 +164,7 @@ class Bundle:
         image: ImageInput | None = None,
         mask: ImageInput | None = None,
         strength: float | None = None,
+        first_index: int = 0,
         batch_size: int = BATCH_SIZE,
         **sampling: Any,
     ) -> list[Image.Image]:
@@ -154,7 +176,8 @@ class Bundle:
         With `best_of`, that many are drawn, and the `n` that `rank` likes most are kept, best
         first. `edges` is an image, or a map of thin lines, whose edges are to be followed. An
         image's `info` has its "index" among those drawn, and with `best_of` its "score". If the
-        model did not read the prompt as it is, `info` also has what `reading` says.
+        model did not read the prompt as it is, `info` also has what `reading` says. Indices
+        count from `first_index`, so one image of many can be drawn again alone.
 
         Guidance steers away from `negative_prompt`. With `image` and `mask`, what is white in the
         mask is drawn anew, and the rest of the image is kept. A flow model can also start from
@@ -183,10 +206,11 @@ class Bundle:
         examples = self._examples(prompts, request, shape)
         edit = None if image is None else self._edit(request, shape)
         draw = functools.partial(self._redraw, edit) if edit else self._sampler.images
-        latents = self._draw(draw, examples, request)
+        latents = self._draw(draw, examples, request, first_index)
         if best_of:
             texts = [each.text for each in examples for _ in range(best_of)]
-            scores = self._scores(latents, texts, request)
+            with progress.part(0):  # One pass for each batch is little beside drawing it.
+                scores = self._scores(latents, texts, request)
 
         images = []
         for number, prompt in enumerate(prompts):
@@ -195,11 +219,42 @@ class Bundle:
             if best_of:  # Only those that are kept are decoded.
                 places.sort(key=lambda place: -scores[place])
             for place in places[:n]:
-                info: dict[str, Any] = {"index": place % request.num_drawn, **reading}
+                info: dict[str, Any] = {"index": first_index + place % request.num_drawn, **reading}
                 if best_of:
                     info["score"] = scores[place]
-                images.append(self._decode(latents[place], info, edit))
+                with progress.part(_DECODING_SHARE / (n * len(prompts))):
+                    images.append(self._decode(latents[place], info, edit))
         return images
+
+    def resolve(self, request: GenerateRequest) -> GenerateRequest:
+        """Return a request that draws the same, and leaves nothing to the model's defaults.
+
+        Its images are `Fitted`, and hold only what the drawing depends on. Of an image, that is
+        nothing outside the crop, and at full strength nothing under the mask.
+        """
+        sampling = self._sampling_for(request)
+        values = {name: getattr(sampling, name) for name in self.sampling_settings}
+        if request.task != "generate":
+            return replace(request, **values)
+        shape = self.shape_for(request)
+        values["height"], values["width"] = shape
+        if request.edges is not None:
+            values["edges"] = Fitted(self._edges(request, shape))
+        if request.image is not None:
+            edit = self._edit(request, shape)
+            latents = edit.latents.numpy().copy()
+            if edit.strength == 1:
+                latents[~edit.kept_cells.numpy()] = 0
+            values["image"] = Fitted(edit.pixels * ~edit.mask[..., None], latents)
+            values["mask"] = None if request.mask is None else Fitted(edit.mask)
+            values["strength"] = edit.strength
+        return replace(request, **values)
+
+    @property
+    def sampling_settings(self) -> list[str]:
+        """The fields of `SamplingConfig` that change what this model draws."""
+        names = self.spec.family.sampling_settings
+        return [name for name in names if name != "adapter_strength" or self.spec.lora]
 
     def shape_for(self, request: GenerateRequest) -> Shape:
         """Return the height and the width that a request gets, or refuse those it asks for."""
@@ -221,7 +276,7 @@ class Bundle:
         def write(places: list[int]) -> list[list[int]]:
             batch = np.stack([latents[place] for place in places])
             keys = [(0, 0)] * len(batch)  # Greedy decoding uses no noise.
-            with self._autocast():
+            with progress.part(len(places) / len(latents)), self._autocast():
                 return self._sampler.texts(batch, keys, greedy, self._tokenizer.max_tokens)
 
         texts = map_by_shape(write, [each.shape for each in latents], request.batch_size)
@@ -253,6 +308,7 @@ class Bundle:
         *,
         mode: UpscaleMode = "double",
         seed: int = 0,
+        first_index: int = 0,
         batch_size: int = BATCH_SIZE,
         **sampling: Any,
     ) -> list[Image.Image]:
@@ -274,12 +330,14 @@ class Bundle:
             examples.append(Example("super_resolution", text, condition=condition, grid=grid))
         check_total(len(examples) * n, scale * self.height, scale * self.width)
         in_windows = functools.partial(draw_in_windows, self._sampler)
-        latents = self._draw(in_windows if doubles else self._sampler.images, examples, request)
+        draw = in_windows if doubles else self._sampler.images
+        latents = self._draw(draw, examples, request, first_index)
         reading = self.reading(prompt)
-        return [
-            self._decode(each, {"index": place % n, **reading})
-            for place, each in enumerate(latents)
-        ]
+        with progress.part(_DECODING_SHARE):
+            return [
+                self._decode(each, {"index": first_index + place % n, **reading})
+                for place, each in enumerate(progress.track(latents))
+            ]
 
     def reading(self, prompt: str) -> dict[str, str | None]:
         """Say which training caption the model draws for a prompt, if not the prompt itself.
@@ -341,8 +399,7 @@ class Bundle:
         self._require(task)
         condition = None
         if request.edges is not None:
-            edges = self.reader.at(shape).edges(request.edges)
-            condition = conditions.from_edges(edges, self._channels)
+            condition = conditions.from_edges(self._edges(request, shape), self._channels)
         grid = self.spec.autoencoder.grid_at(shape)
         negative = None
         if request.negative_prompt and not request.negative_prompt.isspace():
@@ -355,6 +412,11 @@ class Bundle:
             for text in self._tokenizer.encode(prompts)
         ]
 
+    def _edges(self, request: GenerateRequest, shape: Shape) -> np.ndarray:
+        if isinstance(request.edges, Fitted):
+            return request.edges.pixels
+        return self.reader.at(shape).edges(request.edges)
+
     def _edit(self, request: GenerateRequest, shape: Shape) -> _Edit:
         """Read the image that a request starts from, and its mask."""
         has_mask = request.mask is not None
@@ -365,9 +427,13 @@ class Bundle:
                 f"Only a flow model can start from a noisy image, and this is a {family.noun}. "
                 "Give it a mask of the part to draw anew, and no strength."
             )
+        everywhere = np.ones(shape, bool)
+        if isinstance(request.image, Fitted):
+            mask = request.mask.pixels if has_mask else everywhere
+            return _Edit(request.image.pixels, torch.tensor(request.image.latents), mask, strength)
         reader = self.reader.at(shape)
         pixels = reader.pixels(request.image)
-        mask = reader.mask(request.mask, request.image) if has_mask else np.ones(shape, bool)
+        mask = reader.mask(request.mask, request.image) if has_mask else everywhere
         return _Edit(pixels, self._encode(pixels), mask, strength)
 
     def _redraw(
@@ -377,28 +443,32 @@ class Bundle:
         keys: Sequence[NoiseKey],
         config: SamplingConfig,
     ) -> Tensor:
-        """Draw a batch that starts from an image. A cell is drawn anew if any of its pixels is."""
-        rows, columns = edit.latents.shape[:2]
-        masked_cells = edit.mask.reshape(rows, len(edit.mask) // rows, columns, -1).any((1, 3))
-        kept = torch.from_numpy(~masked_cells).expand(len(examples), -1, -1)
+        """Draw a batch that starts from an image."""
+        kept = edit.kept_cells.expand(len(examples), -1, -1)
         latents = edit.latents.expand(len(examples), *edit.latents.shape)
         return self._sampler.images(examples, keys, config, Start(latents, kept, edit.strength))
 
     def _draw(
-        self, draw: Callable[..., Tensor], examples: Sequence[Example], request: GenerateRequest
+        self,
+        draw: Callable[..., Tensor],
+        examples: Sequence[Example],
+        request: GenerateRequest,
+        first_index: int = 0,
     ) -> list[Tensor]:
         """Draw all the latents of each example in turn, with a function like `Sampler.images`."""
         config = self._sampling_for(request)
-        wanted = list(itertools.product(examples, range(request.num_drawn)))
+        indices = range(first_index, first_index + request.num_drawn)
+        wanted = list(itertools.product(examples, indices))
 
         def draw_batch(places: list[int]) -> Tensor:
             batch = [wanted[place] for place in places]
             keys = [(request.seed, index) for _, index in batch]
-            with self._autocast():
+            with progress.part(len(places) / len(wanted)), self._autocast():
                 return draw([example for example, _ in batch], keys, config)
 
         grids = [example.grid for example, _ in wanted]
-        return map_by_shape(draw_batch, grids, request.batch_size)
+        with progress.part(1 - _DECODING_SHARE):
+            return map_by_shape(draw_batch, grids, request.batch_size)
 
     def _scores(
         self, latents: Sequence[Tensor], texts: Sequence[Text], request: GenerateRequest
@@ -407,7 +477,7 @@ class Bundle:
 
         def score(places: list[int]) -> list[float]:
             batch = np.stack([latents[place] for place in places])
-            with self._autocast():
+            with progress.part(len(places) / len(latents)), self._autocast():
                 return self._sampler.scores(batch, [texts[place] for place in places])
 
         return map_by_shape(score, [each.shape for each in latents], request.batch_size)
