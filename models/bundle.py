@@ -261,8 +261,8 @@ class Bundle:
         source = request.edges if request.image is None else request.image
         if source is None or request.width or request.height:
             return self.spec.shape_for(request.width, request.height)
-        height, width, _ = self.reader.pixels(source).shape
-        return height, width
+        pixels = source.pixels if isinstance(source, Fitted) else self.reader.pixels(source)
+        return pixels.shape[0], pixels.shape[1]
 
     def caption(
         self, images: ImageInput | Iterable[ImageInput], *, batch_size: int = BATCH_SIZE
@@ -370,6 +370,12 @@ class Bundle:
 
     def _require(self, task: str) -> None:
         """Refuse a task that the model has not learned, and warn once of one that it does badly."""
+        family = self.spec.family
+        if task not in family.tasks:
+            raise ModelError(
+                f"A {family.noun} cannot learn to {TASKS[task].verb}. Use a transformer that was "
+                "trained for that."
+            )
         if task not in self.tasks:
             raise ModelError(
                 f"This model was not trained to {TASKS[task].verb}. Train it with --set "

@@ -123,6 +123,20 @@ def upscale(
     _answer("upscale", [(prompt, [image]) for image in images or []], locals())
 
 
+@app.command()
+def repeat(
+    model: ModelArgument,
+    files: Annotated[list[str] | None, typer.Argument(metavar="PNG...")] = None,
+    device: Device = "auto",
+    out: Out = Path("samples"),
+    as_json: JsonFlag = False,
+) -> None:
+    """Draw saved images again, from what they record. An alias stands for all of its versions."""
+    from flows.cli import query_commands
+
+    query_commands.repeat(model, files or [], device, out, as_json)
+
+
 @_command(SETTINGS.values())
 def batch(
     model: ModelArgument,

@@ -1,7 +1,9 @@
-"""The work of the commands `generate`, `caption`, `rank` and `upscale`. It is slow to import."""
+"""The work of the commands `generate`, `caption`, `rank`, `upscale` and `repeat`."""
 
+import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from flows.cli.common import print_json
@@ -15,6 +17,7 @@ from tasks.inference.gallery import Gallery, describe
 from tasks.inference.predictions import Predictor
 from tasks.inference.prompt_notes import PromptNotes, quoted
 from tasks.inference.queries import Query, parse_query, read_queries
+from tasks.inference.repeating import Repeater, SavedImage
 
 Rows = list[dict[str, Any]]
 """Answers, as the lines of a gallery's listing."""
@@ -47,6 +50,46 @@ def run(
         raise UserError(f"{num_errors} of the images could not be read. Any others are done.")
 
 
+def repeat(model: str, files: Sequence[str], device: str, out: Path, as_json: bool) -> None:
+    """Draw some PNGs again, and say of each whether its pixels came out the same."""
+    if model.lower().endswith(".png"):
+        named = SavedImage.read(model).model
+        raise UserError(
+            f"{model} says that {quoted(named)} drew it, but a file cannot choose what is opened. "
+            f"Name the model first: tessera repeat MODEL {shlex.quote(model)}"
+        )
+    if not files:
+        raise UserError("There is nothing to repeat. Give a PNG that the model drew.")
+    originals = [SavedImage.read(file) for file in files]
+    repeater = Repeater(model, device)
+    rows: Rows = []
+    with progress_bar("Drawing") as progress:
+        for done, original in enumerate(originals, 1):
+            uri, prediction, origin = repeater(original)
+            (row,) = Gallery(out, uri).add(prediction, origin)
+            difference = original.difference_from(prediction.images[0])
+            rows.append(row | {"original": original.url, "max_difference": difference})
+            progress(done, len(originals))
+    if as_json:
+        print_json({"out": str(out), "images": rows})
+        return
+    for row in rows:
+        print(f"{out / row['file']} {_likeness(row['max_difference'])} {row['original']}")
+    if any(row["max_difference"] != 0 for row in rows):
+        _warn(
+            "Another device or size of batch rounds differently, which changes an image a little "
+            "or, seldom, a lot. The original may also have been edited."
+        )
+
+
+def _likeness(max_difference: int | None) -> str:
+    if max_difference is None:
+        return "has another size than"
+    if max_difference:
+        return f"differs by up to {max_difference} of 255 levels from"
+    return "has the same pixels as"
+
+
 class _Session:
     """One command's model and output folder, which may answer queries several times over."""
 
@@ -68,7 +111,9 @@ class _Session:
         with progress_bar("Working") as progress:
             for done, prediction in enumerate(self._predictor(queries), 1):
                 if self._gallery:
-                    rows += self._gallery.add(prediction, self._request.seed)
+                    rows += self._gallery.add(
+                        prediction, self._predictor.origin, self._request.images()
+                    )
                 else:
                     rows.append(describe(prediction, self._model_uri))
                 for error in prediction.errors:

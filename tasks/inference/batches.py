@@ -130,7 +130,7 @@ class _Worker:
     def __init__(self, model: StoredModel, request: GenerateRequest, uri: str) -> None:
         self._predictor = Predictor(model, request)
         self._model_uri = model.uri
-        self._seed = request.seed
+        self._urls = request.images()
         self._uri = uri
 
     def __call__(self, part: _Part) -> str:
@@ -138,7 +138,7 @@ class _Worker:
             folder = Path(scratch)
             gallery = Gallery(folder, self._model_uri)
             for prediction in self._predictor(part.queries):
-                gallery.add(prediction, self._seed)
+                gallery.add(prediction, self._predictor.origin, self._urls)
             gallery.write_sheet()
             for file in [*folder.rglob("*.png"), folder / LISTING]:
                 place = file.relative_to(folder).as_posix()

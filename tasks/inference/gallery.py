@@ -1,47 +1,23 @@
 """Writing a model's answers into a folder: the images, a listing and a contact sheet."""
 
-import io
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
 from infra.errors import UserError
 from infra.sheets import SheetRow, contact_sheet
+from tasks.inference.origins import Origin, png_with, public_name
 from tasks.inference.predictions import Prediction
 
 LISTING = "manifest.jsonl"
 _MAX_SHEET_ROWS = 40
 _MAX_SHEET_COLUMNS = 12
-
-
-def png_with_origin(image: Image.Image, origin: dict[str, Any]) -> bytes:
-    """Encode an image as a PNG file that records how it was drawn."""
-    info = PngInfo()
-    buffer = io.BytesIO()
-    info.add_text("tessera", json.dumps(origin))
-    image.save(buffer, "PNG", pnginfo=info)
-    return buffer.getvalue()
-
-
-def origin_of(file: Path) -> dict[str, Any]:
-    """Read the model, the prompt and the settings that `png_with_origin` wrote into an image."""
-    try:
-        with Image.open(file) as image:
-            return json.loads(image.info["tessera"])
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error}") from None
-    except (KeyError, ValueError):
-        raise UserError(
-            f"{file} does not say which model drew it. Editors often drop that, but the {LISTING} "
-            "beside the original has it too."
-        ) from None
 
 
 class Gallery:
@@ -54,15 +30,24 @@ class Gallery:
         self._numbers: dict[Path, itertools.count[int]] = {}
         """The numbers that are still free for files, in each folder that has been written to."""
 
-    def add(self, prediction: Prediction, seed: int) -> list[dict[str, Any]]:
-        """Save an answer's images, and return the rows that it adds to the listing."""
+    def add(
+        self, prediction: Prediction, origin: Origin, urls: Mapping[str, str] | None = None
+    ) -> list[dict[str, Any]]:
+        """Save an answer's images, and return the rows that it adds to the listing.
+
+        `urls` are those of the request's images. The listing says where they and the model are,
+        which a PNG does not.
+        """
         query = prediction.query
         common = describe(prediction, self._model)
         rows = []
         folder = self.folder if query.id is None else self._subfolder(query.id)
         for image in prediction.images:
-            row: dict[Any, Any] = {**common, "seed": seed, **image.info}
-            file = self._write(folder, slug(query.text.lower()), image, row)
+            small = prediction.inputs[0] if origin.task == "upscale" else None
+            file = self._write(
+                folder, slug(query.text.lower()), origin.png(image, query.text, small)
+            )
+            row = origin.fields(image, query.text) | common | dict(urls or {})
             rows.append(row | {"file": file.relative_to(self.folder).as_posix()})
         rows = rows or [common]
         with (self.folder / LISTING).open("a") as listing:
@@ -83,7 +68,9 @@ class Gallery:
             return None
         columns = max(1, _MAX_SHEET_COLUMNS // max(len(images) for _, images in rows))
         sheet = contact_sheet(rows, columns)
-        return self._write(self.folder, "sheet", sheet, {"model": self._model})
+        return self._write(
+            self.folder, "sheet", png_with(sheet, {"model": public_name(self._model)})
+        )
 
     def _show_prediction(self, prediction: Prediction) -> None:
         label = prediction.caption or prediction.query.text
@@ -104,9 +91,8 @@ class Gallery:
             raise UserError(f"{folder} is a link, and nothing is written through one.")
         return _make_folder(folder)
 
-    def _write(self, folder: Path, name: str, image: Image.Image, origin: dict[str, Any]) -> Path:
-        """Save an image under the next free number, and return its path."""
-        content = png_with_origin(image, origin)
+    def _write(self, folder: Path, name: str, content: bytes) -> Path:
+        """Save a PNG under the next free number, and return its path."""
         if folder not in self._numbers:
             taken = (re.match(r"(\d+)-.*\.png", path.name) for path in folder.iterdir())
             last = max((int(match[1]) for match in taken if match), default=-1)

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,11 +10,8 @@ from flows.batch import batch
 from infra import storage
 from models.errors import ModelError
 from models.request import SETTINGS
+from tests.generation.conftest import IMAGE, MASK
 
-_ARCHIVE = Path(__file__).parents[1] / "stored" / "format-1-home.tar.xz"
-# An image's URL is in a key, so these have the same one on every machine.
-IMAGE = "memory://batches/0.png"
-MASK = "memory://batches/1.jpg"
 PROMPTS = "a red circle\na blue square"
 # The folder of each request's first part, as the release e91b9ab named it.
 RELEASED = {
@@ -41,16 +37,6 @@ RELEASED = {
         "0932d0dabd79/00000-8400b10d",
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    shutil.unpack_archive(_ARCHIVE, folder, filter="data")
-    for url in (IMAGE, MASK):
-        storage.write_bytes(url, (folder / "images" / Path(url).name).read_bytes())
-    (description,) = folder.glob("home/**/data/bundle/transformer.json")
-    return str(description.parent)
 
 
 @pytest.mark.parametrize("name", RELEASED)

@@ -6,12 +6,17 @@ import pytest
 from PIL import Image
 
 from infra.errors import UserError
+from models.request import GenerateRequest
+from tasks import load_bundle
+from tasks.artifacts.stored_models import find_model
 from tasks.inference.gallery import Gallery
+from tasks.inference.origins import Origin
 from tasks.inference.predictions import Prediction
 from tasks.inference.queries import Query, parse_query, read_queries
 
 
-def test_images_stay_in_the_folder_and_never_replace_earlier_ones(tmp_path):
+def test_images_stay_in_the_folder_and_never_replace_earlier_ones(model, tmp_path):
+    origin = Origin(find_model(model), load_bundle(model), GenerateRequest())
     texts, out = (
         ["../../up", "/etc/x", "", "猫" * 500, "a\nb\0", "manifest.jsonl", ".."],
         tmp_path / "a/out",
@@ -20,13 +25,13 @@ def test_images_stay_in_the_folder_and_never_replace_earlier_ones(tmp_path):
     for shade in (0, 255):
         gallery = Gallery(out, "a model")
         for query in queries:
-            gallery.add(Prediction(query, images=[Image.new("L", (4, 4), shade)]), seed=3)
+            gallery.add(Prediction(query, images=[Image.new("L", (4, 4), shade)]), origin)
         gallery.write_sheet()
     rows = [json.loads(line) for line in (out / "manifest.jsonl").read_text().splitlines()]
     assert [(row["prompt"], row.get("id")) for row in rows] == [(q.text, q.id) for q in queries] * 2
     images = [Image.open(out / row["file"]) for row in rows]
     assert [image.getpixel((0, 0)) for image in images] == [0] * 14 + [255] * 14
-    assert json.loads(images[0].info["tessera"])["model"] == "a model"
+    assert [json.loads(each.info["tessera"])["prompt"] for each in images[:14:2]] == texts
     assert len(list(out.rglob("*.png"))) == len(list(tmp_path.rglob("*.png"))) == 30
 
 

@@ -12,7 +12,7 @@ import pytest
 from flows.batch import batch
 from models.text import anchors
 from tasks import load_bundle
-from tasks.inference.gallery import origin_of
+from tasks.inference.origins import origin_of
 from tasks.inference.playground.handlers import Question, answer
 from tasks.inference.playground.model_cache import OpenModel
 from tasks.inference.publishing.export import export_model

@@ -10,10 +10,12 @@ from pydantic import Field, create_model
 
 from infra.errors import UserError
 from infra.images import encode_png
-from models.request import SETTINGS, settings_of
-from tasks.inference.gallery import png_with_origin, slug
+from models.bundle import Fitted
+from models.request import SETTINGS, GenerateRequest, settings_of
+from tasks.inference.gallery import slug
+from tasks.inference.origins import Origin
 from tasks.inference.playground import inputs
-from tasks.inference.playground.inputs import Stroke, Upload, data_url
+from tasks.inference.playground.inputs import Margin, Stroke, Upload, data_url
 from tasks.inference.playground.model_cache import OpenModel
 from tasks.inference.preprocessing import size_in_words
 
@@ -41,6 +43,8 @@ class Question(_Settings):
     files: Annotated[list[Upload], Field(max_length=64, default_factory=list)]
     strokes: Annotated[list[Stroke], Field(default_factory=list)]
     """The mask when editing, and the sketch when following edges."""
+    margins: tuple[Margin, Margin] = (0, 0)
+    """What the page showed as cropped away when editing, as `inputs.mask` takes it."""
 
     @property
     def file(self) -> Upload:
@@ -67,7 +71,7 @@ class Answer:
     """Those that were used, with the model's own guidance filled in."""
     notes: list[str] = field(default_factory=list)
     command: str = ""
-    """A command that draws the same in a terminal."""
+    """A command that draws the same in a terminal. It may need a saved image."""
 
 
 def answer(tab: Tab, model: OpenModel, question: Question) -> Answer:
@@ -94,7 +98,7 @@ def _edit(model: OpenModel, question: Question) -> Answer:
     mask = None
     if question.strokes:
         whole = file.upright()
-        mask = inputs.mask(question.strokes, whole)
+        mask = inputs.mask(question.strokes, whole, question.margins)
         marked = whole.resize(mask.size, Image.Resampling.NEAREST)
         marked.paste("magenta", mask=mask)
         shown.append(_tile(model.bundle.reader.pixels(marked), "Part redrawn"))
@@ -103,18 +107,16 @@ def _edit(model: OpenModel, question: Question) -> Answer:
 
 def _edges(model: OpenModel, question: Question) -> Answer:
     bundle = model.bundle
-    source: Image.Image | bytes
     if question.strokes:
         settings = _settings(model, question, "generate")
         height, width = bundle.spec.shape_for(settings.get("width"), settings.get("height"))
-        source = inputs.sketch(question.strokes, width, height)
+        edges = inputs.sketch(question.strokes, width, height)
         shown = []
     else:
-        source = question.file.content
+        edges = bundle.reader.edges(question.file.content)
         shown = [_input_tile(model, question.file)]
-    edges = bundle.reader.edges(source)
     shown.append(_tile(edges * np.uint8(255), "Edges followed"))
-    found = _generate(model, question, shown, edges=source)
+    found = _generate(model, question, shown, edges=Fitted(edges))
     if not edges.any():
         found.notes.append("No edges were found in this image. Try one with more contrast.")
     return found
@@ -122,13 +124,16 @@ def _edges(model: OpenModel, question: Question) -> Answer:
 
 def _upscale(model: OpenModel, question: Question) -> Answer:
     settings = _settings(model, question, "upscale")
-    tiles = [_input_tile(model, question.file, halved=question.mode == "low-level")]
-    for image in model.bundle.upscale(
-        question.file.content, question.prompt, question.n, **settings
-    ):
+    request = GenerateRequest("upscale", question.n, **settings)
+    small = model.bundle.reader.pixels(question.file.content, halved=request.mode == "low-level")
+    drawn = model.bundle.upscale(small, question.prompt, **request.arguments())
+    origin = Origin(model.stored, model.bundle, request)
+    tiles = [_tile(small, f"Input, {size_in_words(small.shape)}")]
+    for image in drawn:
+        url = data_url(origin.png(image, question.prompt, small))
         label = f"Upscaled, {size_in_words((image.height, image.width))}"
-        tiles.append(_drawn_tile(model, question, settings, image, label))
-    return Answer(tiles, settings=settings)
+        tiles.append(Tile(url, label, _file_name(model, question, image)))
+    return Answer(tiles, settings=settings, command=_repeat_command(model, tiles[-1]))
 
 
 def _caption(model: OpenModel, question: Question) -> Answer:
@@ -167,9 +172,16 @@ _HANDLERS = {
 def _generate(model: OpenModel, question: Question, shown: list[Tile], **images: Any) -> Answer:
     """Draw the question's prompt, and put the results after the tiles that are `shown` first."""
     settings = _settings(model, question, "generate")
-    drawn = model.bundle.generate(question.prompt, question.n, **settings, **images)
-    tiles = [_drawn_tile(model, question, settings, each) for each in drawn]
-    return Answer(shown + tiles, settings=settings)
+    request = GenerateRequest("generate", question.n, **settings, **images)
+    drawn = model.bundle.generate(question.prompt, **request.arguments())
+    origin = Origin(model.stored, model.bundle, request)
+    tiles = []
+    for image in drawn:
+        url = data_url(origin.png(image, question.prompt))
+        score = f", score {image.info['score']:.2f}" if "score" in image.info else ""
+        label = f"No. {image.info['index']}{score}"
+        tiles.append(Tile(url, label, _file_name(model, question, image)))
+    return Answer(shown + tiles, settings=settings, command=_repeat_command(model, tiles[0]))
 
 
 def _settings(model: OpenModel, question: Question, task: str) -> dict[str, Any]:
@@ -183,27 +195,19 @@ def _tile(pixels: np.ndarray, label: str) -> Tile:
     return Tile(data_url(encode_png(pixels)), label)
 
 
-def _input_tile(model: OpenModel, file: Upload, halved: bool = False) -> Tile:
+def _input_tile(model: OpenModel, file: Upload) -> Tile:
     """Show an upload as the model sees it."""
-    pixels = model.bundle.reader.pixels(file.content, halved)
+    pixels = model.bundle.reader.pixels(file.content)
     return _tile(pixels, f"Input, {size_in_words(pixels.shape)}")
 
 
-def _drawn_tile(
-    model: OpenModel,
-    question: Question,
-    settings: dict[str, Any],
-    image: Image.Image,
-    label: str = "",
-) -> Tile:
-    """Show a drawn image. Its file says what made it, in its name and for `models lineage`."""
-    index = image.info["index"]
-    origin: dict[Any, Any] = {"model": model.uri, "prompt": question.prompt, **settings}
-    origin |= image.info
-    input_names = [each.name for each in question.files]
-    if input_names:
-        origin["inputs"] = input_names
-    subject = question.prompt or " ".join(input_names)
-    file_name = f"{slug(model.name)}_{slug(subject.lower())}_seed{question.seed}_{index}.png"
-    score = f", score {origin['score']:.2f}" if "score" in origin else ""
-    return Tile(data_url(png_with_origin(image, origin)), label or f"No. {index}{score}", file_name)
+def _file_name(model: OpenModel, question: Question, image: Image.Image) -> str:
+    """Name a drawn image after what made it."""
+    is_base = question.adapter_strength == 0 and model.bundle.spec.lora
+    maker = slug(model.name) + ("-base" if is_base else "")
+    subject = question.prompt or " ".join(each.name for each in question.files)
+    return f"{maker}_{slug(subject.lower())}_seed{question.seed}_{image.info['index']}.png"
+
+
+def _repeat_command(model: OpenModel, tile: Tile) -> str:
+    return shlex.join(["tessera", "repeat", model.uri, str(tile.download)])

@@ -1,12 +1,12 @@
 // The images that the user gives: one for most tabs, with its mask, and several to rank.
 
-import { $, button, call, failure, make } from "./common.js";
+import { $, Problem, button, call, failure, make } from "./common.js";
 import { Pad } from "./pad.js";
 
 const MAX_MEGABYTES = 64;
 const MAX_CANDIDATES = 64;
 
-export const given = { image: null, candidates: [] };
+export const given = { image: null, candidates: [], margins: [0, 0] };
 export const mask = new Pad($("#mask"), "magenta", () => $("#brush").valueAsNumber);
 export const sketch = new Pad($("#sketch"), "black", () => 0.01);
 
@@ -19,11 +19,11 @@ async function checked(name, url) {
 function read(file) {
   return new Promise((resolve, reject) => {
     if (file.size > MAX_MEGABYTES * 2 ** 20) {
-      return reject(new Error(`${file.name} is over ${MAX_MEGABYTES} MB. Shrink it first.`));
+      return reject(new Problem(`${file.name} is over ${MAX_MEGABYTES} MB. Shrink it first.`));
     }
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`Cannot read ${file.name}.`));
+    reader.onerror = () => reject(new Problem(`Cannot read ${file.name}.`));
     reader.readAsDataURL(file);
   });
 }
@@ -39,6 +39,21 @@ export async function setImage(name, url) {
   showImage(upload);
 }
 
+/** Dim what any of these models would crop away, where the brush then cannot paint. */
+export function showCrop(models) {
+  const { naturalWidth: width, naturalHeight: height } = $("#upload img");
+  const keptShares = ([w, h]) => [(w * height) / (h * width), (h * width) / (w * height)]
+    .map((share) => Math.min(1, share));
+  // A model takes the shape that keeps most of the image.
+  const crops = models.filter((model) => model.crops && given.image).map(
+    (model) => model.sizes.map(keptShares).reduce((a, b) => (b[0] * b[1] > a[0] * a[1] ? b : a)),
+  );
+  const [x, y] = [0, 1].map((axis) => (1 - Math.min(1, ...crops.map((crop) => crop[axis]))) / 2);
+  given.margins = [x, y];
+  $("#upload").style.setProperty("--margins", `${100 * y}% ${100 * x}%`);
+  $("#cropped").hidden = x + y < 0.005;
+}
+
 function showImage(upload) {
   given.image = upload;
   mask.keep(0);
@@ -48,7 +63,7 @@ function showImage(upload) {
 
 export async function addCandidate(name, url) {
   if (given.candidates.length >= MAX_CANDIDATES) {
-    throw new Error(`${name} is left out: at most ${MAX_CANDIDATES} images are ranked at once.`);
+    throw new Problem(`${name} is left out: at most ${MAX_CANDIDATES} images are ranked at once.`);
   }
   const upload = await checked(name, url);
   const remove = () => {
@@ -73,7 +88,7 @@ function accept(input, take, prepare = () => {}) {
       try {
         await take(file.name, await read(file));
       } catch (error) {
-        $("#problems").append(failure(error.message));
+        $("#problems").append(failure(error));
       }
     }
   };
