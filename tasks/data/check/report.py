@@ -1,5 +1,6 @@
 """The report on a dataset: Markdown for a run's page, and plain text for a terminal."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from infra.storage.manifest import Manifest
 
 _MAX_SOURCES = 50
+_GROUPS_SHOWN = 20
+_COPIES_SHOWN = 5
 _SPREADS = {
     "width": "Width in pixels",
     "height": "Height in pixels",
@@ -32,6 +35,26 @@ def data_report(manifest: Manifest) -> str:
 def plain_report(counts: Mapping[str, float], details: Mapping[str, Any]) -> str:
     """Describe a dataset for a terminal."""
     return aligned(list(_facts(counts, details)), details["notes"])
+
+
+def without_copies(details: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out what sharding says of copies, for a report that has a survey's count of them.
+
+    Sharding counts identical images apart from those that only look alike, and finds the latter
+    by a looser rule. The survey counts both, by the rule with which curation drops them.
+    """
+    notes = [note for note in details["notes"] if "curate.near_duplicates" not in note]
+    return {name: each for name, each in details.items() if name != "duplicates"} | {"notes": notes}
+
+
+def copy_lines(groups: Iterator[list[str]]) -> Iterator[str]:
+    """Name the images in the first few groups of copies, and say how many groups are left."""
+    for group in itertools.islice(groups, _GROUPS_SHOWN):
+        num_hidden = len(group) - _COPIES_SHOWN
+        more = f", and {num_hidden:,} more" if num_hidden > 0 else ""
+        yield one_line(f"Copies: {' = '.join(group[:_COPIES_SHOWN])}{more}")
+    if num_left := sum(1 for _ in groups):
+        yield f"Groups of copies that are not shown: {num_left:,}. --json lists them all."
 
 
 def aligned(facts: Sequence[tuple[str, str]], notes: Iterable[str]) -> str:
@@ -73,8 +96,9 @@ def _facts(counts: Mapping[str, float], details: Mapping[str, Any]) -> Iterator[
     for each in sources_shown(details):
         yield "Source", "{name}: {read:,} read, {kept:,} kept, {rejected:,} rejected".format(**each)
     yield "Samples", f"{counts['num_train']:,} to train on, {counts['num_eval']:,} held out"
-    example = "".join(f" (such as {' = '.join(same)})" for same in details["duplicates"][:1])
-    yield "Duplicates", f"{counts['duplicates']:,}{example}"
+    if "duplicates" in details:
+        example = "".join(f" (such as {' = '.join(same)})" for same in details["duplicates"][:1])
+        yield "Identical images", f"{counts['duplicates']:,}{example}"
     yield "In both splits", f"{counts['overlap']:,}"
     if captions := details.get("captions"):
         shown = (each if len(each) <= 60 else f"{each[:57]}..." for each in captions)

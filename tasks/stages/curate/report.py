@@ -2,7 +2,8 @@
 
 import io
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from PIL import Image
 from infra import storage
 from infra.storage import fetch
 from infra.storage.manifest import Manifest
-from tasks.data.check.report import counted, sources_shown
+from tasks.data.check.report import counted, one_line, sources_shown
 from tasks.data.shards import REPORT
 from tasks.reporting.inlining import jpeg_url
 from tasks.stages.curate.table import Table
@@ -22,7 +23,11 @@ _PER_SECTION = 36
 _PER_GROUP = 6
 _NUM_GROUPS = 8
 _NUM_COPIED = 24
+_MAX_CARDS = 240
+"""In a section that has every image of its kind. Each costs a read and about 5 KB of the page."""
+_MAX_COPIES = 17  # With their original, three rows of a group.
 _MAX_CAPTIONS = 3
+_COPY = "near duplicate"
 _SOURCE_LINE = (
     "{name}: {read:,} read, {kept:,} kept, {rejected:,} rejected, {dropped:,} dropped, "
     "{share:.0%} of training"
@@ -31,7 +36,7 @@ _KEPT = "reason IS NULL"
 _USABLE = "FROM captions WHERE NOT removed"
 
 _CARD = """
-SELECT number, origin AS path, reason, detail, view_tar, view_offset, view_size,
+SELECT number, origin AS path, reason, detail, pinned, view_tar, view_offset, view_size,
     iif(width, width || ' x ' || height, '') AS size
 FROM samples WHERE number = ?
 """
@@ -64,22 +69,36 @@ def html_report(curated: Manifest, table: Table) -> str:
     gallery = _Gallery(table)
     worst = "SELECT number FROM captions WHERE score NOT NULL GROUP BY 1 ORDER BY min(score)"
     template = Path(__file__).with_name(REPORT).read_text(encoding="utf-8")
+    copies, other_copies = gallery.copies()
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         facts=list(facts(curated)),
         notes=curated.details["notes"],
         captioner=curated.details["captioner"],
-        copies=list(gallery.copies()),
+        in_view={"cards": _PER_SECTION, "groups": _NUM_COPIED, "copies": _PER_GROUP},
+        pinned=gallery.every("pinned"),
+        copies=copies,
+        other_copies=other_copies,
         worst=gallery.cards(f"{worst} LIMIT {_PER_SECTION}"),
         dropped=[
-            (reason, count, gallery.some("reason = ?", _PER_SECTION, reason))
-            for reason, count in curated.details["reasons"].items()
-            if reason != "near duplicate"
+            (reason, num_rows, gallery.every("reason = ?", reason))
+            for reason, num_rows in curated.details["reasons"].items()
+            if reason != _COPY
         ],
-        written=gallery.some(f"number IN (SELECT number {_USABLE} AND by_model)", _PER_SECTION),
+        written=gallery.sample(f"number IN (SELECT number {_USABLE} AND by_model)"),
         folders=list(gallery.folders()),
         captions=list(gallery.captions()),
-        kept=gallery.some(_KEPT, _PER_SECTION),
+        kept=gallery.sample(_KEPT),
     )
+
+
+@dataclass(frozen=True)
+class _Section:
+    """Some images of one kind."""
+
+    count: int
+    cards: list[_Card]
+    lines: Sequence[str] = ()
+    """In a section that leaves no image out, a line of text for each that has no card."""
 
 
 class _Gallery:
@@ -105,14 +124,41 @@ class _Gallery:
             card["captions"] = self._db.execute(_CARD_CAPTIONS, [card["number"]]).fetchall()
         return cards
 
-    def copies(self) -> Iterator[tuple[int, list[_Card]]]:
-        """Yield the size of each of the largest groups, and its original with some copies."""
+    def sample(self, condition: str) -> _Section:
+        count = self._table.one(f"SELECT count(*) FROM samples WHERE {condition}")
+        return _Section(count, self.some(condition, _PER_SECTION))
+
+    def every(self, condition: str, *values: object) -> _Section:
+        """Return all the images that meet a condition: as many cards as fit, and then lines."""
+        cards = self.some(condition, _MAX_CARDS, *values)
+        lines = self._lines(cards, condition, *values)
+        return _Section(len(cards) + len(lines), cards, lines)
+
+    def copies(self) -> tuple[list[_Section], list[str]]:
+        """Return the largest groups, each with its original first, and lines for other copies."""
+        groups = []
+        shown: list[_Card] = []
         for original, count in self._db.execute(
             "SELECT original, count(*) FROM samples WHERE original NOT NULL "
-            f"GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {_NUM_COPIED}"
+            f"GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {_MAX_CARDS}"
         ).fetchall():
-            first = self.cards("SELECT ?", original)
-            yield count + 1, first + self.some("original = ?", _PER_GROUP - 1, original)
+            if len(shown) >= 2 * _MAX_CARDS:
+                break
+            cards = self.cards("SELECT ?", original)
+            cards += self.some("original = ?", _MAX_COPIES, original)
+            groups.append(_Section(count + 1, cards))
+            shown += cards
+        return groups, self._lines(shown, "reason = ?", _COPY)
+
+    def _lines(self, shown: Sequence[_Card], condition: str, *values: object) -> list[str]:
+        """Name each image that meets a condition and is not among those shown."""
+        numbers = {card["number"] for card in shown}
+        query = f"SELECT number, origin, detail FROM samples WHERE {condition} ORDER BY origin"
+        return [
+            one_line(path) + (f"\t{one_line(detail)}" if detail else "")
+            for number, path, detail in self._db.execute(query, values)
+            if number not in numbers
+        ]
 
     def folders(self) -> Iterator[dict[str, Any]]:
         if self._table.one("SELECT count(DISTINCT folder) FROM samples") > 1:
