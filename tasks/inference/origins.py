@@ -32,7 +32,6 @@ if TYPE_CHECKING:  # Torch is slow to import, and reading a PNG does not need it
 
 _TEXT = "tessera"
 _ARRAYS_CHUNK = b"teSA"  # Its case says that it is optional, private, and void after an edit.
-_NOT_OF_ONE_IMAGE = ("n", "batch_size")
 _MAX_ARRAY_BYTES = 2**28
 _HUB_MODEL = re.compile(r"hf:[\w.-]+/[\w.-]+@\w+(#[\w/-]+)?")
 
@@ -51,7 +50,7 @@ class Origin:
         }
         for setting in settings_of(request.task):
             value = getattr(resolved, setting.name)
-            if not setting.is_image and setting.name not in _NOT_OF_ONE_IMAGE and value is not None:
+            if not setting.is_image and setting.name != "batch_size" and value is not None:
                 self._fields[setting.name] = value
         # Of an image that is edited, the pixels that matter are those that the result keeps.
         self._arrays = {

@@ -17,7 +17,7 @@ from infra.errors import UserError
 from infra.tracking import registry
 from models.errors import ModelError
 from models.latents import LatentSpec
-from models.request import GenerateRequest, settings_of
+from models.request import BATCH_SIZE, GenerateRequest, settings_of
 from tasks.artifacts.stored_models import StoredModel, find_model
 from tasks.inference.loading import open_model
 from tasks.inference.origins import Origin, arrays_in, fields_in, model_digest
@@ -27,9 +27,6 @@ from tasks.inference.queries import Query
 
 if TYPE_CHECKING:
     from models.bundle import Bundle
-
-_NOT_READ = ("n", "best_of", "batch_size")
-"""The index names the one image, however many were drawn beside it."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ class SavedImage:
         settings = {
             each.name: value(each.name, each.type, each.default)
             for each in settings_of(task)
-            if not each.is_image and each.name not in _NOT_READ
+            if not each.is_image and each.name != "batch_size"
         }
         strength = settings.pop("strength", None)
         return cls(
@@ -140,13 +137,26 @@ class Repeater:
 
 
 def _draw(saved: SavedImage, request: GenerateRequest, bundle: "Bundle") -> Prediction:
-    arguments = request.arguments() | {"first_index": saved.index}
-    query = Query(saved.prompt)
-    if request.task == "generate":
-        return Prediction(query, images=bundle.generate(saved.prompt, **arguments))
-    small = saved.arrays.get("small", np.empty(0))
-    _require(small.dtype == np.uint8 and small.shape[2:] == saved.pixels.shape[2:] and small.size)
-    return Prediction(query, [small], bundle.upscale(small, saved.prompt, **arguments))
+    """Draw the image alone, or if that rounds differently, in the batch that it was drawn in."""
+    inputs = []
+    if request.task == "upscale":
+        small = saved.arrays.get("small", np.empty(0))
+        _require(small.size and small.dtype == np.uint8)
+        _require(small.shape[2:] == saved.pixels.shape[2:])
+        inputs.append(small)
+
+    def draw_among(indices: range) -> Image.Image:
+        arguments = replace(request, n=len(indices), best_of=None).arguments()
+        method = getattr(bundle, request.task)
+        drawn = method(*inputs, saved.prompt, first_index=indices.start, **arguments)
+        return drawn[indices.index(saved.index)]
+
+    image = draw_among(range(saved.index, saved.index + 1))
+    first = saved.index - saved.index % BATCH_SIZE
+    batch = range(first, min(first + BATCH_SIZE, request.num_drawn))
+    if saved.difference_from(image) and len(batch) > 1 and saved.index in batch:
+        image = draw_among(batch)
+    return Prediction(Query(saved.prompt), inputs, [image])
 
 
 def _with_images(saved: SavedImage, bundle: "Bundle") -> GenerateRequest:

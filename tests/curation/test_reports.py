@@ -33,7 +33,8 @@ def test_every_dropped_image_is_reachable_and_a_rescued_one_is_shown(
         page.goto(Path(found.files["report.html"].url).as_uri())
         page.get_by_role("link", name="On the keep list").click()
         rescued = page.locator("#pinned + p + .cards figure")
-        assert re.fullmatch(r"Kept by curate.keep\s.*\ssnow.png .*", rescued.inner_text(), re.S)
+        assert rescued.locator("b").inner_text() == "Kept by curate.keep"
+        assert rescued.locator(".path").inner_text() == "snow.png"
 
         folded = page.locator("summary").all_inner_texts()
         if max_cards > 50:

@@ -219,7 +219,7 @@ def test_two_versions_stand_side_by_side_and_a_switch_loses_nothing(page):
     fill(page, steps=3, top_k=5)
     _, flow = go(page)
     assert np.array_equal(flow, np.stack(load_bundle(FLOW).generate(PROMPT, guidance=4, steps=3)))
-    expect(page.locator("#earlier article")).to_have_count(3)
+    expect(page.locator("#earlier article")).to_have_count(2)
     page.get_by_role("button", name="Clear these").click()
     expect(page.locator("#earlier article")).to_have_count(0)
 

@@ -47,7 +47,7 @@ def assert_repeats(model, file, given):
     again, row = last_drawn(file.parent / "again", "repeat", model, file)
     assert row["max_difference"] == 0
     assert np.array_equal(Image.open(again), Image.open(file))
-    unranked = {k: v for k, v in origin_of(file).items() if k not in ("best_of", "score")}
+    unranked = {k: v for k, v in origin_of(file).items() if k != "score"}
     assert origin_of(again) == unranked
 
 
@@ -83,7 +83,16 @@ def test_a_pipeline_repeats_at_another_size_and_from_a_copy(folder_of, given, tm
     assert_repeats(f"hf:{shutil.copytree(base, tmp_path / 'moved' / base.name)}", file, given)
 
 
-def test_a_batch_repeats(model, given, in_process, tmp_path):
+def test_each_image_of_a_batch_repeats_whatever_its_rounding(folder_of, tmp_path):  # noqa: F811
+    base = f"hf:{folder_of('klein')}"
+    options = ["-n4", "--width=64", "--height=64", "--steps=4", "--out", tmp_path]
+    rows = tessera_json_here("generate", base, PROMPT, *options)["images"]
+    files = [tmp_path / row["file"] for row in rows]
+    again = tessera_json_here("repeat", base, *files, "--out", tmp_path)["images"]
+    assert [(row["index"], row["max_difference"]) for row in again] == [(i, 0) for i in range(4)]
+
+
+def test_the_batch_flows_images_repeat(model, given, in_process, tmp_path):
     result = batch(model, PROMPT, str(tmp_path), n=2, edges=str(given[0]), temperature=0.5)
     row = json.loads(Path(result["uri"], "manifest.jsonl").read_text().splitlines()[-1])
     assert (row["edges"], row["temperature"], row["index"]) == (str(given[0]), 0.5, 1)
