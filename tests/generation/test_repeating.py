@@ -16,6 +16,8 @@ from tasks import load_bundle
 from tasks.inference.origins import arrays_in, origin_of, png_with, public_name
 from tasks.inference.repeating import Repeater, SavedImage
 from tests.generation.conftest import IMAGE
+from tests.models import tiny
+from tests.models.test_bundle import FSQ, bundle_of, create
 from tests.pipelines.conftest import folder_of  # noqa: F401
 from tests.published.conftest import janus  # noqa: F401
 from tests.support import tessera_here, tessera_json_here
@@ -166,16 +168,18 @@ def test_no_path_in_a_png_is_opened(model, edited, tmp_path):
     assert "outputs" not in tessera_json_here("models", "lineage", file)
 
 
-@pytest.mark.parametrize("family", ["transformer", "janus", "klein"])
+@pytest.mark.parametrize("family", ["transformer", "flow", "janus", "klein"])
 def test_progress_rises_to_one_and_cancelling_spoils_nothing(model, request, family):
-    names = {
-        "transformer": lambda: model,
-        "janus": lambda: f"hf:{request.getfixturevalue('janus')}",
-        "klein": lambda: f"hf:{request.getfixturevalue('folder_of')('klein')}",
-    }
-    bundle = load_bundle(names[family]())
     settings = {"n": 3, "batch_size": 2}
-    if family == "klein":
+    if family == "transformer":
+        bundle = load_bundle(model)
+    elif family == "flow":
+        bundle = bundle_of(tiny.randomised(create(tiny.spec(FSQ, "flow", stages=((1, 8),)))))
+        settings["steps"] = 6
+    elif family == "janus":
+        bundle = load_bundle(f"hf:{request.getfixturevalue('janus')}")
+    else:
+        bundle = load_bundle(f"hf:{request.getfixturevalue('folder_of')(family)}")
         settings |= {"steps": 6, "width": 32, "height": 32}
     shares = []
     with bundle.watch(shares.append):
@@ -192,3 +196,12 @@ def test_progress_rises_to_one_and_cancelling_spoils_nothing(model, request, fam
         bundle.generate(PROMPT, **settings)
     assert shares[-1] < 0.3
     assert np.array_equal(bundle.generate(PROMPT, **settings), watched)
+
+
+def test_progress_goes_through_all_the_windows_of_an_upscale(model):
+    bundle = load_bundle(model)
+    shares = []
+    with bundle.watch(shares.append):
+        bundle.upscale(storage.read_bytes(IMAGE))
+    assert shares == sorted(shares)
+    assert shares[len(shares) // 2] == pytest.approx(0.5, abs=0.05)

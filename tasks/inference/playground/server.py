@@ -6,7 +6,7 @@ import logging
 import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,17 +48,15 @@ def serve(models: Sequence[str], port: int, device: str) -> None:
         ) from None
     with listener:
         token = login_links.new_token()
-        routes = _routes(ModelCache(models, device))
+        routes = _routes(ModelCache(models, device), lambda: server.should_exit)
         app = login_links.protected(routes, secret.credentials(), token)
-        # Ctrl-C does not wait for a long drawing.
-        config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1)
-        server = uvicorn.Server(config)
+        server: uvicorn.Server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
         link = login_links.link(f"http://{_HOST}:{port}", token)
         print(f"The playground is at {link}\nCtrl-C stops it.", flush=True)
         server.run([listener])
 
 
-def _routes(cache: ModelCache) -> FastAPI:
+def _routes(cache: ModelCache, is_stopping: Callable[[], bool]) -> FastAPI:
     app = FastAPI(openapi_url=None)
     worker = ThreadPoolExecutor(1)  # A bundle serves one caller at a time.
 
@@ -79,7 +77,8 @@ def _routes(cache: ModelCache) -> FastAPI:
         def work() -> Answer:
             return answer(tab, cache.open(question.model), question)
 
-        return StreamingResponse(_reports_on(work, worker), media_type="application/jsonl")
+        reports = _reports_on(work, worker, is_stopping)
+        return StreamingResponse(reports, media_type="application/jsonl")
 
     @app.middleware("http")
     async def add_headers(
@@ -97,11 +96,13 @@ def _routes(cache: ModelCache) -> FastAPI:
     return app
 
 
-async def _reports_on(work: Callable[[], Answer], worker: Executor) -> AsyncIterator[str]:
+async def _reports_on(
+    work: Callable[[], Answer], worker: Executor, is_stopping: Callable[[], bool]
+) -> AsyncIterator[str]:
     """Yield lines of JSON: the progress of some work, and then its answer or its error.
 
-    The progress is null until the work begins. If the page stops listening, because it was
-    closed or its user cancelled, the work ends at its next step.
+    The progress is null until the work begins. The work ends at its next step after Ctrl-C, or
+    once the page stops listening because it was closed or its user cancelled.
     """
     share: float | None = None
     is_abandoned = False
@@ -109,8 +110,8 @@ async def _reports_on(work: Callable[[], Answer], worker: Executor) -> AsyncIter
     def on_progress(done: float) -> None:
         nonlocal share
         share = done
-        if is_abandoned:
-            raise CancelledError
+        if is_abandoned or is_stopping():
+            raise InterruptedRunError("The playground was stopped.")
 
     def watched() -> Answer:
         with Bundle.watch(on_progress):
