@@ -77,8 +77,8 @@ def repeat(model: str, files: Sequence[str], device: str, out: Path, as_json: bo
         print(f"{out / row['file']} {_likeness(row['max_difference'])} {row['original']}")
     if any(row["max_difference"] != 0 for row in rows):
         _warn(
-            "Another device, or other prompts in the batch, can round differently. That changes "
-            "an image a little or, seldom, a lot. The original may also have been edited."
+            "Another device, number of threads or mix of prompts can round differently, which "
+            "changes an image a little or, seldom, a lot. Or the original has been edited."
         )
 
 

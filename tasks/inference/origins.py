@@ -39,13 +39,18 @@ _HUB_MODEL = re.compile(r"hf:[\w.-]+/[\w.-]+@\w+(#[\w/-]+)?")
 class Origin:
     """How the images of one request came about. Make one for each request, and not each image."""
 
-    def __init__(self, model: StoredModel, bundle: "Bundle", request: GenerateRequest) -> None:
-        """The request's images are given as a bundle takes them, and not as URLs."""
+    def __init__(
+        self, model: StoredModel, bundle: "Bundle", request: GenerateRequest, known_digest: str = ""
+    ) -> None:
+        """The request's images are given as a bundle takes them, and not as URLs.
+
+        A caller that has `model_digest` at hand spares reading the model's files for it.
+        """
         self.task = request.task
         resolved = bundle.resolve(request)
         self._fields: dict[str, Any] = {
             "model": public_name(model.uri),
-            "model_digest": model_digest(model),
+            "model_digest": known_digest or model_digest(model),
             "task": request.task,
         }
         for setting in settings_of(request.task):
@@ -64,7 +69,8 @@ class Origin:
     def fields(self, image: Image.Image, prompt: str) -> dict[str, Any]:
         """Return the settings of one image, as the bundle returned it."""
         own: dict[Any, Any] = {"prompt": prompt, "width": image.width, "height": image.height}
-        return self._fields | own | image.info
+        own |= image.info
+        return self._fields | own
 
     def png(self, image: Image.Image, prompt: str, small: np.ndarray | None = None) -> bytes:
         """Encode an image with its origin. `small` is the fitted image that it is an upscale of."""

@@ -51,7 +51,7 @@ class SavedImage:
             image = images.open_image(read_file(url))
             fields = fields_in(image, url)
             policy = images.ImagePolicy(1, channels=1 if image.mode == "L" else 3)
-            pixels = np.atleast_3d(images.decode_image(image, policy))
+            pixels = np.atleast_3d(np.asarray(images.decode_image(image, policy)))
             return cls._checked(url, pixels, fields, arrays_in(image))
         except (ModelError, images.ImageError) as error:
             raise UserError(f"{url}: {error}") from None
@@ -97,7 +97,7 @@ class SavedImage:
 
     def difference_from(self, image: Image.Image) -> int | None:
         """Return the largest difference in any pixel, or None if the sizes differ."""
-        other = np.atleast_3d(image)
+        other = np.atleast_3d(np.asarray(image))
         if other.shape != self.pixels.shape:
             return None
         return int(np.abs(other.astype(int) - self.pixels).max())
