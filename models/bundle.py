@@ -25,8 +25,8 @@ from .batching import map_by_shape
 from .config import SamplingConfig
 from .errors import ModelError
 from .examples import Example, NoiseKey, Shape, Text
-from .generators import progress
 from .interfaces import Autoencoder, Sampler, Start, TextEncoder
+from .io import progress
 from .io.devices import choose_device, free_bytes
 from .io.loading import ModelFiles, create_autoencoder, create_generator
 from .io.quantizing import check_fits_unquantized, quantize_to_fit, room_to_draw
