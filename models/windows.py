@@ -11,6 +11,7 @@ from torch import Tensor
 from .config import SamplingConfig
 from .examples import Example, NoiseKey
 from .interfaces import Sampler, Start
+from .io.progress import track
 
 
 def spans(size: int) -> list[tuple[int, int]]:
@@ -32,7 +33,7 @@ def draw_in_windows(
     cell_side = sampler.spec.latents.reduction  # In pixels.
     latents = torch.from_numpy(sampler.spec.latents.zeros(len(examples), 2 * rows, 2 * columns))
     is_drawn = torch.zeros(latents.shape[:3], dtype=torch.bool)
-    windows = itertools.product(spans(rows), spans(columns))
+    windows = track(list(itertools.product(spans(rows), spans(columns))))
     for number, ((top, bottom), (left, right)) in enumerate(windows, 1):
         pixel_rows = slice(top * cell_side, (top + rows) * cell_side)
         pixel_columns = slice(left * cell_side, (left + columns) * cell_side)

@@ -6,7 +6,6 @@ Each imports what it needs when it runs, so that `tessera --help` stays quick.
 import contextlib
 import dataclasses
 import functools
-import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from tasks.data.config import DataConfig
     from tasks.stages.curate.config import CurateConfig
 
-_GROUPS_SHOWN = 20
-_COPIES_SHOWN = 5
 # The details of the report that `check --json` prints.
 _CHECK_DETAILS = (
     *("formats", "notes", "reasons", "spreads"),
@@ -69,7 +66,7 @@ def check(
     from infra.progress import console, progress_bar
     from infra.storage.manifest import digest
     from tasks.data.check.inspection import inspect
-    from tasks.data.check.report import one_line, plain_report
+    from tasks.data.check.report import copy_lines, one_line, plain_report, without_copies
     from tasks.data.check.survey import Survey
     from tasks.data.shards.format1 import resolve_image_ids
 
@@ -86,7 +83,7 @@ def check(
             )
             survey = Survey(found.ledger.db, progress)
         counts = found.summary.counts
-        details = found.summary.details
+        details = without_copies(found.summary.details)
         if image := found.sheet():
             storage.write_bytes(storage.absolute(str(sheet)), encode_png(image))
         if as_json:
@@ -106,10 +103,8 @@ def check(
             print(plain_report(counts, details))
             for each in found.rejects():
                 print(one_line(f"{each.where}: {each.reason}: {each.detail}"))
-            for group in itertools.islice(survey.duplicate_groups(), _GROUPS_SHOWN):
-                num_hidden = len(group) - _COPIES_SHOWN
-                more = f", and {num_hidden:,} more" if num_hidden > 0 else ""
-                print(one_line(f"Copies: {' = '.join(group[:_COPIES_SHOWN])}{more}"))
+            for line in copy_lines(survey.duplicate_groups()):
+                print(line)
             for warning in survey.warnings():
                 print(one_line(f"Warning: {warning}"))
             if image:

@@ -135,11 +135,15 @@ def lineage(
 
     from tasks.artifacts.lineage import describe
     from tasks.artifacts.stored_models import find_model
-    from tasks.inference.gallery import origin_of
+    from tasks.inference.origins import origin_of
 
     if subject.lower().endswith(".png"):
         image = origin_of(Path(subject))
-        result = {"picture": image} | describe(image["model"])
+        result = {"picture": image}
+        if image["model"].startswith("models:/"):  # A file may not choose a path or a URL to read.
+            result |= describe(image["model"])
+        else:
+            result["note"] = "No registered model drew it. For more, name the model in its place."
     else:
         result = describe(find_model(subject).uri)
     if as_json:

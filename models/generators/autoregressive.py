@@ -10,6 +10,7 @@ from torch import Tensor
 from ..config import SamplingConfig
 from ..examples import NoiseKey, Shape
 from ..interfaces import Generator, Runtime, Sampler, Start
+from ..io.progress import track
 from ..layers.attention import KvCache
 from ..layers.decoding import Capture, Step, cuda_graph, prepare_for_decoding
 
@@ -99,7 +100,7 @@ class AutoregressiveSampler(Sampler):
         if self._capture and remaining:
             draw_next = self._capture(draw_next)  # This draws one cell as it records.
             remaining -= 1
-        for _ in range(remaining):
+        for _ in track(range(remaining)):
             draw_next()
         return self.runtime.fetch(canvas.codes).T.reshape(-1, *canvas.grid)
 

@@ -1,6 +1,7 @@
 """A bundle's answers to queries. An image that cannot be read spoils only its own place."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from models.errors import ModelError
 from models.request import GenerateRequest
 from tasks.artifacts.stored_models import StoredModel
 from tasks.inference.loading import open_model
+from tasks.inference.origins import Origin
 from tasks.inference.queries import Query
 
 
@@ -36,6 +38,7 @@ class Predictor:
 
     def __init__(self, model: StoredModel, request: GenerateRequest, device: str = "auto") -> None:
         self.bundle = open_model(model, device)
+        self._model = model
         self._request = request
         self._arguments = request.arguments()
         # The request names its images by URL. Each is read once, and a bad one stops all work.
@@ -50,6 +53,11 @@ class Predictor:
         for name, url in request.images().items():
             with _naming(url):
                 self._shared_inputs.append(self._as_seen(name))
+
+    @functools.cached_property
+    def origin(self) -> Origin:
+        """What the images that it draws are to say of themselves."""
+        return Origin(self._model, self.bundle, replace(self._request, **self._arguments))
 
     def __call__(self, queries: Sequence[Query]) -> Iterator[Prediction]:
         """Answer the queries in order, taking as many at once as fill a batch."""

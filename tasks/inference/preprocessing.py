@@ -51,8 +51,12 @@ class Reader:
     def edges(self, source: bundle.ImageInput) -> np.ndarray:
         """Return bool [height, width]: the lines of a drawing, or else an image's Canny edges."""
         in_colour = _decode(source, replace(self._policy, channels=3))
-        lines = _lines(in_colour, self._policy_for(in_colour))
-        return conditions.canny(self.pixels(source)) if lines is None else lines
+        policy = self._policy_for(in_colour)
+        if (lines := _lines(in_colour, policy)) is not None:
+            return lines
+        traced = conditions.canny(self.pixels(source))
+        lines = _shaded_lines(in_colour, policy, traced)
+        return traced if lines is None else lines
 
     def mask(self, source: bundle.ImageInput, image: bundle.ImageInput) -> np.ndarray:
         """Return bool [height, width]: where a mask is white, once it is fitted as its image is."""
@@ -88,19 +92,62 @@ def _lines(image: Image.Image, policy: images.ImagePolicy) -> np.ndarray | None:
     # Smoothed lines have grey rims, but a photograph is grey far more than it is either.
     if (~white & ~black).sum() > ink.sum() or not ink.any():
         return None
+    lines, is_thin = _fit_ink(ink, policy)
+    return lines if is_thin else None
+
+
+def _shaded_lines(
+    image: Image.Image, policy: images.ImagePolicy, traced: np.ndarray
+) -> np.ndarray | None:
+    """Return a shaded sketch's strokes and the rims of its shading, or None for any other image.
+
+    `traced` is its Canny edges, which run along both sides of every stroke.
+    """
+    import cv2  # Only models that follow edges need it.
+
+    grey = np.asarray(image.convert("L"))
+    is_coloured = (np.ptp(np.asarray(image), axis=-1) > 24).mean() > 0.02
+    if is_coloured or (grey > 191).mean() < 0.5:
+        return None
+    # Closing fills in whatever is dark and no wider than two of the model's pixels.
+    side = 2 * max(1, round(_ratio(grey, policy))) + 1
+    shading = cv2.morphologyEx(grey, cv2.MORPH_CLOSE, np.ones((side, side), np.uint8))
+    strokes = outlined(_fit_ink(shading - grey > 64, policy)[0])
+    if strokes.sum() <= 0.1 * traced.sum():
+        return None
+    rims = conditions.canny(images.fit_image(Image.fromarray(shading), replace(policy, channels=1)))
+    return strokes | (rims & ~_filtered(strokes, ImageFilter.MaxFilter(3)))
+
+
+def outlined(lines: np.ndarray) -> np.ndarray:
+    """Hollow out the solid parts of a bool map of lines, since no edge map has any."""
+    return lines & ~_filtered(lines, ImageFilter.MinFilter(3))
+
+
+def _fit_ink(ink: np.ndarray, policy: images.ImagePolicy) -> tuple[np.ndarray, bool]:
+    """Bring a bool map to the model's size, and say whether it has only thin lines."""
     # Fit the ink to a whole multiple of the model's size, at which thin lines still show.
     height, width, _ = policy.shape
-    ratios = image.height / height, image.width / width
-    ratio = min(ratios) if policy.fit == "crop" else max(ratios)
+    ratio = _ratio(ink, policy)
     scale = min(max(1, int(ratio)), _MAX_DRAWING_SCALE)
     on_black = replace(policy.scaled(scale), channels=1, background=(0, 0, 0))
     shrink = max(1.0, ratio / scale)  # A line fades by this much as it is shrunk.
     fine = images.fit_image(Image.fromarray(ink).convert("L"), on_black)[..., 0] > 127 / shrink
     # Eroding by a model's pixel on each side removes a line, but leaves most of a filled shape.
-    thick = Image.fromarray(fine).convert("L").filter(ImageFilter.MinFilter(2 * scale + 1))
-    if np.count_nonzero(np.asarray(thick)) > 0.1 * fine.sum():
-        return None
-    return fine.reshape(height, scale, width, scale).sum((1, 3)) >= scale
+    thick = _filtered(fine, ImageFilter.MinFilter(2 * scale + 1))
+    lines = fine.reshape(height, scale, width, scale).sum((1, 3)) >= scale
+    return lines, bool(thick.sum() <= 0.1 * fine.sum())
+
+
+def _ratio(pixels: np.ndarray, policy: images.ImagePolicy) -> float:
+    """Return how many of these pixels lie along the side of one of the model's."""
+    height, width, _ = policy.shape
+    ratios = pixels.shape[0] / height, pixels.shape[1] / width
+    return min(ratios) if policy.fit == "crop" else max(ratios)
+
+
+def _filtered(marks: np.ndarray, rank_filter: ImageFilter.Filter) -> np.ndarray:
+    return np.asarray(Image.fromarray(marks).convert("L").filter(rank_filter)) > 0
 
 
 def _decode(source: bundle.ImageInput, policy: images.ImagePolicy) -> Image.Image:

@@ -23,6 +23,7 @@ from models.errors import ModelError
 from tasks import load_bundle
 from tasks.artifacts.lineage import describe
 from tasks.artifacts.stored_models import find_model
+from tasks.inference.playground.model_cache import ModelCache
 from tasks.inference.publishing.export import export_model
 from tasks.stages.train_dalle import objective
 from tests.in_process import InProcess
@@ -63,6 +64,12 @@ def tuned(janus, tmp_path_factory):
             return pipeline.run("finetune", folder / "images", name, changes)
 
         yield run(), run
+
+
+def test_the_playground_offers_the_untuned_base(tuned, janus):
+    cache = ModelCache([tuned[0]["model"]], "cpu")
+    base = cache.open(cache.open(tuned[0]["model"]).describe()["base"])
+    assert (base.uri, base.base_uri) == (f"hf:{janus}", None)
 
 
 def test_a_version_holds_adapters_and_names_its_base(tuned, janus):
@@ -218,7 +225,7 @@ def test_generate_takes_a_published_model(janus, tmp_path):
         Image.open(tmp_path / result["images"][0]["file"]), draw(f"hf:{janus}")[0]
     )
     assert (
-        "was not trained to caption"
+        "Janus model cannot learn to caption"
         in tessera_here(
             "caption", f"hf:{janus}", tmp_path / result["images"][0]["file"], status=2
         ).stderr
