@@ -2,6 +2,7 @@
 
 It is copied into each one, beside `models/`, `infra/images.py` and `preprocessing.py`, and may
 import nothing else of ours. That package's `__init__.py` makes a server ask for the password.
+`tessera serve` imports it where it lies, so that both servers take and return the same.
 """
 
 import base64
@@ -9,16 +10,16 @@ import contextlib
 import difflib
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 import torch
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import PyFuncModel
 
-if TYPE_CHECKING:  # It runs only as a copy, beside copies of these.
+if TYPE_CHECKING or __package__ == "tasks.inference.publishing":
     from infra.images import encode_png
     from models.bundle import Bundle
     from models.config import CAVEATS, SamplingConfig
@@ -39,13 +40,13 @@ MAX_IMAGES = 256
 """The most that one request may have read or drawn."""
 MAX_PROMPT_LENGTH = 100_000
 
-_OPTIONAL_COLUMNS = ("score", "drawn_caption", "nearest_caption")
+OPTIONAL_COLUMNS = ("score", "drawn_caption", "nearest_caption")
 """A reply has one of these only if the `info` of some image in it does."""
 
 
 def _load_pyfunc(folder: str) -> "WholeModel | VaeAlone":
     """Load the bundle in a folder. MLflow calls this function by its name."""
-    _refuse_unknown_parameters()
+    refuse_unknown_parameters()
     locate, contents = loading.checked_folder(Path(folder))
     files = loading.ModelFiles(locate)
     if not Path(folder, "transformer.json").exists():
@@ -58,7 +59,7 @@ def _load_pyfunc(folder: str) -> "WholeModel | VaeAlone":
 
 
 @functools.cache
-def _refuse_unknown_parameters() -> None:
+def refuse_unknown_parameters() -> None:
     """Wrap MLflow's `predict`, once, with a check that applies only to this module's models.
 
     MLflow drops the parameters that a signature lacks before the model sees them, and has no
@@ -94,6 +95,27 @@ def _check_names(params: dict[str, Any], known: list[str]) -> None:
             raise ModelError(f"This model has no parameter {name}. {hint}")
 
 
+class Question(NamedTuple):
+    """All that one row asks of a model."""
+
+    request: GenerateRequest
+    prompt: str
+    file: bytes = b""
+    """The image that is to be captioned, ranked or upscaled."""
+
+
+def ask(bundle: Bundle, question: Question) -> list[Any]:
+    """Return the images that answer a question, or its one caption or score."""
+    request, prompt, file = question
+    if request.task == "caption":
+        return bundle.caption(file)
+    if request.task == "rank":
+        return bundle.rank(prompt, file)
+    if request.task == "upscale":
+        return bundle.upscale(file, prompt, **request.arguments())
+    return bundle.generate(prompt, **request.arguments())
+
+
 class WholeModel:
     """Answers each row with one row, or with `count` rows if it draws."""
 
@@ -106,34 +128,28 @@ class WholeModel:
         if table.empty:  # MLflow drops the columns that it does not know.
             raise ModelError("Give at least one row, with a prompt or an input_image.")
         _check_size(len(table) * max(1, params.get("count", 1), params.get("best_of", 0)))
-        answers = [answer for row in _rows(table) for answer in self._answer(row, params)]
-        reply = pd.DataFrame(answers)
+        questions = [_question(row, params) for row in _rows(table)]
+        reply = pd.DataFrame(list(self._answer(questions)))
         if reply.notna().all(axis=None):
             return reply
         return reply.astype(object).where(reply.notna(), None)  # NaN is not JSON.
 
-    def _answer(self, row: dict[str, Any], params: dict[str, Any]) -> list[dict[str, Any]]:
-        bundle = self._bundle
-        request = _request(row, params)
-        if request.task == "caption":
-            return [{"caption": bundle.caption(_image(row))[0]}]
-        prompt = row.get("prompt", "") if request.task == "upscale" else _text(row, "prompt")
-        if max(len(prompt), len(request.negative_prompt or "")) > MAX_PROMPT_LENGTH:
-            raise ModelError(f"A prompt may have at most {MAX_PROMPT_LENGTH:,} characters.")
-        if request.task == "rank":
-            file = b""  # This cannot be read either, so a bad image gets no score.
-            with contextlib.suppress(ModelError):
-                file = _image(row)
-            return [{"prompt": prompt, "score": bundle.rank(prompt, file)[0]}]
-        if request.task == "upscale":
-            images = bundle.upscale(_image(row), prompt, **request.arguments())
-        else:
-            images = bundle.generate(prompt, **request.arguments())
-        return [
-            {"prompt": prompt, "seed": request.seed, "image": _to_base64(image)}
-            | {name: image.info[name] for name in _OPTIONAL_COLUMNS if name in image.info}
-            for image in images
-        ]
+    def _answer(self, questions: Sequence[Question]) -> Iterable[dict[str, Any]]:
+        for question in questions:
+            for output in ask(self._bundle, question):
+                yield reply_row(question, output, encode_png)
+
+
+def reply_row(question: Question, output: Any, to_png: Callable[[Any], bytes]) -> dict[str, Any]:
+    """Lay out one image, caption or score as a row of the reply."""
+    request = question.request
+    if request.task == "caption":
+        return {"caption": output}
+    if request.task == "rank":
+        return {"prompt": question.prompt, "score": output}
+    image = base64.b64encode(to_png(output)).decode()
+    optional = {name: output.info[name] for name in OPTIONAL_COLUMNS if name in output.info}
+    return {"prompt": question.prompt, "seed": request.seed, "image": image, **optional}
 
 
 class VaeAlone:
@@ -151,8 +167,23 @@ class VaeAlone:
         for row in _rows(table):
             pixels = torch.tensor(self._reader.pixels(_image(row)), device=self._device)
             decoded = self._vae.decode(self._vae.encode(pixels[None]))
-            images.append(_to_base64(decoded[0].cpu().numpy()))
+            images.append(base64.b64encode(encode_png(decoded[0].cpu().numpy())).decode())
         return pd.DataFrame({"image": images})
+
+
+def _question(row: dict[str, Any], params: dict[str, Any]) -> Question:
+    request = _request(row, params)
+    if request.task == "caption":
+        return Question(request, "", _image(row))
+    prompt = row.get("prompt", "") if request.task == "upscale" else _text(row, "prompt")
+    if max(len(prompt), len(request.negative_prompt or "")) > MAX_PROMPT_LENGTH:
+        raise ModelError(f"A prompt may have at most {MAX_PROMPT_LENGTH:,} characters.")
+    if request.task == "upscale":
+        return Question(request, prompt, _image(row))
+    if request.task == "rank":
+        with contextlib.suppress(ModelError):  # A row without a readable image gets no score.
+            return Question(request, prompt, _image(row))
+    return Question(request, prompt)
 
 
 def _request(row: dict[str, Any], params: dict[str, Any]) -> GenerateRequest:
@@ -191,13 +222,13 @@ def _text(row: dict[str, Any], column: str) -> str:
 
 
 def _image(row: dict[str, Any], column: str = "input_image") -> bytes:
-    """Decode an image's file from base64. It never stays text, which a bundle takes for a path."""
-    encoded = _text(row, column).rpartition(";base64,")[2]  # It may be a data URL.
+    return file_from_base64(_text(row, column), column)
+
+
+def file_from_base64(text: str, name: str) -> bytes:
+    """Decode an image's file. It never stays text, which a bundle would take for a path."""
+    encoded = text.rpartition(";base64,")[2]  # It may be a data URL.
     try:
         return base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:
-        raise ModelError(f"{column} must be the content of an image file, in base64.") from None
-
-
-def _to_base64(image: Any) -> str:
-    return base64.b64encode(encode_png(image)).decode()
+        raise ModelError(f"{name} must be the content of an image file, in base64.") from None
