@@ -13,12 +13,10 @@ from tests.devices.support import free_port
 from tests.flows.test_deployments import (  # noqa: F401
     test_cron_starts_a_run_and_another_is_skipped_while_it_goes,
     test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back,
-    told,
-    up,
 )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def databases():
     found = shutil.which("initdb") or max(
         Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=""
