@@ -44,17 +44,20 @@ def up(
 ) -> None:
     """Run Prefect's server, a worker and MLflow's server, with the deployments, until Ctrl-C."""
     from flows.deploy.deployments import POOL, declare, register
+    from flows.deploy.supervision import running_worker, supervise
     from infra.services import secret
     from infra.services.long_running_servers import running_services
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     declared = declare(nightly or [], cron, timezone, tpu_project)
     with (
         contextlib.suppress(KeyboardInterrupt),
         running_services(prefect_port, mlflow_port) as services,
+        contextlib.ExitStack() as stack,
     ):
         names = register(declared, notify=notify or [])
-        services.start_worker(POOL)
+        stack.enter_context(running_worker(services, POOL))
         print(
             f"Prefect:     {services.prefect_link}\n"
             f"MLflow:      {services.mlflow_link}\n"
@@ -64,7 +67,7 @@ def up(
             "Ctrl-C stops it all.",
             flush=True,
         )
-        services.watch()
+        supervise(services)
 
 
 @app.command()

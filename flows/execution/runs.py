@@ -4,34 +4,26 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import prefect
-from coolname.data import config as _word_lists
 from prefect.context import FlowRunContext
+from prefect.exceptions import CancelledRun
 from prefect.utilities.collections import visit_collection
 from prefect.utilities.urls import url_for
 
+from flows.execution import run_names, stopping
 from infra.services.embedded import prefect_api_for_python
 from infra.tracking import registry, without_password
 from tasks.reporting import clear_artifacts, flow_run_id, log
-from tasks.reporting.states import EXPLAINED, state_for
+from tasks.reporting.states import EXPLAINED, Shutdown, state_for
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-
-_GIVEN = "tessera.given"
-"""The flow run's label that records the name and the tags which Tessera gave it."""
-# Prefect's form fills in a name of this kind, and its server one from coolname's lists.
-_NAME_FROM_FORM = re.compile(
-    "(Awesome|Ergonomic|Fantastic|Generic|Gorgeous|Handcrafted|Handmade|Incredible|Intelligent"
-    "|Licensed|Practical|Refined|Rustic|Sleek|Small|Tasty|Unbranded)-[A-Za-z][A-Za-z' -]*"
-)
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,8 @@ class Title:
 
     def ended_by(self, error: BaseException) -> "Title":
         outcome = "failed" if isinstance(error, Exception) else "stopped"
+        if isinstance(stopping.cause(error), Shutdown):
+            outcome = "crashed"
         return dataclasses.replace(self, outcome=outcome)
 
 
@@ -71,7 +65,10 @@ class GuardedFlow(prefect.Flow[Parameters, Result]):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         is_subflow = FlowRunContext.get() is not None
         with contextlib.nullcontext() if is_subflow else prefect_api_for_python():
-            return super().__call__(*arguments, **options)
+            try:
+                return super().__call__(*arguments, **options)
+            except CancelledRun:
+                raise KeyboardInterrupt from None
 
     def with_options(self, **options: Any) -> prefect.Flow[Parameters, Result]:
         changed = super().with_options(**options)
@@ -87,31 +84,42 @@ def flow(
     def decorate(function: Callable[Parameters, Result]) -> prefect.Flow[Parameters, Result]:
         @functools.wraps(function)
         def run(*arguments: Parameters.args, **options: Parameters.kwargs) -> Any:
-            before = _title.set(Title(activity=activity))
             try:
-                clear_artifacts()
-                _show(title())
-                result = function(*_trimmed(arguments), **_trimmed(options))
-                if not title().outcome:
-                    name_run(outcome="done")
-                return result
-            except BaseException as error:
-                with contextlib.suppress(Exception):  # Trouble with Prefect must not hide it.
-                    _show(title().ended_by(error))
-                # A cancel from the UI arrives as a signal, and its state is the worker's to set.
-                if not flow_run_id() or not isinstance(error, (*EXPLAINED, KeyboardInterrupt)):
+                with stopping.obeying_the_page(), _titled(activity):
+                    return function(*_trimmed(arguments), **_trimmed(options))
+            except (*EXPLAINED, KeyboardInterrupt) as error:
+                if not flow_run_id():
                     raise
                 state = state_for(error)
                 if state.is_failed():
                     log(str(state.message), logging.ERROR)
+                else:  # Prefect would raise it inside its event loop, so `GuardedFlow` does so.
+                    state.data = None
                 return state
-            finally:
-                _title.reset(before)
 
         _flow_names.add(name)
         return GuardedFlow(run, name=name, persist_result=False)
 
     return decorate
+
+
+@contextlib.contextmanager
+def _titled(activity: str) -> Iterator[None]:
+    """Begin an attempt at a run with a clean page, and put its outcome in its title at the end."""
+    before = _title.set(Title(activity=activity))
+    try:
+        stopping.claim()
+        clear_artifacts()
+        _show(title())
+        yield
+        if not title().outcome:
+            name_run(outcome="done")
+    except BaseException as error:
+        with contextlib.suppress(Exception):  # Trouble with Prefect must not hide it.
+            _show(title().ended_by(error))
+        raise
+    finally:
+        _title.reset(before)
 
 
 def title() -> Title:
@@ -142,29 +150,11 @@ def page() -> str | None:
 def _show(title: Title) -> None:
     """Give the run in Prefect this title. A name or a tag that a person gave it stays."""
     context = FlowRunContext.get()
-    if not context or not context.flow_run:
+    if not context or not context.flow_run or not title.tags:
         return
-    run: Any = context.client.read_flow_run(context.flow_run.id)
-    given = json.loads(str(run.labels.get(_GIVEN, "[]")))
-    is_ours = run.name == " ".join(given) or is_random(run.name)
-    name = str(title) if is_ours and title.tags else run.name
-    tags = dict.fromkeys([*title.tags, *(tag for tag in run.tags if tag not in given)])
-    context.client.update_flow_run(run.id, name=name, tags=list(tags))
-    context.client.update_flow_run_labels(run.id, {_GIVEN: json.dumps(title.tags)})
-    context.flow_run.name = name  # For the events and the notifications that follow.
-
-
-def is_random(name: str) -> bool:
-    """Guess whether Prefect made a run's name up, of which it keeps no record."""
-    first, _, rest = name.partition("-")
-    is_from_server = first in _words("adj_any") and rest in _words("subj")
-    return is_from_server or bool(_NAME_FROM_FORM.fullmatch(name))
-
-
-def _words(kind: str) -> set[str]:
-    """Return the words in one of coolname's lists, and in the lists that it includes."""
-    entry: Any = _word_lists[kind]
-    return set(entry.get("words", ())).union(*map(_words, entry.get("lists", ())))
+    run = context.client.read_flow_run(context.flow_run.id)
+    # The events and the notifications that follow take the name from the context.
+    context.flow_run.name = run_names.show(context.client, run, title.tags)
 
 
 def _trimmed(parameters: Any) -> Any:

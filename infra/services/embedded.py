@@ -29,6 +29,7 @@ from infra.services import addresses, secret
 _START_SECONDS = 300
 _STOP_SECONDS = 10
 _SLOW_IMPORTS = ("prefect.flow_engine", "mlflow.store.tracking.sqlalchemy_store")
+_LEASES_IN_FILES = "prefect.server.concurrency.lease_storage.filesystem"
 _starting = threading.Lock()
 
 
@@ -130,10 +131,13 @@ def _prefect_ui(address: str) -> str:
     While Prefect ships two UIs, a plain link opens the old one, which has no working way to its
     login page.
     """
+    return f"{address}/v2" if has_two_uis() else address
+
+
+def has_two_uis() -> bool:
     package: Any = importlib.util.find_spec("prefect")
     server = Path(package.origin).with_name("server")
-    has_both = (server / "ui").exists() and (server / "ui-v2").exists()
-    return f"{address}/v2" if has_both else address
+    return (server / "ui").exists() and (server / "ui-v2").exists()
 
 
 def _login() -> str:
@@ -215,6 +219,10 @@ def prefect_server(
                 "PREFECT_SERVER_UI_STATIC_DIRECTORY": f"{folder}/ui",
                 "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
                 "PREFECT_SERVER_API_AUTH_STRING": _login(),
+                # In memory they would not outlast a restart, and their slots would stay taken.
+                "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_IN_FILES,
+                # It fails a run whose pause has expired, which `tessera up` resumes instead.
+                "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_ENABLED": "false",
                 # For the links in notifications. A user may have set it to the name of a proxy.
                 "PREFECT_UI_URL": os.environ.get("PREFECT_UI_URL") or ui,
                 secret.TOKEN_VARIABLE: token,

@@ -4,10 +4,8 @@ import contextlib
 import os
 import socket
 import subprocess
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
 
 from filelock import Timeout
 
@@ -21,10 +19,9 @@ _STOP_SECONDS = 15
 
 
 class Services:
-    """Starts the two servers. They, and the worker, run until `stack` is closed."""
+    """Starts the two servers, which run until `stack` is closed."""
 
     def __init__(self, stack: contextlib.ExitStack, prefect_port: int, mlflow_port: int) -> None:
-        self._stack = stack
         self._processes: dict[Path, subprocess.Popen[bytes]] = {}  # By the paths of their logs.
         token = login_links.new_token()
 
@@ -32,7 +29,7 @@ class Services:
         tracking.client()  # This creates it.
         console.print("Starting MLflow", style="dim")
         command = ["infra.services.mlflow_server", str(mlflow_port)]
-        log = self._start("mlflow-server", command, {secret.TOKEN_VARIABLE: token})
+        log = self._start(stack, "mlflow-server", command, {secret.TOKEN_VARIABLE: token})
         mlflow = f"http://127.0.0.1:{mlflow_port}"
 
         # If it ended unnoticed, the worker would send the password to whoever took its port.
@@ -45,20 +42,24 @@ class Services:
         self.prefect_link = login_links.link(prefect, token)
         self.mlflow_link = login_links.link(mlflow, token)
 
-    def start_worker(self, pool: str) -> None:
-        command = ["prefect", "worker", "start", "--pool", pool]
+    @contextlib.contextmanager
+    def worker(self, pool: str, name: str) -> Iterator[subprocess.Popen[bytes]]:
+        """Run a worker for this block. Any run that it still has at the end is killed."""
+        command = ["prefect", "worker", "start", "--pool", pool, "--name", name]
         command += ["--type", "process", "--install-policy", "never"]
-        self._start("prefect-worker", command, {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO"})
+        variables = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO"}
+        with contextlib.ExitStack() as stack:
+            yield self._processes[self._start(stack, "prefect-worker", command, variables)]
 
-    def watch(self) -> NoReturn:
-        """Raise when one of the processes ends, so that a supervisor can start them all again."""
-        while True:
-            for log, process in self._processes.items():
-                if process.poll() is not None:
-                    raise InterruptedRunError(f"A service has ended. See {log}.")
-            time.sleep(1)
+    def check(self) -> None:
+        """Raise if one of the processes has ended, so that they can all be started again."""
+        for log, process in self._processes.items():
+            if process.poll() is not None:
+                raise InterruptedRunError(f"A service has ended. See {log}.")
 
-    def _start(self, name: str, command: list[str], variables: dict[str, str]) -> Path:
+    def _start(
+        self, stack: contextlib.ExitStack, name: str, command: list[str], variables: dict[str, str]
+    ) -> Path:
         """Run `python -m COMMAND`, and return the path of its log."""
         log = storage.home() / f"{name}.log"
         child = processes.child(
@@ -66,10 +67,10 @@ class Services:
             grace_seconds=_STOP_SECONDS,
             env=os.environ | variables,
             cwd=storage.home(),
-            stdout=self._stack.enter_context(log.open("w")),
+            stdout=stack.enter_context(log.open("w")),
             stderr=subprocess.STDOUT,
         )
-        self._processes[log] = self._stack.enter_context(child)
+        self._processes[log] = stack.enter_context(child)
         return log
 
 
@@ -92,11 +93,7 @@ def running_services(prefect_port: int, mlflow_port: int) -> Iterator[Services]:
             raise UserError(f"`tessera up` is already running over {storage.home()}.") from None
         addresses.file().unlink(missing_ok=True)
         _check_free({"--prefect-port": prefect_port, "--mlflow-port": mlflow_port})
-        services = Services(stack, prefect_port, mlflow_port)
-        try:
-            yield services
-        finally:
-            console.print("Stopping", style="dim")
+        yield Services(stack, prefect_port, mlflow_port)
 
 
 def _check_free(ports: dict[str, int]) -> None:

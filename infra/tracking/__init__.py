@@ -10,7 +10,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ from filelock import FileLock
 from infra import storage
 from infra.errors import InterruptedRunError, UserError, import_extra
 from infra.progress import console
-from infra.runtime import telemetry
+from infra.runtime import liveness, telemetry
 from infra.services import addresses
 from infra.tracking.moved_home import follow_home
 from infra.tracking.serving_guard import guard_old_versions
@@ -33,6 +33,7 @@ KEY_TAG = "tessera.key"
 SCORING_TAG = "tessera.scoring"
 RECIPE_TAG = "tessera.recipe"
 _NAME_TAG = "tessera.name"
+_PROCESS_TAG = "tessera.process"
 _DESCRIPTION_TAG = "mlflow.note.content"
 _MAX_DESCRIPTION_LENGTH = 5000
 _MAX_PARAMETER_LENGTH = 6000
@@ -290,6 +291,7 @@ def open_run(
         if not run.data.params:
             flat = [Param(k, str(v)[:_MAX_PARAMETER_LENGTH]) for k, v in _flatten(parameters)]
             mlflow.log_batch(run.info.run_id, params=flat)
+    mlflow.set_tag(run.info.run_id, _PROCESS_TAG, liveness.own_token())
     mlflow.update_run(run.info.run_id, "RUNNING")
     status = "KILLED"
     try:
@@ -299,9 +301,38 @@ def open_run(
         status = "FAILED"
         raise
     finally:
-        # The client would print links to stdout, which is for results.
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(MlflowException):
-            mlflow.set_terminated(run.info.run_id, status)
+        with contextlib.suppress(MlflowException):
+            _end(run.info.run_id, status)
+
+
+def end_lost_runs(dead_tokens: Collection[str]) -> None:
+    """End the runs that were left running by the processes with these tokens."""
+    mlflow = client()
+    experiments = [each.experiment_id for each in _all_pages(mlflow.search_experiments)]
+    search = functools.partial(mlflow.search_runs, experiments, "attributes.status = 'RUNNING'")
+    for run in list(_all_pages(search)):
+        tags = run.data.tags
+        if tags.get(_PROCESS_TAG) not in dead_tokens:
+            continue
+        if title := tags.get(_NAME_TAG):
+            outcome = tags.get("tessera.outcome", "")
+            name = f"{title.removesuffix(outcome).strip()} crashed"
+            Run(run.info.run_id).entitle(name, {"outcome": "crashed"}, is_final=False)
+        _end(run.info.run_id, "KILLED")
+
+
+def _end(run_id: str, status: str) -> None:
+    # The client would print links to stdout, which is for results.
+    with contextlib.redirect_stdout(io.StringIO()):
+        client().set_terminated(run_id, status)
+
+
+def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
+    page = search()
+    yield from page
+    while page.token:
+        page = search(page_token=page.token)
+        yield from page
 
 
 def _experiment_id(name: str, artifacts: str | None) -> str:

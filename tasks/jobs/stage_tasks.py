@@ -45,7 +45,13 @@ class _StageTask(Task[..., Any]):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         result = super().__call__(*arguments, **options)
-        return result.result() if isinstance(result, State) else result
+        if not isinstance(result, State):
+            return result
+        # Prefect would raise it inside its event loop, which Ctrl-C's exception brings down.
+        outcome = result.result(raise_on_failure=False)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
 
 
 def stage_task(function: Callable[..., Any]) -> Task[..., Any]:

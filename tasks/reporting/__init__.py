@@ -97,27 +97,28 @@ class _ProgressOnPage:
     def update(self, done: int, total: int, note: str) -> None:
         self._last = (done, total)
         now = time.monotonic()
-        words = listed(share_done(done, total), self._time_left(done, total))
+        phrases = [share_done(done, total), self._time_left(done, total)]
         if now < self._update_at:
             return
         self._update_at = now + _SECONDS_BETWEEN_UPDATES
-        self._show(done, total, words)
+        self._show(done, total, *phrases)
         if now >= self._log_at:  # Often at first, so that a short stage has its estimate too.
-            log(f"{self._label}: {listed(words, note)}")
+            log(f"{self._label}: {listed(*phrases, note)}")
             self._log_at = now + self._log_interval
             self._log_interval = min(2 * self._log_interval, _SECONDS_BETWEEN_LOG_LINES)
 
     def stop(self) -> None:
         if self._last:
-            self._show(*self._last, f"stopped at {share_done(*self._last)}")
+            self._show(*self._last, share_done(*self._last), "stopped")
 
     def finish(self) -> None:
         if self._last:
             self._show(1, 1, "done")
 
-    def _show(self, done: int, total: int, words: str) -> None:
+    def _show(self, done: int, total: int, *phrases: str) -> None:
         percent = min(100.0, 100 * done / total)
-        description = f"{self._label}: {words}"
+        # A paragraph for each, since the card is narrow and cuts a long line off.
+        description = "\n\n".join(filter(None, [self._label, *phrases]))
         _publish(artifacts.ProgressArtifact(progress=percent, description=description), self._label)
 
 

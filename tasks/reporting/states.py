@@ -2,8 +2,8 @@
 
 import re
 
-from prefect.exceptions import TerminationSignal
-from prefect.states import Cancelled, Failed, State
+from prefect.exceptions import Pause, TerminationSignal
+from prefect.states import Cancelled, Crashed, Failed, State
 
 from infra.errors import InterruptedRunError, UserError
 from models.config import ModelError
@@ -20,10 +20,17 @@ _COMMAND_OR_FLAG = re.compile(
 )
 
 
+class Shutdown(KeyboardInterrupt):
+    """The worker that started a run is stopping, or has gone. Nobody asked that run to end."""
+
+
 def state_for(error: BaseException) -> State:
     """Return a state that carries the error, which Prefect raises in whoever called the flow."""
-    if isinstance(error, STOPS):
-        return Cancelled(message=" ".join(getattr(error, "__notes__", ["Stopped."])), data=error)
+    notes = getattr(error, "__notes__", [])
+    if isinstance(error, Shutdown):
+        return Crashed(message=" ".join(["Its worker was shut down.", *notes]), data=error)
+    if isinstance(error, (*STOPS, Pause)):
+        return Cancelled(message=" ".join(notes) or "Stopped.", data=error)
     return Failed(message=in_form_terms(str(error)), data=error)
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from flows.execution.runs import is_random
+from flows.execution.run_names import is_random
 from infra import storage, tracking
 from infra.errors import UserError
 from tasks import load_bundle
@@ -160,7 +160,10 @@ def test_only_a_name_that_prefect_made_up_is_replaced():
     from prefect.utilities.names import generate_slug
 
     assert all(is_random(generate_slug(2)) for _ in range(200))
-    assert not any(map(is_random, ["by-hand", "birds v3 promoted", "second try"]))
+    assert all(
+        map(is_random, ["Sleek-Vicuña", "mu412-canis-majoris-void", "tau-bohr", "xi3-ito-k"])
+    )
+    assert not any(map(is_random, ["by-hand", "birds v3 promoted", "second try", "beta-test"]))
 
 
 def test_typed_prompts_are_drawn_and_a_mistyped_path_is_not():

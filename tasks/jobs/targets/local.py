@@ -13,8 +13,9 @@ from tasks.jobs.targets import Client, Target
 from tasks.reporting import say
 from tasks.reporting.states import STOPS
 
-# After SIGTERM a job finishes its step and saves a checkpoint.
+# After SIGTERM, training finishes its step and saves a checkpoint. Other jobs have nothing to save.
 _GRACE_SECONDS = 120
+_BRIEF_GRACE_SECONDS = 5
 # These override what a launcher around the flow may have set.
 _SINGLE_HOST = {"WORLD_SIZE": "1", "RANK": "0"}
 _SLOW_IMPORTS = ("tasks.jobs.host.runner", "tasks.jobs.host.work", "tasks.training.data.datasets")
@@ -60,7 +61,8 @@ def supervise(module: str, job: Job, poll: Callable[[], None], variables: Mappin
     """Run `python -m module JOB_URL` to its end, and return a sentence on how it ended."""
     exit_status.clear(job)
     env = os.environ | dict(variables)
-    with processes.child(module, job.write(), grace_seconds=_GRACE_SECONDS, env=env) as process:
+    grace = _GRACE_SECONDS if job.kind in TRAINED else _BRIEF_GRACE_SECONDS
+    with processes.child(module, job.write(), grace_seconds=grace, env=env) as process:
 
         def status(seconds: float) -> int | None:
             with contextlib.suppress(subprocess.TimeoutExpired):

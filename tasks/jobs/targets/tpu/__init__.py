@@ -42,9 +42,9 @@ class RentedSlice(Target):
             return self._run_with_restarts(job, poll)
         except BaseException as error:
             # This does not wait for `close`, since Prefect and MLflow may be slow to let the error
-            # get there. Only after Ctrl-C is nobody about to kill this process.
-            is_ctrl_c = isinstance(error, KeyboardInterrupt)
-            self._release(timing().grace if is_ctrl_c else timing().hurry)
+            # get there. After Ctrl-C, a pause or a shutdown, nobody is about to kill this process.
+            has_time = isinstance(error, KeyboardInterrupt)
+            self._release(timing().grace if has_time else timing().hurry)
             raise
 
     def close(self) -> None:
