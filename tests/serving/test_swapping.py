@@ -96,10 +96,18 @@ def test_another_base_is_not_taken_for_the_same(bundle_folder, tmp_path):
     assert np.array_equal(draw(new.bundle), draw(load_bundle(folders[1], "cpu")))
 
 
-def test_a_published_pipeline_is_served_at_any_size_within_the_bound(klein):
-    settings = {"seed": 3, "steps": 2, "width": 80, "height": 48}
-    expected = load_bundle(klein, "cpu").generate("a cat", **settings)
-    with served(klein) as server:
+def test_a_published_model_is_served(janus):
+    with served(janus) as server:
+        assert np.array_equal(
+            server.draw("a red circle", 2, seed=1), draw(load_bundle(janus, "cpu"))
+        )
+
+
+def test_a_pipeline_is_served_at_any_size_within_the_bound(klein, tmp_path):
+    folder = write_adapted(klein, tmp_path / "tuned", 2)
+    settings = {"seed": 3, "width": 80, "height": 48, "adapter_strength": 0.5}
+    expected = load_bundle(folder, "cpu").generate("a cat", **settings)
+    with served(folder) as server:
         assert np.array_equal(server.draw("a cat", **settings), np.stack(expected))
         with pytest.raises(openai.BadRequestError, match="at most 4,194,304 pixels"):
             server.openai.images.generate(prompt="a cat", size="4096x4096")

@@ -22,7 +22,7 @@ SECONDS_TO_ANSWER = 10.0
 SECONDS_BEFORE_RETRY = 15.0
 _MAX_UNANSWERED_LOOKS = 8
 _RETRY_SHARE = 0.1
-"""Loading holds requests up, so a version that keeps failing gets at most this share of the time."""
+"""Loading holds requests up, so a version that keeps failing gets only this share of the time."""
 
 
 class _Failure(NamedTuple):
