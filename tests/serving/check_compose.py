@@ -166,7 +166,7 @@ def test_a_deployments_run_ends_as_a_served_image(stack):
         assert requests.get(url).status_code == 401
     for name in ("prefect", "mlflow"):
         link = re.search(r"http\S+token=\w+", stack.log(name))[0]
-        assert requests.get(link).cookies or requests.get(link, allow_redirects=False).cookies
+        assert requests.get(link, allow_redirects=False).cookies
     assert requests.get(f"{server}/health").json() == {"status": "waiting"}
 
     # The other containers reach Prefect under the name of its service.

@@ -111,3 +111,5 @@ def test_a_pipeline_is_served_at_any_size_within_the_bound(klein, tmp_path):
         assert np.array_equal(server.draw("a cat", **settings), np.stack(expected))
         with pytest.raises(openai.BadRequestError, match="at most 4,194,304 pixels"):
             server.openai.images.generate(prompt="a cat", size="4096x4096")
+        many = {"dataframe_records": [{"prompt": "a cat", "width": 2048, "height": 2048}] * 65}
+        assert "pixels in all" in server.post("/invocations", json=many).json()["message"]

@@ -30,6 +30,7 @@ _SECONDS_BETWEEN_ARRIVALS = 0.005
 _MOST_SECONDS_TO_GATHER = 0.05
 _MAX_PIXELS = 2048**2
 """In one image, unless the model was trained on larger ones."""
+_MAX_PIXELS_IN_ALL = 2**28
 
 Hangup = Future[None]
 """Is done once the client has left."""
@@ -69,10 +70,8 @@ class Scheduler:
         self, model: ServedModel, questions: Sequence[Question], hangup: Hangup
     ) -> list[Answer]:
         """Wait for the answers to one client's questions. Raise `CancelledError` if it leaves."""
-        jobs = []
-        for question in questions:
-            _check_size(model, question.request)
-            jobs.append(_Job(model, question, model.bundle.batch_key(question.request)))
+        _check_sizes(model, questions)
+        jobs = [_Job(model, each, model.bundle.batch_key(each.request)) for each in questions]
         with self._changed:
             if self._is_closed:
                 raise CancelledError
@@ -84,7 +83,7 @@ class Scheduler:
             return [job.future.result() for job in jobs]
         finally:
             self._withdraw(jobs)  # After one failure, the others are of no use.
-            jobs.clear()
+            jobs.clear()  # The callback would keep them, and their images, until a collection.
 
     def call(self, function: Callable[[], None]) -> None:
         """Have the model's thread call a function before its next batch, and wait for that."""
@@ -131,8 +130,8 @@ class Scheduler:
             try:
                 function()
                 future.set_result(None)
-            except Exception as error:
-                future.set_exception(error)
+            except BaseException as error:
+                future.set_exception(_as_exception(error))
         elif batch:
             self._answer(batch)
 
@@ -178,9 +177,9 @@ class Scheduler:
                     self._draw_together(batch)
         except CancelledError:
             self._withdraw(batch)
-        except Exception as error:
+        except BaseException as error:
             if len(batch) == 1:
-                self._fail(first, error)
+                self._fail(first, _as_exception(error))
             else:
                 _log.warning("A batch failed, so each of its requests is drawn alone: %s", error)
         # By now a batch that was too large for the device has given its memory back.
@@ -232,12 +231,25 @@ class Scheduler:
             job.future.set_exception(error)
 
 
-def _check_size(model: ServedModel, request: GenerateRequest) -> None:
-    """Refuse an image so large that it would keep the model from everyone else."""
+def _as_exception(error: BaseException) -> Exception:
+    """A panic in a tokenizer's Rust is no `Exception`, and would end whichever thread met it."""
+    return error if isinstance(error, Exception) else RuntimeError(repr(error))
+
+
+def _check_sizes(model: ServedModel, questions: Sequence[Question]) -> None:
+    """Refuse images so large that they would keep the model, or the memory, from everyone else."""
     spec = model.bundle.spec
-    height, width = spec.shape_for(request.width, request.height)
-    most = max(_MAX_PIXELS, *(rows * columns for rows, columns in spec.shapes))
-    if height * width > most:
+    most = max(_MAX_PIXELS, *(height * width for height, width in spec.shapes))
+    total = 0
+    for request, _, _ in questions:
+        height, width = spec.shape_for(request.width, request.height)
+        if height * width > most:
+            raise ModelError(
+                f"A served image may have at most {most:,} pixels, and {width} by {height} is more."
+            )
+        total += request.num_drawn * height * width
+    if total > _MAX_PIXELS_IN_ALL:
         raise ModelError(
-            f"A served image may have at most {most:,} pixels, and {width} by {height} is more."
+            f"A request may ask for at most {_MAX_PIXELS_IN_ALL:,} pixels in all, not {total:,}. "
+            "Ask for fewer images at a time."
         )
