@@ -78,9 +78,9 @@ def test_the_command_serves_through_a_promotion_a_rollback_and_sigterm(bundle_fo
         stack.callback(stop.set)
         clients = [pool.submit(keep_asking, server, seed) for seed in seeds]
         wait_until_all_get(first, clients)
-        tessera_here("models", "promote", second.uri)
+        registry.promote(second)
         wait_until_all_get(second, clients)
-        tessera_here("models", "rollback", "loaded")
+        registry.roll_back("loaded")
         wait_until_all_get(first, clients)
         stop.set()
         for client in clients:

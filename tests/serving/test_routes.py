@@ -19,6 +19,7 @@ from tasks.inference.publishing.packaging import save_model
 from tasks.inference.serving import routes
 from tests.flows.support import assert_refuses_foreign_pages
 from tests.serving.support import SIZE, opened, pixels, register, served
+from tests.support import tessera_json_here
 
 PROMPT = "a red circle"
 PHOTO = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
@@ -98,6 +99,21 @@ def test_an_edit_draws_anew_where_the_mask_is_transparent(server, bundle):
     assert np.array_equal(edit(image=("a.png", WITH_A_HOLE)), own_mask)
     data_url = "data:image/png;base64," + base64.b64encode(WITH_A_HOLE).decode()
     assert np.array_equal(edit(images=[{"image_url": data_url}]), own_mask)
+
+
+def test_a_served_png_can_be_drawn_again_from_the_file_alone(server, uri, tmp_path):
+    client = server.openai.images
+    table = {"dataframe_records": [{"input_image": IN_BASE64}], "params": {"task": "upscale"}}
+    contents = [
+        client.generate(prompt=PROMPT, n=2, extra_body={"temperature": 0.5}).data[1].b64_json,
+        client.edit(prompt=PROMPT, image=("a.png", WITH_A_HOLE)).data[0].b64_json,
+        server.post("/invocations", json=table).json()["predictions"][0]["image"],
+    ]
+    files = [tmp_path / f"{number}.png" for number in range(3)]
+    for file, content in zip(files, contents, strict=True):
+        file.write_bytes(base64.b64decode(content))
+    again = tessera_json_here("repeat", uri, *files, "--out", tmp_path / "again")
+    assert [row["max_difference"] for row in again["images"]] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

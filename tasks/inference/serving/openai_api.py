@@ -90,7 +90,7 @@ class ImageCall:
             if settings["width"] or settings["height"]:
                 raise RefusalError(400, "Give either size, or width and height.", "size")
             settings |= _sides(self._fields.size)
-        self.question = Question(GenerateRequest(**settings, **files), self._fields.prompt)
+        self.question = Question(GenerateRequest(**settings | files), self._fields.prompt)
 
     def reply(self, model: ServedModel, answer: Answer) -> dict[str, Any]:
         first = answer.outputs[0]
@@ -115,7 +115,9 @@ class ImageCall:
         entry: dict[Any, Any] = {"b64_json": base64.b64encode(content).decode()}
         if drawn := image.info.get("drawn_caption"):
             entry["revised_prompt"] = drawn
-        return entry | {"seed": fields.seed} | image.info
+        entry["seed"] = fields.seed
+        entry.update(image.info)
+        return entry
 
 
 def model_id(name: str) -> str:

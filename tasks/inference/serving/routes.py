@@ -56,7 +56,8 @@ class _Queue:
         reply = asyncio.get_running_loop().run_in_executor(self._threads, work, hangup)
         leaving = asyncio.ensure_future(request.receive())  # No other message can come now.
         try:
-            await asyncio.wait([reply, leaving], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [reply, leaving]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not reply.done():
                 raise ClientDisconnect
             return reply.result()

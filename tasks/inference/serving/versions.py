@@ -118,7 +118,8 @@ class _SharedFiles(ModelFiles):
         }
         for part, reference in published.items():
             if reference and part not in self.parts:
-                for other in ({}, *reference.get("others", ())):  # A pipeline's further encoders.
+                _download_weights(HubRef.of(reference))
+                for other in reference.get("others", ()):  # A pipeline's further encoders.
                     _download_weights(HubRef.of(reference | other))
 
     def load_autoencoder(self, device: torch.device | str) -> Autoencoder:
