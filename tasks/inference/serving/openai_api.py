@@ -80,7 +80,7 @@ class ImageCall:
             for name, value in body.items()
             if value is not None and name not in _IGNORED
         }
-        files = _take_edited_image(given) if is_edit else {}
+        files: dict[str, Any] = _take_edited_image(given) if is_edit else {}
         if "edges" in given:
             files["edges"] = _file(given.pop("edges"), "edges")
         self._fields = _checked_fields(given)
