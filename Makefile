@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
 INSTALL += $(if $(TORCH),--torch-backend $(TORCH))
 
-.PHONY: install demo test test-fast gpu-check lint chaos bench interop check-postgres check-pretrained check-12b check-tpu-install check-lowest constraints
+.PHONY: install demo test test-fast gpu-check lint chaos bench interop check-postgres check-compose check-pretrained check-12b check-tpu-install check-lowest constraints
 
 install: .venv/installed
 ifdef EXTRAS
@@ -40,6 +40,9 @@ chaos: .venv/installed-dev
 
 check-postgres: .venv/installed-dev
 	$(BIN)/pytest tests/flows/check_postgres.py
+
+check-compose: .venv/installed-dev
+	$(BIN)/pytest tests/serving/check_compose.py
 
 check-pretrained: .venv/installed-dev
 	$(BIN)/pytest -v tests/published/check_real.py

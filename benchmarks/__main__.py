@@ -26,6 +26,7 @@ BENCHMARKS = {
     "tracing": "tracing:measure",
     "bucket": "bucket:measure",
     "commands": "commands:measure",
+    "serving": "serving:measure",
 }
 ON_A_GPU = {"train-1b": "training:billion", "sample-1b": "sampling:billion"}
 

@@ -12,6 +12,7 @@ from flows.cli import (
     plan,
     precompute,
     registry,
+    serve,
     services,
     sweep,
     tpu,
@@ -30,7 +31,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for commands in (train, sweep, plan, doctor, generate, data, precompute, registry, services):
+for commands in (train, sweep, plan, doctor, generate, serve, data, precompute, registry, services):
     app.add_typer(commands.app)
 app.add_typer(tpu.app, name="tpu")
 

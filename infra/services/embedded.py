@@ -188,6 +188,7 @@ def prefect_server(
     port: int | None = None,
     token: str = "",
     watched: dict[Path, subprocess.Popen[bytes]] | None = None,
+    host: str = "127.0.0.1",
 ) -> Iterator[str]:
     """Run a server over `TESSERA_HOME`, and yield its address.
 
@@ -203,7 +204,7 @@ def prefect_server(
         # The server inherits a socket that is already bound, so nobody can take the port between.
         with (
             FileLock(folder / "start.lock"),
-            socket.create_server(("127.0.0.1", port or 0)) as listener,
+            socket.create_server((host, port or 0)) as listener,
         ):
             address = f"http://127.0.0.1:{listener.getsockname()[1]}"
             ui = _prefect_ui(address if port else addresses.pages("prefect"))

@@ -1,4 +1,4 @@
-"""`python -m infra.services.mlflow_server PORT` serves MLflow's UI and API behind the guard.
+"""`python -m infra.services.mlflow_server PORT [HOST]` serves MLflow behind the guard.
 
 `mlflow server` takes no middleware, and its own lets in pages from every other local port.
 """
@@ -29,4 +29,5 @@ if __name__ == "__main__":
     initialize_backend_stores()
     token = os.environ.pop(secret.TOKEN_VARIABLE, "")  # Its children have no use for it.
     protected = login_links.protected(app, secret.credentials(), token, open_paths=["/health"])
-    uvicorn.run(protected, port=int(sys.argv[1]), access_log=False)
+    host = sys.argv[2] if sys.argv[2:] else "127.0.0.1"
+    uvicorn.run(protected, host=host, port=int(sys.argv[1]), access_log=False)

@@ -43,7 +43,7 @@ def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: 
     model = scratch / "model"
     write_bundle(files, sampling, bundle)
     package = _write_code(scratch)
-    signature, example = _interface(sampling) if "transformer.json" in files else _vae_interface()
+    signature, example = interface(sampling) if "transformer.json" in files else _vae_interface()
     requirements = sorted({*_REQUIREMENTS, *_libraries(files)})
     mlflow.pyfunc.save_model(
         model,
@@ -92,7 +92,7 @@ def _write_code(scratch: Path) -> Path:
     return package
 
 
-def _interface(sampling: Mapping[str, Any]) -> tuple[Any, Any]:
+def interface(sampling: Mapping[str, Any]) -> tuple[Any, Any]:
     """Return the signature of a whole model, and an example of its input."""
     import pandas as pd
     from mlflow.models import ModelSignature
