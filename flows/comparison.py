@@ -7,11 +7,12 @@ from typing import Any
 from flows.config import RunConfig
 from flows.config.pipes import may_run_pipes
 from flows.execution.context import open_context
-from flows.execution.runs import flow, name_run
+from flows.execution.runs import flow, name_run_after
 from flows.reporting.differences import differences
 from flows.reporting.tables import comparison_report
 from infra.errors import UserError
 from infra.storage import leases
+from infra.storage.destinations import check_destination
 from infra.storage.manifest import Manifest
 from infra.tracking import registry
 from tasks.artifacts.kinds import root_of
@@ -40,7 +41,8 @@ def comparison(
         out: A folder or URL for the sheet.
     """
     found, run = prepare(models, data, overrides)
-    name_run(model=run.name)
+    _name_run_after(*found)
+    check_destination(out)
     with leases.running(run.root, run.name, say):
         allow_pipe = may_run_pipes(run.data, run.typed_sources)
         shards = shard(run.data, run.root, allow_pipe).uri if data else None
@@ -95,6 +97,17 @@ def compare_on(
         margin = run.promote.margin
         result = compare(context, models, shards.uri, run.dalle.train, run.evaluate, margin, out)
     return result | {"settings": differences(list(models.values()))}
+
+
+def _name_run_after(first: str, *others: str) -> None:
+    """Give the run a name such as "birds v2 compared with v5, fish v1"."""
+    own_name, _ = registry.name_and_number(first) or (None, None)
+    labels = []
+    for uri in others:
+        name, number = registry.name_and_number(uri) or (uri.rstrip("/").rpartition("/")[2], None)
+        words = ["" if name == own_name else name, f"v{number}" if number else ""]
+        labels.append(" ".join(words).strip())
+    name_run_after(first, activity=f"compared with {', '.join(labels)}")
 
 
 def _own_shards(models: Mapping[str, StoredModel]) -> Manifest | None:

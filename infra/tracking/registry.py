@@ -1,6 +1,5 @@
 """The MLflow model registry."""
 
-import functools
 import json
 import posixpath
 import re
@@ -18,7 +17,7 @@ from infra import storage, tracking
 from infra.errors import UserError
 from infra.storage.manifest import digest
 from infra.tracking import or_none
-from infra.tracking.paging import all_versions
+from infra.tracking.paging import all_pages, all_versions
 
 CHAMPION = "champion"
 CHALLENGER = "challenger"
@@ -26,7 +25,9 @@ BUNDLE_TAG = "tessera.bundle"
 DECISION_TAG = "tessera.decision"
 REASON_TAG = "tessera.reason"
 _EVALUATION_TAG = "tessera.evaluation"
-_REPLACED_TAG = "tessera.replaced"
+REPLACED_TAG = "tessera.replaced"
+"""The number of the champion whose place a version took, to which a rollback returns."""
+_MAX_LISTED = 20
 _MAX_DESCRIPTION_LENGTH = 5000
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<number>\d+))")
 
@@ -58,31 +59,66 @@ def name_and_number(uri: str) -> tuple[str, int | None] | None:
 
 def resolve(uri: str) -> Version:
     """The version that `models:/NAME@ALIAS` or `models:/NAME/NUMBER` means now."""
+    if (found := look_up(uri)) is None:
+        raise UserError(f"The registry has no {uri}. {_what_there_is(uri)}")
+    return Version.of(found)
+
+
+def look_up(uri: str) -> Any:
+    """Return MLflow's record of the version that a URI means, or None if there is none."""
     match = _URI.fullmatch(uri)
     if match is None:
         raise UserError(f"{uri} should look like models:/NAME@{CHAMPION} or models:/NAME/3.")
-    name = match["name"]
     client = tracking.client()
     if match["alias"]:
-        found = or_none(lambda: client.get_model_version_by_alias(name, match["alias"]))
-    else:
-        found = or_none(lambda: client.get_model_version(name, match["number"]))
-    if found is None:
-        names = ", ".join(model.name for model in client.search_registered_models(max_results=20))
-        raise UserError(
-            f"The registry has no {uri}. Its models are: {names or 'none yet'}. TESSERA_HOME and "
+        return or_none(lambda: client.get_model_version_by_alias(match["name"], match["alias"]))
+    return or_none(lambda: client.get_model_version(match["name"], match["number"]))
+
+
+def _what_there_is(uri: str) -> str:
+    """List the versions of the model that a URI names, or else the models."""
+    name, number = name_and_number(uri) or ("", None)
+    models = list(aliases())
+    if name not in models:
+        return (
+            f"Its models are: {_listed(models) or 'none yet'}. TESSERA_HOME and "
             "MLFLOW_TRACKING_URI choose the registry."
         )
-    return Version.of(found)
+    own = versions(name)
+    labels = [" @".join([str(each.number), *names]) for each, names in own.items()]
+    # MLflow numbers versions in order, and never uses a number again.
+    is_deleted = number is not None and any(each.number > number for each in own)
+    start = "It has been deleted. " if is_deleted else ""
+    return f"{start}The versions of {name} are: {_listed(labels) or 'none'}."
+
+
+def _listed(names: list[str]) -> str:
+    num_more = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {num_more:,} more" if num_more > 0 else "")
+
+
+def aliases() -> dict[str, dict[str, int]]:
+    """For each registered model, the number of the version that has each of its aliases."""
+    with tracking.naming_an_outage():
+        return {
+            model.name: {alias: int(number) for alias, number in model.aliases.items()}
+            for model in all_pages(tracking.client().search_registered_models)
+        }
 
 
 def versions(name: str | None = None) -> dict[Version, list[str]]:
     """The aliases of every version, or of one model's, by name and then newest first."""
-    aliases_of = functools.cache(lambda n: tracking.client().get_registered_model(n).aliases)
+    found = sorted(tags_of_versions(name), key=lambda each: (each.name, -each.number))
+    numbers = aliases()
     return {
-        version: [a for a, at in aliases_of(version.name).items() if int(at) == version.number]
-        for version in sorted(tags_of_versions(name), key=lambda each: (each.name, -each.number))
+        version: [a for a, at in numbers.get(version.name, {}).items() if at == version.number]
+        for version in found
     }
+
+
+def model_tags(name: str) -> dict[str, str]:
+    model = or_none(lambda: tracking.client().get_registered_model(name))
+    return model.tags if model else {}
 
 
 def bundles() -> dict[Version, str]:
@@ -109,7 +145,7 @@ def add(name: str, key: str, folder: Path, run: tracking.Run, tags: Mapping[str,
     """Register a saved MLflow model. Hold `tracking.lock()` from `find` until this returns."""
     client = tracking.client()
     experiment_id = client.get_run(run.id).info.experiment_id
-    model = client.create_logged_model(experiment_id, name.replace(".", "_"), run.id)
+    model = client.create_logged_model(experiment_id, logged_name(name), run.id)
     client.log_model_artifacts(model.model_id, str(folder))
     client.finalize_logged_model(model.model_id, "READY")
     if or_none(lambda: client.get_registered_model(name)) is None:
@@ -119,6 +155,11 @@ def add(name: str, key: str, folder: Path, run: tracking.Run, tags: Mapping[str,
         name, model.artifact_location, run.id, tags, model_id=model.model_id
     )
     return Version.of(version)
+
+
+def logged_name(name: str) -> str:
+    """Return a model's name in its experiment, where MLflow allows no dots."""
+    return name.replace(".", "_")
 
 
 def record_of(version: Version) -> Any:
@@ -141,10 +182,15 @@ def set_evaluation(version: Version, metrics: Mapping[str, float], run: tracking
 
 def evaluation(version: Version) -> tuple[dict[str, float], str]:
     """Return its metrics, and how those that need a pretrained model were measured."""
-    if own := tags(version).get(_EVALUATION_TAG):
+    return evaluation_in(record_of(version))
+
+
+def evaluation_in(record: Any) -> tuple[dict[str, float], str]:
+    if own := record.tags.get(_EVALUATION_TAG):
         metrics, method = json.loads(own)
         return metrics, method
-    if not (run := _run_of(version)):  # A VAE, and a version of format 1 or 2, has only its run.
+    run = record.run_id and tracking.find_run(record.run_id)
+    if not run:  # An older VAE, and a version of format 1 or 2, has only its run.
         return {}, ""
     named = ((*name.partition("/"), value) for name, value in run.data.metrics.items())
     metrics = {name: value for group, _, name, value in named if group == "evaluation"}
@@ -194,23 +240,34 @@ def promote(version: Version) -> Version | None:
     """Make a version the champion, and note and return the one whose place it takes."""
     with tracking.lock():
         if (before := holder(version.name, CHAMPION)) and before != version:
-            set_tag(version, _REPLACED_TAG, str(before.number))
+            set_tag(version, REPLACED_TAG, str(before.number))
         set_alias(version, CHAMPION)
-        if holder(version.name, CHALLENGER) == version:
-            tracking.client().delete_registered_model_alias(version.name, CHALLENGER)
+        drop_challenger_alias(version)
     return before
+
+
+def drop_challenger_alias(champion: Version) -> None:
+    if holder(champion.name, CHALLENGER) == champion:
+        tracking.client().delete_registered_model_alias(champion.name, CHALLENGER)
 
 
 def roll_back(name: str) -> Version:
     """Give the champion's place back to the version that it took it from."""
     with tracking.lock():
         champion = resolve(f"models:/{name}@{CHAMPION}")
-        if (number := tags(champion).get(_REPLACED_TAG)) is None:
+        if (number := tags(champion).get(REPLACED_TAG)) is None:
             raise UserError(
                 f"{champion.uri} took no other version's place. Choose one with `tessera models "
                 f"promote models:/{name}/NUMBER`."
             )
-        set_alias(before := resolve(f"models:/{name}/{number}"), CHAMPION)
+        before = Version(name, int(number))
+        if look_up(before.uri) is None:
+            raise UserError(
+                f"{champion.uri} took the place of {before.uri}, which has been deleted, so it "
+                f"stays the champion. Choose among those in `tessera models list {name}` with "
+                f"`tessera models promote models:/{name}/NUMBER`."
+            )
+        set_alias(before, CHAMPION)
     return before
 
 
@@ -218,12 +275,20 @@ def location(version: Version) -> str:
     """The local path or the URL of the version's MLflow model."""
     with tracking.naming_an_outage():
         uri = tracking.client().get_model_version_download_uri(version.name, str(version.number))
+    return path_or_url(uri)
+
+
+def path_or_url(uri: str) -> str:
     return url2pathname(urlsplit(uri).path) if uri.startswith("file:") else uri
 
 
 def downloads() -> Path:
     """The folder in which each remote model that has been downloaded has a folder."""
     return storage.home() / "cache" / "models"
+
+
+def download_folder(source: str) -> Path:
+    return downloads() / digest([tracking.tracking_uri(), source])
 
 
 def download(version: Version) -> Path:
@@ -234,7 +299,7 @@ def download(version: Version) -> Path:
     uri = tracking.tracking_uri()
     if source.startswith("/"):
         return Path(source)
-    folder = downloads() / digest([uri, source])
+    folder = download_folder(source)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):  # A second caller waits, and then finds it there.
         if not folder.exists():

@@ -11,11 +11,14 @@ from infra.errors import UserError
 from infra.storage.manifest import MANIFEST, Manifest
 from infra.tracking import registry
 from models.config import SamplingConfig
+from tasks.artifacts.bundles import content_digest, select
 from tasks.artifacts.kinds import output_uri, path_in_root, root_of, source
 from tasks.artifacts.parts import OutputFolder
 from tasks.artifacts.published import is_published
 from tasks.data.shards import CURATED_KIND, DROPPED, REPORT
 
+ANCESTORS = "ancestors"
+"""The entry of a generator's details that lists them, from when its parent is deleted."""
 _CURATION = ("curate", "models", "reasons", "by_source")
 
 
@@ -48,10 +51,8 @@ def _stored_at(model: str) -> str:
         return ""
     if not registry.is_registry_uri(model):
         return model
-    try:
-        return registry.tags(registry.resolve(model)).get(registry.BUNDLE_TAG, "")
-    except UserError:
-        return ""
+    record = registry.look_up(model)
+    return record.tags.get(registry.BUNDLE_TAG, "") if record else ""
 
 
 def training_of(model: str, root: str | None = None) -> Manifest | None:
@@ -68,6 +69,8 @@ class Generation:
     dalle: Manifest | None
     tokens: Manifest | None
     """What it was trained on. None if that can no longer be found out."""
+    weights: str | None = None
+    """The digest of its weights, which its child still knows when it has been deleted."""
 
 
 def ancestry(model: str, root: str | None = None) -> Iterator[Generation]:
@@ -76,16 +79,41 @@ def ancestry(model: str, root: str | None = None) -> Iterator[Generation]:
     Each is looked for first in its child's storage root, and the model itself in `root`.
     """
     seen = set()
+    weights = None
     while model not in seen:
         seen.add(model)
-        dalle = training_of(model, root)
-        yield Generation(model, dalle, dalle and source(dalle, "tokens"))
+        generation = _generation(model, root, weights)
+        yield generation
+        dalle = generation.dalle
         if dalle is None or "parent" not in dalle.inputs:
             return
-        parent = source(dalle, "parent")
         root = root_of(dalle.uri)
+        if ANCESTORS in dalle.details:
+            for name, weights in dalle.details[ANCESTORS]:
+                yield _generation(_nearest(name, root), root, weights)
+            return
+        parent = source(dalle, "parent")
         origin = parent.details["origin"] if parent else storage.join(dalle.uri, "lost-parent")
         model = _nearest(origin, root) if parent else origin
+        weights = dalle.inputs["parent"]
+
+
+def _generation(model: str, root: str | None, weights: str | None) -> Generation:
+    if (dalle := training_of(model, root)) is None:
+        return Generation(model, None, None, weights)
+    return Generation(model, dalle, source(dalle, "tokens"), content_digest(select(dalle.files)))
+
+
+def record_ancestors(dalle: Manifest) -> None:
+    """List a generator's ancestors in its own manifest, so that deleting them breaks no chain."""
+    _, *parents = ancestry(dalle.uri)
+    ancestors = [[each.model, each.weights] for each in parents]
+    dataclasses.replace(dalle, details=dalle.details | {ANCESTORS: ancestors}).commit()
+
+
+def _is_deleted(generation: Generation) -> bool:
+    is_version = generation.dalle is None and registry.is_registry_uri(generation.model)
+    return is_version and registry.look_up(generation.model) is None
 
 
 def evaluation_of(model: str, sampling: Mapping[str, Any]) -> Manifest | None:
@@ -136,6 +164,11 @@ def describe(model: str) -> dict[str, Any]:
             f"What {last.model} was made from is no longer in {root}. If that storage has moved, "
             "`tessera verify NEW_PLACE --repair` or any run there tells the registry."
         )
+    if deleted := [each.model for each in parents if _is_deleted(each)]:
+        result["deleted"] = deleted
+        is_whole = any(each.dalle and ANCESTORS in each.dalle.details for each in (own, *parents))
+        end = "" if is_whole else ", and nothing is known of what came before"
+        result.setdefault("note", f"The versions under `deleted` have left the registry{end}.")
     if own.dalle is None:
         return result
     shards = shards_of(model)

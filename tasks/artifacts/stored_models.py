@@ -23,7 +23,9 @@ from tasks.artifacts.bundles import (
     select,
     spec_of,
 )
+from tasks.artifacts.kinds import output_uri, path_in_root, root_of
 from tasks.artifacts.migrations.commit_keys import earlier_imports
+from tasks.artifacts.parts import find_readable
 from tasks.artifacts.published import is_published, no_generator, open_published
 
 
@@ -69,7 +71,10 @@ class StoredModel:
         )
 
     def copy_to(self, root: str) -> Manifest:
-        """Copy it under a storage root, where jobs can reach it and it cannot vanish."""
+        """Bring it under a storage root, where jobs can reach it and it cannot vanish.
+
+        A file that an output there already holds is named, and is not stored a second time.
+        """
         key = digest([content_digest(self.files), self.sampling])
         uri = storage.join(root, "imported", key)
         found = Manifest.find(uri)
@@ -77,14 +82,26 @@ class StoredModel:
             found = next(earlier_imports(self.files, root), None)
         if found and self._mend(found):
             return found
-        files = {  # What has been copied in before, as part of a whole model, is not copied again.
-            name: file
-            if file.url.startswith(storage.join(root, "imported") + "/")
-            else store(uri, name, local_path(file, verify=True))
+        here = self._already_under(root)
+        files = {
+            name: here.get(file.sha256) or store(uri, name, local_path(file, verify=True))
             for name, file in self.files.items()
         }
         details = {"origin": self.uri, "sampling": self.sampling}
         return Manifest(uri, "imported", key, files=files, details=details).commit()
+
+    def _already_under(self, root: str) -> dict[str, File]:
+        """Return the intact files of this model that the root's outputs hold, by their hashes."""
+        files = list(self.files.values())
+        record = registry.is_registry_uri(self.uri) and registry.look_up(self.uri)
+        path = record and path_in_root(record.tags.get(registry.BUNDLE_TAG, ""))
+        if path and (bundle := find_readable(storage.join(root, path))):
+            wanted = {file.sha256 for file in files}
+            files += [file for file in bundle.files.values() if file.sha256 in wanted]
+        checkpoints = output_uri(root, "checkpoint") + "/"  # Training deletes its older ones.
+        files = [f for f in files if root_of(f.url) == root and not f.url.startswith(checkpoints)]
+        damaged = integrity.damaged(files)
+        return {file.sha256: file for file in files if file not in damaged}
 
     def _mend(self, copy: Manifest) -> bool:
         """Restore a copy's damaged files from these, and return whether it is now whole."""

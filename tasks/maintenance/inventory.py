@@ -2,14 +2,15 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from infra import storage
 from infra.storage import fetch
-from infra.storage.manifest import MANIFEST, DamagedError, Manifest
-from tasks.artifacts.kinds import Kind, folder_of, kind_at, list_files, path_in_root
+from infra.storage.manifest import MANIFEST, DamagedError, File, Manifest
+from tasks.artifacts.kinds import Kind, folder_of, kind_at, list_files
+from tasks.evaluation.held_out.training_history import removed_tars
 from tasks.jobs.job import Job
 
 
@@ -26,6 +27,8 @@ class Folder:
     job: Job | None = None
     damage: DamagedError | None = None
     """What is wrong with its manifest, if that cannot be read."""
+    old_tars: list[File] = field(default_factory=list)
+    """For a training history, the tars with the images that have since left the data."""
 
     @property
     def kind(self) -> Kind | None:
@@ -41,19 +44,9 @@ class Folder:
         files = self.manifest.files.values() if self.manifest else ()
         return [storage.relative(file.url, root) for file in files]
 
-    def needs(self, root: str) -> Iterator[str]:
-        """Yield the folders that hold its files, and those that it was made from."""
-        paths = self.files_named(root)
-        if self.job:  # Its checkpoints name files in its output, finished or not.
-            uris = [self.job.output, *self.job.sources.values()]
-            paths += [storage.relative(uri, self.job.root) for uri in uris]
-        if self.manifest:
-            details = self.manifest.details
-            paths += details.get("sources", {}).values()
-            if "output" in details:  # A source's history names the shards that it last made.
-                paths.append(f"shards/{details['output']}")
-            paths += filter(None, [path_in_root(details.get("origin", ""))])
-        return filter(None, (folder_of(f"{path}/") for path in paths))
+    def source(self, name: str) -> str | None:
+        """Return the path of an output that this one was made from."""
+        return self.manifest.details.get("sources", {}).get(name) if self.manifest else None
 
 
 def take_inventory(root: str) -> dict[str, Folder]:
@@ -71,6 +64,9 @@ def take_inventory(root: str) -> dict[str, Folder]:
                 folder.manifest = Manifest.find(storage.join(root, folder.path))
             except DamagedError as error:
                 folder.damage = error
+            if folder.manifest and folder.holds("exposure"):
+                with contextlib.suppress(DamagedError):  # The next run makes it again.
+                    folder.old_tars = removed_tars(folder.manifest, root)
         elif f"{folder.path}/job.json" in folder.sizes:
             # A run writes the description anew, and a job without one is as good as abandoned.
             with contextlib.suppress(ValueError, TypeError, KeyError):

@@ -10,12 +10,20 @@ from tasks.data.check.report import one_line
 
 def summary(result: Mapping[str, Any]) -> list[str]:
     verb = "Removed" if result["removed"] else "Would remove"
-    return [
+    lines = [
         *(f"{decimal(size):>10}  {one_line(path)}" for path, size in result["garbage"].items()),
+        *(f"{'version':>10}  {uri}" for uri in result["versions"]),
         *result["notes"],
-        f"{verb} {decimal(result['bytes'])} from {result['storage']}, leaving "
-        f"{decimal(result['bytes_kept'])}.",
     ]
+    count = len(result["versions"])
+    versions = f"{count:,} version{'s' * (count > 1)}, " if count else ""
+    of_mlflow = f"{decimal(result['mlflow_bytes'])} of MLflow's files for deleted versions, and "
+    lines.append(
+        f"{verb} {versions}{of_mlflow if result['mlflow_models'] else ''}"
+        f"{decimal(result['bytes'])} from {result['storage']}, leaving "
+        f"{decimal(result['bytes_kept'])}."
+    )
+    return lines
 
 
 def verification_summary(result: Mapping[str, Any], repaired: bool) -> list[str]:

@@ -32,9 +32,12 @@ def test_the_list_has_dates_figures_and_decisions(pair):
 
 
 def test_a_comparison_has_figures_on_the_same_images_the_differences_and_a_sheet(
-    pair, in_process, tmp_path
+    pair, in_process, tmp_path, monkeypatch
 ):
+    titles = []
+    monkeypatch.setattr("flows.execution.runs._show", titles.append)
     result = comparison([ONE, "models:/pair@champion"], "", FEW, str(tmp_path))
+    assert str(titles[-1]) == "pair v1 compared with v2 done"
     for found, own in zip(result["models"], pair, strict=True):
         for name in ("image_loss", "caption_gain", "psnr", "psnr_error"):
             wanted = own["stages"]["evaluate"]["metrics"][name]

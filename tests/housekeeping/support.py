@@ -23,3 +23,9 @@ def ran(result):
 def read_whole(uri):
     """This raises unless every file of the output matches its checksum."""
     return {name: file.read() for name, file in Manifest.load(str(uri)).files.items()}
+
+
+def disk_bytes(paths):
+    """A file that has several names counts once."""
+    stats = [path.stat() for path in paths if path.is_file()]
+    return sum({stat.st_ino: stat.st_size for stat in stats}.values())

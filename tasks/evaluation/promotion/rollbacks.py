@@ -1,12 +1,8 @@
 """Keeping the descendants of a version that a person rejected from taking its place."""
 
-from collections.abc import Iterator
-
-from infra.tracking import registry
-from infra.tracking.registry import DECISION_TAG, Version
-from tasks.artifacts.bundles import content_digest, select
+from infra.tracking.registry import Version
+from infra.tracking.standings import rolled_back
 from tasks.artifacts.lineage import Generation, ancestry
-from tasks.evaluation.promotion.decisions import PROMOTED, REPLACED, ROLLED_BACK
 
 
 def rejected_ancestor(model: str, champion: Version, root: str) -> Version | None:
@@ -18,8 +14,9 @@ def rejected_ancestor(model: str, champion: Version, root: str) -> Version | Non
     """
     rejected = {
         name: version
-        for version in _rolled_back(champion)
-        for name in _names(next(ancestry(version.uri, root)))
+        for version, weights in rolled_back(champion.name).items()
+        for name in [*_names(next(ancestry(version.uri, root))), weights]
+        if name
     }
     if not rejected:
         return None
@@ -33,24 +30,9 @@ def rejected_ancestor(model: str, champion: Version, root: str) -> Version | Non
     return None
 
 
-def _rolled_back(champion: Version) -> Iterator[Version]:
-    """A person may also go back with `models promote`, or by moving the alias in MLflow.
-
-    That leaves a former champion that is newer than the present one, which no run does unless it
-    judges a version that was held back again.
-    """
-    for version, tags in registry.tags_of_versions(champion.name).items():
-        decision = tags.get(DECISION_TAG)
-        was_left = version.number > champion.number and decision in (PROMOTED, REPLACED)
-        if version != champion and (decision == ROLLED_BACK or was_left):
-            yield version
-
-
 def _names(generation: Generation) -> list[str]:
     """A model is known by its URI, and by its weights if they can be found.
 
     The same weights may have been reached under another name, or as a folder.
     """
-    if generation.dalle is None:
-        return [generation.model]
-    return [generation.model, content_digest(select(generation.dalle.files))]
+    return list(filter(None, [generation.model, generation.weights]))

@@ -1,5 +1,6 @@
 """Checking and restoring the copy of a model that MLflow keeps for a registered version."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Mapping
@@ -31,6 +32,22 @@ def registered_files(folder: str, files: Mapping[str, File]) -> list[File]:
         dataclasses.replace(file, url=storage.join(folder, BUNDLE_IN_MODEL, name))
         for name, file in files.items()
     ]
+
+
+def share_files(version: Version, files: Mapping[str, File]) -> None:
+    """Replace a new version's copies of these files by hard links, where they are on one disk.
+
+    MLflow needs a folder that holds the whole model, and a link gives it that without taking room.
+    Tessera never writes into a stored file, and deleting one of the names leaves the other whole.
+    """
+    folder = folder_of_version(version)
+    if folder is None or not storage.is_local(folder):
+        return
+    for file, copy in zip(files.values(), registered_files(folder, files), strict=True):
+        if storage.is_local(file.url):
+            # The copy stays if they are on two disks, or on a file system that has no links.
+            with contextlib.suppress(OSError), storage.replacing(Path(copy.url)) as link:
+                link.hardlink_to(storage.absolute(file.url))
 
 
 def problems_of(folder: str, files: Mapping[str, File], thorough: bool = False) -> dict[str, str]:

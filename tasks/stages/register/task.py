@@ -11,6 +11,7 @@ from infra import storage, tracking
 from infra.storage.manifest import DamagedError, File, Manifest, stage_key, store
 from infra.tracking import registry
 from infra.tracking.registry import CHAMPION, DECISION_TAG, REASON_TAG, Version
+from infra.tracking.standings import HELD_BACK, PROMOTED, follow_alias
 from models.config import CAVEATS, SamplingConfig
 from tasks.artifacts.bundles import content_digest, select
 from tasks.artifacts.keys import keyed
@@ -21,7 +22,7 @@ from tasks.evaluation.promotion import decisions
 from tasks.evaluation.promotion.rule import Verdict
 from tasks.inference.publishing.card import model_card, with_gutters
 from tasks.inference.publishing.packaging import save_model
-from tasks.inference.publishing.registered import restore_version
+from tasks.inference.publishing.registered import restore_version, share_files
 from tasks.jobs.launch import Context
 from tasks.jobs.stage_tasks import StageResult, Stopwatch, stage_task
 from tasks.reporting import publish_decision, say, warn
@@ -67,7 +68,7 @@ def is_decided(name: str, bundle: Manifest, rules: str) -> bool:
     if registry.holder(name, CHAMPION) == version:  # Even if its run was killed before the tags.
         return True
     tags = registry.tags(version)
-    if tags.get(DECISION_TAG) == decisions.HELD_BACK:
+    if tags.get(DECISION_TAG) == HELD_BACK:
         return tags.get(decisions.RULES_TAG, rules) == rules
     return DECISION_TAG in tags
 
@@ -92,6 +93,7 @@ def register(
     promoted = False
     storage.write_bytes(storage.join(bundle.uri, CLAIM + run.id), b"")
     with tracking.lock(), tracking.naming_an_outage():
+        follow_alias(context.name)
         champion = registry.holder(context.name, CHAMPION)
         if verdict and is_decided(context.name, bundle, verdict.rules):
             verdict = None  # Another run with the same settings came first.
@@ -99,7 +101,9 @@ def register(
             now = champion.uri if champion else "none"
             say(f"The champion has changed meanwhile, and is now {now}. Judging again.")
             return None
-        _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
+        vae_version, is_new = _version(f"{context.name}-vae", content_digest(vae), vae, bundle, run)
+        if is_new:
+            registry.set_evaluation(vae_version, metrics, run)
         version, is_new = _version(context.name, bundle.key, bundle.files, bundle, run)
         # A rerun without judges leaves the scores that a version has.
         if is_new or "scored_samples" in metrics:
@@ -111,7 +115,7 @@ def register(
         else:
             promoted = verdict.promote
             reason = verdict.reason
-            outcome = decisions.PROMOTED if promoted else decisions.HELD_BACK
+            outcome = PROMOTED if promoted else HELD_BACK
             card = model_card(StoredModel(version.uri, bundle.files, bundle.details["sampling"]))
             for name, value in verdict.tags.items():
                 registry.set_tag(version, name, value)
@@ -152,12 +156,10 @@ def _unchanged(version: Version, champion: Version | None) -> str:
     start = f"Nothing changed: these data and settings made {version.uri}"
     if champion == version:
         if DECISION_TAG not in tags:  # A run was killed just as it had moved the alias.
-            registry.set_tag(version, DECISION_TAG, decisions.PROMOTED)
-        elif tags[DECISION_TAG] != decisions.PROMOTED:  # The alias was moved in MLflow itself.
-            decisions.promote(version)
+            registry.set_tag(version, DECISION_TAG, PROMOTED)
         return f"{start}, which is the champion."
     now = f"The champion is {champion.uri}." if champion else "There is no champion."
-    if tags.get(DECISION_TAG) == decisions.HELD_BACK:
+    if tags.get(DECISION_TAG) == HELD_BACK:
         now = f"It was held back. {tags.get(REASON_TAG, '')} {now}"
     return f"{start}. {now} To use this one, run `tessera models promote {version.uri}`."
 
@@ -169,4 +171,6 @@ def _version(
         return found, restore_version(found, files, bundle.details["sampling"])
     with tempfile.TemporaryDirectory() as temporary:
         folder = save_model(files, bundle.details["sampling"], Path(temporary))
-        return registry.add(name, key, folder, run, {registry.BUNDLE_TAG: bundle.uri}), True
+        version = registry.add(name, key, folder, run, {registry.BUNDLE_TAG: bundle.uri})
+    share_files(version, files)
+    return version, True
