@@ -4,6 +4,7 @@ This file is copied into registered models, so it imports only the standard libr
 """
 
 import contextlib
+import errno
 import importlib
 import re
 from collections.abc import Iterator
@@ -56,6 +57,34 @@ def naming_a_full_disk() -> Iterator[None]:
             f"A disk is full: {lines[-1]}. Nothing that was stored is harmed. Make room in "
             "the storage (see `tessera gc`), in TESSERA_HOME and in TMPDIR."
         ) from error
+
+
+_UNUSABLE = {
+    errno.EACCES: "this user has no permission",
+    errno.EPERM: "this user has no permission",
+    errno.EROFS: "the disk is read-only",
+    errno.EEXIST: "a file is in the way",
+    errno.ENOTDIR: "a file is in the way",
+    errno.EISDIR: "a folder is in the way",
+    errno.ENAMETOOLONG: "the name is too long",
+}
+"""The system's errors that a user mends by choosing another path."""
+
+
+def why_unusable(error: OSError) -> str:
+    """Say in a few words what is wrong with a path."""
+    return _UNUSABLE.get(error.errno or 0) or str(error.strerror or error).lower()
+
+
+@contextlib.contextmanager
+def naming_a_bad_path() -> Iterator[None]:
+    """Raise `UserError` in place of the system's refusal of a path that no check had foreseen."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNUSABLE or not error.filename:
+            raise
+        raise UserError(f"Cannot use {error.filename}: {why_unusable(error)}.") from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
