@@ -1,6 +1,8 @@
 """Commands that look at registered models and hand them on."""
 
+import contextlib
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +12,7 @@ from flows.cli.common import JsonFlag, ModelArgument, SetOption, SheetOption, pr
 
 app = typer.Typer()
 models = typer.Typer(
-    help="List, compare, promote, trace, evaluate and export registered models.",
+    help="List, compare, promote, trace, evaluate, export and delete registered models.",
     no_args_is_help=True,
 )
 app.add_typer(models, name="models")
@@ -26,13 +28,12 @@ def list_models(
     """Show every version in the registry, with its aliases, date, decision and figures."""
     from flows.reporting.tables import versions_text
     from infra.errors import UserError
-    from infra.tracking import registry
-    from tasks.artifacts.versions import standing_of
+    from tasks.artifacts.versions import all_standings
 
-    versions = list(registry.versions())
-    found = [standing_of(each) for each in versions if name in (None, each.name)]
+    standings = all_standings()
+    found = [each for each in standings if name in (None, each.version.name)]
     if name is not None and not found:
-        names = ", ".join(dict.fromkeys(each.name for each in versions)) or "none yet"
+        names = ", ".join(dict.fromkeys(each.version.name for each in standings)) or "none yet"
         raise UserError(f"The registry has no model {name}. Its models are: {names}.")
     if as_json:
         print_json({"models": [each.as_json() for each in found]})
@@ -118,6 +119,28 @@ def rollback(
     _announce(decisions.roll_back(name).uri, as_json)
 
 
+@models.command()
+def delete(
+    versions: Annotated[
+        list[str], typer.Argument(metavar="VERSION...", help="Such as models:/NAME/3.")
+    ],
+    force: Annotated[bool, typer.Option("--force", help="Even one that has an alias.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete versions for good, with the files that nothing else needs."""
+    from rich.filesize import decimal
+
+    from tasks.maintenance.garbage import delete_versions
+
+    result = delete_versions(versions, force)
+    if as_json:
+        print_json(result)
+        return
+    print(f"Deleted {', '.join(result['deleted'])}, which freed {decimal(result['bytes'])}.")
+    for note in result["notes"]:
+        print(note)
+
+
 def _announce(champion: str, as_json: bool) -> None:
     if as_json:
         print_json({"champion": champion})
@@ -177,20 +200,51 @@ def evaluate(
 @models.command()
 def export(
     model: ModelArgument,
-    dest: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    dest: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DIR]", help="A new or empty folder. --push needs none."),
+    ] = None,
     merge: Annotated[
         bool, typer.Option("--merge", help="Write whole weights in place of a base and adapters.")
     ] = False,
+    push: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Upload it to this repository on the Hub.")
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Let everyone see that repository.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a model's bundle and card as a folder that is ready for the Hugging Face Hub."""
+    """Write a model's bundle and card as a folder, or upload them to the Hugging Face Hub."""
+    from infra.errors import UserError
+
+    if dest is None and push is None:
+        raise UserError("Give a folder to export to, or --push REPO, or both.")
+    if public and push is None:
+        raise UserError("--public goes with --push REPO.")
+    repository = None
+    if push is not None:
+        from tasks.inference.publishing.pushing import Repository
+
+        repository = Repository.checked(push, public)
+
     from tasks.inference.publishing.export import export_model
 
-    uri = export_model(model, dest, merge)
+    with contextlib.ExitStack() as stack:
+        folder = dest or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+        uri = export_model(model, folder, merge, is_for_hub=repository is not None)
+        url = repository.push(folder, uri) if repository else None
     if as_json:
-        print_json({"model": uri, "out": str(dest)})
-    else:
+        pushed = {"url": url, "private": not public} if url else {}
+        print_json({"model": uri, "out": dest and str(dest)} | pushed)
+        return
+    if dest:
         print(f"Wrote {uri} to {dest}. Add its licence and data to {dest / 'README.md'}.")
+    if url:
+        print(
+            f"Pushed {uri} to {url}, which is {'public' if public else 'private'}. Its card "
+            "quotes some training captions and names the data's folder, and has no licence yet."
+        )
 
 
 @app.command()

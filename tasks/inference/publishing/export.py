@@ -18,20 +18,23 @@ from tasks.inference.publishing.card import SAMPLES, model_card
 from tasks.inference.publishing.packaging import save_model
 
 
-def export_model(model: str, folder: Path, merge: bool = False) -> str:
+def export_model(model: str, folder: Path, merge: bool = False, is_for_hub: bool = False) -> str:
     """Write the folder, and return the model's URI. `merge` folds adapters into the weights."""
-    # These import torch.
-    from models.io.loading import ModelFiles
-    from tasks.inference.publishing import adapters
-
     stored = find_model(model)
     spec = stored.spec
     if merge and not (spec.base or spec.lora):
         raise UserError(f"{stored.uri} has no adapters or base to merge. Leave out --merge.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Give a new folder.")
-    samples = _samples(stored)
     is_bundle = not (merge and spec.base)
+    if is_for_hub and is_bundle:
+        _refuse_local_parts(stored)
+
+    # These import torch.
+    from models.io.loading import ModelFiles
+    from tasks.inference.publishing import adapters
+
+    samples = _samples(stored)
     card = model_card(stored, folder.absolute().name, bool(samples), is_bundle)
     card = _front_matter(stored, merge) + card
     family = spec.family
@@ -43,12 +46,34 @@ def export_model(model: str, folder: Path, merge: bool = False) -> str:
             _add_mlflow_model(replace(stored, files=files), folder)
     if isinstance(family, PublishedFamily) and merge:
         family.write_merged(parts, folder)
+        _drop_local_paths(folder)
     elif isinstance(family, PublishedFamily) and spec.lora and spec.has_base_weights:
         family.write_adapter(parts, folder)
     if samples:
         (folder / SAMPLES).write_bytes(samples)
     (folder / "README.md").write_text(card + "\n", "utf-8")
     return stored.uri
+
+
+def _refuse_local_parts(stored: StoredModel) -> None:
+    """A bundle names its published parts, and one in a folder here would give that path away."""
+    spec = stored.spec
+    for part in filter(None, [spec.base, spec.text_encoder, spec.autoencoder.base]):
+        if Path(part["name"]).is_absolute():
+            remedy = "Add --merge, or train" if spec.base else "Train"
+            raise UserError(
+                f"{stored.uri} needs the folder {part['name']}, so it would not work from the Hub "
+                f"and would show that path. {remedy} it from that part's name on the Hub."
+            )
+
+
+def _drop_local_paths(folder: Path) -> None:
+    """A library notes in each config where it loaded that part from, which is a path here."""
+    for file in folder.rglob("*config.json"):
+        config = json.loads(file.read_bytes())
+        kept = {name: value for name, value in config.items() if name.strip("_") != "name_or_path"}
+        if kept != config:
+            file.write_text(json.dumps(kept, indent=2) + "\n", "utf-8")
 
 
 def _front_matter(stored: StoredModel, is_merged: bool) -> str:
