@@ -158,7 +158,7 @@ def without_parent(
     """
     whole = [each for each in staying if not each.is_vae]
     newest = {each.version.name: each for each in reversed(whole)}
-    in_use = [each for each in whole if each.is_protected or each in newest.values()]
+    in_use = [each for each in whole if each.aliases or each in newest.values()]
     found = set()
     for path in generators_of(whole, folders) - generators_of(in_use, folders):
         manifest = folders[path].manifest

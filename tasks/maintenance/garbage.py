@@ -309,8 +309,8 @@ def _weights_that_stay(
         own = [f for n, f in files if n.startswith("transformer") and n.endswith(".safetensors")]
         if own and all(file.sha256 in kept for file in own):
             yield (
-                f"The weights of {each.version.uri} stay for as long as another model has them, "
-                "or one in use was trained from them. `tessera gc` frees them after that."
+                f"The weights of {each.version.uri} stay, since another model has them or was just "
+                "trained from them. `tessera gc` frees them once that is no longer needed."
             )
 
 

@@ -36,7 +36,7 @@ def test_storage_is_bounded_and_later_nights_are_judged_as_if_nothing_were_gone(
         sizes.append(disk_bytes(kept))
         num_weights.append(len({f.stat().st_ino for f in kept if f.suffix == ".safetensors"}))
     assert [each.number for each in registry.versions("year")] == [6, 5]
-    assert num_weights[2:] == [4] * 4  # The VAE, those two, and the parent of the older.
+    assert num_weights[2:] == [3] * 4  # Those two, and the VAE.
     # What still grows is the data, by an image and its indexes each night.
     assert (sizes[-1] - sizes[3]) / 2 < 0.1 * (sizes[1] - sizes[0])
 
