@@ -17,7 +17,8 @@ from flows.cli import (
     tpu,
     train,
 )
-from infra.errors import InterruptedRunError, UserError, naming_a_full_disk
+from flows.cli.common import check_destinations_of
+from infra.errors import InterruptedRunError, UserError, naming_a_bad_path, naming_a_full_disk
 from infra.progress import without_control_codes
 from infra.runtime import telemetry
 from infra.runtime.memory import collect_garbage_seldom
@@ -33,6 +34,7 @@ app = typer.Typer(
 for commands in (train, sweep, plan, doctor, generate, data, precompute, registry, services):
     app.add_typer(commands.app)
 app.add_typer(tpu.app, name="tpu")
+check_destinations_of(app)
 
 
 @app.callback()
@@ -49,8 +51,14 @@ def main() -> None:
     # An exception, so that what was started is stopped and training saves a checkpoint.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with naming_a_full_disk():
+        with naming_a_bad_path(), naming_a_full_disk():
             app()
     except (UserError, ModelError, InterruptedRunError) as error:
         print(without_control_codes(f"Error: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, InterruptedRunError) else 2)
+    except SystemExit as end:
+        if not end.code and "mlflow.store.model_registry.sqlalchemy_store" in sys.modules:
+            from tasks.artifacts.versions import refresh_listing
+
+            refresh_listing()
+        raise

@@ -1,9 +1,11 @@
 """What every command shares. Like all of `flows.cli`, it imports nothing slow at the top."""
 
+import functools
 import json
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +27,32 @@ SheetOption = Annotated[str, typer.Option(metavar="DIR", help="For the sheet of 
 
 def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result, allow_nan=False))
+
+
+def check_destinations_of(app: typer.Typer) -> None:
+    """Have every command check where it is to write before it starts.
+
+    A parameter is a folder to write to if it is called `out` or `dest`, and a file if `sheet`.
+    """
+    for command in app.registered_commands:
+        if command.callback:
+            command.callback = _checking_first(command.callback)
+    for group in app.registered_groups:
+        if group.typer_instance:
+            check_destinations_of(group.typer_instance)
+
+
+def _checking_first(command: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(command)
+    def run(**options: Any) -> Any:
+        for name in ("out", "dest", "sheet"):
+            if options.get(name):
+                from infra.storage.destinations import check_destination
+
+                check_destination(options[name], is_file=name == "sheet")
+        return command(**options)
+
+    return run
 
 
 def program(name: str) -> str:

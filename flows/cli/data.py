@@ -232,10 +232,12 @@ def _curate(settings: _Settings, progress: "Progress") -> "Manifest":
     from infra import storage
     from infra.progress import console
     from infra.storage import leases
+    from infra.storage.destinations import check_destination
     from tasks.artifacts.migrations.commit_keys import keying_for
     from tasks.stages.curate.curation import Curation
 
     root = storage.root_or_default(settings.storage)
+    check_destination(root, advice="Set another `storage`.")
     with keying_for(root), leases.running(root, "curate", console.print):
         curation = Curation.of(settings.data, settings.curate)
         return curation.run(root, allow_pipe=True, progress=progress, warn=console.print)[0]

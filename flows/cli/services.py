@@ -72,19 +72,31 @@ def gc(
     storage: Storage = "",
     keep_days: Annotated[float, typer.Option(min=0, help="Also keep what is newer than this.")] = 7,
     remove: Annotated[bool, typer.Option("--remove", help="Remove it, too.")] = False,
+    keep_versions: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Also delete each model's versions but for the newest N, those with an alias, "
+            "and the one that a rollback would return to.",
+        ),
+    ] = None,
+    model: Annotated[str, typer.Option(metavar="NAME", help="Only this model's versions.")] = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Show what in storage no registered version and no live run needs."""
     from flows.config import RunConfig
     from tasks.maintenance.garbage import collect
+    from tasks.maintenance.retention import retention_for
     from tasks.maintenance.summary import summary
 
-    result = collect(RunConfig(storage=storage).root, keep_days, remove)
+    retention = retention_for(keep_versions, model)
+    result = collect(RunConfig(storage=storage).root, keep_days, remove, retention)
     if as_json:
         print_json(result)
         return
     print(*summary(result), sep="\n")
-    if result["garbage"] and not remove:
+    if (result["garbage"] or result["versions"] or result["mlflow_models"]) and not remove:
         print("Add --remove to do so.")
 
 

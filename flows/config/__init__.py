@@ -25,6 +25,7 @@ from tasks.data.config import EVAL_IMAGES, DataConfig
 from tasks.evaluation.config import EvaluateConfig
 from tasks.evaluation.promotion.config import PromoteConfig
 from tasks.evaluation.subject.config import ChooseConfig
+from tasks.maintenance.config import HousekeepingConfig
 from tasks.stages import STAGES, Stage
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.train_dalle.config import DalleSettings, model_spec
@@ -80,6 +81,8 @@ class RunConfig(pydantic.BaseModel):
     """Whether a new version becomes `champion`, or else `challenger`."""
     compute: ComputeConfig = ComputeConfig()
     """Where training runs."""
+    housekeeping: HousekeepingConfig = HousekeepingConfig()
+    """Deleting old versions on a schedule, under `--nightly`. It has no effect on a run."""
     plan: PlanConfig = PlanConfig()
     """What `tessera plan` assumes. It has no effect on a run."""
     _given: frozenset[str] = frozenset()

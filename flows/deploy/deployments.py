@@ -88,6 +88,12 @@ def declare(
         description = f"Retrain {name} from its champion, if its data have changed."
         options = {"parameters": parameters, "description": description, **_every(cron, timezone)}
         declared.append(deployment(pipeline, f"nightly-{name}", **options))
+    for config, run in runs:
+        if run.housekeeping.keep_versions:
+            options = _every(run.housekeeping.cron, timezone)
+            options["parameters"] = {"config": _place_of(config), "remove": True}
+            options["description"] = f"Delete the old versions of {run.name}, as its config says."
+            declared.append(deployment(housekeeping, f"nightly-{run.name}", **options))
     check_form("project", tpu_project)
     reapers = {"default": tpu_project} if tpu_project else {}
     for _, run in runs:  # Any that rents TPUs may leave a slice behind.
@@ -217,8 +223,11 @@ def _retrainings(runs: Sequence[tuple[str, RunConfig]]) -> Iterator[tuple[str, d
         if not run.data.source:
             raise UserError(f"{config} has no data.source, which a scheduled run needs.")
         overrides = [] if run.dalle.init else [f"dalle.init={CHAMPION}"]
-        place = config if config in recipes() else storage.absolute(config)
-        yield run.name, {"config": place, "overrides": overrides}
+        yield run.name, {"config": _place_of(config), "overrides": overrides}
+
+
+def _place_of(config: str) -> str:
+    return config if config in recipes() else storage.absolute(config)
 
 
 def _every(cron: str, timezone: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from flows.planning.device_check import check_gpus, check_time_on_cpu
 from flows.planning.starting_point import check_starting_point
 from infra import storage, tracking
 from infra.errors import UserError, missing_extra
+from infra.storage.destinations import check_destination
 from infra.tpu import access
 from tasks.evaluation.metrics.feature_extractors import InceptionFeatures, pin_extractors
 from tasks.stages.curate.curation import Curation
@@ -35,9 +36,11 @@ def check(run: RunConfig, until: str, trains: bool = True) -> list[str]:
     if rents:
         _check_rental(run)
     for root in dict.fromkeys([run.root, run.vae_root]):
-        storage.check_writable(root, "Set another `storage`.")
-    if run.artifacts and not storage.is_local(run.artifacts):
-        storage.check_writable(run.artifacts, "Set another `artifacts`.")
+        check_destination(root, advice="Set another `storage`.")
+    for setting, place in {"artifacts": run.artifacts, "tensorboard": run.tensorboard}.items():
+        if place:
+            check_destination(place, advice=f"Set another `{setting}`.")
+    check_destination(storage.home(), advice="Set TESSERA_HOME to a folder of your own.")
     if "curate" in stages:
         Curation.of(run.data, run.curate)
     if "train_vae" in stages:

@@ -10,6 +10,7 @@ import uvicorn
 
 from infra import storage, tracking
 from infra.services import guard, login_links, secret
+from infra.services.alias_moves import following_aliases
 
 if __name__ == "__main__":
     os.environ.update(  # How `mlflow server` tells its workers what to serve.
@@ -28,5 +29,6 @@ if __name__ == "__main__":
 
     initialize_backend_stores()
     token = os.environ.pop(secret.TOKEN_VARIABLE, "")  # Its children have no use for it.
-    protected = login_links.protected(app, secret.credentials(), token, open_paths=["/health"])
+    pages = following_aliases(app)
+    protected = login_links.protected(pages, secret.credentials(), token, open_paths=["/health"])
     uvicorn.run(protected, port=int(sys.argv[1]), access_log=False)

@@ -3,29 +3,21 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from infra.progress import without_control_codes
+from infra.markup import one_line, text
+
+__all__ = ["text"]
 
 
-def code(text: str, in_table: bool = False) -> str:
+def code(words: str, in_table: bool = False) -> str:
     """Return a code span, on one line, that nothing in the text can end."""
-    text = _one_line(text)
-    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    words = one_line(words)
+    longest_run = max(map(len, re.findall("`+", words)), default=0)
     fence = "`" * (longest_run + 1)
-    if longest_run or not text:
-        text = f" {text} "
+    if longest_run or not words:
+        words = f" {words} "
     if in_table:  # There, a bar ends the cell even inside a code span.
-        text = re.sub(r"\\*\|", r"\\|", text)
-    return fence + text + fence
-
-
-def text(words: str) -> str:
-    """Return prose that may quote a name or a caption, with nothing in it taken for markup."""
-    markup = r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|^[#+=-]|:(?=//)|(?<=www)\.|(?<=\w)@(?=[\w-]+\.\w)"
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", _one_line(words))
-
-
-def _one_line(text: str) -> str:
-    return " ".join(without_control_codes(text).split())
+        words = re.sub(r"\\*\|", r"\\|", words)
+    return fence + words + fence
 
 
 def code_block(lines: Iterable[str]) -> str:

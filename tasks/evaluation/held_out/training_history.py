@@ -62,7 +62,8 @@ class TrainingHistory:
         )
 
 
-def history_of(model: str, root: str) -> TrainingHistory:
+def history_of(model: str, root: str, is_last_chance: bool = False) -> TrainingHistory:
+    """With `is_last_chance`, store it whatever it lacks, since its ancestors are to be deleted."""
     found = TrainingHistory()
     line = []
     for each in ancestry(model, root):
@@ -77,7 +78,8 @@ def history_of(model: str, root: str) -> TrainingHistory:
     for each in reversed(line):
         found = found.extended_with(each)
     # What cannot be found today may be back tomorrow, unless it is a published model's data.
-    if line and (record := _record_for(line[0], root)) and all(map(is_published, found.unknown)):
+    is_final = is_last_chance or all(map(is_published, found.unknown))
+    if line and is_final and (record := _record_for(line[0], root)):
         with tempfile.TemporaryDirectory() as temp:
             path = write_table(Path(temp, _FILE), pa.table({"image": found.removed_image_ids}))
             record.files[_FILE] = store(record.uri, _FILE, path)
@@ -85,6 +87,12 @@ def history_of(model: str, root: str) -> TrainingHistory:
         record.details["unknown"] = sorted(found.unknown)
         record.commit()
     return found
+
+
+def removed_tars(record: Manifest, root: str) -> list[File]:
+    """Return the tars in which a stored history looks for copies of images that were removed."""
+    file = record.files.get(_TARS_FILE)
+    return [each.tar for each in _load(file, root)] if file else []
 
 
 def training_indexes(tokens: Manifest | None) -> dict[str, File]:
