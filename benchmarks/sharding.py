@@ -1,22 +1,30 @@
 """The shard stage's time and peak memory as the data grow, and its rate from a slow server.
 
     python -m benchmarks.sharding [COUNT]...
+    python -m benchmarks.sharding --prepare FOLDER COUNT
+    python -m benchmarks.sharding --change FOLDER
 
 Each dataset is a JSONL manifest and a file for each image. The images are 8 pixels wide, so
 what is measured is the cost of a sample and not that of decoding it. Each is sharded, and then
-again with 1,000 more images.
+again with 1,000 more images and one caption edited in the middle.
+
+A million images take minutes to write and to shard, and 6 GB. `--prepare` does that in a folder
+that stays, and each `--change` then makes and measures one such change.
 """
 
+import argparse
 import functools
 import http.server
 import itertools
 import json
+import resource
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from infra.runtime.mapping import map_here
 from infra.storage.manifest import MANIFEST
@@ -58,21 +66,45 @@ def shard_once(source: str, root: str) -> None:
     ]
     spans = (round(end - start, 1) for start, end in itertools.pairwise(moments))
     result = dict(zip(["listing_files", "listing_rows", "the_rest"], spans, strict=True))
+    result["processor_seconds"] = round(time.process_time(), 1)
+    # Sampling can miss a short peak. Linux gives this one in KiB, and macOS in bytes.
+    unit = 1 if sys.platform == "darwin" else 1024
+    result["own_peak_gb"] = round(
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, 2
+    )
+    result |= {name: output.metrics[name] for name in ("read", "decoded")}
     print(json.dumps(result | {"manifest_bytes": Path(output.uri, MANIFEST).stat().st_size}))
 
 
-def from_disk(count: int) -> dict[str, dict[str, float]]:
+def _measure(folder: Path) -> dict[str, float]:
     code = "import sys, benchmarks.sharding as own; own.shard_once(*sys.argv[1:])"
     measured = [sys.executable, "-m", "benchmarks.resources", sys.executable, "-c", code]
-    found = {}
+    line = [*measured, str(folder / "data"), str(folder / "out")]
+    done = subprocess.run(line, capture_output=True, check=True)
+    return json.loads(done.stdout) | json.loads(done.stderr.splitlines()[-1])
+
+
+def prepare(folder: Path, count: int) -> dict[str, float]:
+    """Write a dataset, and measure its first sharding."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_dataset(folder / "data", range(count))
+    return _measure(folder)
+
+
+def change(folder: Path) -> dict[str, float]:
+    """Edit a caption and add images to a prepared dataset, and measure its sharding."""
+    manifest = folder / "data" / "captions.jsonl"
+    lines = manifest.read_text().splitlines(keepends=True)
+    middle = len(lines) // 2
+    lines[middle] = lines[middle].replace("image number", "an image number")
+    manifest.write_text("".join(lines))
+    write_dataset(folder / "data", range(len(lines), len(lines) + _ADDED))
+    return _measure(folder)
+
+
+def from_disk(count: int) -> dict[str, dict[str, float]]:
     with tempfile.TemporaryDirectory() as scratch:
-        for name, numbers in {"first": range(count), "added": range(count, count + _ADDED)}.items():
-            data = Path(scratch, "data")
-            write_dataset(data, numbers)
-            line = [*measured, str(data), f"{scratch}/out"]
-            done = subprocess.run(line, capture_output=True, check=True)
-            found[name] = json.loads(done.stdout) | json.loads(done.stderr.splitlines()[-1])
-    return found
+        return {"first": prepare(Path(scratch), count), "added": change(Path(scratch))}
 
 
 class _SlowHandler(http.server.SimpleHTTPRequestHandler):
@@ -101,7 +133,18 @@ def from_urls() -> dict[str, float]:
     return {"images_per_second": round(rate), "one_at_a_time": 1 / _LATENCY_SECONDS}
 
 
+def main() -> dict[str, Any]:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("counts", nargs="*", type=int, default=[100_000])
+    parser.add_argument("--prepare", type=Path)
+    parser.add_argument("--change", type=Path)
+    arguments = parser.parse_args()
+    if arguments.prepare:
+        return prepare(arguments.prepare, arguments.counts[0])
+    if arguments.change:
+        return change(arguments.change)
+    return {"urls": from_urls()} | {str(count): from_disk(count) for count in arguments.counts}
+
+
 if __name__ == "__main__":
-    counts = [int(each) for each in sys.argv[1:]] or [100_000, 1_000_000]
-    results = {"urls": from_urls()} | {str(count): from_disk(count) for count in counts}
-    print(json.dumps(results, indent=1))
+    print(json.dumps(main(), indent=1))

@@ -191,6 +191,10 @@ class DataConfig:
         return [SourceConfig(each) if isinstance(each, str) else each for each in entries]
 
     @property
+    def has_several_sources(self) -> bool:
+        return isinstance(self.source, tuple) and len(self.source) > 1
+
+    @property
     def repeats(self) -> dict[str, float]:
         """How often an epoch has each image of each named source: once, for the lightest."""
         lightest = min((each.weight for each in self.named_sources), default=1)

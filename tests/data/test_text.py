@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from infra.errors import UserError
 from tasks.data.config import DataConfig
 from tasks.data.sources.base import Reject
-from tasks.data.sources.csv_rows import csv_rows
-from tasks.data.sources.json_rows import json_rows
+from tasks.data.sources.tables.csv_rows import csv_rows
+from tasks.data.sources.tables.json_rows import json_rows
 from tests.data.formats.support import png, seeded, tar_bytes
 from tests.data.support import EXPECTED, ROWS, images, jsonl, read, table, write
 

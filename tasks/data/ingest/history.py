@@ -31,6 +31,8 @@ from tasks.data.shards.tars import Tar, tars_of
 KIND = "shard-source"
 LISTING = "listing.npy"
 """The keys of a large source's containers, and of its rows whose files were kept."""
+KNOWN_ROWS = "known-rows.npz"
+"""The hashes by which those rows are recognised in its tables, without being parsed."""
 
 # A large source also has the ledger's rows, each with its image's id, which is empty for a reject.
 _SCHEMAS = TABLES | {"rows": schema_of(Row).append(pa.field("picture", pa.string()))}

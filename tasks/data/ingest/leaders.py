@@ -29,12 +29,8 @@ from tasks.data.ingest.reading import DatasetReader
 from tasks.data.ingest.rows import split_score
 from tasks.data.scratch import insert, read_rows
 from tasks.data.shards import HASH_DIGITS, SPLITS, ShardSet, images_of, read_index
+from tasks.data.shards.leader_table import LEADERS, LeaderTable
 from tasks.data.shards.tars import Tar
-
-LEADERS = "leaders"
-"""The name of the table among the files of shards, and of their source's history. The choices
-cannot be made again from the data, so both keep them. Data without copies have no such table."""
-LEADERS_SCHEMA = pa.schema({"image": pa.string(), "leader": pa.string()})
 
 # The largest of a group leads it, so that adding smaller copies leaves a split as it was. Ties go
 # by digits of the id that the split does not use, so that a group is as likely to be held out as
@@ -53,7 +49,7 @@ def choose_leaders(reader: DatasetReader, history: History | None) -> None:
         tables = [each.files.get(LEADERS) for each in (history.output, history.manifest)]
         intact = [table for table in tables if table not in history.lost]
         if intact:
-            ledger.leaders = _read_leaders(intact[0])
+            ledger.leaders = LeaderTable(intact[0])
         if intact and history.has_intact_tables:
             old_tars = {name: t for name, t in history.tars.items() if t.file not in history.lost}
         else:
@@ -71,12 +67,14 @@ def choose_leaders(reader: DatasetReader, history: History | None) -> None:
         placed = {row.picture for row in history.select("contents", picture=members)}
     else:
         placed = _recall_from_storage(ledger, reader.folder, members)
-    placed |= members.intersection(itertools.chain(ledger.leaders, ledger.leaders.values()))
+    placed |= ledger.leaders.among(members)
 
     for first, group in groups.items():
         older = [*placed.intersection(group), *old_copies.get(first, [])]
-        leader = _safest(ledger.leaders.get(each, each) for each in older or group[:1])
-        ledger.leaders |= {each: leader for each in group if each not in placed and each != leader}
+        leader = _safest(map(ledger.leaders.of, older or group[:1]))
+        for each in group:
+            if each not in placed:
+                ledger.leaders.add(each, leader)
 
 
 def _safest(leaders: Iterable[str]) -> str:
@@ -180,9 +178,7 @@ def _recall_from_storage(ledger: Ledger, folder: str, members: set[str]) -> set[
             for image_id in image_ids.filter(pc.is_in(image_ids, wanted_array)).to_pylist():
                 choices[image_id].add(leaders.get(image_id, image_id))
     for image_id, options in choices.items():
-        leader = _safest(options)
-        if leader != image_id:
-            ledger.leaders.setdefault(image_id, leader)
+        ledger.leaders.add(image_id, _safest(options))
     return set(choices)
 
 

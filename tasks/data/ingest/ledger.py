@@ -19,8 +19,10 @@ from tasks.data.config import DataConfig
 from tasks.data.ingest.rows import Row, stored_captions
 from tasks.data.scratch import Rows, insert, printable, rank, read_rows
 from tasks.data.shards import HASH_DIGITS
+from tasks.data.shards.leader_table import LeaderTable
 from tasks.data.shards.tars import END_BYTES, Tar, tars_of
 from tasks.data.sources.base import Container, Record, Reject, SourceFile
+from tasks.data.sources.tables.known_rows import KnownRows
 
 _SCHEMA = """
 CREATE TABLE rows (held_out INT, rank INT, place TEXT, name TEXT, captions TEXT, cut INT, grp TEXT,
@@ -87,10 +89,11 @@ class Ledger:
         """The containers that the scan found, each after the number of its source."""
         self.tars: dict[str, Tar] = {}
         """The tars by name, oldest first."""
-        self.leaders: dict[str, str] = {}
-        """For each image that is a copy, the id that decides its side of the split."""
+        self.leaders = LeaderTable()
         self.extra_scores: set[int] = set()
         """The scores that are held out to make up `data.eval_images`."""
+        self.known_rows: KnownRows | None = None
+        """In a run that leaves a history, the rows of tables that `rows` may do without."""
         # These four are for the report.
         self.formats: list[str] = []
         self.notes: list[str] = []

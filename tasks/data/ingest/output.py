@@ -15,7 +15,6 @@ from infra import storage
 from infra.storage import integrity
 from infra.storage.manifest import File, Manifest, digest, file_sha256, stage_key, store
 from tasks.data.ingest.dataset_counts import Summary
-from tasks.data.ingest.leaders import LEADERS, LEADERS_SCHEMA
 from tasks.data.ingest.reading import VERSION, DatasetReader, source_entries
 from tasks.data.ingest.split import EXTRA_SCORES
 from tasks.data.scratch import table_of, write_rows, write_table
@@ -31,6 +30,7 @@ from tasks.data.shards import (
     images_of,
     read_index,
 )
+from tasks.data.shards.leader_table import LEADERS
 from tasks.data.shards.tars import Tar
 
 ShardKey = tuple[int, str]
@@ -129,8 +129,7 @@ def publish(
         "rejects": write_rows(reader.temp / "rejects.parquet", _REJECTS_SCHEMA, ledger.rejects())
     }
     if ledger.leaders:
-        path = reader.temp / f"{LEADERS}.parquet"
-        tables[LEADERS] = write_rows(path, LEADERS_SCHEMA, sorted(ledger.leaders.items()))
+        tables[LEADERS] = ledger.leaders.write(reader.temp / f"{LEADERS}.parquet")
 
     inputs = digests | {name: file_sha256(path)[:HASH_DIGITS] for name, path in tables.items()}
     inputs["layout"] = digest(

@@ -200,6 +200,8 @@ class DatasetReader:
         for pool in ledger.pools():
             if not ledger.containers_in(pool):
                 ledger.keep_lowest_ranks(pool)
+        if ledger.known_rows:
+            ledger.known_rows.end_scan()
 
     def decode(self, payload: Payload, mapper: Mapper, progress: Progress = no_progress) -> None:
         """Give every row its content, decoding only what the ledger does not know yet."""
@@ -236,6 +238,8 @@ class DatasetReader:
         config = ledger.sources[source].config
         name = registry.detect(listing, config)
         num_containers = len(ledger.containers)
+        listing.known_rows = ledger.known_rows
+        listing.source_number = source
         items = registry.FORMATS[name].scan(listing, config)
         add_with_given_split(ledger, items, listing, source)
 
@@ -255,6 +259,10 @@ class DatasetReader:
     def _note_unnamed_images(self, listing: Listing, source: int) -> None:
         query = "SELECT count(DISTINCT coalesce(url, place)) FROM rows WHERE source = ?"
         count = listing.count(*IMAGE_SUFFIXES) - self.ledger.scalar(query, source)
+        if known_rows := self.ledger.known_rows:
+            query = "SELECT DISTINCT rank FROM rows WHERE source = ? AND url NOT NULL"
+            ranks = (rank for (rank,) in self.ledger.db.execute(query, [source]))
+            count -= known_rows.count_unread_images(source, ranks)
         if count > 0:
             self.ledger.passed_over.append(
                 f"images that are named by no row: at least {count:,} in {listing.label}"

@@ -77,7 +77,7 @@ def _samples(ledger: Ledger, cutoff: int, totals: DatasetCounts) -> Iterator[tup
     kept_rows = map(_KeptRow._make, ledger.db.execute(_KEPT_ROWS))
     for image_id, same_image in itertools.groupby(kept_rows, attrgetter("image_id")):
         rows = list(same_image)
-        leader = ledger.leaders.get(image_id, image_id)
+        leader = ledger.leaders.of(image_id)
         counts["pictures"] += 1
         counts["overlap"] += rows[0].from_eval_source != rows[-1].from_eval_source
         counts["copies"] += leader != image_id and rows[0].group is None

@@ -5,10 +5,11 @@ Both give the same samples, digests and counts. The second is for a large source
 """
 
 import contextlib
-import io
 import itertools
+import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,21 @@ from infra.storage.cache import local_path
 from infra.storage.manifest import File, digest, store
 from tasks.data.ingest import samples, split
 from tasks.data.ingest.dataset_counts import DatasetCounts, too_many_rejects
-from tasks.data.ingest.history import LISTING, History, Wanted, name_pieces, store_pieces
+from tasks.data.ingest.history import (
+    KNOWN_ROWS,
+    LISTING,
+    History,
+    Wanted,
+    name_pieces,
+    store_pieces,
+)
 from tasks.data.ingest.ledger import Ledger, container_key
 from tasks.data.ingest.output import ShardKey
 from tasks.data.ingest.reading import caption_settings, container_name, reader_versions
 from tasks.data.ingest.rows import TABLES
 from tasks.data.scratch import insert, scratch_database
 from tasks.data.shards import SPLITS, Shard, ShardSet
+from tasks.data.sources.tables.known_rows import KnownRows, RowsNeededError, is_among
 
 _LARGE = 20_000  # Rows. A full scan of fewer takes seconds.
 _NEARLY = 0.8
@@ -81,7 +90,7 @@ class FullScan:
         tables = self._ledger.tables_to_keep(live_tars, with_rows=bool(self.basis))
         files = name_pieces({name: store_pieces(uri, name, rows) for name, rows in tables.items()})
         if self.basis:
-            files[LISTING] = _store_listing(self._ledger, self._keys, uri)
+            files |= _store_listing(self._ledger, self._keys, uri)
         return files
 
 
@@ -122,6 +131,7 @@ class IncrementalScan:
         changed_or_rejected = history.select("rows", key=changed_keys, picture=[""])
         packed = [row for row in changed_or_rejected if row.unit]
         _add_old_rows(ledger, (row for row in packed if row.key not in changed_keys))
+        _restore_passed_rows(ledger, changed_or_rejected, changed_keys)
         self._changed_units = {row.unit for row in packed if row.key in changed_keys}
 
         # Load what is known of these files, so that one that was touched or renamed is not decoded.
@@ -193,10 +203,23 @@ class IncrementalScan:
             name: self._history.edit(name, replaced[name], rows)
             for name, rows in ledger.tables_to_keep(live_tars, with_rows=True).items()
         }
-        return name_pieces(pieces) | {LISTING: _store_listing(ledger, self._keys, uri)}
+        return name_pieces(pieces) | _store_listing(ledger, self._keys, uri)
 
 
 Scan = FullScan | IncrementalScan
+
+
+def known_rows_for(ledger: Ledger, history: History | None) -> KnownRows | None:
+    """Give the rows that a scan may pass over, which is none unless it can be incremental.
+
+    Return None if no later scan could either. Images that need no caption are told from those that
+    a table names by its rows, so a source that takes them needs every row.
+    """
+    if not _basis(ledger) or any(each.config.takes_uncaptioned for each in ledger.sources):
+        return None
+    if history and _can_build_on(history, ledger) and KNOWN_ROWS in history.manifest.files:
+        return KnownRows.load(local_path(history.manifest.files[KNOWN_ROWS], verify=True))
+    return KnownRows()
 
 
 def begin_scan(
@@ -205,24 +228,42 @@ def begin_scan(
     """Choose a way through a scanned ledger, and load from the history what spares decoding."""
     row_keys = (key for (key,) in ledger.db.execute("SELECT key FROM rows WHERE key NOT NULL"))
     keys = np.fromiter(itertools.chain(row_keys, _container_keys(ledger)), np.int64)
-    basis = _basis(ledger)
-    is_same_basis = history and basis and basis == history.manifest.details["basis"]
-    counts = history.counts if history and is_same_basis else None
-    if (
-        may_be_incremental
-        and history
-        and counts
-        and _has_enough(ledger, counts)
-        and not history.lost
-    ):
+    passed_keys = (ledger.known_rows or KnownRows()).passed_keys()
+    keys = np.sort(np.concatenate([keys, passed_keys]))
+    if may_be_incremental and history and _can_build_on(history, ledger):
         old_keys = np.load(local_path(history.manifest.files[LISTING], verify=True))
-        # Rows can repeat, so a key has changed if its count has.
-        distinct, which = np.unique(np.concatenate([old_keys, keys]), return_inverse=True)
-        gained = np.bincount(which, weights=np.repeat([-1, 1], [len(old_keys), len(keys)]))
-        changed = distinct[gained != 0]
+        changed = np.union1d(_with_other_counts(old_keys, keys), _with_other_counts(keys, old_keys))
         if len(changed) <= _MOST_CHANGED * len(old_keys):
             return IncrementalScan(ledger, keys, history, set(changed.tolist()))
+    if len(passed_keys):
+        raise RowsNeededError
     return FullScan(ledger, keys, history, views=views)
+
+
+def _can_build_on(history: History, ledger: Ledger) -> bool:
+    """Say whether a history allows an incremental scan, provided that little has changed."""
+    basis = _basis(ledger)
+    if history.lost or not basis or basis != history.manifest.details["basis"]:
+        return False
+    counts = history.counts
+    return counts is not None and _has_enough(ledger, counts)
+
+
+def _with_other_counts(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Pick those of `ours` that `theirs` has more or less often. Both are sorted, with repeats."""
+
+    def counts_in(keys: np.ndarray) -> np.ndarray:
+        return keys.searchsorted(ours, "right") - keys.searchsorted(ours, "left")
+
+    return ours[counts_in(ours) != counts_in(theirs)]
+
+
+def _restore_passed_rows(ledger: Ledger, old_rows: list[Any], changed_keys: set[int]) -> None:
+    """Add the rows that were passed over though their key has changed, as a repeated row's does."""
+    passed_keys = (ledger.known_rows or KnownRows()).passed_keys()
+    is_changed = is_among(passed_keys, np.array(sorted(changed_keys), np.int64))
+    by_key = {row.key: row for row in old_rows}
+    _add_old_rows(ledger, (by_key[key] for key in passed_keys[is_changed].tolist()))
 
 
 def _basis(ledger: Ledger) -> str | None:
@@ -253,15 +294,18 @@ def _container_keys(ledger: Ledger) -> list[int]:
     ]
 
 
-def _store_listing(ledger: Ledger, keys: np.ndarray, uri: str) -> File:
-    """Store the source's keys, but for those of rejected files, which every scan looks at anew."""
+def _store_listing(ledger: Ledger, keys: np.ndarray, uri: str) -> dict[str, File]:
+    """Store the sorted keys and the known rows, but for rejected files, which every scan reads."""
     rejected = ledger.column(
         "SELECT key FROM rejects JOIN rows ON rows.rowid = number WHERE url NOT NULL"
     )
-    kept = keys[~np.isin(keys, np.array(rejected, np.int64))]
-    file = io.BytesIO()
-    np.save(file, np.sort(kept), allow_pickle=False)
-    return store(uri, LISTING, file.getvalue())
+    kept = keys[~is_among(keys, np.array(sorted(rejected), np.int64))]
+    with tempfile.TemporaryDirectory() as temp:
+        paths = [Path(temp, LISTING)]
+        np.save(paths[0], kept, allow_pickle=False)
+        if ledger.known_rows:
+            paths.append(ledger.known_rows.save(Path(temp, KNOWN_ROWS), kept))
+        return {path.name: store(uri, path.name, path) for path in paths}
 
 
 def _add_old_rows(ledger: Ledger, rows: Iterable[Any]) -> None:

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import posixpath
 import re
+from typing import Literal
 
 from infra import storage
 from infra.progress import Progress, no_progress
@@ -19,7 +20,7 @@ from tasks.data.config import DataConfig
 from tasks.data.ingest.dataset_counts import DIGESTS, DatasetCounts
 from tasks.data.ingest.history import KIND as HISTORY_KIND
 from tasks.data.ingest.history import History
-from tasks.data.ingest.leaders import LEADERS, choose_leaders, datasets_in
+from tasks.data.ingest.leaders import choose_leaders, datasets_in
 from tasks.data.ingest.ledger import Ledger
 from tasks.data.ingest.output import READING_DETAILS, publish, write_indexes
 from tasks.data.ingest.reading import (
@@ -32,13 +33,19 @@ from tasks.data.ingest.reading import (
     source_entries,
 )
 from tasks.data.ingest.rows import RANKS
-from tasks.data.ingest.scans import EmptySplitError, FullScan, Scan, begin_scan
+from tasks.data.ingest.scans import EmptySplitError, FullScan, Scan, begin_scan, known_rows_for
 from tasks.data.ingest.split import EXTRA_SCORES, top_up
 from tasks.data.shards import format1, tars
+from tasks.data.shards.leader_table import LEADERS
+from tasks.data.sources.tables.known_rows import RowsNeededError
 
 _VIEW_SIZE = 512
 _VIEWS_PER_SHARD = 512
 _SHARD_NUMBER = re.compile(r"\d+(?=[^/]*\.(tar|tgz|tfrecords?|parquet)\b[^/]*$)")
+
+# A run tries these in turn: to read only the rows that it does not know, to read them all and make
+# samples of those that have changed, and to make samples of them all.
+_Shortcut = Literal["known rows", "changed rows", "none"]
 
 
 def shard_dataset(
@@ -59,17 +66,19 @@ def shard_dataset(
     if views:
         config = _config_for_views(config)
 
-    def attempt(may_be_incremental: bool) -> tuple[Manifest, bool]:
+    def attempt(shortcut: _Shortcut) -> tuple[Manifest, bool]:
         with open_dataset(config, storage.join(root, "shards"), allow_pipe=allow_pipe) as reader:
-            return _shard(reader, mapper, progress, views, may_be_incremental)
+            return _shard(reader, mapper, progress, views, shortcut)
 
     with contextlib.suppress(EmptySplitError):
-        return attempt(may_be_incremental=True)
-    return attempt(may_be_incremental=False)
+        with contextlib.suppress(RowsNeededError):
+            return attempt("known rows")
+        return attempt("changed rows")
+    return attempt("none")
 
 
 def _shard(
-    reader: DatasetReader, mapper: Mapper, progress: Progress, views: bool, may_be_incremental: bool
+    reader: DatasetReader, mapper: Mapper, progress: Progress, views: bool, shortcut: _Shortcut
 ) -> tuple[Manifest, bool]:
     ledger = reader.ledger
     config = ledger.config
@@ -86,9 +95,11 @@ def _shard(
         return dataclasses.replace(history.output, details=details), False
 
     # Read the captions, and decode the files that the history does not know into new tars.
+    if not views:
+        ledger.known_rows = known_rows_for(ledger, history if shortcut == "known rows" else None)
     reader.scan(progress)
     progress(0, None, "finding what is new")
-    scan = begin_scan(ledger, history, views=views, may_be_incremental=may_be_incremental)
+    scan = begin_scan(ledger, history, views=views, may_be_incremental=shortcut != "none")
     num_old_tars = len(ledger.tars)
     reader.decode("view" if views else "pixels", mapper, progress)
 

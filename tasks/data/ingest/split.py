@@ -9,6 +9,7 @@ A source may also come with a split, in its folders, its files' names or a colum
 put into one of two groups, whose scores lie at the two ends of the range.
 """
 
+import array
 import contextlib
 import dataclasses
 import functools
@@ -16,6 +17,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -27,6 +29,14 @@ from tasks.data.shards import ShardSet, images_of, read_index
 from tasks.data.sources import splits
 from tasks.data.sources.base import Container, Record, Reject, SourceFile
 from tasks.data.sources.listing import Listing
+from tasks.data.sources.splits import Hints
+from tasks.data.sources.tables.known_rows import (
+    ENTRY,
+    KnownRows,
+    RowsNeededError,
+    hash_of_file,
+    is_among,
+)
 
 EXTRA_SCORES = "extra_held_out"
 """Their name in the details of shards and of a history."""
@@ -41,7 +51,6 @@ _COLUMNS = ("split", "Split", "subset", "set", "partition")
 # What follows the split's name in that of a shard: `train-00000-of-00002-5f3a9c.parquet`.
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?(-[0-9a-f]+)?\.[^/]*$")
 
-Hints = tuple[splits.Claim, ...]
 Item = Record | Reject | Container
 
 
@@ -100,9 +109,7 @@ def top_up(ledger: Ledger, stored: Iterable[ShardSet] | None = ()) -> None:
     )
     if len(held_out) < wanted and stored is not None:
         with contextlib.suppress(DamagedError):  # What that dataset holds is then unknown.
-            leaders = {
-                each: ledger.leaders.get(each, each) for ids in images.values() for each in ids
-            }
+            leaders = {each: ledger.leaders.of(each) for ids in images.values() for each in ids}
             trained = _in_training({*leaders, *leaders.values()}, datasets)
             for score, ids in sorted(images.items()):
                 is_new = trained.isdisjoint([*ids, *map(leaders.get, ids)])
@@ -117,7 +124,7 @@ def _scores(ledger: Ledger) -> str:
     """Return a query for each image's scores. It has several if its rows are in several groups."""
 
     def score(image_id: str, group: str | None) -> int:
-        return split_score(ledger.leaders.get(image_id, image_id), group)
+        return split_score(ledger.leaders.of(image_id), group)
 
     ledger.db.create_function("split_score", 2, score)
     return _SCORES
@@ -143,31 +150,46 @@ def add_with_given_split(
 ) -> None:
     """Add a listing's scanned items to the ledger, each on the side where the source has put it."""
     own = ledger.sources[source]
-    if own.held_out or own.config.pool_splits:
-        ledger.add_scanned(items, source)
-        return
+    heeds_hints = not (own.held_out or own.config.pool_splits)
+    known_rows = ledger.known_rows or KnownRows()
 
     # Whether there is a split shows only at the end, so each row's hints are noted meanwhile.
     db = ledger.db
     db.execute("CREATE TABLE IF NOT EXISTS hinted (name TEXT, hints INT)")
     db.execute("DELETE FROM hinted")
-    numbers: dict[Hints, int] = {}
+    numbers = known_rows.hint_numbers
+    numbers_met = set()
+    loose = array.array("q")  # Each loose image's `row`, `file` and `hints`, as in an `ENTRY`.
 
     def noting_hints() -> Iterator[Item]:
         for item in items:
-            if not isinstance(item, Reject) and (hints := _hints(item, listing)):
+            if not isinstance(item, Reject):
+                hints = _hints(item, listing) if heeds_hints else ()
                 number = numbers.setdefault(hints, len(numbers))
+                numbers_met.add(number)
                 if isinstance(item, Record) and isinstance(item.image, SourceFile):
-                    name = own.prefix + item.image.name
-                    db.execute("INSERT INTO hinted VALUES (?, ?)", [name, number])
+                    file = hash_of_file(item.image) if item.row_hash else 0
+                    loose.extend([item.row_hash, file, number])
+                    if hints:
+                        name = own.prefix + item.image.name
+                        db.execute("INSERT INTO hinted VALUES (?, ?)", [name, number])
             yield item
 
     last_row = ledger.last_row
     ledger.add_scanned(noting_hints(), source)
-    sides = splits.sides(numbers)
+    passed = known_rows.take_passed(source)
+    numbers_met.update(np.unique(passed["hints"]).tolist())
+    sides = splits.sides([hints for hints, number in numbers.items() if number in numbers_met])
     if len(set(sides.values())) < 2:
+        sides = {}
+    sides_by_number = {numbers[hints]: side for hints, side in sides.items()}
+    if sides:
+        _place_rows(ledger, last_row, sides_by_number)
+    if ledger.known_rows and (len(passed) or any(loose[::3])):
+        read = _entries(ledger, last_row, np.asarray(loose).reshape(-1, 3))
+        _hand_on_rows(known_rows, passed, read, sides_by_number)
+    if not sides:
         return
-    _place_rows(ledger, last_row, {numbers[hints]: side for hints, side in sides.items()})
     ledger.containers = list(_placed_containers(ledger, listing, source, sides))
     fate = "held out" if ledger.config.eval_source is None else "left out for data.eval_source"
     listing.note(
@@ -186,6 +208,40 @@ def _place_rows(ledger: Ledger, after: int, sides: dict[int, bool]) -> None:
             f"AND name IN (SELECT name FROM hinted WHERE hints IN ({wanted}))",
             [group, after],
         )
+
+
+def _entries(ledger: Ledger, after: int, noted: np.ndarray) -> np.ndarray:
+    """Make an `ENTRY` for each loose image's row `after` one, from what was `noted` of it."""
+    query = "SELECT key, rank FROM rows WHERE rowid > ? AND url NOT NULL ORDER BY rowid"
+    entries = np.zeros(len(noted), ENTRY)
+    entries[["key", "rank"]] = np.fromiter(ledger.db.execute(query, [after]), "i8,i8")
+    for name, values in zip(["row", "file", "hints"], noted.T, strict=True):
+        entries[name] = values
+    return entries
+
+
+def _hand_on_rows(
+    known_rows: KnownRows, passed: np.ndarray, read: np.ndarray, sides: dict[int, bool]
+) -> None:
+    """Note the rows that were `read` for the next run, and check those that were `passed` over.
+
+    Rows that put one image on different sides bear on one another, so they are read on every run.
+    """
+    side_of_hints = np.zeros(len(known_rows.hint_numbers), np.int8)
+    side_of_hints[list(sides)] = [1 + is_held_out for is_held_out in sides.values()]
+    read["side"] = side_of_hints[read["hints"]]
+    if (passed["side"] != side_of_hints[passed["hints"]]).any():
+        raise RowsNeededError
+    is_wanted = read["row"] != 0
+    if sides:
+        # A rank is the hash of an image's name, and leaves room for the side in its int64.
+        placings = np.unique(np.concatenate([4 * e["rank"] + e["side"] for e in (passed, read)]))
+        ranks = placings // 4
+        disputed = ranks[1:][ranks[1:] == ranks[:-1]]
+        if is_among(passed["rank"], disputed).any():
+            raise RowsNeededError
+        is_wanted &= ~is_among(read["rank"], disputed)
+    known_rows.read.append(read[is_wanted])
 
 
 def _placed_containers(

@@ -2,6 +2,6 @@
 
 `listing` finds the files that a source names. `registry` chooses one of the `layouts` for them, and
 that layout turns the files into the types of `base`. The other modules serve the layouts: they read
-tables, find captions among a row's fields, judge their wording, and resolve a row's path. `extras`
-leaves out what is not to be trained on, and `masks` pairs the masks among that with their images.
+`tables`, find captions among a row's fields, and judge their wording. `extras` leaves out what is
+not to be trained on, and `masks` pairs the masks among that with their images.
 """

@@ -117,6 +117,8 @@ class Record:
     split: int = 0
     """What became of a caption file's lines: 1 if each is a caption, 2 if they were taken for one
     text, and 0 if there was no choice to make. This has nothing to do with the held-out split."""
+    row_hash: int = field(default=0, compare=False, repr=False)
+    """The hash of its row in a table, if a later run may pass over that row, and otherwise 0."""
 
 
 @dataclass(frozen=True, slots=True)

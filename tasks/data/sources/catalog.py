@@ -1,9 +1,10 @@
 """A table of every file that was seen while a dataset was read, and the search for a path in it.
 
 A path here is an absolute URL, in which a zip counts as a folder: `/data/val.zip/val/1.jpg`. The
-table is in SQLite, so that memory stays flat however many files there are.
+table is in SQLite, so that memory holds only eight bytes for each file.
 """
 
+import array
 import hashlib
 import json
 import posixpath
@@ -12,6 +13,8 @@ import sys
 import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from infra.errors import UserError
 from infra.storage import fetch, folders
@@ -45,19 +48,20 @@ class Catalog:
         db.executescript(_SCHEMA)
         self._archives: list[str] = []
         self._hash_sum = 0
-        self._has_stems = False
+        self._file_hashes = array.array("q")
+        self._with_stems: set[tuple[int, bool]] = set()
 
-    def add(self, entries: Iterable[tuple[int | None, Entry]]) -> None:
-        """Record files with absolute paths, each beside the number of its listing."""
+    def add(self, files: Iterable[tuple[int | None, str, int | None, str]]) -> None:
+        """Record files, each by the number of its listing, its absolute path, size and stamp."""
 
         def rows() -> Iterator[tuple[object, ...]]:
-            for part, entry in entries:
-                path = printable(entry.path)
-                self._add_to_fingerprint(path, entry.stamp)
-                yield path, part, last_suffix(path), entry.size, entry.stamp
+            for part, raw_path, size, stamp in files:
+                path = printable(raw_path)
+                self._add_to_fingerprint(path, stamp)
+                yield path, part, last_suffix(path), size, stamp
 
         insert(self.db, "files", rows())
-        self._has_stems = False
+        self._with_stems.clear()
 
     def index(self) -> None:
         """Prepare for searches. This is a step of its own, since an unchanged source needs none."""
@@ -78,17 +82,18 @@ class Catalog:
                 if not member.is_dir() and folders.is_listed(member.filename):
                     path = f"{archive}/{member.filename}"
                     stamp = f"{member.file_size}:{member.CRC}"
+                    self._file_hashes.append(file_hash(path, stamp))
                     yield path, part, last_suffix(path), member.file_size, stamp
 
         insert(self.db, "files", rows())
         if part is not None:
-            self._has_stems = False
+            self._with_stems.clear()
 
     def unlist(self, part: int, paths: list[str]) -> None:
         """Take files out of their listing. A row of a table can still name them."""
         query = "UPDATE files SET part = NULL WHERE path = ? AND +part = ?"  # By the path's index.
         self.db.executemany(query, ((path, part) for path in paths))
-        if self._has_stems:
+        if self._with_stems:
             query = "DELETE FROM stems WHERE part = ? AND path IN (SELECT value FROM json_each(?))"
             self.db.execute(query, [part, json.dumps(paths)])
 
@@ -103,6 +108,12 @@ class Catalog:
         if row := self.db.execute(query, [path]).fetchone():
             return [Entry(path, *row)]
         return [each for each in self._resolve(path) if not each.is_folder]
+
+    def lists_image(self, stem: str) -> bool:
+        """Return whether a path with an image's suffix added is among the files."""
+        query = "SELECT path FROM files WHERE path > ? AND path < ? LIMIT ?"
+        paths = self.db.execute(query, [stem + ".", stem + "/", _MAX_CHILDREN])  # "/" follows ".".
+        return any(path[len(stem) :].lower() in IMAGE_SUFFIXES for (path,) in paths)
 
     def starting_with(self, start: str) -> list[Entry]:
         """Return the first few files whose paths begin with a text."""
@@ -124,24 +135,8 @@ class Catalog:
 
         If any of them lie in a folder with the name of the path's own, only those are returned.
         """
-        if not self._has_stems:  # Most sources never need them.
-            self.db.execute("DELETE FROM stems")
-            files = self.db.execute("SELECT part, suffix, path, size, stamp FROM files")
-            rows = (
-                (
-                    part,
-                    suffix in IMAGE_SUFFIXES,
-                    *_stem_and_parent(path[: -len(suffix)]),
-                    path,
-                    *rest,
-                )
-                for part, suffix, path, *rest in files
-            )
-            insert(self.db, "stems", rows)
-            self.db.execute(
-                "CREATE INDEX IF NOT EXISTS by_stem ON stems (part, is_image, stem, parent)"
-            )
-            self._has_stems = True
+        if (part, are_images) not in self._with_stems:  # Most sources never need their images'.
+            self._add_stems(part, are_images)
         query = "SELECT path, size, stamp FROM stems WHERE part = ? AND is_image = ? AND stem = ?"
         key = [part, are_images, *_stem_and_parent(printable(path))]
         in_like_folders = self.db.execute(f"{query} AND parent = ?", key).fetchall()
@@ -150,6 +145,10 @@ class Catalog:
     def fingerprint(self) -> str:
         """Return a digest of every name and stamp that was seen, in whatever order."""
         return f"{self._hash_sum % 2**128:032x}"
+
+    def file_hashes(self) -> np.ndarray:
+        """Return the sorted `file_hash` of each file that has been seen so far."""
+        return np.sort(self._file_hashes)
 
     def folders_looked_in(self) -> list[str] | None:
         """Return the folders that were searched, or None if they are too many to store.
@@ -175,6 +174,25 @@ class Catalog:
                 yield folder, _loose_name(name), name, entry.size, entry.stamp, entry.is_folder
 
         insert(self.db, "nearby", rows())
+
+    def _add_stems(self, part: int, are_images: bool) -> None:
+        """Put a listing's images into `stems`, or else its other files."""
+        key = [part, are_images]
+        self.db.execute("DELETE FROM stems WHERE part = ? AND is_image = ?", key)
+        files = self.db.execute(
+            "SELECT suffix, path, size, stamp FROM files WHERE part = ? "
+            "AND (suffix IN (SELECT value FROM json_each(?3))) = ?2",
+            [*key, json.dumps(IMAGE_SUFFIXES)],
+        )
+        rows = (
+            (*key, *_stem_and_parent(path[: -len(suffix)]), path, *rest)
+            for suffix, path, *rest in files
+        )
+        insert(self.db, "stems", rows)
+        self.db.execute(
+            "CREATE INDEX IF NOT EXISTS by_stem ON stems (part, is_image, stem, parent)"
+        )
+        self._with_stems.add((part, are_images))
 
     def _resolve(self, path: str) -> list[Entry]:
         """Return the files and folders that a loosely spelled path may mean."""
@@ -232,8 +250,18 @@ class Catalog:
 
     def _add_to_fingerprint(self, path: str, stamp: str) -> None:
         # A sum of hashes does not depend on the order in which folders are listed.
-        digest = hashlib.sha256(f"{path}\0{stamp}".encode()).digest()
+        digest = _digest(path, stamp)
         self._hash_sum += int.from_bytes(digest[:16])
+        self._file_hashes.frombytes(digest[:8])
+
+
+def file_hash(path: str, stamp: str) -> int:
+    """Hash a file's path and stamp to an int64."""
+    return int.from_bytes(_digest(path, stamp)[:8], sys.byteorder, signed=True)
+
+
+def _digest(path: str, stamp: str) -> bytes:
+    return hashlib.sha256(f"{path}\0{stamp}".encode()).digest()
 
 
 def last_suffix(path: str) -> str:

@@ -47,9 +47,7 @@ _KINDS = (
     Kind("thumbnails", ("thumb", "thumbnail"), ("thumbs", "thumbnails")),
 )
 _BIN_WORDS = ("recycle", "trash", "sharebin")
-_ANY_WORD = re.compile(
-    "|".join([*_BIN_WORDS, *(word for kind in _KINDS for word in kind.endings + kind.folders)])
-)
+_WORDS = {*_BIN_WORDS, *(word for kind in _KINDS for word in kind.endings + kind.folders)}
 _NEVER_A_SUBJECT = ("masklabel", "condlabel", "thumbnail", "thumbnails")
 _LOSSLESS = (".png", ".bmp", ".gif", ".tif", ".tiff", ".pgm", ".pbm")
 _SAMPLED_FILES = 20
@@ -58,7 +56,7 @@ _SAMPLED_PIXELS = 3
 
 def leave_out_extras(listing: Listing) -> None:
     """Take the files that are not to be trained on out of a listing, and count them."""
-    if not listing.mentions(_ANY_WORD):  # Most sources have none, and one pass shows that.
+    if not listing.mentions(_WORDS):  # Most sources have none, and one pass shows that.
         return
     listing.leave_out("deleted files in a recycle bin", listing.search(folders.RECYCLE_BIN))
     for kind in _KINDS:

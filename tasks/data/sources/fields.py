@@ -66,6 +66,7 @@ def to_record(
     config: DataConfig,
     name: str | None = None,
     split: int = 0,
+    row_hash: int = 0,
 ) -> Record | Reject:
     """Make a record with the captions and the group that the settings find among the fields."""
     try:
@@ -77,7 +78,7 @@ def to_record(
         raise UserError(f"{where}: {error}") from None
     except TextError as error:
         return Reject(where, MALFORMED, str(error))
-    return Record(where, image, captions, next(iter(groups), None), name, fields, split)
+    return Record(where, image, captions, next(iter(groups), None), name, fields, split, row_hash)
 
 
 def uncaptioned(image: SourceFile, config: DataConfig) -> Record:
@@ -318,9 +319,8 @@ def _is_for_other_data(template: str, fields: Mapping[str, Any], config: DataCon
     One recipe serves both kinds of data, so such a template leaves a row's own captions alone. With
     a single source, though, a `{name}` that its table lacks is more likely a mistake.
     """
-    has_several = isinstance(config.source, tuple) and len(config.source) > 1
     names = _template_names(template)
-    return names <= (_FOLDER_FIELDS if has_several else {"label"}) and any(
+    return names <= (_FOLDER_FIELDS if config.has_several_sources else {"label"}) and any(
         _find(tuple(fields), (name,)) is None for name in names
     )
 

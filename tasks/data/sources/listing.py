@@ -23,12 +23,14 @@ from infra.storage.folders import Entry
 from tasks.data.scratch import printable
 from tasks.data.sources.base import IMAGE_SUFFIXES, MISSING, Reject, SourceFile
 from tasks.data.sources.catalog import Catalog, last_suffix, spelled
+from tasks.data.sources.tables.known_rows import KnownRows
 
 DATASETS = ("cifar10", "cifar10:test", "fashion-mnist", "fashion-mnist:test")
 DATASET_PREFIX = "dataset:"
 DATASET_SUFFIX = ".dataset"
 
 _MAX_EXPANSION = 1_000_000
+_NAMES_AT_ONCE = 4096
 _GLOB_CHARACTER = re.compile(r"[*?\[]")
 _PIPE_SUFFIX = re.compile(r"\.(tar|tgz|tfrecords?)\b", re.IGNORECASE)
 _ROW_PROTOCOLS = ("file", "gs", "gcs", "s3", "az", "abfs", "hf")
@@ -101,12 +103,13 @@ def list_source(
                 missing.append(Reject(_relative_name(path, root), MISSING, "there is no such file"))
         elif entry.is_folder:
             part = listing_for(path, path, path).part
+            prefix = posixpath.join(path, "")
             catalog.add(
-                (part, Entry(posixpath.join(path, name), size, stamp))
+                (part, prefix + name, size, stamp)
                 for name, size, stamp, _ in folders.walk(path, skip=skip)
             )
         elif path.lower().endswith(".zip"):
-            catalog.add([(None, entry._replace(path=path))])
+            catalog.add([(None, path, entry.size, entry.stamp)])
             catalog.mount(path, listing_for(path, path, path).part)
         else:
             # Single files share a listing by suffix. Numbered suffixes all count as one.
@@ -116,7 +119,7 @@ def list_source(
             listing.named.append(
                 SourceFile(_relative_name(path, root), printable(path), entry.size, stamp)
             )
-            catalog.add([(None, Entry(path, entry.size, stamp))])
+            catalog.add([(None, path, entry.size, stamp)])
     for each in unlisted:
         name = printable(each) + (DATASET_SUFFIX if each.startswith(DATASET_PREFIX) else "")
         listing = listing_for(_suffix_of_unlisted(name), each)
@@ -152,11 +155,15 @@ class Listing:
     num_caption_files: int = 0
     passed_over: dict[str, str] = field(default_factory=dict)
     """For each kind of file that was not used, the report's words on it."""
+    known_rows: KnownRows | None = None
+    """The rows that its tables need not give, where the reader can do without them."""
+    source_number: int = 0
+    """Which of the dataset's sources it belongs to. A row is known only within its own."""
 
     def files(self, *suffixes: str) -> Iterator[SourceFile]:
         """Yield the files with one of these suffixes, or all files, in the order of their names."""
         yield from sorted(self._named(suffixes), key=lambda file: file.name)
-        for row in self._select("path, size, stamp", suffixes, "ORDER BY path"):
+        for row in self._select("path, size, stamp", suffixes, in_order=True):
             yield self._file(*row)
 
     def search(self, pattern: re.Pattern[str], *suffixes: str) -> Iterator[SourceFile]:
@@ -166,12 +173,15 @@ class Listing:
         files = itertools.chain(self._named(suffixes), itertools.starmap(self._file, likely))
         return (file for file in files if pattern.search(self.inner_name(file)))
 
-    def mentions(self, pattern: re.Pattern[str]) -> bool:
-        """Return whether any file's `inner_name`, in lower case, has a pattern in it."""
+    def mentions(self, words: Collection[str]) -> bool:
+        """Return whether any file's `inner_name`, in lower case, has one of these words in it."""
         start = len(printable(self.folder or ""))
         paths = (path[start:] for (path,) in self._select("path", ()))
         names = itertools.chain((file.name for file in self.named), paths)
-        return any(pattern.search(name.lower()) for name in names)
+        while text := "\n".join(itertools.islice(names, _NAMES_AT_ONCE)).lower():
+            if any(word in text for word in words):
+                return True
+        return False
 
     def inner_name(self, file: SourceFile) -> str:
         """Return a file's path without the folders that the user typed to name this listing."""
@@ -209,7 +219,10 @@ class Listing:
 
         That is the file of that very name, or else those that differ in case or an image's suffix.
         """
-        target = self._target(file, printable(path))
+        return self.files_at(self.target(file, path))
+
+    def files_at(self, target: str | None) -> list[SourceFile]:
+        """Return the `candidates` for a path that `target` has made absolute."""
         if target is None:
             return []
         if fetch.is_web(target) and self.catalog.url(target) == target:
@@ -219,13 +232,15 @@ class Listing:
 
     def named_after(self, file: SourceFile, start: str) -> list[SourceFile]:
         """Return the files beside `file` whose names begin with `start`."""
-        entries = self.catalog.starting_with(self._target(file, start) or "\0")
+        entries = self.catalog.starting_with(self.target(file, start) or "\0")
         return [self._file(*entry[:3]) for entry in entries]
 
     def has_image(self, file: SourceFile, path: str | None = None) -> bool:
         """Return whether `path` from `file`, or else the file's own stem, leads to an image."""
-        candidates = self.candidates(file, file.stem if path is None else path)
-        return any(each.has_suffix(*IMAGE_SUFFIXES) for each in candidates)
+        target = self.target(file, file.stem if path is None else path)
+        if path is None and target and self.catalog.lists_image(target):
+            return True
+        return any(each.has_suffix(*IMAGE_SUFFIXES) for each in self.files_at(target))
 
     def namesakes(self, path: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[SourceFile]:
         """Return the files anywhere in the listing that have a path's stem and such a suffix."""
@@ -239,7 +254,7 @@ class Listing:
 
     def children(self, file: SourceFile, path: str, *, are_folders: bool = False) -> list[str]:
         """Return the names of the first few files, or folders, at `path` from `file`."""
-        target = self._target(file, path)
+        target = self.target(file, path)
         return [] if target is None else self.catalog.children(target, are_folders=are_folders)
 
     @functools.cached_property
@@ -281,8 +296,9 @@ class Listing:
         if text not in self.notes and len(self.notes) < 20:
             self.notes.append(text)
 
-    def _target(self, file: SourceFile, path: str) -> str | None:
+    def target(self, file: SourceFile, path: str) -> str | None:
         """Return the absolute form of `path` from `file`, or None if a row may not name it."""
+        path = printable(path)
         if fetch.is_web(path):
             return path
         if "://" in path:
@@ -298,16 +314,27 @@ class Listing:
     def _named(self, suffixes: tuple[str, ...]) -> list[SourceFile]:
         return [file for file in self.named if _typed_name(file).endswith(suffixes or "")]
 
-    def _select(self, columns: str, suffixes: tuple[str, ...], order: str = "") -> Iterator[tuple]:
+    def _select(
+        self, columns: str, suffixes: tuple[str, ...], in_order: bool = False
+    ) -> Iterator[tuple]:
         """Query the catalog for this listing's files with one of these suffixes, or for all."""
-        query = f"SELECT {columns} FROM files WHERE part = ?"
-        values = [self.part, *(f"%{each}" for each in suffixes)]
-        if suffixes:  # LIKE ignores case.
-            query += " AND (" + " OR ".join("path LIKE ?" for _ in suffixes) + ")"
-            if all("." in each for each in suffixes):  # Then the index can narrow it down.
-                query += f" AND suffix IN ({','.join('?' for _ in suffixes)})"
-                values += map(last_suffix, suffixes)
-        return self.catalog.db.execute(f"{query} {order}", values)
+        conditions = ["part = ?"]
+        values: list[object] = [self.part]
+        if in_order and self.folder and suffixes == IMAGE_SUFFIXES:
+            # Most files are images, and often only the first few are wanted. With the plus, SQLite
+            # follows the index of paths, and does not sort them all.
+            folder = printable(self.folder).rstrip("/")
+            conditions = ["+part = ? AND path > ? AND path < ?"]
+            values += [folder + "/", folder + "0"]  # "0" is the character after "/".
+        if suffixes and all("." in each for each in suffixes):  # The index can narrow it down.
+            conditions.append(f"suffix IN ({','.join('?' for _ in suffixes)})")
+            values += map(last_suffix, suffixes)
+        if any(each.rfind(".") != 0 for each in suffixes):  # Such as ".csv.gz". LIKE ignores case.
+            conditions.append("(" + " OR ".join("path LIKE ?" for _ in suffixes) + ")")
+            values += (f"%{each}" for each in suffixes)
+        order = "ORDER BY path" if in_order else ""
+        query = f"SELECT {columns} FROM files WHERE {' AND '.join(conditions)} {order}"
+        return self.catalog.db.execute(query, values)
 
     def _file(self, path: str, size: int | None, stamp: str) -> SourceFile:
         return SourceFile(_relative_name(path, self.root), self.catalog.url(path), size, stamp)
@@ -404,12 +431,12 @@ def _add_glob(listing: Listing, pattern: str, skip: Collection[str]) -> bool:
     rest = re.sub(r"(?<=[^/])\*\*", "*", rest)
     match = re.compile(glob_translate(rest)).match
 
-    def entries() -> Iterator[tuple[int | None, Entry]]:
+    def entries() -> Iterator[tuple[int | None, str, int | None, str]]:
         depth = float("inf") if "**" in rest else rest.count("/") + 1
         for path, size, stamp, _ in folders.walk(folder, depth, skip):
             stem, dot, suffix = path.rpartition(".")
             wanted = match(path) or match(stem + dot + suffix.lower())  # *.jpg means *.JPG too.
-            yield listing.part if wanted else None, Entry(posixpath.join(folder, path), size, stamp)
+            yield listing.part if wanted else None, posixpath.join(folder, path), size, stamp
 
     listing.catalog.add(entries())
     return listing.count() > 0

@@ -25,6 +25,10 @@ class Claim(NamedTuple):
     is_held_out: bool
 
 
+Hints = tuple[Claim, ...]
+"""All the claims that bear on one image, the weightiest first."""
+
+
 @functools.lru_cache(maxsize=4096)
 def claims(path: str, kind: str = "path") -> tuple[Claim, ...]:
     """Return the claims of a path's names, the outermost first. Those of one `kind` can pair."""
@@ -38,7 +42,7 @@ def claims(path: str, kind: str = "path") -> tuple[Claim, ...]:
     return tuple(found)
 
 
-def sides(hints: Collection[tuple[Claim, ...]]) -> dict[tuple[Claim, ...], bool]:
+def sides(hints: Collection[Hints]) -> dict[Hints, bool]:
     """Say for each run of claims whether it is held out, by its first that has a counterpart."""
     every = {claim for each in hints for claim in each}
     paired = {claim for claim in every if Claim(claim.family, not claim.is_held_out) in every}

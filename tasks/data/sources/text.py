@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
@@ -15,6 +16,7 @@ from tasks.data.sources.base import SourceFile
 from tasks.data.sources.listing import Listing
 
 _SETTING = "data.encoding"
+_PLAIN_ASCII = re.compile(rb"[\t\n\r -~]*")
 
 
 @contextlib.contextmanager
@@ -37,6 +39,8 @@ def open_text(listing: Listing, file: SourceFile, config: DataConfig) -> Iterato
 
 def caption_text(listing: Listing, name: str, data: bytes, config: DataConfig) -> str:
     """Decode one of many small caption files. All of them share one note about an encoding."""
+    if not config.encoding and _PLAIN_ASCII.fullmatch(data):  # Detection takes longer than reading.
+        return data.decode()
     encoding = config.encoding or _detect_encoding(listing, io.BytesIO(data), name, "A caption")
     return decode(data, name, encoding, _SETTING)
 

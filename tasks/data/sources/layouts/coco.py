@@ -10,9 +10,10 @@ from tasks.data.config import DataConfig
 from tasks.data.scratch import scratch_database
 from tasks.data.sources.base import MALFORMED, NO_IMAGE, Record, Reject, SourceFile, TableRow
 from tasks.data.sources.fields import row_standing
-from tasks.data.sources.json_rows import members, survey
 from tasks.data.sources.listing import Listing
-from tasks.data.sources.paths import locate_images
+from tasks.data.sources.tables import Table
+from tasks.data.sources.tables.json_rows import members, survey
+from tasks.data.sources.tables.paths import locate_images
 from tasks.data.sources.text import open_text
 
 # The two lists of a caption file, and the field of each on which they are joined.
@@ -28,7 +29,7 @@ def matches(listing: Listing, config: DataConfig) -> bool:
 
 def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
     for file in _caption_files(listing, config):
-        yield from locate_images(_rows(listing, file, config), listing, file, config)
+        yield from locate_images(Table.of(_rows(listing, file, config)), listing, file, config)
 
 
 def _caption_files(listing: Listing, config: DataConfig) -> Iterator[SourceFile]:

@@ -7,19 +7,20 @@ ones are read all the same, so that their rejects tell the user which columns th
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from infra.errors import UserError
 from tasks.data.config import DataConfig
-from tasks.data.sources.base import IMAGE_SUFFIXES, NOTICE, Record, Reject, SourceFile, TableRow
-from tasks.data.sources.csv_rows import csv_rows, workbook_rows
+from tasks.data.sources.base import IMAGE_SUFFIXES, NOTICE, Record, Reject, SourceFile
 from tasks.data.sources.fields import Standing, image_field, row_standing
-from tasks.data.sources.json_rows import json_rows
 from tasks.data.sources.layouts.class_folders import may_hold_captions
 from tasks.data.sources.layouts.sidecars import is_sidecar
 from tasks.data.sources.listing import Listing
-from tasks.data.sources.paths import locate_images, path_of
+from tasks.data.sources.tables import Table
+from tasks.data.sources.tables.csv_rows import csv_rows, workbook_rows
+from tasks.data.sources.tables.json_rows import json_rows
+from tasks.data.sources.tables.paths import locate_images, path_of
 from tasks.data.sources.text import open_text
 
 _KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -66,7 +67,8 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject]:
     if not highest:
         chosen = [file for file in _unproven(listing, config) if file not in proven] or chosen
     for file in chosen:
-        yield from locate_images(_rows(listing, file, config), listing, file, config)
+        with _open_table(listing, file, config) as table:
+            yield from locate_images(table, listing, file, config)
     listing.pass_over(
         "tables", (file for file in _tables_and_workbooks(listing) if file not in chosen)
     )
@@ -135,8 +137,8 @@ def _unproven(listing: Listing, config: DataConfig) -> Iterator[SourceFile]:
 
 def _standing(listing: Listing, file: SourceFile, config: DataConfig) -> Standing | None:
     """Return the best that a file's first rows offer, or None if none of them names an image."""
-    with contextlib.closing(_rows(listing, file, config)) as rows:
-        first = [row[1] for row in itertools.islice(rows, _SAMPLED_ROWS) if isinstance(row, tuple)]
+    with _open_table(listing, file, config) as table:
+        first = [row[1] for row in itertools.islice(table, _SAMPLED_ROWS) if isinstance(row, tuple)]
     if not any(_names_an_image(listing, file, fields, config) for fields in first):
         return None
     best = max(row_standing(fields, config) for fields in first)
@@ -165,14 +167,13 @@ def _names_an_image(
     return bool(is_here) and may_hold_captions(listing, file, config)
 
 
-def _rows(
-    listing: Listing, file: SourceFile, config: DataConfig
-) -> Generator[TableRow | Reject, None, None]:
-    """Yield a manifest's rows, with the reader that its suffix calls for."""
+@contextlib.contextmanager
+def _open_table(listing: Listing, file: SourceFile, config: DataConfig) -> Iterator[Table]:
+    """Open a manifest, with the reader that its suffix calls for."""
     if file.has_suffix(*_WORKBOOKS):
-        yield from workbook_rows(file, config)
+        yield Table.of(workbook_rows(file, config))
         return
     with open_text(listing, file, config) as text:
         is_json = "json" in file.name.lower().removesuffix(".gz").rpartition(".")[2]
         read_rows = json_rows if is_json else csv_rows
-        yield from read_rows(text, file.name, config)
+        yield read_rows(text, file.name, config)

@@ -18,7 +18,8 @@ from tasks.data.sources import base
 from tasks.data.sources.base import Container, Record, Reject, SourceFile, TableRow
 from tasks.data.sources.fields import caption_field, describe, image_field, to_record
 from tasks.data.sources.listing import Listing
-from tasks.data.sources.paths import locate_images
+from tasks.data.sources.tables import Table
+from tasks.data.sources.tables.paths import locate_images
 
 _SUFFIXES = (".parquet", ".pq", ".arrow")
 _BATCH_ROWS = 64
@@ -48,7 +49,8 @@ def scan(listing: Listing, config: DataConfig) -> Iterator[Record | Reject | Con
         if has_images_inside:
             yield Container(file, functools.partial(read, features))
         else:
-            yield from locate_images(_rows(file, config, features), listing, file, config)
+            table = Table.of(_rows(file, config, features))
+            yield from locate_images(table, listing, file, config)
 
 
 def read(features: bytes, file: SourceFile, config: DataConfig) -> Iterator[Record | Reject]:

@@ -4,6 +4,7 @@ The usual slips of people and of Python's `json` are mended on the way.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -17,6 +18,7 @@ import ijson
 from tasks.data.config import DataConfig
 from tasks.data.sources.base import MALFORMED, TOO_LARGE, Reject, TableRow
 from tasks.data.sources.fields import caption_field, image_field
+from tasks.data.sources.tables import Table
 from tasks.data.sources.text import bounded_lines
 
 # DALLE-mtf's README shows its example with the path outside quotes.
@@ -46,13 +48,16 @@ class Member(NamedTuple):
     """Whether it is an item of a list."""
 
 
-def json_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
-    """Yield a row for each line, each item of a list, or each entry of a mapping from paths."""
-    read_rows = _line_rows if _has_a_row_per_line(text, name) else _document_rows
+def json_rows(text: IO[str], name: str, config: DataConfig) -> Table:
+    """Give a row for each line, each item of a list, or each entry of a mapping from paths."""
+    has_a_row_per_line = _has_a_row_per_line(text, name)
     text.seek(0)
-    rows = read_rows(text, name, config)
-    return (
-        row if isinstance(row, Reject) else (row[0], _flattened(row[1], config)) for row in rows
+    if has_a_row_per_line:
+        lines = enumerate(bounded_lines(text, config.max_record_bytes), 1)
+        return Table(lines, functools.partial(_line_row, name, config), "JSON Lines")
+    return Table.of(
+        row if isinstance(row, Reject) else (row[0], _flattened(row[1], config))
+        for row in _document_rows(text, name, config)
     )
 
 
@@ -159,16 +164,21 @@ def _has_a_row_per_line(text: IO[str], name: str) -> bool:
     return len(lines) > 1 and lines[0].endswith("}") and lines[1].startswith("{")
 
 
-def _line_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
-    for number, line in enumerate(bounded_lines(text, config.max_record_bytes), 1):
-        where = f"{name}:{number}"
-        if line is None:
-            yield Reject(where, TOO_LARGE, "the line is over data.max_record_bytes")
-        elif line := line.strip(" \t\n\xa0\x1a\0"):
-            try:
-                yield _row(where, _parse_line(line.removesuffix(",")))
-            except (ValueError, RecursionError) as error:
-                yield Reject(where, MALFORMED, f"not valid JSON ({getattr(error, 'msg', error)})")
+def _line_row(
+    name: str, config: DataConfig, number: int, line: str | None
+) -> TableRow | Reject | None:
+    """Parse one line of JSON Lines. A blank one is no row."""
+    where = f"{name}:{number}"
+    if line is None:
+        return Reject(where, TOO_LARGE, "the line is over data.max_record_bytes")
+    line = line.strip(" \t\n\xa0\x1a\0")
+    if not line:
+        return None
+    try:
+        value = _parse_line(line.removesuffix(","))
+    except (ValueError, RecursionError) as error:
+        return Reject(where, MALFORMED, f"not valid JSON ({getattr(error, 'msg', error)})")
+    return _row(where, _flattened(value, config) if isinstance(value, dict) else value)
 
 
 def _parse_line(line: str) -> Any:

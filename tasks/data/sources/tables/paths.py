@@ -15,6 +15,7 @@ from tasks.data.config import DataConfig
 from tasks.data.sources.base import MISSING, NO_IMAGE, Record, Reject, SourceFile, TableRow
 from tasks.data.sources.fields import describe, image_field, to_record
 from tasks.data.sources.listing import Listing
+from tasks.data.sources.tables import Table
 
 _SAMPLED_ROWS = 50
 # Label Studio's addresses of the files in a folder, and of those that were uploaded to it.
@@ -24,11 +25,14 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
 def locate_images(
-    rows: Iterator[TableRow | Reject], listing: Listing, manifest: SourceFile, config: DataConfig
+    table: Table, listing: Listing, manifest: SourceFile, config: DataConfig
 ) -> Iterator[Record | Reject]:
-    """Yield a record for each row, with the file that the row's path names."""
+    """Yield a record for each row, with the file that the row's path names.
+
+    Where the listing has `known_rows`, those among them are passed over.
+    """
     listing.credit(manifest)
-    first = list(itertools.islice(rows, _SAMPLED_ROWS))
+    first = list(itertools.islice(table, _SAMPLED_ROWS))
     sampled = [row[1] for row in first if not isinstance(row, Reject)]
     # The first rows show how paths are written and which folder they start from.
     base = _base_folder(
@@ -37,27 +41,44 @@ def locate_images(
     read_path = path_of if base is None else _path_with_folder
     if base is None:
         base = _base_folder(listing, manifest, [path_of(fields, config) for fields in sampled])
-    for row in itertools.chain(first, rows):
+
+    def locate(row: TableRow | Reject, row_hash: int = 0) -> Record | Reject:
         if isinstance(row, Reject):
-            yield row
-            continue
+            return row
         where, fields = row
         path = read_path(fields, config) or path_of(fields, config)
         if not path:
-            yield Reject(where, NO_IMAGE, f"no field names an image; {describe(fields)}")
-            continue
-        found = _find(listing, manifest, base or "", path)
+            return Reject(where, NO_IMAGE, f"no field names an image; {describe(fields)}")
+        target = listing.target(manifest, (base or "") + path if _is_relative(path) else path)
+        found = listing.files_at(target)
+        if len(found) == 1 and found[0].path == target:
+            return to_record(where, found[0], fields, config, row_hash=row_hash)
+        found = found or _find_elsewhere(listing, manifest, base or "", path)
         if not found and base != "" and "/" not in path and listing.has_unique_names:
             found = listing.namesakes(path)  # The images lie in several folders.
         if not found and _is_served(fields, config):  # Only the name is as it was on the disk.
             found = listing.namesakes(path) or listing.namesakes(_UPLOAD_PREFIX.sub("", path))
         if len(found) == 1:
-            yield to_record(where, found[0], fields, config)
-        elif found:
+            return to_record(where, found[0], fields, config)
+        if found:
             names = " or ".join(file.name for file in found)
-            yield Reject(where, MISSING, f"{path} could be {names}: give the whole name")
-        else:
-            yield Reject(where, MISSING, f"there is no {path[:300]}")
+            return Reject(where, MISSING, f"{path} could be {names}: give the whole name")
+        return Reject(where, MISSING, f"there is no {path[:300]}")
+
+    yield from map(locate, first)
+    if listing.known_rows is None:
+        yield from map(locate, table)
+        return
+    # With the settings of captions, which rows are known under, this decides what a row gives.
+    context = [
+        [listing.source_number, listing.root, listing.folder, listing.version],
+        [manifest.url, manifest.name, table.header, base, read_path is path_of],
+        config.has_several_sources,
+    ]
+    unknown = listing.known_rows.sift(table.raw_rows, context, listing.catalog)
+    for place, content, row_hash in unknown:
+        if row := table.parse(place, content):
+            yield locate(row, row_hash)
 
 
 def path_of(fields: dict[str, Any], config: DataConfig) -> str:
@@ -69,7 +90,9 @@ def path_of(fields: dict[str, Any], config: DataConfig) -> str:
         value = value.get("path")
     if isinstance(value, bool) or not isinstance(value, str | int):
         return ""
-    path = re.sub(r"(\.\w+)#\d+$", r"\1", str(value).strip())  # As in Flickr's `a.jpg#0`.
+    path = str(value).strip()
+    if "#" in path:  # As in Flickr's `a.jpg#0`.
+        path = re.sub(r"(\.\w+)#\d+$", r"\1", path)
     if served := _LABEL_STUDIO.fullmatch(path):
         path = unquote(served[1])
     return path if "://" in path else path.replace("\\", "/")
@@ -89,20 +112,21 @@ def _is_relative(path: str) -> bool:
     return "://" not in path and not _ABSOLUTE.match(path)
 
 
-def _find(listing: Listing, manifest: SourceFile, base: str, path: str) -> list[SourceFile]:
-    """Return the files that one path may mean. A relative path starts from `base`."""
+def _find_elsewhere(
+    listing: Listing, manifest: SourceFile, base: str, path: str
+) -> list[SourceFile]:
+    """Return the files that a path may mean if none lies there. A relative one starts at `base`."""
     if "://" in path:
-        return listing.candidates(manifest, path)
+        return []
     if _is_relative(path):
-        found = listing.candidates(manifest, base + path)
-        return found or listing.candidates(manifest, base + unquote(path))
+        return listing.candidates(manifest, base + unquote(path))
     # A path from another machine ends as it does here. Its bare name counts only if its folder
     # is the manifest's own, or a missing file could pass for a namesake.
     names = path.split("/")
     tails = ["/".join(names[start:]) for start in range(1, len(names) - 1)]
     if len(names) == 2 or posixpath.dirname(manifest.url).endswith("/" + names[-2]):
         tails.append(names[-1])
-    for each in [path, *tails]:
+    for each in tails:
         if found := listing.candidates(manifest, each):
             return found
     return []

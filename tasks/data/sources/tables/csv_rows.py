@@ -21,6 +21,7 @@ from infra.errors import UserError
 from tasks.data.config import DataConfig
 from tasks.data.sources.base import IMAGE_NAME, MALFORMED, TOO_LARGE, Reject, SourceFile, TableRow
 from tasks.data.sources.fields import caption_field, image_field
+from tasks.data.sources.tables import Table
 from tasks.data.sources.text import bounded_lines
 
 # A space stands for a list of `path caption` or `path : caption`. Of equals, the first is taken.
@@ -43,8 +44,8 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def csv_rows(text: IO[str], name: str, config: DataConfig) -> Iterator[TableRow | Reject]:
-    """Yield each row below the header, with the delimiter that makes the best table."""
+def csv_rows(text: IO[str], name: str, config: DataConfig) -> Table:
+    """Give each row below the header, with the delimiter that makes the best table."""
     # The limit belongs to the whole process, so it is never lowered. It must fit a C int.
     csv.field_size_limit(max(csv.field_size_limit(), min(config.max_record_bytes, 2**31 - 1)))
     lines = enumerate(bounded_lines(text, config.max_record_bytes), 1)
@@ -113,32 +114,32 @@ def _find_header(rows: Iterable[Cells], delimiter: str, config: DataConfig) -> _
 
 def _named_rows(
     rows: Iterable[Cells], file_name: str, delimiter: str, header: _Header, config: DataConfig
-) -> Iterator[TableRow | Reject]:
-    """Yield the rows below the header, with their cells under its names."""
+) -> Table:
+    """Give the rows below the header, with their cells under its names."""
     names = header.names
     caption = caption_field(names, config)
-    for number, cells in rows:
-        if number <= header.line:
-            continue
+
+    def parse(number: int, cells: list[str] | Reject) -> TableRow | Reject | None:
         where = f"{file_name}:{number}"
         if isinstance(cells, Reject):
-            yield Reject(where, cells.reason, cells.detail)
-            continue
+            return Reject(where, cells.reason, cells.detail)
         # Files that were joined repeat their header.
         if not _trimmed(cells) or [cell.strip() for cell in cells] == names:
-            continue
+            return None
         if len(cells) > len(names) and delimiter:
             if names[-1] != caption:
                 detail = f"{len(cells)} cells under {len(names)} names: quote text that has"
-                yield Reject(where, MALFORMED, f"{detail} a {delimiter!r} in it")
-                continue
+                return Reject(where, MALFORMED, f"{detail} a {delimiter!r} in it")
             # A caption in the last column may hold the delimiter without quotes.
             cells[len(names) - 1 :] = [delimiter.join(cells[len(names) - 1 :])]
         fields: dict[str, Any] = {}
         for name, cell in itertools.zip_longest(names, cells, fillvalue=""):
             value = _list_or_text(cell) if name == caption else cell
             fields[name] = [fields[name], value] if name in fields else value
-        yield where, fields
+        return where, fields
+
+    below_header = itertools.dropwhile(lambda row: row[0] <= header.line, rows)
+    return Table(below_header, parse, (delimiter, names))
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -1,0 +1,41 @@
+"""Tables whose rows name images: manifests, workbooks, COCO's files and Parquet files of paths.
+
+`csv_rows` and `json_rows` cut a text into rows, and `paths` finds the file that each row names.
+With `known_rows`, a run passes over the rows of a large table that the last run has read.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tasks.data.sources.base import Reject, TableRow
+
+RawRow = tuple[Any, Any]
+"""A row's place, such as the number of its line, and its content, such as that line."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table that is read once. Finding where its rows end is cheap, and parsing them is not."""
+
+    raw_rows: Iterator[RawRow]
+    parse: Callable[[Any, Any], TableRow | Reject | None]
+    """Turns a place and a content into a row, or into None if there is none, as in a blank line."""
+    header: object = None
+    """All that decides a row's fields beside its content, such as the names of the columns."""
+
+    @classmethod
+    def of(cls, rows: Iterable[TableRow | Reject]) -> "Table":
+        """Make a table of rows that have been parsed already."""
+        raw_rows = ((row.where, row) if isinstance(row, Reject) else row for row in rows)
+        return cls(raw_rows, _as_parsed)
+
+    def __iter__(self) -> Iterator[TableRow | Reject]:
+        """Parse the rows that have not been read yet."""
+        for place, content in self.raw_rows:
+            if row := self.parse(place, content):
+                yield row
+
+
+def _as_parsed(where: str, content: dict[str, Any] | Reject) -> TableRow | Reject:
+    return content if isinstance(content, Reject) else (where, content)
