@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 from skimage import data
 
 from benchmarks.planted import blank, spoiled_copy
+from infra.runtime import mapping
 from tasks.data.dedup import duplicates
 from tasks.data.dedup.duplicates import find_copies, is_copy
 from tasks.data.dedup.fingerprints import fingerprint, is_blank
@@ -21,9 +22,9 @@ def printed(image):
     return fingerprint(image), min(image.size)
 
 
-def copies_among(images, quick=False):
+def copies_among(images, verdicts=None):
     numbered = ((number, *printed(each)) for number, each in enumerate(images))
-    return dict(find_copies(scratch_database(), numbered, quick=quick))
+    return dict(find_copies(scratch_database(), numbered, verdicts=verdicts))
 
 
 def spoiled(image, kind, seed):
@@ -82,11 +83,19 @@ def test_the_index_leaves_what_comparing_every_pair_would_even_in_large_groups()
     assert not any(itertools.starmap(is_copy, itertools.combinations(left, 2)))
 
 
-def test_a_quick_search_gives_up_cropped_copies_first(monkeypatch):
-    images = [scene(0), scene(1), scene(0).resize((70, 60)), scene(1).crop((3, 2, 96, 76))]
-    assert copies_among(images, quick=True) == {2: 0, 3: 1}
-    monkeypatch.setattr(duplicates, "_QUICK_PAIRS", 0)
-    assert copies_among(images, quick=True) == {2: 0}
+def test_workers_give_the_verdicts_that_the_search_gives_alone(monkeypatch):
+    images = [scene(n % 4, (100 + n, 90 + n)) for n in range(24)]
+    images += [scene(1).crop((3, 2, 96, 76)), scene(9)]
+    with monkeypatch.context() as plain:
+        plain.setattr(duplicates._Judge, "compare_ahead", lambda *_: None)
+        expected = copies_among(images)
+    assert len(expected) == 21
+    monkeypatch.setattr(duplicates, "_IMAGES_PER_TASK", 4)
+    monkeypatch.setattr(mapping, "_SECONDS_WORTH_PROCESSES", 0)
+    verdicts = {}
+    assert copies_among(images, verdicts) == expected
+    monkeypatch.setattr(duplicates, "is_copy", None)
+    assert copies_among(images, verdicts) == expected
 
 
 def test_no_images_and_blank_ones_are_no_trouble():

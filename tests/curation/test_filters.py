@@ -1,5 +1,6 @@
 """What is dropped, how people overrule it, and what it leaves of the split."""
 
+import shutil
 import tarfile
 
 import numpy as np
@@ -95,6 +96,38 @@ def test_a_held_out_image_stays_and_its_larger_copy_in_training_goes(tmp_path):
         "1.png",
     ]
     assert all(row["captions"] == [f"picture {row['origin']}"] for row in found.rows)
+
+
+def test_a_test_image_of_the_sources_own_split_never_follows_its_copy_into_training(tmp_path):
+    images = {f"train/{name}": image for name, image in scenes(6).items()}
+    images |= {"test/other.png": scene(9), "test/small.png": scene(2, (48, 40))}
+    images |= {"test/large.png": scene(3, (192, 160)), "test/kept.png": scene(4, (60, 50))}
+    source = save(tmp_path / "data", images)
+    found = curate(source, tmp_path, near_duplicates=True, keep=("train/4.png",))
+    assert found.reasons == dict.fromkeys(["train/2.png", "train/3.png"], "near duplicate")
+    held_out = {name for name, row in found.kept.items() if row["split"] == "eval"}
+    assert held_out == {"train/4.png", *(name for name in images if name.startswith("test"))}
+    assert all(row["captions"] == [f"picture {row['origin']}"] for row in found.rows)
+    with pytest.raises(UserError, match="too few images"):
+        curate(source, tmp_path, drop_paths=("train/*",))
+
+
+def test_after_a_change_few_pairs_are_compared_and_the_result_is_that_from_nothing(tmp_path):
+    copies = {f"copy-{n}.png": scene(n % 8, (70 + n, 60 + n)) for n in range(24)}
+    source = save(tmp_path / "data", scenes(8) | copies)
+    first = curate(source, tmp_path / "root", near_duplicates=True)
+    save(tmp_path / "data", {"larger.png": scene(0, (192, 160)), "new.png": scene(30)})
+    (tmp_path / "data/1.png").unlink()
+    after = curate(source, tmp_path / "root", near_duplicates=True)
+    assert 0 < after.metrics["compared"] < first.metrics["compared"] / 2
+
+    for part in (tmp_path / "root/curation-parts").glob("*/verdicts-*"):
+        part.write_bytes(b"damaged")
+    shutil.rmtree(tmp_path / "root/curated")
+    anew = curate(source, tmp_path / "root", near_duplicates=True)
+    assert anew.metrics["compared"] > 2 * after.metrics["compared"]
+    assert (anew.key, anew.inputs, anew.files) == (after.key, after.inputs, after.files)
+    assert after.reasons["0.png"] == "near duplicate"
 
 
 def test_an_image_keeps_the_captions_of_its_copies_but_none_that_a_model_wrote(tmp_path):

@@ -7,26 +7,24 @@ thumbnails, once aligned, agree everywhere. Another photograph of the same scene
 import hashlib
 import itertools
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
 import cv2
 import numpy as np
 from usearch.index import Index
 
 from infra.progress import Progress, no_progress
+from infra.runtime.mapping import map_once_it_pays
 from tasks.data.dedup import chain_ends, fingerprints
 from tasks.data.dedup.fingerprints import NUM_WINDOWS, SIDE, WIDTH, WINDOWS
 from tasks.data.scratch import insert
 
 VERSION = 2
 _BATCH = 4096
-_PAIRS_PER_REPORT = 256
+_IMAGES_PER_TASK = 256
 _NEIGHBOURS = 4
 _MIN_COSINE = 0.9  # Descriptors that are less alike are not compared.
-# A quick search compares the nearest pairs up to this number, and all that are nearly equal.
-_QUICK_PAIRS = 2000
-_EQUAL_COSINE = 0.999
 # What an alignment must reach, and how much it may distort.
 _MIN_CORRELATION = 0.9
 _MIN_OVERLAP = 0.6
@@ -42,20 +40,29 @@ _PART_BLUR = 1.5
 
 Fingerprinted = tuple[bytes, int]
 """An image's fingerprint, and its shorter side in pixels."""
+_Question = tuple[Fingerprinted, dict[int, Fingerprinted]]
+"""An image, and in order those that it may be a copy of, each under the hash of the pair."""
+
+
+class Verdicts(Protocol):
+    """Says of the pairs that have been compared whether they are copies. A dictionary can."""
+
+    def get(self, pair: int, /) -> bool | None: ...
+
+    def update(self, verdicts: Mapping[int, bool], /) -> None: ...
 
 
 def find_copies(
     db: sqlite3.Connection,
     images: Iterable[tuple[int, bytes, int]],
     progress: Progress = no_progress,
-    quick: bool = False,
+    verdicts: Verdicts | None = None,
 ) -> Iterator[tuple[int, int]]:
     """Yield the number of each copy, with that of its original.
 
     `images` are (number, fingerprint, shorter side). Of those that are alike, the first is the
     original. They are held in a table of `db`, so that memory has only their descriptors.
-    A `quick` search compares few pairs beyond the nearly equal, so among many images that look
-    alike it misses cropped copies.
+    A pair that has one of the `verdicts` is not compared again, and the others are added to those.
     """
     db.execute("CREATE TABLE compared (number INT, fingerprint BLOB, side INT)")
     insert(db, "compared", images)
@@ -64,19 +71,22 @@ def find_copies(
         query = "SELECT fingerprint, side FROM compared WHERE rowid = ?"
         return db.execute(query, [place + 1]).fetchone()
 
-    rows = db.execute("SELECT number, fingerprint FROM compared ORDER BY rowid")
+    rows = db.execute("SELECT number, fingerprint, side FROM compared ORDER BY rowid")
     table = np.fromiter(
-        ((number, _hash(each), not fingerprints.is_blank(each)) for number, each in rows),
-        [("number", np.int64), ("hash", np.uint64), ("has_content", bool)],
+        ((n, _hash(each), side, not fingerprints.is_blank(each)) for n, each, side in rows),
+        [("number", np.int64), ("hash", np.int64), ("side", np.int64), ("has_content", bool)],
     )
+    identities = np.stack([table["hash"], table["side"]], axis=1)
+    judge = _Judge(identities, read, {} if verdicts is None else verdicts)
     # `originals` has the place of each image's original. Equal fingerprints need no search.
     _, first, same = np.unique(table["hash"], return_index=True, return_inverse=True)
     originals = first[same]
     places = np.arange(len(table))
     searched = places[(originals == places) & table["has_content"]]
     while len(searched) > 1:
-        pairs = _candidates(searched, read, progress, quick)
-        searched = _search(pairs, originals, read, progress)
+        pairs = _candidates(searched, read, progress)
+        judge.compare_ahead(_suspects(pairs, originals), progress)
+        searched = _search(pairs, originals, judge)
     db.execute("DROP TABLE compared")
     is_copied = originals != places
     copy_numbers = table["number"][is_copied]
@@ -84,26 +94,84 @@ def find_copies(
     return zip(copy_numbers.tolist(), original_numbers.tolist(), strict=True)
 
 
-def _hash(fingerprint: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(fingerprint, digest_size=8).digest())
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), signed=True)
 
 
-def _search(
-    pairs: np.ndarray,
-    originals: np.ndarray,
-    read: Callable[[int], Fingerprinted],
-    progress: Progress,
-) -> np.ndarray:
+class _Judge:
+    """Compares images by their places, unless there is a verdict on them."""
+
+    def __init__(
+        self, identities: np.ndarray, read: Callable[[int], Fingerprinted], verdicts: Verdicts
+    ) -> None:
+        """`identities` has the hash of each image's fingerprint and its side, [images, 2]."""
+        self._identities = identities
+        self._read = read
+        self._verdicts = verdicts
+
+    def is_copy(self, later: int, other: int) -> bool:
+        pair = self._pair(later, other)
+        verdict = self._verdicts.get(pair)
+        if verdict is None:
+            verdict = is_copy(self._read(later), self._read(other))
+            self._verdicts.update({pair: verdict})
+        return verdict
+
+    def compare_ahead(self, suspects: Iterable[tuple[int, list[int]]], progress: Progress) -> None:
+        """Have workers give the verdicts that a search is likely to ask for.
+
+        The search itself goes in order, since what it finds changes the later questions.
+        """
+
+        def questions() -> Iterator[_Question]:
+            for later, others in suspects:
+                if later % _IMAGES_PER_TASK == 0:
+                    progress(later, len(self._identities), "comparing")
+                undecided = {}
+                for other in others:
+                    pair = self._pair(later, other)
+                    verdict = self._verdicts.get(pair)
+                    if verdict:
+                        break
+                    if verdict is None:
+                        undecided[pair] = self._read(other)
+                if undecided:
+                    yield self._read(later), undecided
+
+        waiting = questions()
+        tasks = iter(lambda: list(itertools.islice(waiting, _IMAGES_PER_TASK)), [])
+        for verdicts in map_once_it_pays(lambda: _answer, tasks):
+            self._verdicts.update(verdicts)
+
+    def _pair(self, later: int, other: int) -> int:
+        return _hash(self._identities[later].tobytes() + self._identities[other].tobytes())
+
+
+def _answer(questions: list[_Question]) -> dict[int, bool]:
+    """Compare each image with its suspects, until it is a copy of one."""
+    verdicts = {}
+    for image, others in questions:
+        for pair, other in others.items():
+            verdicts[pair] = is_copy(image, other)
+            if verdicts[pair]:
+                break
+    return verdicts
+
+
+def _suspects(pairs: np.ndarray, originals: np.ndarray) -> Iterator[tuple[int, list[int]]]:
+    """Yield each later place, with what are by then the originals of its earlier neighbours."""
+    for later, group in itertools.groupby(pairs, lambda pair: pair[0]):
+        yield int(later), list(dict.fromkeys(int(originals[earlier]) for _, earlier in group))
+
+
+def _search(pairs: np.ndarray, originals: np.ndarray, judge: _Judge) -> np.ndarray:
     """Note the copies among `pairs` in `originals`, and return the places to search again.
 
     Those are the originals whose few neighbours included copies, which may have hidden others.
     """
-    for done, (later, group) in enumerate(itertools.groupby(pairs, lambda pair: pair[0])):
-        if done % _PAIRS_PER_REPORT == 0:
-            progress(int(later), len(originals), "comparing")
-        image = read(int(later))
-        for other in dict.fromkeys(int(originals[earlier]) for _, earlier in group):
-            if is_copy(image, read(other)):
+    for later, others in _suspects(pairs, originals):
+        for other in others:
+            if judge.is_copy(later, other):
                 originals[later] = other
                 break
     crowded = pairs[(originals[pairs] != pairs).any(axis=1)]
@@ -111,7 +179,7 @@ def _search(
 
 
 def _candidates(
-    places: np.ndarray, read: Callable[[int], Fingerprinted], progress: Progress, quick: bool
+    places: np.ndarray, read: Callable[[int], Fingerprinted], progress: Progress
 ) -> np.ndarray:
     """Pair each image with its neighbours, as a later and an earlier place, [pairs, 2].
 
@@ -150,10 +218,6 @@ def _candidates(
         distances.append(apart[rows, columns])
     every = np.concatenate(pairs)
     apart = np.concatenate(distances)
-    if quick and len(apart) > _QUICK_PAIRS:
-        near = apart <= max(np.partition(apart, _QUICK_PAIRS)[_QUICK_PAIRS], 1 - _EQUAL_COSINE)
-        every = every[near]
-        apart = apart[near]
     return every[np.lexsort((apart, every[:, 0]))]
 
 

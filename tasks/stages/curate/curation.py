@@ -29,6 +29,7 @@ from tasks.stages.curate.output import KeptSamples
 from tasks.stages.curate.report import html_report
 from tasks.stages.curate.results import CurationModel, Results
 from tasks.stages.curate.table import Table
+from tasks.stages.curate.verdicts import StoredVerdicts
 
 _VERSION = 1
 _FIRST_RULES_FOR_COPIES = 1
@@ -116,6 +117,9 @@ class Curation:
         }
         if self.data.trigger is not None:
             settings["trigger"] = self.data.trigger
+        if self.config.near_duplicates and "has_own_split" in shards.manifest.details:
+            # An output that was stored without this may have test images among those to train on.
+            settings["keeps_own_split"] = True
         key = stage_key(CURATED_KIND, _VERSION + rules, inputs, settings)
         sources = {"shards": shards.manifest.uri, "views": views.manifest.uri}
         details = {
@@ -157,7 +161,11 @@ class Curation:
             captions.score_captions(table)
             decisions.drop_least_similar(table, config.drop_least_similar)
         if config.near_duplicates:
-            decisions.drop_copies(table, progress)
+            verdicts = StoredVerdicts(table.db, root)
+            decisions.drop_copies(table, verdicts, progress)
+            verdicts.flush()
+            computed["compared"] = verdicts.num_added
+            results.used_parts += verdicts.used_parts
         parts = {
             f"part-{n}": storage.relative(uri, root) for n, uri in enumerate(results.used_parts)
         }

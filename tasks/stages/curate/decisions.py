@@ -12,7 +12,7 @@ from infra.progress import Progress
 from infra.text import decode
 from tasks.data.check.report import counted
 from tasks.data.dedup import fingerprints
-from tasks.data.dedup.duplicates import find_copies
+from tasks.data.dedup.duplicates import Verdicts, find_copies
 from tasks.data.scratch import insert
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.table import Table
@@ -113,24 +113,25 @@ def drop_least_similar(table: Table, share: float) -> None:
     )
 
 
-def drop_copies(table: Table, progress: Progress) -> None:
+def drop_copies(table: Table, verdicts: Verdicts, progress: Progress) -> None:
     """Keep one of each group with all the captions, and put what is left of it on one side."""
     db = table.db
-    # Of a group of copies, the one that comes first in this order is kept.
+    # Of a group of copies, the one that comes first in this order is kept. An image that the user
+    # has held out comes before all others.
     images = db.execute(
         f"SELECT number, {_FINGERPRINT}, min(width, height) FROM samples WHERE reason IS NULL "
-        "ORDER BY side DESC, own_captions = '[]', width * height DESC, file_size DESC, "
-        "length(origin), number"
+        "ORDER BY held_out AND ? DESC, own_captions = '[]', width * height DESC, file_size DESC, "
+        "length(origin), number",
+        [table.is_split_by_user],
     )
-    db.executemany(
-        "UPDATE samples SET original = ?2 WHERE number = ?1", find_copies(db, images, progress)
-    )
+    copies = find_copies(db, images, progress, verdicts)
+    db.executemany("UPDATE samples SET original = ?2 WHERE number = ?1", copies)
     name = "(SELECT origin FROM samples AS first WHERE first.number = samples.original)"
     table.drop("near duplicate", f"'of ' || {name}", "original NOT NULL")
     _pass_on_captions(table)
     # A drawn split holds a group out only if all its copies were drawn. No earlier run has then
     # trained on any, whichever came first.
-    side = "max" if table.has_eval_source else "min"
+    side = "max" if table.is_split_by_user else "min"
     db.execute(
         f"UPDATE samples SET held_out = groups.side FROM (SELECT {_GROUP} AS first, "
         f"{side}(held_out) AS side FROM samples GROUP BY 1 HAVING count(*) > 1) AS groups "
@@ -141,21 +142,27 @@ def drop_copies(table: Table, progress: Progress) -> None:
 def _pass_on_captions(table: Table) -> None:
     """Give each image that is kept the captions that its dropped copies came with.
 
-    Captions do not cross into `data.eval_source`, which is measured as it was given.
+    Captions do not cross a split that the user gave, which is measured as it was given.
     """
     table.db.execute(
         "INSERT OR IGNORE INTO captions (number, text, by_model, score) "
         "SELECT first.number, text, by_model, score FROM captions "
         "JOIN samples AS copy USING (number) JOIN samples AS first ON first.number = copy.original "
-        "WHERE copy.reason = 'near duplicate' AND copy.side = first.side "
-        "AND NOT removed AND NOT by_model"
+        "WHERE copy.reason = 'near duplicate' AND (copy.held_out = first.held_out OR NOT ?) "
+        "AND NOT removed AND NOT by_model",
+        [table.is_split_by_user],
     )
 
 
 def require_both_splits(table: Table) -> None:
-    """Move one image across if curation has emptied a side of a drawn split, or else raise."""
+    """Move one image across if curation has emptied a side, or raise if none may be moved.
+
+    Nothing moves to or from `data.eval_source`, nor into training from a source's own test split.
+    """
     kept = "FROM samples WHERE reason IS NULL"
-    if table.one(f"SELECT count(DISTINCT held_out) {kept}") == 1 and not table.has_eval_source:
+    sides = [side for (side,) in table.db.execute(f"SELECT DISTINCT held_out {kept}")]
+    is_fixed = table.has_eval_source or (table.is_split_by_user and sides == [1])
+    if len(sides) == 1 and not is_fixed:
         table.db.execute(
             f"UPDATE samples SET held_out = 1 - held_out WHERE {_GROUP} IN (SELECT {_GROUP} {kept} "
             f"AND substr(id, 1, 24) = (SELECT min(substr(id, 1, 24)) {kept}))"

@@ -82,6 +82,8 @@ class KeptSamples:
         one = self._table.one
         pixels = hashlib.sha256(shards.manifest.settings.get("codec", "").encode())
         captions = hashlib.sha256()
+        # A manifest has its keys sorted once it is stored, and a new one must give the same digest.
+        policy = dict(sorted(shards.manifest.settings["policy"].items()))
         same_pixels = not (
             one("SELECT 1 FROM kept WHERE repeats > 1")
             or one("SELECT id, held_out FROM stored EXCEPT SELECT id, held_out FROM kept")
@@ -92,7 +94,7 @@ class KeptSamples:
             "ORDER BY 1, 2, 3, 4, 5"
         ):
             texts = [text for text, _ in json.loads(labelled)]
-            pixels.update(json.dumps([shards.manifest.settings["policy"], image]).encode())
+            pixels.update(json.dumps([policy, image]).encode())
             captions.update(json.dumps([image, labelled]).encode())
             same_captions = same_captions and texts == json.loads(own)
         return {

@@ -12,6 +12,7 @@ from infra.images import Shape
 from infra.storage.manifest import File
 from tasks.data.scratch import insert
 from tasks.data.shards import SPLITS, ShardSet, read_index
+from tasks.data.shards.every_image import is_split_by_user
 
 # `stored` has the rows of the training shards, and `views` those of the JPEGs that models look at.
 # A sample is kept for as long as it has no `reason`. `original` is the number of the sample that it
@@ -56,6 +57,7 @@ class Table:
     def __init__(self, db: sqlite3.Connection, shards: ShardSet, views: ShardSet) -> None:
         self.db = db
         self.has_eval_source = views.manifest.details["config"]["eval_source"] is not None
+        self.is_split_by_user = is_split_by_user(shards)
         db.executescript(_SCHEMA)
         self.tars = self._load("stored", shards, _STORED)
         self.view_tars = self._load("views", views, _VIEWS)
