@@ -28,6 +28,7 @@ _CHECK_DETAILS = (
     *("formats", "notes", "reasons", "spreads"),
     *("captions_from", "passed_over", "split_files", "by_source"),
 )
+_BYTES_WORTH_A_WORD = 10**7
 # Setting one of these asks an export for the images as a model would see them.
 _POLICY_KEYS = {
     f"data.{name}" for name in ("image_size", "image_width", "channels", "fit", "background")
@@ -67,27 +68,28 @@ def check(
     from infra import storage
     from infra.images import encode_png
     from infra.progress import console, progress_bar
+    from infra.storage import leases
     from infra.storage.manifest import digest
-    from tasks.data.check.inspection import inspect
+    from tasks.data.check.inspection import check_dataset
     from tasks.data.check.report import one_line, plain_report
-    from tasks.data.check.survey import Survey
-    from tasks.data.shards.format1 import resolve_image_ids
 
     settings = _settings(overrides, source, eval_source=eval_source, image_size=image_size)
-    # With the ids that a run would have, the split is that of the run too.
     root = storage.root_or_default(settings.storage)
-    config = resolve_image_ids(settings.curate.reading(settings.data), root, claim=False)
+    config = settings.curate.reading(settings.data)
+    given = {key.removeprefix("data.") for key in _keys(overrides)}
+    if image_size:
+        given.add("image_size")
     name = digest(" ".join(map(storage.absolute, source)))[:8]
     sheet = sheet or storage.home() / "checks" / f"{name}.png"
     with contextlib.ExitStack() as stack:
+        stack.enter_context(leases.running(root, "check", console.print))
         with progress_bar("Checking") as progress:
-            found = stack.enter_context(
-                inspect(config, "preview", allow_pipe=True, progress=progress)
-            )
-            survey = Survey(found.ledger.db, progress)
+            checked = stack.enter_context(check_dataset(config, root, given, progress))
+        found = checked.inspection
+        survey = checked.survey
         counts = found.summary.counts
         details = found.summary.details
-        if image := found.sheet():
+        if image := survey.sheet():
             storage.write_bytes(storage.absolute(str(sheet)), encode_png(image))
         if as_json:
             print_json(
@@ -100,6 +102,8 @@ def check(
                     "rejects": [dataclasses.asdict(each) for each in found.rejects()],
                     "problem": found.problem,
                     "sheet": str(sheet) if image else None,
+                    "decoded": checked.num_decoded,
+                    "bytes_kept": checked.bytes_kept,
                 }
             )
         else:
@@ -114,6 +118,11 @@ def check(
                 print(one_line(f"Warning: {warning}"))
             if image:
                 print(f"Some of the crops are in {sheet}")
+            if checked.bytes_kept >= _BYTES_WORTH_A_WORD:
+                print(
+                    f"{checked.bytes_kept / 1e6:,.0f} MB of decoded images wait in {root} for a "
+                    "run or another check. `tessera gc` removes them once they are old."
+                )
     if found.problem and not counts["kept"]:
         raise UserError(found.problem)
     if found.problem:
@@ -180,8 +189,7 @@ def export(
 
     settings = _settings(overrides, [source], image_size=image_size)
     curates = settings.curate.is_asked_for(settings.data)
-    keys = {override.partition("=")[0].strip() for override in overrides or []}
-    resize = format == "folder" or bool(image_size or keys & _POLICY_KEYS)
+    resize = format == "folder" or bool(image_size or _keys(overrides) & _POLICY_KEYS)
     with progress_bar("Exporting") as progress:
         summary = export_dataset(
             settings.curate.reading(settings.data),
@@ -212,6 +220,10 @@ class _Settings(Protocol):
     data: "DataConfig"
     curate: "CurateConfig"
     storage: str | None
+
+
+def _keys(overrides: list[str] | None) -> set[str]:
+    return {override.partition("=")[0].strip() for override in overrides or []}
 
 
 def _settings(overrides: list[str] | None, sources: list[str], **options: object) -> _Settings:

@@ -244,7 +244,15 @@ class DataConfig:
         )
 
     @property
+    def bytes_per_image(self) -> float:
+        """About what a photograph takes in a shard."""
+        return self._raw_bytes / _COMPRESSION[self.codec]
+
+    @property
     def images_per_shard(self) -> int:
-        raw_bytes = self.image_size * (self.image_width or self.image_size) * self.channels
-        fitting = _COMPRESSION[self.codec] * _MAX_SHARD_BYTES // raw_bytes
+        fitting = _COMPRESSION[self.codec] * _MAX_SHARD_BYTES // self._raw_bytes
         return self.shard_size or max(1, min(_MAX_SHARD_SAMPLES, fitting))
+
+    @property
+    def _raw_bytes(self) -> int:
+        return self.image_size * (self.image_width or self.image_size) * self.channels

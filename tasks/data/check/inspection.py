@@ -1,31 +1,34 @@
-"""Reading a dataset as the shard stage does, to report on it or convert it. Nothing is kept."""
+"""Reading a dataset as the shard stage does, to report on it or to convert it."""
 
 import contextlib
 import functools
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from PIL import Image
-
 from infra import storage
-from infra.images import load_image
+from infra.images import ImagePolicy
 from infra.progress import Progress, no_progress
 from infra.runtime.mapping import map_once_it_pays
-from infra.sheets import SheetRow, contact_sheet
+from infra.storage import fetch
+from infra.storage.manifest import DamagedError, Manifest
+from tasks.data.check.image_settings import choose_settings
+from tasks.data.check.survey import Survey
 from tasks.data.config import DataConfig
 from tasks.data.formats.common import Example
 from tasks.data.ingest import samples, split
 from tasks.data.ingest.dataset_counts import Summary, too_many_rejects
 from tasks.data.ingest.decoding import Payload
+from tasks.data.ingest.history import History
 from tasks.data.ingest.ledger import Ledger
-from tasks.data.ingest.reading import open_dataset
+from tasks.data.ingest.reading import open_dataset, source_entries
 from tasks.data.ingest.rows import HELD_OUT
-from tasks.data.ingest.worker import NUM_PREVIEWS
+from tasks.data.ingest.scans import recall
+from tasks.data.ingest.sharding import checked_parts, history_key
+from tasks.data.shards import format1
+from tasks.data.shards.tars import tars_of
 from tasks.data.sources.base import Reject
-
-_STORED_SAMPLES = "SELECT id, captions, tar, offset, size FROM samples WHERE tar IS NOT NULL"
-_WIDTH_OF_A_CAPTION = 200  # Pixels.
 
 
 @dataclass(frozen=True)
@@ -42,29 +45,16 @@ class Inspection:
 
     def examples(self, held_out: bool | None = None) -> Iterator[Example]:
         """Yield the samples, or those of one side, with their images, in the source's order."""
-        side = "" if held_out is None else f"AND held_out = {held_out}"
-        return self._examples(f"{_STORED_SAMPLES} {side} ORDER BY number")
+        side = "" if held_out is None else f"WHERE held_out = {held_out}"
+        query = f"SELECT id, captions, tar, offset, size FROM samples {side} ORDER BY number"
+        for sample_id, captions, tar, offset, size in self.ledger.db.execute(query):
+            image = storage.read_bytes(self.ledger.tars[tar].file.url, offset, offset + size)
+            yield Example(sample_id, image, tuple(json.loads(captions)))
 
     @property
     def has_given_split(self) -> bool:
         """Whether the source came with a split of its own."""
         return bool(self.ledger.scalar("SELECT count(*) FROM rows WHERE grp = ?", HELD_OUT))
-
-    def sheet(self) -> Image.Image | None:
-        """Draw some images as a model would get them, each under its first caption."""
-        policy = self.ledger.config.policy
-        _, width, _ = policy.shape
-        gap = [None] if width < _WIDTH_OF_A_CAPTION else []
-        rows: list[SheetRow] = [
-            ("".join(example.captions[:1]), [load_image(example.image, policy), *gap])
-            for example in self._examples(f"{_STORED_SAMPLES} ORDER BY id LIMIT {NUM_PREVIEWS}")
-        ]
-        return contact_sheet(rows, columns=6) if rows else None
-
-    def _examples(self, query: str) -> Iterator[Example]:
-        for sample_id, captions, tar, offset, size in self.ledger.db.execute(query):
-            image = storage.read_bytes(self.ledger.tars[tar].file.url, offset, offset + size)
-            yield Example(sample_id, image, tuple(json.loads(captions)))
 
 
 @contextlib.contextmanager
@@ -76,8 +66,65 @@ def inspect(
         reader.scan(progress)
         # A cluster's machines could not reach the temporary folder.
         reader.decode(payload, functools.partial(map_once_it_pays, stay_local=True), progress)
+        yield _counted(reader.ledger, resized=payload != "original")
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `tessera check` has found."""
+
+    inspection: Inspection
+    survey: Survey
+    num_decoded: int
+    bytes_kept: int
+    """What lies in storage for a run to use, beside the shards of earlier runs."""
+
+
+@contextlib.contextmanager
+def check_dataset(
+    config: DataConfig, root: str, given: Collection[str] = (), progress: Progress = no_progress
+) -> Iterator[Check]:
+    """Read a dataset, decoding only what no run and no check under `root` has decoded.
+
+    `given` names the settings that the user chose. A `pipe:` source is run.
+    """
+    root = storage.absolute(root)
+    folder = storage.join(root, "shards")
+    # Nothing shows when a command's output changes, so none of it is kept for a run to find.
+    entries = itertools.chain.from_iterable(source_entries(config))
+    keeps_parts = not any(each.startswith(fetch.PIPE) for each in entries)
+    # With the ids that a run would have, the split is that of the run too.
+    config = format1.resolve_image_ids(config, root, claim=True)
+    settings = choose_settings(config, given, folder)
+    history_uri = storage.join(folder, "sources", history_key(settings.decoded))
+    with open_dataset(settings.decoded, folder if keeps_parts else None, allow_pipe=True) as reader:
         ledger = reader.ledger
-        split.top_up(ledger)
-        totals = samples.make_samples(ledger, split.cutoff_for(ledger))
-        summary = totals.summary(ledger, resized=payload != "original")
-        yield Inspection(ledger, summary, too_many_rejects(ledger))
+        reader.scan(progress)
+        with contextlib.suppress(DamagedError):  # The next run mends it.
+            recall(ledger, History.find(history_uri))
+        checked = checked_parts(reader)
+        # A cluster's machines may not reach a local folder.
+        mapper = functools.partial(map_once_it_pays, stay_local=storage.is_local(reader.folder))
+        reader.decode("pixels", mapper, progress, checked.read())
+        parts = [part for part in reader.parts if keeps_parts and _is_in_use(part, ledger)]
+        if parts:
+            checked.write(parts)
+
+        if settings.note:
+            ledger.notes.append(settings.note)
+        inspection = _counted(ledger, policy=settings.reported.policy)
+        survey = Survey(ledger, reader.temp, progress)
+        bytes_kept = sum(file.size for part in parts for file in part.files.values())
+        yield Check(inspection, survey, reader.num_decoded, bytes_kept)
+
+
+def _is_in_use(part: Manifest, ledger: Ledger) -> bool:
+    """Say whether a part has images of the dataset, or has only tables."""
+    names = tars_of(part)
+    return not names or not ledger.tars.keys().isdisjoint(names)
+
+
+def _counted(ledger: Ledger, resized: bool = True, policy: ImagePolicy | None = None) -> Inspection:
+    split.top_up(ledger)
+    totals = samples.make_samples(ledger, split.cutoff_for(ledger), policy)
+    return Inspection(ledger, totals.summary(ledger, resized), too_many_rejects(ledger))

@@ -1,48 +1,85 @@
-"""What `tessera check` says of copies and junk. Curation is what removes them."""
+"""What `tessera check` shows and says of the images. Curation is what removes copies and junk.
+
+All of it comes from the pixels and the thumbnails that sharding stores, so no file is read again.
+"""
 
 import itertools
+import json
 import posixpath
-import sqlite3
 from collections.abc import Iterator
+from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
+from infra import storage
+from infra.images import to_pillow
 from infra.progress import Progress, no_progress
+from infra.sheets import SheetRow, contact_sheet
 from tasks.data.dedup import fingerprints
-from tasks.data.dedup.duplicates import find_copies
+from tasks.data.dedup.search import first_copies
+from tasks.data.dedup.thumbnails import Thumbnails
+from tasks.data.ingest.leaders import thumbnails_of
+from tasks.data.ingest.ledger import Ledger
 from tasks.data.scratch import insert
+from tasks.data.shards import codecs
 
 # For each kind of junk, the SQL that finds it and the setting of curation that drops it.
 _JUNK = {
-    "Blank images": ("is_blank(fingerprint)", "blank=true"),
+    "Blank images": ("rowid IN blank", "blank=true"),
     "Images under 16 pixels on a side": ("min(width, height) < 16", "min_side=16"),
     "Images over 5 times as long as wide": (
         "max(width, height) > 5 * min(width, height)",
         "max_aspect=5",
     ),
 }
-_FROM_SAMPLES = "FROM samples JOIN fingerprints USING (picture)"
+# The best of a group of copies comes first. An image's place is its rowid less one.
+_SURVEYED = """
+CREATE TABLE surveyed AS SELECT origin, width, height, tar, record, offset, size FROM samples
+ORDER BY width * height DESC, file_size DESC, length(origin), origin
+"""
+_MOST_ALIGNED = 500  # Curation's search takes about two seconds for this many images.
+_FLAT_RANGE = 24  # Levels of 255 that the thumbnail of a blank image can span.
+_BATCH = 4096
+_IMAGES_ON_THE_SHEET = 48
+_WIDTH_OF_A_CAPTION = 200  # Pixels.
 # One folder stands out if it has a large share of the images, and three times the average.
 _MANY_FOLDERS = 10
 _LARGE_SHARE = 0.1
 
 
 class Survey:
-    """The copies and the junk in a ledger's database, which was read with the payload `preview`."""
+    """The copies and the junk among a ledger's samples, which were read as `pixels`."""
 
-    def __init__(self, db: sqlite3.Connection, progress: Progress = no_progress) -> None:
-        self._db = db
-        best_first = db.execute(
-            f"SELECT samples.rowid, fingerprint, min(width, height) {_FROM_SAMPLES} "
-            "ORDER BY width * height DESC, file_size DESC, length(origin), origin"
-        )
+    def __init__(self, ledger: Ledger, temp: Path, progress: Progress = no_progress) -> None:
+        self._ledger = ledger
+        self._db = db = ledger.db
+        progress(0, None, "finding copies")
+        db.execute(_SURVEYED)
+        thumbnails = thumbnails_of(ledger, "surveyed", temp)
         db.execute("CREATE TABLE copies (copy INT PRIMARY KEY, original INT)")
-        insert(db, "copies", find_copies(db, best_first, progress, quick=True))
+        insert(db, "copies", self._copies(thumbnails))
+        db.execute("CREATE TABLE blank (number INT PRIMARY KEY)")
+        insert(db, "blank", zip(self._blank(thumbnails)))
+
+    def sheet(self) -> Image.Image | None:
+        """Draw some images as a model would get them, each under its first caption."""
+        _, width, _ = self._ledger.config.policy.shape
+        gap = [None] if width < _WIDTH_OF_A_CAPTION else []
+        # Ids are hashes, so the lowest are a fair sample.
+        query = "SELECT captions, tar, offset, size FROM samples ORDER BY id LIMIT ?"
+        rows: list[SheetRow] = [
+            ("".join(json.loads(captions)[:1]), [self._pixels(*place), *gap])
+            for captions, *place in self._db.execute(query, [_IMAGES_ON_THE_SHEET])
+        ]
+        return contact_sheet(rows, columns=6) if rows else None
 
     def duplicate_groups(self) -> Iterator[list[str]]:
         """Yield the groups of copies, largest first, each headed by the one that curation keeps."""
         rows = self._db.execute(
             "SELECT original, first.origin, other.origin FROM copies "
-            "JOIN samples AS first ON first.rowid = original "
-            "JOIN samples AS other ON other.rowid = copy "
+            "JOIN surveyed AS first ON first.rowid = original "
+            "JOIN surveyed AS other ON other.rowid = copy "
             "ORDER BY count(*) OVER (PARTITION BY original) DESC, 2, 1, 3"
         )
         for (_, original), group in itertools.groupby(rows, lambda row: row[:2]):
@@ -58,9 +95,8 @@ class Survey:
                 f"{num_originals:,} originals. curate.near_duplicates=true drops them."
             )
 
-        db.create_function("is_blank", 1, fingerprints.is_blank)
         for name, (condition, setting) in _JUNK.items():
-            query = f"SELECT count(*), min(origin) {_FROM_SAMPLES} WHERE {condition}"
+            query = f"SELECT count(*), min(origin) FROM surveyed WHERE {condition}"
             count, example = db.execute(query).fetchone()
             if count:
                 yield f"{name}: {count:,}, such as {example}. curate.{setting} drops them."
@@ -76,3 +112,34 @@ class Survey:
                     f"{share:.0%} of the images are in {folder or '.'}, one of {num_folders:,} "
                     "folders. curate.drop_paths leaves a folder out."
                 )
+
+    def _copies(self, thumbnails: Thumbnails) -> list[tuple[int, int]]:
+        """Pair the rowid of each copy with that of its original."""
+        count = len(thumbnails)
+        if count <= _MOST_ALIGNED and self._ledger.config.image_size >= fingerprints.SIDE:
+            from tasks.data.dedup.duplicates import find_copies  # It is slow to import.
+
+            images = ((n, *self._fingerprint(n)) for n in range(1, count + 1))
+            return list(find_copies(self._db, images))
+        firsts = first_copies(thumbnails)
+        places = np.flatnonzero(firsts != np.arange(count))
+        return list(zip((places + 1).tolist(), (firsts[places] + 1).tolist(), strict=True))
+
+    def _blank(self, thumbnails: Thumbnails) -> Iterator[int]:
+        """Yield the rowids of the blank images. Only those with flat thumbnails are looked at."""
+        for start in range(0, len(thumbnails), _BATCH):
+            ranges = np.ptp(thumbnails.pixels[start : start + _BATCH], axis=(1, 2)).max(axis=1)
+            for place in np.flatnonzero(ranges <= _FLAT_RANGE).tolist():
+                if fingerprints.is_blank(self._fingerprint(start + place + 1)[0]):
+                    yield start + place + 1
+
+    def _fingerprint(self, rowid: int) -> tuple[bytes, int]:
+        """Return a stored image's fingerprint, and its file's shorter side."""
+        query = "SELECT min(width, height), tar, offset, size FROM surveyed WHERE rowid = ?"
+        side, *place = self._db.execute(query, [rowid]).fetchone()
+        return fingerprints.fingerprint(to_pillow(self._pixels(*place))), side
+
+    def _pixels(self, tar_name: str, offset: int, size: int) -> np.ndarray:
+        tar = self._ledger.tars[tar_name]
+        data = storage.read_bytes(tar.file.url, offset, offset + size)
+        return codecs.decode(data, self._ledger.config.policy.at(tar.bucket).shape)

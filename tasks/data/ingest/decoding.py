@@ -23,11 +23,10 @@ from tasks.data.sources import base
 
 # What the tars are to hold:
 #   pixels    the images to train on, in the configured codec
-#   preview   a few of those, for the sheet of `tessera check`
 #   png       the same pixels as PNG files, for an export
 #   original  the files as they are, for an export
 #   view      each whole image as a JPEG of limited size, for curation to look at
-Payload = Literal["pixels", "preview", "png", "original", "view"]
+Payload = Literal["pixels", "png", "original", "view"]
 
 _PORTABLE_SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 # The markers of a JPEG's application segments and of its comment.
@@ -123,7 +122,7 @@ def encode(
         full_size = dataclasses.replace(config.policy, size=max(image.original_size))
         opened = images.open_image(data, config.max_pixels)
         return "png", images.encode_png(images.decode_image(opened, full_size))
-    codec = {"view": "jpeg", "preview": "raw"}.get(payload, config.codec)
+    codec = "jpeg" if payload == "view" else config.codec
     suffix, encoded = codecs.encode(image.pixels, codec)
     is_smaller_jpeg = codec == "jpeg" and image.file_format == "JPEG" and len(data) < len(encoded)
     if payload == "pixels" and is_smaller_jpeg and _decodes_to(data, image.pixels):

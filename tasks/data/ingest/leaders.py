@@ -87,17 +87,22 @@ def _read_leaders(table: File | None) -> dict[str, str]:
 
 
 def _new_thumbnails(ledger: Ledger, new_tars: Collection[str], temp: Path) -> Thumbnails:
-    """Make the table `new_images`, and return their thumbnails in its order. They lie on disk."""
+    """Make the table `new_images`, and return their thumbnails in its order."""
     db = ledger.db
     db.execute("CREATE TABLE new_tars (tar TEXT PRIMARY KEY)")
     insert(db, "new_tars", zip(new_tars))
     db.execute(_NEW_IMAGES)
-    count = ledger.scalar("SELECT count(*) FROM new_images")
+    return thumbnails_of(ledger, "new_images", temp)
+
+
+def thumbnails_of(ledger: Ledger, table: str, temp: Path) -> Thumbnails:
+    """Gather in a file the thumbnail for each row of a table that has a `tar` and a `record`."""
+    count = ledger.scalar(f"SELECT count(*) FROM {table}")
     if not count:
         return Thumbnails.join([])
     pixels = np.asarray(np.memmap(temp / "thumbnails", np.uint8, "w+", shape=(count, *SHAPE)))
     originals = np.empty(count, ORIGINAL)
-    rows = db.execute("SELECT tar, record, rowid - 1 FROM new_images ORDER BY tar")
+    rows = ledger.db.execute(f"SELECT tar, record, rowid - 1 FROM {table} ORDER BY tar")
     for name, in_tar in itertools.groupby(rows, lambda row: row[0]):
         _, records, places = zip(*in_tar, strict=True)
         tar = ledger.tars[name]

@@ -5,6 +5,7 @@ container to a hash of the image's bytes, and `contents` leads from that hash to
 or to a reject. The module `rows` describes their columns.
 """
 
+import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,6 @@ CREATE TABLE packed (unit TEXT, place TEXT, name TEXT, captions TEXT, cut INT, g
 CREATE INDEX packed_by_unit ON packed (unit);
 CREATE TABLE contents (content TEXT PRIMARY KEY, picture TEXT, width INT, height INT, tar TEXT,
     record INT, offset INT, size INT, reason TEXT, detail TEXT, srgb TEXT) WITHOUT ROWID;
-CREATE TABLE fingerprints (picture TEXT PRIMARY KEY, fingerprint BLOB);
 CREATE VIEW rejects AS
     SELECT rows.rowid AS number, source, place, coalesce(rows.reason, contents.reason) AS reason,
         coalesce(rows.detail, iif(place = name, '', name || ': ') || contents.detail) AS detail
@@ -204,6 +204,35 @@ class Ledger:
         self.tars |= tars_of(part)
         for table in [name for name in part.files if name not in self.tars]:
             insert(self.db, table, read_rows(local_path(part.files[table], verify=True)))
+
+    def adopt_parts(self, parts: Iterable[Manifest]) -> list[Manifest]:
+        """Take in parts that were written for other rows, and return those that were news."""
+        adopted = []
+        for part in parts:
+            has_unit = False
+            if "packed" in part.files:  # They are the records of one container.
+                unit, *_ = next(read_rows(local_path(part.files["packed"], verify=True)))
+                has_unit = bool(self.scalar("SELECT count(*) FROM packed WHERE unit = ?", unit))
+            if not has_unit and self.tars.keys().isdisjoint(tars_of(part)):
+                self.load_part(part)
+                adopted.append(part)
+        if adopted:
+            self._forget_files_without_content()
+            self.forget_failures(among="rows")  # What a check listed may have been mended since.
+        return adopted
+
+    def drop_unused(self, tar_names: Iterable[str]) -> None:
+        """Forget the images in these tars that no row leads to, and the tars that leaves empty."""
+        names = set(tar_names)
+        if names:
+            self.db.execute(
+                "DELETE FROM contents WHERE tar IN (SELECT value FROM json_each(?)) "
+                "AND content NOT IN (SELECT content FROM rows WHERE content NOT NULL UNION SELECT "
+                "content FROM packed WHERE content NOT NULL AND unit IN (SELECT unit FROM rows))",
+                [json.dumps(list(names))],
+            )
+            for name in names.difference(self.column("SELECT DISTINCT tar FROM contents")):
+                del self.tars[name]
 
     def match_files(self) -> None:
         """Give each row its content, if its file has been read with the stamp that it has now."""

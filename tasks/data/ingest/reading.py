@@ -31,6 +31,7 @@ from tasks.data.ingest.worker import (
 )
 from tasks.data.scratch import printable, scratch_database
 from tasks.data.shards import format1
+from tasks.data.shards.tars import tars_of
 from tasks.data.sources import registry
 from tasks.data.sources.base import IMAGE_SUFFIXES, Container
 from tasks.data.sources.catalog import Catalog
@@ -165,6 +166,8 @@ class DatasetReader:
     folder: str
     temp: Path
     num_decoded: int = 0
+    parts: list[Manifest] = dataclasses.field(default_factory=list)
+    """Those that `decode` has put into the ledger."""
 
     def scan(self, progress: Progress = no_progress) -> None:
         """Read the captions, and give the ledger a row for each image file, and the containers."""
@@ -203,9 +206,20 @@ class DatasetReader:
         if ledger.known_rows:
             ledger.known_rows.end_scan()
 
-    def decode(self, payload: Payload, mapper: Mapper, progress: Progress = no_progress) -> None:
-        """Give every row its content, decoding only what the ledger does not know yet."""
+    def decode(
+        self,
+        payload: Payload,
+        mapper: Mapper,
+        progress: Progress = no_progress,
+        checked: Iterable[Manifest] = (),
+    ) -> None:
+        """Give every row its content, decoding only what the ledger does not know yet.
+
+        `checked` are parts that `tessera check` wrote, when the source may have been different.
+        """
         ledger = self.ledger
+        adopted = ledger.adopt_parts(checked)
+        self.parts += adopted
         write_parts = functools.partial(self._write_parts, payload, mapper, progress)
 
         ledger.match_files()
@@ -231,6 +245,7 @@ class DatasetReader:
         if units:
             for pool in pools:
                 ledger.keep_lowest_ranks(pool)
+        ledger.drop_unused(name for part in adopted for name in tars_of(part))
 
     def _scan_listing(self, listing: Listing, source: int) -> str:
         """Add a listing's rows and containers to the ledger, and return the name of its format."""
@@ -387,5 +402,6 @@ class DatasetReader:
             if hasattr(results, "close"):
                 results.close()  # This ends the workers.
         for uri in uris:
-            self.ledger.load_part(Manifest.load(uri))
+            self.parts.append(Manifest.load(uri))
+            self.ledger.load_part(self.parts[-1])
         return num_reused > 0

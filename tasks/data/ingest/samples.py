@@ -61,19 +61,23 @@ class _KeptRow(NamedTuple):
 _FIRST_COPIED = _KeptRow._fields.index("image_id")
 
 
-def make_samples(ledger: Ledger, cutoff: int) -> DatasetCounts:
-    """Fill the ledger's table `samples`, holding out as `Ledger.holds_out` says."""
+def make_samples(ledger: Ledger, cutoff: int, policy: ImagePolicy | None = None) -> DatasetCounts:
+    """Fill the ledger's table `samples`, holding out as `Ledger.holds_out` says.
+
+    The counts say what `policy` would crop and enlarge. By default it is the ledger's own.
+    """
     totals = DatasetCounts(examples={"duplicates": []})
     ledger.db.execute(_SCHEMA)
-    insert(ledger.db, "samples", _samples(ledger, cutoff, totals))
+    insert(ledger.db, "samples", _samples(ledger, cutoff, policy or ledger.config.policy, totals))
     _count_rows(ledger, totals)
     return totals
 
 
-def _samples(ledger: Ledger, cutoff: int, totals: DatasetCounts) -> Iterator[tuple[object, ...]]:
+def _samples(
+    ledger: Ledger, cutoff: int, policy: ImagePolicy, totals: DatasetCounts
+) -> Iterator[tuple[object, ...]]:
     """Yield the rows of the table `samples`, image by image, and count them in `totals`."""
     counts = totals.counts
-    policy = ledger.config.policy
     kept_rows = map(_KeptRow._make, ledger.db.execute(_KEPT_ROWS))
     for image_id, same_image in itertools.groupby(kept_rows, attrgetter("image_id")):
         rows = list(same_image)

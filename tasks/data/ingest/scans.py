@@ -59,14 +59,7 @@ class FullScan:
         self.old_shards: dict[ShardKey, Shard] = {}
         self.stale_images: dict[ShardKey, list[str]] = {}
 
-        if history and history.has_intact_tables:
-            ledger.tars |= history.tars
-            for table in TABLES:
-                insert(ledger.db, table, history.read(table))
-            ledger.forget_lost_tars(history.lost)
-            ledger.forget_failures()
-            if history.manifest.details["readers"] != reader_versions():
-                ledger.forget_older_readers()
+        recall(ledger, history)
         if not ledger.containers:
             _check_rejects(ledger)  # Wrong columns show without any decoding.
 
@@ -207,6 +200,18 @@ class IncrementalScan:
 
 
 Scan = FullScan | IncrementalScan
+
+
+def recall(ledger: Ledger, history: History | None) -> None:
+    """Load all that a history knows of the source's files, so that they are not decoded again."""
+    if history and history.has_intact_tables:
+        ledger.tars |= history.tars
+        for table in TABLES:
+            insert(ledger.db, table, history.read(table))
+        ledger.forget_lost_tars(history.lost)
+        ledger.forget_failures()
+        if history.manifest.details["readers"] != reader_versions():
+            ledger.forget_older_readers()
 
 
 def known_rows_for(ledger: Ledger, history: History | None) -> KnownRows | None:

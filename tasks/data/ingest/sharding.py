@@ -36,6 +36,7 @@ from tasks.data.ingest.rows import RANKS
 from tasks.data.ingest.scans import EmptySplitError, FullScan, Scan, begin_scan, known_rows_for
 from tasks.data.ingest.split import EXTRA_SCORES, top_up
 from tasks.data.shards import format1, tars
+from tasks.data.shards.checked import CheckedParts
 from tasks.data.shards.leader_table import LEADERS
 from tasks.data.sources.tables.known_rows import RowsNeededError
 
@@ -84,7 +85,7 @@ def _shard(
     config = ledger.config
 
     # If no file and no setting has changed, the last output stands.
-    history_uri = storage.join(reader.folder, "sources", _history_key(config, views))
+    history_uri = storage.join(reader.folder, "sources", history_key(config, views))
     history = History.find(history_uri)
     earlier = history.manifest if history else Manifest.find(history_uri)
     extra_scores = earlier.details.get(EXTRA_SCORES, []) if earlier else []
@@ -101,7 +102,8 @@ def _shard(
     progress(0, None, "finding what is new")
     scan = begin_scan(ledger, history, views=views, may_be_incremental=shortcut != "none")
     num_old_tars = len(ledger.tars)
-    reader.decode("view" if views else "pixels", mapper, progress)
+    checked = checked_parts(reader, views)
+    reader.decode("view" if views else "pixels", mapper, progress, checked.read())
 
     # Keep copies together, and merge small tars. Views have no split to keep, and what models
     # have said of them is stored by tar.
@@ -125,6 +127,7 @@ def _shard(
     reusable = set(history.output.files.values()) - history.lost if history else set()
     output, is_new = publish(reader, totals.summary(ledger), digests, shards, reusable, views)
     _record_history(reader, history_uri, output, scan, totals, extra_scores)
+    checked.remove()
     return output, is_new or reader.num_decoded > 0
 
 
@@ -144,7 +147,7 @@ def _config_for_views(config: DataConfig) -> DataConfig:
     )
 
 
-def _history_key(config: DataConfig, views: bool) -> str:
+def history_key(config: DataConfig, views: bool = False) -> str:
     """Name a source's history. Runs that share it may differ in their captions and their split."""
     settings = image_settings(config)
     settings |= {"max_samples": config.max_samples, "shard_size": config.images_per_shard}
@@ -156,6 +159,12 @@ def _history_key(config: DataConfig, views: bool) -> str:
         for entries in source_entries(config)
     ]
     return stage_key(HISTORY_KIND, VERSION, {"source": digest(patterns)}, settings)
+
+
+def checked_parts(reader: DatasetReader, views: bool = False) -> CheckedParts:
+    """Give what checks have decoded of a source. It serves a run with any size of shard."""
+    config = dataclasses.replace(reader.ledger.config, shard_size=None)
+    return CheckedParts(reader.folder, digest([history_key(config, views), reader_versions()]))
 
 
 def _request_digest(reader: DatasetReader) -> str:

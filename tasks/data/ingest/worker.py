@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from infra import storage
 from infra.images import ImageError, Shape
@@ -22,7 +21,6 @@ from infra.storage import fetch
 from infra.storage.cache import local_path
 from infra.storage.manifest import File, Manifest, store
 from tasks.data.config import DataConfig
-from tasks.data.dedup.fingerprints import fingerprint
 from tasks.data.dedup.thumbnails import shrink
 from tasks.data.ingest import decoding
 from tasks.data.ingest.rows import (
@@ -36,14 +34,9 @@ from tasks.data.ingest.rows import (
 )
 from tasks.data.scratch import ParquetRows, printable, rank, scratch_database
 from tasks.data.shards import HASH_DIGITS, short_hash
-from tasks.data.shards.tars import PART_KIND, Member, Tar, TarWriter, files_of
+from tasks.data.shards.tars import PART_KIND, Tar, TarWriter, files_of
 from tasks.data.sources.base import TOO_LARGE, Container, Record, Reject
 
-NUM_PREVIEWS = 48
-# Only `tessera check` has fingerprints made, and no history holds them.
-_PART_TABLES = TABLES | {
-    "fingerprints": pa.schema({"picture": pa.string(), "fingerprint": pa.binary()})
-}
 _LOSSLESS_FORMATS = ("PNG", "BMP", "TIFF", "PPM")
 _MAX_RECENT_CONTENTS = 100_000
 _BYTES_PER_RECORD_LOOKED_AT = 10_000  # A large image counts as several records.
@@ -120,14 +113,13 @@ class _PartWriter:
         self._temp = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self._tables = {
             name: ParquetRows(self._temp / f"{name}.parquet", schema)
-            for name, schema in _PART_TABLES.items()
+            for name, schema in TABLES.items()
         }
         self._known_contents = _open_hashes(job.known_contents)
         self._recent_contents: set[str] = set()
         # These go by whether they are held out, and by their bucket.
         self._open_tars: dict[tuple[bool, Shape | None], TarWriter] = {}
         self._finished_tars: list[Tar] = []
-        self._preview_scores: list[int] = []
         self.num_decoded = 0
 
     def add_files(self, unit: FileUnit) -> None:
@@ -198,19 +190,14 @@ class _PartWriter:
             self._add_reject(content, error.reason, error.detail)
             return content
 
-        if payload == "preview":
-            self._tables["fingerprints"].add((image.id, fingerprint(image.whole)))
-        member: Member | None = None
-        if payload != "preview" or self._wins_a_preview(image.id):
-            # Two files of one image differ as originals, and are the same once decoded.
-            stem = content if payload == "original" else image.srgb_id or image.id
-            tar = self._tar_for(image, group)
-            member = tar.add(f"{stem}.{suffix}", encoded)
-            if payload == "pixels":
-                original = *image.whole.size, image.file_format in _LOSSLESS_FORMATS
-                tar.thumbnails.setdefault(member.record, (shrink(image.pixels), original))
-        place = member._asdict() if member else {}
-        row = Content(content, image.id, *image.original_size, srgb=image.srgb_id, **place)
+        # Two files of one image differ as originals, and are the same once decoded.
+        stem = content if payload == "original" else image.srgb_id or image.id
+        tar = self._tar_for(image, group)
+        member = tar.add(f"{stem}.{suffix}", encoded)
+        if payload == "pixels":
+            original = *image.whole.size, image.file_format in _LOSSLESS_FORMATS
+            tar.thumbnails.setdefault(member.record, (shrink(image.pixels), original))
+        row = Content(content, image.id, *image.original_size, *member, srgb=image.srgb_id)
         self._tables["contents"].add(row)
         return content
 
@@ -227,14 +214,6 @@ class _PartWriter:
         known = self._known_contents
         place = known.searchsorted(content.encode())
         return bool(place < len(known) and known[place] == content.encode())
-
-    def _wins_a_preview(self, image_id: str) -> bool:
-        """Say whether an image has one of the lowest ids so far, which are a fair sample."""
-        score = -split_score(image_id, None)  # The heap's first is then the highest id.
-        if len(self._preview_scores) < NUM_PREVIEWS:
-            heapq.heappush(self._preview_scores, score)
-            return True
-        return heapq.heappushpop(self._preview_scores, score) != score
 
     def _tar_for(self, image: decoding.DecodedImage, group: str | None) -> TarWriter:
         """Give the open tar of an image's bucket and likely split, or a new one if that is full.
