@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 Rows = Iterable[Sequence[Any]]
 
-_BATCH_ROWS = 8192
+BATCH_ROWS = 8192
 _CACHE_KIB = 32 * 1024
 
 
@@ -39,6 +40,13 @@ def rank(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 4
 
 
+def is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Say of each value whether a sorted array has it, in a fraction of `np.isin`'s memory."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    return ordered[ordered.searchsorted(values).clip(max=len(ordered) - 1)] == values
+
+
 def printable(text: str) -> str:
     """Escape the bytes of a file's name that are not UTF-8, so that the name can be stored."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
@@ -56,7 +64,7 @@ class ParquetRows:
     def add(self, row: Sequence[Any]) -> None:
         self._pending.append(row)
         self.is_empty = False
-        if len(self._pending) == _BATCH_ROWS:
+        if len(self._pending) == BATCH_ROWS:
             self._flush()
 
     def close(self) -> None:
@@ -81,7 +89,7 @@ def write_rows(path: Path, schema: pa.Schema, rows: Rows) -> Path:
 def write_table(path: Path, table: pa.Table) -> Path:
     """Write a table to a Parquet file, with the bytes that `write_rows` makes of the same rows."""
     with pq.ParquetWriter(path, table.schema, compression="zstd") as writer:
-        for batch in table.combine_chunks().to_batches(_BATCH_ROWS):
+        for batch in table.combine_chunks().to_batches(BATCH_ROWS):
             writer.write_batch(batch)
     return path
 
@@ -89,7 +97,7 @@ def write_table(path: Path, table: pa.Table) -> Path:
 def read_rows(path: Path) -> Iterator[tuple[Any, ...]]:
     """Yield the rows of a Parquet file, holding only a batch of them in memory."""
     with pq.ParquetFile(path, pre_buffer=False) as file:
-        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+        for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
             yield from rows_of(batch)
 
 

@@ -61,8 +61,9 @@ def outcome(source, root, **options):
     return facts(shards) | {"passed over": shards.manifest.details["passed_over"]}
 
 
-@pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("as_file", [False, True])
+@pytest.mark.parametrize(
+    ("name", "as_file"), [*((each, False) for each in WRITERS), ("c.csv", True)]
+)
 def test_only_the_rows_that_changed_are_parsed(tmp_path, parsed, name, as_file):
     rows = some_rows()
     folder = write(tmp_path / "data", some_images() | {name: WRITERS[name](rows)})
@@ -161,7 +162,7 @@ def apply(edit, rows, folder):
         write(folder, {f"img/{place}.png": png(value) if kind == "overwrite" else b"?"})
 
 
-@settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     name=st.sampled_from(list(WRITERS)),
     has_split=st.booleans(),

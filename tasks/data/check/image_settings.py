@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from infra import storage
 from infra.storage.manifest import DamagedError, Manifest
@@ -74,7 +75,7 @@ def _as_in_runs(config: DataConfig, given: Collection[str], folder: str) -> Iter
             history = Manifest.find(storage.join(folder, "sources", key))
             output = history and Manifest.find(storage.join(folder, history.details["output"]))
             stored = output.details["config"] if output else {}
-            values = {
+            values: dict[str, Any] = {
                 name: tuple(value) if isinstance(value, list) else value
                 for name, value in stored.items()
                 if name in _FROM_A_RUN and name not in given

@@ -4,8 +4,10 @@
 on every dataset, so it works on 16-pixel `thumbnails` of the stored pixels, which are `stored`
 beside each tar and paired by `neighbours`. It drops nothing, and so leans to calling images copies.
 
-`duplicates` is for curation and `tessera check`. It aligns the 64-pixel `fingerprints` of whole
-images, which is far dearer. What it finds is dropped, so it leans to calling images different.
+`duplicates` is for curation. It aligns the 64-pixel `fingerprints` of whole images, which is far
+dearer. What it finds is dropped, so it leans to calling images different.
+
+`tessera check` reports what the second finds in a small dataset, and the first in a large one.
 """
 
 import numpy as np

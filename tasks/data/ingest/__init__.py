@@ -3,7 +3,7 @@
 Start at `sharding`, which takes an image through these steps in order:
 
 1. `reading` lists the source, and gives the image one of the `rows` of the `ledger`, which is the
-   run's scratch database.
+   run's scratch database. A row of a large table that the last run read is passed over.
 2. `scans` looks in the source's `history` for what need not be done again.
 3. A `worker` has the file read and fitted by `decoding`, and adds it to a tar.
 4. `leaders` puts the image on the same side of the held-out split as its copies, and `split`

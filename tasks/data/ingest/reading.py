@@ -10,6 +10,8 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import pyarrow as pa
+
 from infra import images, storage
 from infra.errors import UserError
 from infra.progress import Progress, no_progress
@@ -116,6 +118,9 @@ def open_dataset(
         db = cleanup.enter_context(contextlib.closing(scratch_database()))
         temp = cleanup.enter_context(tempfile.TemporaryDirectory())
         cleanup.callback(fetch.close_archives)
+        # Arrow's own allocator holds on to what is freed, which adds a tenth to the peak memory.
+        cleanup.callback(pa.set_memory_pool, pa.default_memory_pool())
+        pa.set_memory_pool(pa.system_memory_pool())
         folder = folder or storage.join(temp, "shards")
         catalog = Catalog(db)
         list_files = functools.partial(

@@ -31,9 +31,9 @@ from tasks.data.ingest.ledger import Ledger, container_key
 from tasks.data.ingest.output import ShardKey
 from tasks.data.ingest.reading import caption_settings, container_name, reader_versions
 from tasks.data.ingest.rows import TABLES
-from tasks.data.scratch import insert, scratch_database
+from tasks.data.scratch import insert, is_among, scratch_database
 from tasks.data.shards import SPLITS, Shard, ShardSet
-from tasks.data.sources.tables.known_rows import KnownRows, RowsNeededError, is_among
+from tasks.data.sources.tables.known_rows import KnownRows, RowsNeededError
 
 _LARGE = 20_000  # Rows. A full scan of fewer takes seconds.
 _NEARLY = 0.8

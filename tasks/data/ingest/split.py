@@ -25,6 +25,7 @@ from infra.storage.manifest import DamagedError
 from tasks.data.config import DataConfig
 from tasks.data.ingest.ledger import Ledger
 from tasks.data.ingest.rows import HELD_OUT, RANKS, TRAINED_ON, split_score
+from tasks.data.scratch import is_among
 from tasks.data.shards import ShardSet, images_of, read_index
 from tasks.data.sources import splits
 from tasks.data.sources.base import Container, Record, Reject, SourceFile
@@ -35,7 +36,6 @@ from tasks.data.sources.tables.known_rows import (
     KnownRows,
     RowsNeededError,
     hash_of_file,
-    is_among,
 )
 
 EXTRA_SCORES = "extra_held_out"

@@ -197,7 +197,8 @@ class _PartWriter:
         if payload == "pixels":
             original = *image.whole.size, image.file_format in _LOSSLESS_FORMATS
             tar.thumbnails.setdefault(member.record, (shrink(image.pixels), original))
-        row = Content(content, image.id, *image.original_size, *member, srgb=image.srgb_id)
+        width, height = image.original_size
+        row = Content(content, image.id, width, height, *member, srgb=image.srgb_id)
         self._tables["contents"].add(row)
         return content
 

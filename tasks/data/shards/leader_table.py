@@ -9,23 +9,26 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
+from infra.storage.cache import local_path
 from infra.storage.manifest import File
-from tasks.data.scratch import write_table
-from tasks.data.shards import HASH_DIGITS, read_index
+from tasks.data.scratch import BATCH_ROWS, is_among
+from tasks.data.shards import HASH_DIGITS
 
 LEADERS = "leaders"
 """The name of the table among the files of shards, and of their source's history. The choices
 cannot be made again from the data, so both keep them. Data without copies have no such table."""
 _SCHEMA = pa.schema({"image": pa.string(), "leader": pa.string()})
 _ID = np.dtype(f"S{HASH_DIGITS}")
+_ARROW_ID = pa.binary(HASH_DIGITS)
 
 
 class LeaderTable:
     def __init__(self, stored: File | None = None) -> None:
         self.clear()
         if stored:
-            self._images, self._leaders = map(_as_ids, read_index(stored).columns)
+            self._read(local_path(stored, verify=True))
 
     def __bool__(self) -> bool:
         return bool(len(self._images) or self._added)
@@ -53,9 +56,10 @@ class LeaderTable:
         """Pick the images that follow another, or lead one."""
         found = {each for pair in self._added.items() for each in pair if each in image_ids}
         wanted = np.array(sorted(image_ids), _ID)
-        for column in (self._images, self._leaders) if len(wanted) else ():
-            nearest = wanted[wanted.searchsorted(column).clip(max=len(wanted) - 1)]
-            found.update(each.decode() for each in np.unique(column[nearest == column]))
+        for start in range(0, len(self._images) if len(wanted) else 0, BATCH_ROWS):
+            for column in (self._images, self._leaders):
+                ids = column[start : start + BATCH_ROWS]
+                found.update(each.decode() for each in np.unique(ids[is_among(ids, wanted)]))
         return found
 
     def write(self, path: Path) -> Path:
@@ -63,13 +67,25 @@ class LeaderTable:
         images = np.array(sorted(self._added), _ID)
         leaders = np.array([self._added[each.decode()] for each in images], _ID)
         places = self._images.searchsorted(images)
-        columns = [
-            pa.array(np.insert(old, places, new), pa.binary(HASH_DIGITS)).cast(pa.string())
-            for old, new in [(self._images, images), (self._leaders, leaders)]
-        ]
-        return write_table(path, pa.table(columns, schema=_SCHEMA))
+        self._images = np.insert(self._images, places, images)
+        self._leaders = np.insert(self._leaders, places, leaders)
+        self._added = {}
+        with pq.ParquetWriter(path, _SCHEMA, compression="zstd") as writer:
+            for start in range(0, len(self._images), BATCH_ROWS):
+                columns = [
+                    pa.array(ids[start : start + BATCH_ROWS], _ARROW_ID).cast(pa.string())
+                    for ids in (self._images, self._leaders)
+                ]
+                writer.write_batch(pa.record_batch(columns, schema=_SCHEMA))
+        return path
 
-
-def _as_ids(column: pa.ChunkedArray) -> np.ndarray:
-    fixed = column.cast(pa.binary(HASH_DIGITS)).combine_chunks()
-    return np.frombuffer(fixed.buffers()[1], _ID, len(fixed), fixed.offset * HASH_DIGITS)
+    def _read(self, path: Path) -> None:
+        with pq.ParquetFile(path, pre_buffer=False) as file:
+            self._images = np.empty(file.metadata.num_rows, _ID)
+            self._leaders = np.empty_like(self._images)
+            start = 0
+            for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
+                for ids, column in zip((self._images, self._leaders), batch.columns, strict=True):
+                    data = column.cast(_ARROW_ID).buffers()[1]
+                    ids[start : start + len(batch)] = np.frombuffer(data, _ID, len(batch))
+                start += len(batch)

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from infra.storage import fetch
+from tasks.data.scratch import is_among
 from tasks.data.sources.base import SourceFile
 from tasks.data.sources.catalog import Catalog, file_hash
 from tasks.data.sources.splits import Claim, Hints
@@ -42,7 +43,8 @@ class KnownRows:
 
     def __init__(self, entries: np.ndarray | None = None, hints: Sequence[Hints] = ()) -> None:
         self._entries = np.empty(0, ENTRY) if entries is None else entries
-        self._row_hashes = np.ascontiguousarray(self._entries["row"])  # They are sorted.
+        self._order = np.argsort(self._entries["row"])
+        self._row_hashes = self._entries["row"][self._order]
         self._is_current: np.ndarray | None = None
         self._hits: list[np.ndarray] = []
         self.hint_numbers = {each: number for number, each in enumerate(hints)}
@@ -58,16 +60,17 @@ class KnownRows:
                 tuple(Claim(tuple(family), is_held_out) for family, is_held_out in each)
                 for each in json.loads(arrays["hints"].item())
             ]
-            return cls(arrays["entries"], hints)
+            return cls(np.concatenate([arrays[name] for name in arrays if name != "hints"]), hints)
 
     def save(self, path: Path, usable_keys: np.ndarray) -> Path:
         """Move this run's entries to a file, for the rows with one of the sorted `usable_keys`."""
-        entries = np.concatenate([np.empty(0, ENTRY), *self.passed.values(), *self.read])
+        groups = [np.empty(0, ENTRY), *self.passed.values(), *self.read]
         self.passed.clear()
         self.read.clear()
-        order = np.argsort(entries["row"])
-        order = order[is_among(entries["key"], usable_keys)[order]]
-        np.savez(path, entries=entries[order], hints=json.dumps(list(self.hint_numbers)))
+        for number, entries in enumerate(groups):
+            is_usable = is_among(entries["key"], usable_keys)
+            groups[number] = entries if is_usable.all() else entries[is_usable]
+        np.savez(path, *groups, hints=json.dumps(list(self.hint_numbers)))
         return path
 
     def sift(
@@ -87,8 +90,9 @@ class KnownRows:
             is_known = np.zeros(len(batch), bool)
             if self._is_current is not None:
                 places = self._row_hashes.searchsorted(hashes).clip(max=len(self._entries) - 1)
-                is_known = (self._row_hashes[places] == hashes) & self._is_current[places]
-                self._hits.append(places[is_known])
+                found = self._order[places]
+                is_known = (self._row_hashes[places] == hashes) & self._is_current[found]
+                self._hits.append(found[is_known])
             for number in np.flatnonzero(~is_known).tolist():
                 yield *batch[number], int(hashes[number])
 
@@ -103,7 +107,7 @@ class KnownRows:
     def end_scan(self) -> None:
         """Let go of the last run's entries."""
         self._entries = np.empty(0, ENTRY)
-        self._row_hashes = np.empty(0, np.int64)
+        self._order = self._row_hashes = np.empty(0, np.int64)
         self._is_current = None
 
     def count_unread_images(self, source: int, ranks_read: Iterable[int]) -> int:
@@ -122,10 +126,3 @@ class KnownRows:
 def hash_of_file(file: SourceFile) -> int:
     """Hash an image's file as the catalog does. One on the web is in no listing."""
     return _ON_THE_WEB if fetch.is_web(file.url) else file_hash(file.path, file.stamp)
-
-
-def is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """Say of each value whether a sorted array has it, in a fraction of `np.isin`'s memory."""
-    if not len(ordered):
-        return np.zeros(len(values), bool)
-    return ordered[ordered.searchsorted(values).clip(max=len(ordered) - 1)] == values
