@@ -1,25 +1,36 @@
 """Does curation find faults that were planted among photographs, and spare the rest?
 
-    python -m benchmarks.curation FOLDER COUNT
+    python -m benchmarks.curation FOLDER COUNT [--costs]
 
 FOLDER has images and a `captions.jsonl`, of which COUNT are used. A copy counts as found if it or
 its original is dropped as a duplicate.
+
+With `--costs`, it gives instead the processor seconds of checking, sharding and curating those
+images at 32 px, from nothing and after one another, and of curating after 20 more are added.
 """
 
+import functools
 import json
+import os
+import shutil
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.planted import plant
 from infra import storage
+from tasks.data.check.inspection import check_dataset
 from tasks.data.config import DataConfig
+from tasks.data.ingest.sharding import shard_dataset
 from tasks.stages.curate.config import CurateConfig
 from tasks.stages.curate.curation import Curation
 from tasks.stages.curate.output import dropped
 
 _SHARES = (0.04, 0.05, 0.06, 0.07)
+_ADDED = 20
 
 
 def score(faults: dict[str, str], reasons: dict[str, str], count: int) -> dict[str, str]:
@@ -59,7 +70,41 @@ def measure(source: Path, count: int) -> dict[str, object]:
     return results
 
 
+def costs(source: Path, count: int) -> dict[str, float]:
+    seconds = {}
+
+    def time(name: str, work: Callable[[str], object], root: str) -> None:
+        before = sum(os.times()[:4])  # With the workers, which have ended by the second reading.
+        work(root)
+        seconds[name] = round(sum(os.times()[:4]) - before, 2)
+
+    with tempfile.TemporaryDirectory() as temp:
+        lines = (source / "captions.jsonl").read_text().splitlines(keepends=True)[:count]
+        folder = shutil.copytree(source, Path(temp, "data"), copy_function=shutil.copyfile)
+        folder.chmod(0o700)
+        (folder / "captions.jsonl").write_text("".join(lines[:-_ADDED]))
+        data = DataConfig(str(folder), image_size=32)
+        shard = functools.partial(shard_dataset, data)
+        curate = Curation.of(data, CurateConfig(near_duplicates=True, blank=True)).run
+
+        def check(root: str) -> None:
+            with check_dataset(data, root, ["image_size"]) as found:
+                found.survey.sheet()
+
+        shard_dataset(replace(data, max_samples=_ADDED), f"{temp}/warm")  # This does the imports.
+        time("sharding", shard, f"{temp}/sharded")
+        time("check after sharding", check, f"{temp}/sharded")
+        time("check", check, f"{temp}/checked")
+        time("check again", check, f"{temp}/checked")
+        time("sharding after a check", shard, f"{temp}/checked")
+        time("curation", curate, f"{temp}/sharded")
+        (folder / "captions.jsonl").write_text("".join(lines))
+        time("curation after a change", curate, f"{temp}/sharded")
+    return seconds
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) < 3 or sys.argv[3:] not in ([], ["--costs"]):
         sys.exit(__doc__)
-    print(json.dumps(measure(Path(sys.argv[1]), int(sys.argv[2])), indent=1))
+    run = costs if sys.argv[3:] else measure
+    print(json.dumps(run(Path(sys.argv[1]), int(sys.argv[2])), indent=1))
