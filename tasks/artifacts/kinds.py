@@ -56,6 +56,7 @@ KINDS = {
     "imported": Kind("imported"),
     "curated": Kind("curated"),
     "curation-part": Kind("curation-parts", is_disposable=True),
+    "shard-check": Kind("checked", is_disposable=True),
     "shard-source": Kind("shards/sources", is_disposable=True),
     "shards": Kind("shards"),
     "shard-part": Kind("shards/parts", is_disposable=True),
