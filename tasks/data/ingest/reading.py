@@ -10,6 +10,8 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import pyarrow as pa
+
 from infra import images, storage
 from infra.errors import UserError
 from infra.progress import Progress, no_progress
@@ -31,6 +33,7 @@ from tasks.data.ingest.worker import (
 )
 from tasks.data.scratch import printable, scratch_database
 from tasks.data.shards import format1
+from tasks.data.shards.tars import tars_of
 from tasks.data.sources import registry
 from tasks.data.sources.base import IMAGE_SUFFIXES, Container
 from tasks.data.sources.catalog import Catalog
@@ -115,6 +118,9 @@ def open_dataset(
         db = cleanup.enter_context(contextlib.closing(scratch_database()))
         temp = cleanup.enter_context(tempfile.TemporaryDirectory())
         cleanup.callback(fetch.close_archives)
+        # Arrow's own allocator holds on to what is freed, which adds a tenth to the peak memory.
+        cleanup.callback(pa.set_memory_pool, pa.default_memory_pool())
+        pa.set_memory_pool(pa.system_memory_pool())
         folder = folder or storage.join(temp, "shards")
         catalog = Catalog(db)
         list_files = functools.partial(
@@ -165,6 +171,8 @@ class DatasetReader:
     folder: str
     temp: Path
     num_decoded: int = 0
+    parts: list[Manifest] = dataclasses.field(default_factory=list)
+    """Those that `decode` has put into the ledger."""
 
     def scan(self, progress: Progress = no_progress) -> None:
         """Read the captions, and give the ledger a row for each image file, and the containers."""
@@ -200,10 +208,23 @@ class DatasetReader:
         for pool in ledger.pools():
             if not ledger.containers_in(pool):
                 ledger.keep_lowest_ranks(pool)
+        if ledger.known_rows:
+            ledger.known_rows.end_scan()
 
-    def decode(self, payload: Payload, mapper: Mapper, progress: Progress = no_progress) -> None:
-        """Give every row its content, decoding only what the ledger does not know yet."""
+    def decode(
+        self,
+        payload: Payload,
+        mapper: Mapper,
+        progress: Progress = no_progress,
+        checked: Iterable[Manifest] = (),
+    ) -> None:
+        """Give every row its content, decoding only what the ledger does not know yet.
+
+        `checked` are parts that `tessera check` wrote, when the source may have been different.
+        """
         ledger = self.ledger
+        adopted = ledger.adopt_parts(checked)
+        self.parts += adopted
         write_parts = functools.partial(self._write_parts, payload, mapper, progress)
 
         ledger.match_files()
@@ -229,6 +250,7 @@ class DatasetReader:
         if units:
             for pool in pools:
                 ledger.keep_lowest_ranks(pool)
+        ledger.drop_unused(name for part in adopted for name in tars_of(part))
 
     def _scan_listing(self, listing: Listing, source: int) -> str:
         """Add a listing's rows and containers to the ledger, and return the name of its format."""
@@ -236,6 +258,8 @@ class DatasetReader:
         config = ledger.sources[source].config
         name = registry.detect(listing, config)
         num_containers = len(ledger.containers)
+        listing.known_rows = ledger.known_rows
+        listing.source_number = source
         items = registry.FORMATS[name].scan(listing, config)
         add_with_given_split(ledger, items, listing, source)
 
@@ -255,6 +279,10 @@ class DatasetReader:
     def _note_unnamed_images(self, listing: Listing, source: int) -> None:
         query = "SELECT count(DISTINCT coalesce(url, place)) FROM rows WHERE source = ?"
         count = listing.count(*IMAGE_SUFFIXES) - self.ledger.scalar(query, source)
+        if known_rows := self.ledger.known_rows:
+            query = "SELECT DISTINCT rank FROM rows WHERE source = ? AND url NOT NULL"
+            ranks = (rank for (rank,) in self.ledger.db.execute(query, [source]))
+            count -= known_rows.count_unread_images(source, ranks)
         if count > 0:
             self.ledger.passed_over.append(
                 f"images that are named by no row: at least {count:,} in {listing.label}"
@@ -379,5 +407,6 @@ class DatasetReader:
             if hasattr(results, "close"):
                 results.close()  # This ends the workers.
         for uri in uris:
-            self.ledger.load_part(Manifest.load(uri))
+            self.parts.append(Manifest.load(uri))
+            self.ledger.load_part(self.parts[-1])
         return num_reused > 0

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import posixpath
 import re
+from typing import Literal
 
 from infra import storage
 from infra.progress import Progress, no_progress
@@ -19,7 +20,7 @@ from tasks.data.config import DataConfig
 from tasks.data.ingest.dataset_counts import DIGESTS, DatasetCounts
 from tasks.data.ingest.history import KIND as HISTORY_KIND
 from tasks.data.ingest.history import History
-from tasks.data.ingest.leaders import LEADERS, choose_leaders, datasets_in
+from tasks.data.ingest.leaders import choose_leaders, datasets_in
 from tasks.data.ingest.ledger import Ledger
 from tasks.data.ingest.output import READING_DETAILS, publish, write_indexes
 from tasks.data.ingest.reading import (
@@ -32,13 +33,20 @@ from tasks.data.ingest.reading import (
     source_entries,
 )
 from tasks.data.ingest.rows import RANKS
-from tasks.data.ingest.scans import EmptySplitError, FullScan, Scan, begin_scan
+from tasks.data.ingest.scans import EmptySplitError, FullScan, Scan, begin_scan, known_rows_for
 from tasks.data.ingest.split import EXTRA_SCORES, top_up
 from tasks.data.shards import format1, tars
+from tasks.data.shards.checked import CheckedParts
+from tasks.data.shards.leader_table import LEADERS
+from tasks.data.sources.tables.known_rows import RowsNeededError
 
 _VIEW_SIZE = 512
 _VIEWS_PER_SHARD = 512
 _SHARD_NUMBER = re.compile(r"\d+(?=[^/]*\.(tar|tgz|tfrecords?|parquet)\b[^/]*$)")
+
+# A run tries these in turn: to read only the rows that it does not know, to read them all and make
+# samples of those that have changed, and to make samples of them all.
+_Shortcut = Literal["known rows", "changed rows", "none"]
 
 
 def shard_dataset(
@@ -59,23 +67,25 @@ def shard_dataset(
     if views:
         config = _config_for_views(config)
 
-    def attempt(may_be_incremental: bool) -> tuple[Manifest, bool]:
+    def attempt(shortcut: _Shortcut) -> tuple[Manifest, bool]:
         with open_dataset(config, storage.join(root, "shards"), allow_pipe=allow_pipe) as reader:
-            return _shard(reader, mapper, progress, views, may_be_incremental)
+            return _shard(reader, mapper, progress, views, shortcut)
 
     with contextlib.suppress(EmptySplitError):
-        return attempt(may_be_incremental=True)
-    return attempt(may_be_incremental=False)
+        with contextlib.suppress(RowsNeededError):
+            return attempt("known rows")
+        return attempt("changed rows")
+    return attempt("none")
 
 
 def _shard(
-    reader: DatasetReader, mapper: Mapper, progress: Progress, views: bool, may_be_incremental: bool
+    reader: DatasetReader, mapper: Mapper, progress: Progress, views: bool, shortcut: _Shortcut
 ) -> tuple[Manifest, bool]:
     ledger = reader.ledger
     config = ledger.config
 
     # If no file and no setting has changed, the last output stands.
-    history_uri = storage.join(reader.folder, "sources", _history_key(config, views))
+    history_uri = storage.join(reader.folder, "sources", history_key(config, views))
     history = History.find(history_uri)
     earlier = history.manifest if history else Manifest.find(history_uri)
     extra_scores = earlier.details.get(EXTRA_SCORES, []) if earlier else []
@@ -86,11 +96,14 @@ def _shard(
         return dataclasses.replace(history.output, details=details), False
 
     # Read the captions, and decode the files that the history does not know into new tars.
+    if not views:
+        ledger.known_rows = known_rows_for(ledger, history if shortcut == "known rows" else None)
     reader.scan(progress)
     progress(0, None, "finding what is new")
-    scan = begin_scan(ledger, history, views=views, may_be_incremental=may_be_incremental)
+    scan = begin_scan(ledger, history, views=views, may_be_incremental=shortcut != "none")
     num_old_tars = len(ledger.tars)
-    reader.decode("view" if views else "pixels", mapper, progress)
+    checked = checked_parts(reader, views)
+    reader.decode("view" if views else "pixels", mapper, progress, checked.read())
 
     # Keep copies together, and merge small tars. Views have no split to keep, and what models
     # have said of them is stored by tar.
@@ -114,6 +127,7 @@ def _shard(
     reusable = set(history.output.files.values()) - history.lost if history else set()
     output, is_new = publish(reader, totals.summary(ledger), digests, shards, reusable, views)
     _record_history(reader, history_uri, output, scan, totals, extra_scores)
+    checked.remove()
     return output, is_new or reader.num_decoded > 0
 
 
@@ -133,7 +147,7 @@ def _config_for_views(config: DataConfig) -> DataConfig:
     )
 
 
-def _history_key(config: DataConfig, views: bool) -> str:
+def history_key(config: DataConfig, views: bool = False) -> str:
     """Name a source's history. Runs that share it may differ in their captions and their split."""
     settings = image_settings(config)
     settings |= {"max_samples": config.max_samples, "shard_size": config.images_per_shard}
@@ -145,6 +159,12 @@ def _history_key(config: DataConfig, views: bool) -> str:
         for entries in source_entries(config)
     ]
     return stage_key(HISTORY_KIND, VERSION, {"source": digest(patterns)}, settings)
+
+
+def checked_parts(reader: DatasetReader, views: bool = False) -> CheckedParts:
+    """Give what checks have decoded of a source. It serves a run with any size of shard."""
+    config = dataclasses.replace(reader.ledger.config, shard_size=None)
+    return CheckedParts(reader.folder, digest([history_key(config, views), reader_versions()]))
 
 
 def _request_digest(reader: DatasetReader) -> str:
