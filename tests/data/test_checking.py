@@ -111,19 +111,24 @@ def test_a_pipe_is_run_and_a_missing_url_asked_for_on_every_check(tmp_path, web)
     assert web.requests["/0.png"] == 1
 
 
-def test_a_large_dataset_is_kept_small_and_still_reported_at_its_size(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("most_aligned", "size"), [(5, 32), (12, 64)])
+def test_a_large_dataset_is_kept_small_and_still_reported_at_its_size(
+    tmp_path, monkeypatch, most_aligned, size
+):
+    monkeypatch.setattr(image_settings, "MOST_ALIGNED", most_aligned)
     monkeypatch.setattr(image_settings, "_BYTES_FOR_A_GUESS", 10**6)
     source = save(tmp_path / "data", scenes(12))
     found = check(source, tmp_path / "root")
-    assert (found.enlarged, "decoded at 32 px" in found.notes) == (12, True)
-    config = DataConfig(source, image_size=32, shard_size=256)
+    assert (found.enlarged, f"decoded at {size} px" in found.notes) == (12, True)
+    assert ("misses copies that were cropped" in found.notes) == (size == 32)
+    config = DataConfig(source, image_size=size, shard_size=256)
     assert shard_dataset(config, str(tmp_path / "root"), mapper=map_here)[0].metrics["decoded"] == 0
-    assert "32 px" not in check(source, tmp_path / "root", image_size=256).notes
+    assert "decoded at" not in check(source, tmp_path / "root", image_size=256).notes
 
 
 @pytest.mark.parametrize("most_aligned", [0, 500])
 def test_either_search_finds_copies_and_blank_images(tmp_path, monkeypatch, most_aligned):
-    monkeypatch.setattr(survey, "_MOST_ALIGNED", most_aligned)
+    monkeypatch.setattr(survey, "MOST_ALIGNED", most_aligned)
     images = scenes(6) | {"small.jpg": scene(1, (72, 60)), "same.png": scene(2)}
     images["white.png"] = Image.new("RGB", (50, 50), "white")
     found = check(save(tmp_path / "data", images), tmp_path / "root", image_size=64)

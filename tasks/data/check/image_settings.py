@@ -10,7 +10,9 @@ from typing import Any
 from infra import storage
 from infra.storage.manifest import DamagedError, Manifest
 from infra.storage.room import free_bytes
+from tasks.data.check.survey import MOST_ALIGNED
 from tasks.data.config import DataConfig
+from tasks.data.dedup import fingerprints
 from tasks.data.ingest.reading import open_dataset
 from tasks.data.ingest.sharding import history_key
 from tasks.data.sources.listing import Listing
@@ -55,14 +57,14 @@ def choose_settings(config: DataConfig, given: Collection[str], folder: str) -> 
     room = _BYTES_FOR_A_NAMED_SIZE if "image_size" in given else _BYTES_FOR_A_GUESS
     if storage.is_local(folder):
         room = min(room, int(_SHARE_OF_FREE_DISK * free_bytes(Path(folder))))
-    if config.image_size <= _SMALL_SIZE or count * config.bytes_per_image <= room:
+    # The search that finds cropped copies needs more pixels.
+    size = fingerprints.SIDE if count <= MOST_ALIGNED else _SMALL_SIZE
+    if config.image_size <= size or count * config.bytes_per_image <= room:
         return CheckSettings(config, config)
 
-    width = config.image_width and math.ceil(config.image_width * _SMALL_SIZE / config.image_size)
-    small = dataclasses.replace(
-        config, image_size=_SMALL_SIZE, image_width=width, bucket_multiple=None
-    )
-    note = f"To save time and room, images were decoded at {_SMALL_SIZE} px, as the sheet shows."
+    width = config.image_width and math.ceil(config.image_width * size / config.image_size)
+    small = dataclasses.replace(config, image_size=size, image_width=width, bucket_multiple=None)
+    note = f"To save time and room, images were decoded at {size} px, as the sheet shows."
     if "image_size" not in given:
         note += " With a run's size in --image-size, that run need not decode them again."
     return CheckSettings(config, small, note)

@@ -14,7 +14,7 @@ from infra.runtime.mapping import map_once_it_pays
 from infra.storage import fetch
 from infra.storage.manifest import DamagedError, Manifest
 from tasks.data.check.image_settings import choose_settings
-from tasks.data.check.survey import Survey
+from tasks.data.check.survey import Survey, finds_cropped_copies
 from tasks.data.config import DataConfig
 from tasks.data.formats.common import Example
 from tasks.data.ingest import samples, split
@@ -29,6 +29,11 @@ from tasks.data.ingest.sharding import checked_parts, history_key
 from tasks.data.shards import format1
 from tasks.data.shards.tars import tars_of
 from tasks.data.sources.base import Reject
+
+_UNSEEN_COPIES = (
+    "Among so many images, or at so small a size, this check misses copies that were cropped or "
+    "shifted. Curation finds them."
+)
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,8 @@ def check_dataset(
         if settings.note:
             ledger.notes.append(settings.note)
         inspection = _counted(ledger, policy=settings.reported.policy)
+        if not finds_cropped_copies(ledger):
+            inspection.summary.details["notes"].append(_UNSEEN_COPIES)
         survey = Survey(ledger, reader.temp, progress)
         bytes_kept = sum(file.size for part in parts for file in part.files.values())
         yield Check(inspection, survey, reader.num_decoded, bytes_kept)

@@ -41,7 +41,7 @@ def without_copies(details: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out what sharding says of copies, for a report that has a survey's count of them.
 
     Sharding counts identical images apart from those that only look alike, and finds the latter
-    by a looser rule. The survey counts both, by the rule with which curation drops them.
+    by a looser rule. The survey counts both together.
     """
     notes = [note for note in details["notes"] if "curate.near_duplicates" not in note]
     return {name: each for name, each in details.items() if name != "duplicates"} | {"notes": notes}

@@ -38,7 +38,8 @@ _SURVEYED = """
 CREATE TABLE surveyed AS SELECT origin, width, height, tar, record, offset, size FROM samples
 ORDER BY width * height DESC, file_size DESC, length(origin), origin
 """
-_MOST_ALIGNED = 500  # Curation's search takes about two seconds for this many images.
+MOST_ALIGNED = 2000
+"""Curation's search for copies takes about eight seconds for this many images."""
 _FLAT_RANGE = 24  # Levels of 255 that the thumbnail of a blank image can span.
 _BATCH = 4096
 _IMAGES_ON_THE_SHEET = 48
@@ -46,6 +47,12 @@ _WIDTH_OF_A_CAPTION = 200  # Pixels.
 # One folder stands out if it has a large share of the images, and three times the average.
 _MANY_FOLDERS = 10
 _LARGE_SHARE = 0.1
+
+
+def finds_cropped_copies(ledger: Ledger) -> bool:
+    """Say whether the survey uses curation's search for copies, and not sharding's quicker one."""
+    count = ledger.scalar("SELECT count(*) FROM samples")
+    return count <= MOST_ALIGNED and ledger.config.image_size >= fingerprints.SIDE
 
 
 class Survey:
@@ -116,7 +123,7 @@ class Survey:
     def _copies(self, thumbnails: Thumbnails) -> list[tuple[int, int]]:
         """Pair the rowid of each copy with that of its original."""
         count = len(thumbnails)
-        if count <= _MOST_ALIGNED and self._ledger.config.image_size >= fingerprints.SIDE:
+        if finds_cropped_copies(self._ledger):
             from tasks.data.dedup.duplicates import find_copies  # It is slow to import.
 
             images = ((n, *self._fingerprint(n)) for n in range(1, count + 1))
