@@ -114,7 +114,8 @@ def _resume_expired_pauses(client: SyncPrefectClient) -> None:
     for run in _runs_in(client, [StateType.PAUSED]):
         assert run.state is not None
         pause = run.state.state_details
-        if pause.pause_reschedule and pause.pause_timeout and pause.pause_timeout < now:
+        has_expired = pause.pause_timeout and pause.pause_timeout < now
+        if has_expired and PROCESS_LABEL in run.labels:  # A server may have others' flows too.
             # By force, since Prefect's own rule is to fail it.
             client.set_flow_run_state(run.id, Scheduled(name="Resuming"), force=True)
 

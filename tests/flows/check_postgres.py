@@ -12,7 +12,7 @@ import pytest
 from tests.devices.support import free_port
 from tests.flows.test_deployments import (  # noqa: F401
     test_cron_starts_a_run_and_another_is_skipped_while_it_goes,
-    test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back,
+    test_runs_from_form_and_api_register_versions_and_a_worse_one_is_held_back,
 )
 
 

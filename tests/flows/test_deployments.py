@@ -12,7 +12,6 @@ import subprocess
 import sys
 import threading
 import uuid
-from pathlib import Path
 
 import psutil
 import pytest
@@ -21,16 +20,28 @@ from playwright.sync_api import expect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from infra.storage import leases
 from tests.devices.support import free_port
 from tests.flows.support import assert_refuses_foreign_pages, chromium
-from tests.flows.up import aliases, api, artifacts, end_of, follow, logs, settings, start, until
+from tests.flows.up import (
+    aliases,
+    api,
+    artifacts,
+    end_of,
+    follow,
+    logged_in,
+    logs,
+    settings,
+    start,
+    submit_form,
+    until,
+)
 from tests.support import tessera, tessera_json
 
 
-def test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back(up, first, told):
+def test_runs_from_form_and_api_register_versions_and_a_worse_one_is_held_back(up, first, told):
     common = {"config": "smoke", "data": str(first.data), "name": "asked"}
-    run = start(up, "pipeline/default", **common, overrides=settings(first))
+    with logged_in(up) as page:
+        run = submit_form(up, page, "pipeline/default", **common, overrides=settings(first))
     assert end_of(up, run)["type"] == "COMPLETED"
     shown = artifacts(up, run)
     assert "**is now the champion**" in shown["report"]
@@ -43,7 +54,7 @@ def test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back(up, fi
     tracked = re.search("/runs/([0-9a-f]+)", shown["mlflow"])[1]
     tracked = up.http.get(f"{up.mlflow}/api/2.0/mlflow/runs/get", params={"run_id": tracked})
     assert tracked.json()["run"]["info"]["run_name"] == named["name"]
-    assert f"{up.prefect}/runs/flow-run/{run}" in tracked.text.replace("/v2", "")
+    assert f"{up.prefect}/v2/runs/flow-run/{run}" in tracked.text
     assert "Starting train_dalle." in logs(up, run, "Finished")
 
     worse = ["dalle.train.steps=1", "promote.min_samples=5", "evaluate.samples_per_prompt=1"]
@@ -66,7 +77,6 @@ def test_runs_from_the_api_register_versions_and_a_worse_one_is_held_back(up, fi
     [
         ({"config": "small\n"}, 'No data were given. Fill in "data"'),
         ({"config": "smoke", "overrides": ["dalle.trian.steps=1"]}, "Did you mean dalle.train"),
-        ({"config": "smoke", "data": "/no/such/folder"}, "/no/such/folder"),
     ],
 )
 def test_a_mistake_in_the_form_is_a_sentence_in_its_terms(up, parameters, message):
@@ -83,45 +93,6 @@ def test_a_batch_takes_a_typed_prompt_and_shows_its_images_and_their_place(up, f
     shown = artifacts(up, run)
     assert str(tmp_path) in shown["answers"] and "`a red circle`" in shown["answers"]
     assert shown["images"].startswith("data:image/png")
-
-
-def test_cancel_stops_the_trainer_and_keeps_its_checkpoint(up, first):
-    endless = ["dalle.train.steps=1000000", "dalle.train.checkpoint_every=1000000"]
-    common = {"config": "smoke", "data": str(first.data), "name": "cancelled"}
-    run = start(up, "pipeline/default", **common, overrides=settings(first) + endless)
-
-    def trainers():
-        ours = [
-            p
-            for p in psutil.process_iter(["environ", "cmdline"])
-            if up.mark in (p.info["environ"] or {})
-        ]
-        return [each for each in ours if "tasks.jobs" in each.info["cmdline"]]
-
-    def endless_jobs():
-        root = Path(first.result["stages"]["train_vae"]["uri"]).parents[1]
-        described = root.glob("jobs/dalle-*/job.json")
-        return [each.parent for each in described if '"steps": 1000000' in each.read_text()]
-
-    (job,) = until(endless_jobs)
-    until(trainers)
-    until((job / "curves.json").exists)
-    until(lambda: json.loads((job / "curves.json").read_text()))
-    api(up, f"flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})  # As the UI does.
-    assert end_of(up, run)["type"] == "CANCELLED"
-    until(lambda: not trainers())
-    assert list(job.glob("checkpoints/step-*/manifest.json"))
-    assert "checkpoint" in (said := logs(up, run, "Stopping.")) and "Crash detected" not in said
-    until(lambda: not leases.live(str(job.parents[1]), "run"))
-
-
-def test_housekeeping_lists_and_removes_nothing_unless_told_to(up, tmp_path):
-    (left := tmp_path / "vae" / ("a" * 24)).mkdir(parents=True)
-    (left / "half").write_bytes(b"x")
-    run = start(up, "housekeeping/default", storage=str(tmp_path), keep_days=0)
-    assert end_of(up, run)["type"] == "COMPLETED"
-    assert "Would remove 1 byte" in artifacts(up, run)["garbage"]
-    assert left.exists()
 
 
 @contextlib.contextmanager
@@ -153,28 +124,6 @@ def test_the_servers_errors_reach_its_log(up):
     orphan = {"flow_id": str(uuid.uuid4())}
     assert up.http.post(f"{up.prefect}/api/flow_runs/", json=orphan).status_code == 409
     assert "FOREIGN KEY constraint failed" in (up.home / "prefect" / "up.log").read_text()
-
-
-def test_the_form_starts_a_run_that_completes(up, first):
-    deployment = api(up, "deployments/name/pipeline/default")["id"]
-    with chromium() as page:
-        follow(page, up.links[0])
-        page.goto(f"{up.prefect}/v2/deployments/deployment/{deployment}/run")
-        page.get_by_role("textbox", name="Run Name").fill("by-hand")
-        form = page.get_by_role("tabpanel", name="Form")
-        for place, text in enumerate(["smoke", str(first.data), "typed", *settings(first)]):
-            if place > 2:
-                form.get_by_role("button", name="Add item").click()
-            form.get_by_role("textbox").nth(place).fill(text)
-        with page.expect_response("**/create_flow_run", timeout=120_000) as submitted:
-            page.get_by_role("button", name="Submit").click()
-        assert submitted.value.status == 201
-        (run,) = api(up, "flow_runs/filter", {"flow_runs": {"name": {"any_": ["by-hand"]}}})
-        assert end_of(up, run["id"])["type"] == "COMPLETED"
-        page.goto(f"{up.prefect}/v2/runs/flow-run/{run['id']}")
-        expect(page.get_by_text("Completed").first).to_be_visible()
-        expect(page.get_by_text("Beginning flow run 'by-hand'")).to_be_visible()
-    assert aliases(up, "typed") == {"champion": 1}
 
 
 def test_cron_starts_a_run_and_another_is_skipped_while_it_goes(up, first, tmp_path):
@@ -261,7 +210,9 @@ def test_a_files_name_stays_text_in_a_notification_whose_link_opens_the_run(up, 
     run = start(up, "pipeline/default", config="smoke", data=str(missing))
     (message,) = told("!channel")
     assert not set(message) & set("<>@[]")
-    assert message.replace("/v2", "").endswith(f"\n{up.prefect}/runs/flow-run/{run}")
+    assert message.endswith(f"\n{up.prefect}/v2/runs/flow-run/{run}")
+    assert str(missing) in end_of(up, run)["message"]
+    assert "Traceback" not in logs(up, run, "Finished in state")
     with chromium() as page:
         page.goto(message.split()[-1])  # It holds no secret, so a new browser has to log in.
         page.locator("input[type=password]").fill(":".join(up.http.auth))
@@ -301,37 +252,6 @@ def test_the_password_is_in_no_other_file_and_on_no_command_line(up):
             assert not any(each in content for each in secrets), file
     for process in psutil.process_iter(["cmdline"]):
         assert not any(each.decode() in str(process.info["cmdline"]) for each in secrets)
-
-
-def test_a_schedule_from_the_ui_fires_after_a_restart_that_changes_the_password(up, tmp_path):
-    found = api(up, "deployments/name/housekeeping/default")
-    path = f"deployments/{found['id']}"
-    alone = {"concurrency_limit": 1, "concurrency_options": {"collision_strategy": "CANCEL_NEW"}}
-    api(up, path, {"parameters": {"storage": str(tmp_path)}, **alone}, "PATCH")
-    api(up, f"{path}/pause_deployment", {})
-    (schedule,) = api(up, f"{path}/schedules", [{"schedule": {"interval": 10}}])
-    old_link = up.links[1]
-    up.restart_with("sesame")
-    assert requests.get(old_link).status_code == 401
-    assert api(up, path)["paused"]
-    api(up, f"{path}/resume_deployment", {})
-    wanted = {"deployment_id": {"any_": [found["id"]]}, "state": {"type": {"any_": ["COMPLETED"]}}}
-    ended = functools.partial(api, up, "flow_runs/filter", {"flow_runs": wanted})
-    runs = until(lambda: [each for each in ended() if each["auto_scheduled"]])
-    api(up, f"{path}/schedules/{schedule['id']}", method="DELETE")
-    assert str(tmp_path) in artifacts(up, runs[0]["id"])["garbage"]
-
-    for url in (f"{up.prefect}/api/admin/version", f"{up.mlflow}/"):
-        assert requests.get(url).status_code == 401
-        assert requests.get(url, auth=("tessera", "other")).status_code == 401
-    assert "password" in tessera("deploy", env=up.env | {"TESSERA_PASSWORD": ""}, status=2).stderr
-    with chromium(http_credentials={"username": "tessera", "password": "sesame"}) as page:
-        page.goto(f"{up.prefect}/v2/deployments")
-        page.locator("input[type=password]").fill("tessera:sesame")
-        page.keyboard.press("Enter")
-        expect(page.get_by_text("housekeeping").first).to_be_visible()
-        page.goto(f"{up.mlflow}/#/experiments")
-        expect(page.get_by_role("link", name="Default", exact=True).first).to_be_visible()
 
 
 @pytest.mark.slow

@@ -11,14 +11,14 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from types import SimpleNamespace
 
+import psutil
 import pytest
 import requests
 from playwright.sync_api import expect
 
 from tests.devices.support import free_port
-from tests.flows.support import SETTINGS, survivors
+from tests.flows.support import SETTINGS, chromium, survivors
 from tests.support import TESSERA, tessera
 
 
@@ -33,47 +33,66 @@ def databases():
     return {}
 
 
+class Up:
+    """A `tessera up` in a process group of its own, which a test may stop and start again."""
+
+    def __init__(self, home, databases):
+        self.home = home
+        self.mark = f"MARK_{uuid.uuid4().hex}"
+        self.env = {"TESSERA_HOME": str(home), "PREFECT_HOME": str(home / "prefect")}
+        self.env |= {"PREFECT_API_URL": "", **databases}
+        self.http = requests.Session()
+        self.http.headers["Connection"] = "close"  # A server may drop one that has been idle.
+        self._ports = ["--prefect-port", str(free_port()), "--mlflow-port", str(free_port())]
+
+    def start(self):
+        timing = {
+            "PREFECT_WORKER_QUERY_SECONDS": "1",
+            # So that no schedule fires by the luck of falling just after the scheduler's round.
+            "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3600",
+        }
+        self.process = subprocess.Popen(
+            [TESSERA, "up", *self._ports],
+            cwd=self.home,
+            env=os.environ | self.env | timing | {self.mark: "1"},
+            stdout=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        )
+        self.links = [self.process.stdout.readline().split()[1] for _ in range(2)]
+        self.prefect, self.mlflow = (link.partition("/?")[0] for link in self.links)
+        made = (self.home / "password").read_text().strip()
+        self.http.auth = ("tessera", self.env.get("TESSERA_PASSWORD", made))
+
+    def stop(self, number):
+        """Signal its whole group, as a terminal does, and check that it leaves nothing."""
+        os.killpg(self.process.pid, number)
+        self.process.communicate()
+        assert (self.process.returncode, survivors(self.mark)) == (0, [])
+        assert not (self.home / "services.json").exists()
+
+    def lose_power(self):
+        """Freeze all that it has started, so that none hears of another's end, and kill it."""
+        command = psutil.Process(self.process.pid)
+        started = [command, *command.children(recursive=True)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in started:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+        self.process.communicate()
+        assert survivors(self.mark) == []
+
+
 @pytest.fixture(scope="session")
 def up(tmp_path_factory, databases):
     home = tmp_path_factory.mktemp("up")
-    mark = f"MARK_{uuid.uuid4().hex}"
-    env = {"TESSERA_HOME": str(home), "PREFECT_HOME": str(home / "prefect"), "PREFECT_API_URL": ""}
-    env |= databases
     home.chmod(0o755)  # As earlier releases left it.
-    quick = {
-        "PREFECT_WORKER_QUERY_SECONDS": "1",
-        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
-    }
-    ports = ["--prefect-port", str(free_port()), "--mlflow-port", str(free_port())]
-    command = [TESSERA, "up", *ports]
-    up = SimpleNamespace(env=env, home=home, mark=mark, http=requests.Session())
-    up.http.headers["Connection"] = "close"  # A server may drop one that has been idle.
-
-    @contextlib.contextmanager
-    def running():
-        options = {"env": os.environ | env | quick | {mark: "1"}, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, cwd=home, text=True, **options) as process:
-            try:
-                up.links = [process.stdout.readline().split()[1] for _ in range(2)]
-                up.prefect, up.mlflow = (link.partition("/?")[0] for link in up.links)
-                password = env.get("TESSERA_PASSWORD") or (home / "password").read_text().strip()
-                up.http.auth = ("tessera", password)
-                yield
-            finally:
-                process.send_signal(signal.SIGINT)
-                process.communicate()
-        assert (process.returncode, survivors(mark)) == (0, [])
-        assert not (home / "services.json").exists()
-
-    def restart_with(password):
-        stack.close()
-        env["TESSERA_PASSWORD"] = password
-        stack.enter_context(running())
-
-    up.restart_with = restart_with
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(running())
+    up = Up(home, databases)
+    try:
+        up.start()
         yield up
+    finally:
+        up.stop(signal.SIGTERM)
 
 
 def api(up, path, body=None, method=None):
@@ -105,6 +124,14 @@ def end_of(up, run):
         )
     )
     return api(up, f"flow_runs/{run}")["state"]
+
+
+def leave_garbage(root):
+    """Put in a storage root one byte that nothing needs, and return its folder."""
+    left = root / "vae" / ("a" * 24)
+    left.mkdir(parents=True)
+    (left / "half").write_bytes(b"x")
+    return left
 
 
 def aliases(up, name):
@@ -158,6 +185,43 @@ def told(up):
         assert len(api(up, "automations/filter", {})) == 3
         yield lambda words: until(lambda: [each for each in messages if words in each])
         server.shutdown()
+
+
+@contextlib.contextmanager
+def logged_in(up):
+    """A browser that has followed the link which `tessera up` printed."""
+    with chromium() as page:
+        page.set_default_timeout(120_000)
+        # Without a GPU, a run's animated timeline would take a whole core.
+        page.add_init_script("HTMLCanvasElement.prototype.getContext = () => null")
+        follow(page, up.links[0])
+        yield page
+
+
+def submit_form(up, page, deployment, run_name=None, **fields):
+    """Fill in a deployment's form, submit it, and return the run's ID."""
+    found = api(up, f"deployments/name/{deployment}")
+    page.goto(f"{up.prefect}/v2/deployments/deployment/{found['id']}/run")
+    if run_name:
+        page.get_by_role("textbox", name="Run Name").fill(run_name)
+    form = page.get_by_role("tabpanel", name="Form")
+    for field, value in fields.items():
+        label = form.get_by_text(re.compile(rf"^{field}\s*(\(Optional\))?$"))
+        if isinstance(value, list):
+            add = label.locator("xpath=following::button[normalize-space()='Add item'][1]")
+            for item in value:
+                add.click()
+                add.locator("xpath=preceding::*[self::textarea or self::input][1]").fill(item)
+        else:
+            label.locator("xpath=following::*[self::textarea or self::input][1]").fill(str(value))
+    return submit(page)
+
+
+def submit(page):
+    with page.expect_response("**/create_flow_run") as submitted:
+        page.get_by_role("button", name="Submit").click()
+    assert submitted.value.status == 201
+    return submitted.value.json()["id"]
 
 
 def follow(page, link):

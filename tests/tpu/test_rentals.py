@@ -221,6 +221,20 @@ def test_deletion_is_asked_for_before_prefect_would_kill_a_cancelled_flow(
     assert cloud.deleted_by == ["client"]
 
 
+def test_a_paused_run_has_the_whole_grace_to_save_and_then_gives_its_slice_back(
+    bench, cloud, monkeypatch, has_said
+):
+    """The job never finishes saving, and the wait that a cancel allows would outlast the test."""
+    with_timing(monkeypatch, grace=1, hurry=3000)
+
+    def pause():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        bench.idle(events=[(lambda: has_said("Working as"), pause)])
+    assert (cloud.deleted_by, cloud.resources) == (["client"], {})
+
+
 def test_a_slice_that_is_reaped_by_name_is_not_replaced(bench, cloud):
     cloud.fates = [fate := Fate(hold="SUSPENDING")]  # By the guide, deletion takes minutes.
 
