@@ -7,6 +7,9 @@ through all of it, in their order. Each begins by getting it going, and so also 
 import json
 import re
 import signal
+import subprocess
+import sys
+import time
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,11 +22,12 @@ from prefect.client.orchestration import get_client
 
 from flows.config import load_config
 from flows.execution.runs import flow
+from infra.devices.compute import ComputeConfig
 from infra.runtime import liveness
 from infra.storage import leases
+from tasks.jobs.job import Job
 from tasks.jobs.stage_tasks import stage_task
 from tasks.reporting import flow_run_id
-from tests.flows.support import chromium
 from tests.flows.up import (
     api,
     artifacts,
@@ -133,6 +137,11 @@ def night(up, first, tmp_path_factory):
 def page(up):
     with logged_in(up) as page:
         yield page
+
+
+@pytest.fixture
+def browser(page):
+    return page.context.browser
 
 
 def test_the_card_shows_the_time_left_whole_and_mlflow_leads_back_to_the_same_ui(night, page, up):
@@ -256,13 +265,13 @@ def test_a_schedule_from_the_ui_fires_after_a_restart(power_cut, up):
     assert str(up.home / "tidy") in artifacts(up, run["id"])["garbage"]
 
 
-def test_after_a_restart_only_the_new_password_works(power_cut, up):
+def test_after_a_restart_only_the_new_password_works(power_cut, up, browser):
     assert requests.get(power_cut.old.link).status_code == 401
     for url in (f"{up.prefect}/api/admin/version", f"{up.mlflow}/"):
         assert requests.get(url).status_code == 401
         assert requests.get(url, auth=("tessera", power_cut.old.password)).status_code == 401
     assert "password" in tessera("deploy", env=up.env | {"TESSERA_PASSWORD": ""}, status=2).stderr
-    with chromium(http_credentials={"username": "tessera", "password": "sesame"}) as page:
+    with browser.new_page(http_credentials={"username": "tessera", "password": "sesame"}) as page:
         page.goto(f"{up.prefect}/v2/deployments")
         page.locator("input[type=password]").fill("tessera:sesame")
         page.keyboard.press("Enter")
@@ -316,3 +325,12 @@ def test_ctrl_c_in_a_command_cancels_its_run_and_reaches_the_caller(services):
     with get_client(sync_client=True) as client:
         run = client.read_flow_run(runs[0])
     assert (run.state_name, run.name) == ("Cancelled", "stopped")
+
+
+def test_a_job_that_has_nothing_to_save_ends_at_once(tmp_path):
+    job = Job(str(tmp_path), "tokens", "key", {}, {}, {}, {}, ComputeConfig())
+    with subprocess.Popen([sys.executable, "-m", "tasks.jobs", job.write()]) as process:
+        while process.poll() is None and not Path(job.url("heartbeat.json")).exists():
+            time.sleep(0.01)
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM

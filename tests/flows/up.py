@@ -19,7 +19,7 @@ from playwright.sync_api import expect
 
 from tests.devices.support import free_port
 from tests.flows.support import SETTINGS, chromium, survivors
-from tests.support import TESSERA, tessera
+from tests.support import TESSERA, tessera_here
 
 
 def settings(first):
@@ -179,9 +179,8 @@ def told(up):
         block["data"] = {"name": "team", "url": url, "json_data": {"text": "{{body}}"}}
         api(up, "block_documents/", block)
         blocks = ["--notify", "custom-webhook/team"] * 2 + ["--notify", "slack-webhook/none"]
-        assert (
-            "no notification block slack" in tessera("deploy", *blocks, env=up.env, status=2).stderr
-        )
+        said = tessera_here("deploy", *blocks, env=up.env, status=2).stderr
+        assert "no notification block slack" in said
         assert len(api(up, "automations/filter", {})) == 3
         yield lambda words: until(lambda: [each for each in messages if words in each])
         server.shutdown()
