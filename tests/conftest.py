@@ -70,6 +70,7 @@ def pytest_collection_modifyitems(items):
         if _SLOW_FIXTURES.intersection(item.fixturenames) or item.path.parent.name == "precompute":
             item.add_marker(pytest.mark.slow)
     slow = ("first", "flows-test_devices", "tpu", "devices", "flows", "precompute")
+    items.sort(key=lambda item: "up" in item.fixturenames)  # Last, so that its servers never idle.
     items.sort(key=lambda item: [not group(item).startswith(each) for each in slow])
 
 

@@ -71,7 +71,7 @@ class _Interrupter:
 
     def watch(self) -> None:
         with (
-            temporary_settings({"PREFECT_CLIENT_MAX_RETRIES": 0}),  # The next look is the retry.
+            temporary_settings({"client.max_retries": 0}),  # The next look is the retry.
             get_client(sync_client=True) as client,
         ):
             while not self.done.wait(_SECONDS_BETWEEN_LOOKS):

@@ -11,6 +11,7 @@ from tasks.demo import shapes
 from tests.buckets import gs, s3  # noqa: F401
 from tests.flows.catalogue import Catalogue
 from tests.flows.support import BRIEF, command
+from tests.flows.up import databases, told, up  # noqa: F401
 from tests.support import tessera_json, tessera_json_here
 
 
