@@ -8,6 +8,7 @@ import pytest
 import typer.main
 
 from flows.cli import app
+from infra.runtime import code
 from tests.serving.compose_file import FOLDER, read_compose
 
 REQUIRED = {
@@ -71,12 +72,20 @@ def test_versions_are_pinned_and_nothing_runs_as_root():
     assert [each["user"] for each in SERVICES.values() if "user" in each] == ["postgres"]
 
 
-def test_the_image_gets_the_whole_package_and_no_env_file():
+def test_the_image_gets_the_whole_package():
     lines = (FOLDER / "Dockerfile.dockerignore").read_text().splitlines()[1:]
     packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     assert lines[0] == "*" and {f"!{each}" for each in packages} <= set(lines)
-    assert lines.index("**/.*") > lines.index("!infra")
     extras = re.search(r"ARG EXTRAS=(.*)", DOCKERFILE)[1].split(",")
-    assert (
-        "postgres" in extras and set(extras) <= PROJECT["project"]["optional-dependencies"].keys()
-    )
+    assert "postgres" in extras
+    assert set(extras) <= PROJECT["project"]["optional-dependencies"].keys()
+
+
+def test_the_folder_with_the_passwords_is_in_no_image_package_or_job():
+    folder = "infra/containers"
+    lines = (FOLDER / "Dockerfile.dockerignore").read_text().splitlines()
+    assert lines.index(folder) > lines.index("!infra")
+    assert folder in PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["exclude"]
+    # A source distribution leaves out only what the topmost .gitignore names.
+    assert ".env" in (FOLDER.parents[1] / ".gitignore").read_text().splitlines()
+    assert not [path for path in code.files() if path.startswith(folder)]
