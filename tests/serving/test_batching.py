@@ -40,8 +40,9 @@ class Held:
 
     def _holding(self, images):
         def held(sampler, examples, *rest):
+            released = self.released
             self.batches.append(len(examples))
-            assert self.released.wait(120)
+            assert released.wait(120)
             if len(examples) > self.fails_above:
                 raise RuntimeError("out of memory")
             return images(sampler, examples, *rest)
@@ -183,3 +184,23 @@ def test_a_drawing_stops_once_nobody_waits_for_it(bundle_folder, monkeypatch):
         held.released.set()
         server.draw("the next")
     assert 24 < len(tokens) <= 24 + 2  # An image has 24 codes.
+
+
+def test_a_request_that_was_refused_keeps_no_batch_going(bundle_folder):
+    body = {"prompt": "a cat", "guidance": 1}
+    with holding(bundle_folder()) as (server, held):
+        first = send(server)
+        held.wait_for_queue(0)
+        refused = send(server, body=body | {"negative_prompt": "a dog"})  # It needs guidance.
+        leaving = send(server, body=body)
+        held.wait_for_queue(2)
+        released = held.released
+        held.released = threading.Event()  # This holds the batch of those two.
+        released.set()
+        assert [each.getresponse().status for each in (first, refused)] == [200, 400]
+        leaving.close()
+        until(lambda: server.metric("tessera_requests_total", status="499"))
+        held.released.set()
+        server.draw("the next")
+        assert held.batches == [1, 1, 1]
+        assert server.metric("tessera_batch_images_sum") == 2

@@ -153,6 +153,7 @@ def test_a_version_that_cannot_draw_is_never_served(bundle_folder, quickly):
 def test_a_registry_that_is_away_leaves_the_old_one(bundle_folder, quickly, monkeypatch, hangs):
     first, second = two_versions(f"away-{hangs}", bundle_folder)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.setattr(following, "MAX_UNANSWERED_LOOKS", 1000)  # A slow machine makes more.
     with served(f"models:/{first.name}@champion") as server, socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         if hangs:
@@ -169,7 +170,7 @@ def test_a_registry_that_is_away_leaves_the_old_one(bundle_folder, quickly, monk
         until(lambda: server.health()["status"] == "ok")
 
 
-def test_a_download_that_stalls_delays_no_later_version(bundle_folder, quickly, monkeypatch):
+def test_a_stalled_download_is_reported_and_delays_no_other(bundle_folder, quickly, monkeypatch):
     _, second = two_versions("stalled", bundle_folder)
     third = register("stalled", bundle_folder("flow"))
     released = threading.Event()
@@ -183,8 +184,13 @@ def test_a_download_that_stalls_delays_no_later_version(bundle_folder, quickly, 
     with served("models:/stalled@champion") as server:
         registry.promote(second)
         until(lambda: server.health()["loading"] == [second.uri])
+        assert server.health()["status"] == "ok"
+        monkeypatch.setattr(following, "SECONDS_TO_LOAD", 0)
+        assert server.health()["problems"] == [f"{second.uri} has been loading for over 0 s."]
+        assert server.metric("tessera_model_stale") == 1
         registry.promote(third)
         wait_until_served(server, third)
+        until(lambda: server.health()["status"] == "ok")
         released.set()
         until(lambda: not server.health()["loading"])
         assert server.openai.images.generate(prompt=PROMPT).model == third.uri

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import threading
 import time
 import weakref
@@ -20,7 +21,9 @@ from tasks.inference.serving.versions import ServedModel
 SECONDS_BETWEEN_LOOKS = 2.0
 SECONDS_TO_ANSWER = 10.0
 SECONDS_BEFORE_RETRY = 15.0
-_MAX_UNANSWERED_LOOKS = 8
+SECONDS_TO_LOAD = 300.0
+"""A load that takes longer goes on, but counts as a problem. Its download may have stalled."""
+MAX_UNANSWERED_LOOKS = 8
 _RETRY_SHARE = 0.1
 """Loading holds requests up, so a version that keeps failing gets only this share of the time."""
 
@@ -37,7 +40,8 @@ class Follower:
     def __init__(self, name: str, device: str, scheduler: Scheduler) -> None:
         self.name = name
         self.model: ServedModel | None = None
-        self.loading: set[str] = set()
+        self.loading: dict[str, float] = {}
+        """When each load began. It is replaced and never changed, so any thread may read it."""
         self.num_loads = 0
         self.num_failed_loads = 0
         self._device = device
@@ -48,7 +52,7 @@ class Follower:
         self._loaded: str | None = None
         self._failure: _Failure | None = None
         self._registry_problem: str | None = None
-        self._looks = threading.Semaphore(_MAX_UNANSWERED_LOOKS)
+        self._looks = threading.Semaphore(MAX_UNANSWERED_LOOKS)
         self._retired: weakref.WeakSet[ServedModel] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -56,9 +60,13 @@ class Follower:
     @property
     def problems(self) -> list[str]:
         """Say why the version that is served may not be the right one."""
-        failure = self._failure
-        found = [self._registry_problem] if self._registry_problem else []
-        return [*found, failure.message] if failure and failure.name == self._wanted else found
+        wanted = self._wanted
+        found = [problem] if (problem := self._registry_problem) else []
+        if (failure := self._failure) and failure.name == wanted:
+            found.append(failure.message)
+        if self.loading.get(wanted, math.inf) < time.monotonic() - SECONDS_TO_LOAD:
+            found.append(f"{wanted} has been loading for over {SECONDS_TO_LOAD:g} s.")
+        return found
 
     def load_now(self) -> None:
         """Load the first version, or raise what is wrong with it."""
@@ -116,16 +124,15 @@ class Follower:
             failure = self._failure
             is_resting = failure and failure.name == name and time.monotonic() < failure.retry_at
             if name != self._loaded and name not in self.loading and not is_resting:
-                self.loading = self.loading | {name}
+                self.loading = self.loading | {name: time.monotonic()}
                 _in_background("loading", functools.partial(self._try_to_load, name))
 
     def _try_to_load(self, name: str) -> None:
-        started = time.monotonic()
         try:
             self._load(name)
         except Exception as error:
             now = time.monotonic()
-            rest = max(SECONDS_BEFORE_RETRY, (now - started) / _RETRY_SHARE)
+            rest = max(SECONDS_BEFORE_RETRY, (now - self.loading[name]) / _RETRY_SHARE)
             message = f"{name} cannot be loaded. {error}"
             if message not in self.problems and not self._stopped.is_set():
                 console.print(message, style="yellow")
@@ -135,7 +142,7 @@ class Follower:
         finally:
             gc.collect()  # Half a model must not stay on the GPU.
             with self._lock:
-                self.loading = self.loading - {name}
+                self.loading = {each: began for each, began in self.loading.items() if each != name}
 
     def _load(self, name: str) -> None:
         """Load a version and serve it, unless the alias moves on meanwhile."""

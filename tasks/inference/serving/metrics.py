@@ -56,7 +56,7 @@ class FollowerCollector(Collector):
         yield info
         yield GaugeMetricFamily(
             "tessera_model_stale",
-            "1 while the registry is away, or the version that the alias names will not load.",
+            "1 while the registry is away, or the version that the alias names does not load.",
             bool(follower.problems),
         )
         loads = CounterMetricFamily("tessera_model_loads", "Attempts to load.", labels=["result"])

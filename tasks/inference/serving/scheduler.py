@@ -164,13 +164,13 @@ class Scheduler:
     def _answer(self, batch: list[_Job]) -> None:
         """Settle every job of a batch. One that fails takes no other with it."""
 
-        def stop_if_all_have_left(_: float) -> None:
-            if self._is_closed or all(job.future.cancelled() for job in batch):
+        def stop_if_nobody_waits(_: float) -> None:
+            if self._is_closed or all(job.future.done() for job in batch):
                 raise CancelledError
 
         first = batch[0]
         try:
-            with first.model.bundle.watch(stop_if_all_have_left):
+            with first.model.bundle.watch(stop_if_nobody_waits):
                 if first.batch_key is None:
                     self._answer_alone(first)
                 else:
