@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from .batching import map_by_shape
 from .config import SamplingConfig
 from .errors import ModelError
 from .examples import Example, NoiseKey, Shape, Text
-from .interfaces import Autoencoder, Sampler, Start, TextEncoder
+from .interfaces import Autoencoder, Generator, Sampler, Start, TextEncoder
 from .io import progress
 from .io.devices import choose_device, free_bytes
 from .io.loading import ModelFiles, create_autoencoder, create_generator
@@ -84,6 +84,17 @@ class _Edit(NamedTuple):
         return torch.from_numpy(~by_cell.any((1, 3)))
 
 
+def shrink_to_fit(generator: Generator, files: ModelFiles, device: torch.device) -> None:
+    """Quantize a generator that has no weights yet, if the device lacks the memory for them."""
+    free = free_bytes(device)
+    if free is not None and device.type == "mps":
+        check_fits_unquantized(generator, free)
+    elif free is not None:
+        spared = room_to_draw(create_autoencoder(files.autoencoder_spec))
+        if format := quantize_to_fit(generator, free, spared):
+            _log.warning("Holding the model's weights in %s, to fit the GPU.", format)
+
+
 class Bundle:
     """A trained model, ready to use. `tasks.load_bundle` opens one.
 
@@ -126,20 +137,19 @@ class Bundle:
 
     @classmethod
     def open(
-        cls, files: ModelFiles, reader: ImageReader, sampling: SamplingConfig, device: str = "auto"
-    ) -> "Bundle":
-        """Load the whole model onto one device."""
+        cls,
+        files: ModelFiles,
+        reader: ImageReader,
+        sampling: SamplingConfig,
+        device: str = "auto",
+        shrink: Callable[[Generator, Any, torch.device], None] = shrink_to_fit,
+    ) -> Self:
+        """Load the whole model onto one device. `shrink` chooses the format of its weights."""
         chosen = choose_device(device)
         in_16_bits = has_bfloat16(chosen)
         generator = create_generator(files.spec).requires_grad_(False)
         generator.cast_frozen_weights(torch.bfloat16 if in_16_bits else torch.float32)
-        free = free_bytes(chosen)
-        if free is not None and chosen.type == "mps":
-            check_fits_unquantized(generator, free)
-        elif free is not None:
-            spared = room_to_draw(create_autoencoder(files.autoencoder_spec))
-            if format := quantize_to_fit(generator, free, spared):
-                _log.warning("Holding the model's weights in %s, to fit the GPU.", format)
+        shrink(generator, files, chosen)
         files.weights().load_into(generator, chosen)
         return cls(
             files.load_autoencoder(chosen),

@@ -5,27 +5,25 @@ the base under its adapters. Those are the same tensors, and nothing is changed 
 version can finish its requests, and stays whole if the new one fails to load.
 """
 
-import functools
 import gc
 import time
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from infra.runtime.spinning import share_the_cores
 from infra.storage.manifest import File, digest
+from models.bundle import shrink_to_fit
 from models.config import ADAPTERS, SamplingConfig
-from models.interfaces import Autoencoder, TextEncoder
+from models.interfaces import Autoencoder, Generator, TextEncoder
 from models.io import lora
-from models.io.devices import choose_device
 from models.io.hub import weight_map
-from models.io.loading import ModelFiles, create_generator
+from models.io.loading import ModelFiles
 from models.io.published import HubRef
 from models.io.quantizing import quantize
 from models.io.weights import Box, Weights, named_tensors
-from models.layers.lowering import has_bfloat16
 from models.layers.quantized import BITS
 from tasks.artifacts.bundles import base_digest, content_digest, locator, select
 from tasks.artifacts.stored_models import StoredModel
@@ -141,31 +139,20 @@ class _SharedFiles(ModelFiles):
 
 
 def _open(files: _SharedFiles, sampling: SamplingConfig, device: str) -> JointBundle:
-    reader = Reader.of(files.spec)
     keeps_adapters = files.spec.family.keeps_adapters
-    if not keeps_adapters or "base" not in files.parts:
-        bundle = cast(JointBundle, JointBundle.open(files, reader, sampling, device))
-        if keeps_adapters:
-            files.parts["base"].tensors = _base_tensors(bundle.generator)
-        return bundle
+    is_base_on_device = keeps_adapters and "base" in files.parts
+    shrink = _shrink_like_the_base if is_base_on_device else shrink_to_fit
+    bundle = JointBundle.open(files, Reader.of(files.spec), sampling, device, shrink)
+    if keeps_adapters and not is_base_on_device:
+        files.parts["base"].tensors = _base_tensors(bundle.generator)
+    return bundle
 
-    # The base is on the device already, so it keeps its format whatever memory is now free.
-    chosen = choose_device(device)
-    in_16_bits = has_bfloat16(chosen)
-    generator = create_generator(files.spec).requires_grad_(False)
-    generator.cast_frozen_weights(torch.bfloat16 if in_16_bits else torch.float32)
+
+def _shrink_like_the_base(generator: Generator, files: _SharedFiles, device: torch.device) -> None:
+    """A base that is on the device already keeps its format, whatever memory is now free."""
     for format in BITS:
         if any(name.endswith(f".{format}_codes") for name in files.parts["base"].tensors):
             quantize(generator, format)
-    files.weights().load_into(generator, chosen)
-    return JointBundle(
-        files.load_autoencoder(chosen),
-        generator.sampler_for_inference(),
-        files.load_tokenizer(chosen),
-        reader,
-        sampling,
-        functools.partial(torch.autocast, chosen.type, torch.bfloat16, enabled=in_16_bits),
-    )
 
 
 def _base_tensors(generator: nn.Module) -> dict[str, Tensor]:
