@@ -40,7 +40,9 @@ def choose(
     context = probing.context
     candidates = candidates_of(probing.trained)
     probed = probing.samples(_contenders(candidates, sampling), range(probing.config.seeds))
-    loss_probes, loss_note = _losses(rehearse() if rehearse else probing, sampling, bool(rehearse))
+    held_out = rehearse() if rehearse else probing
+    kept = candidates_of(held_out.trained) if rehearse else candidates
+    loss_probes, loss_note = _losses(held_out, _contenders(kept, sampling), bool(rehearse))
     losses = None
     if len(loss_probes) == 1 + len(candidates):
         losses = np.array([load_array(each, "losses").mean() for each in loss_probes])
@@ -80,13 +82,13 @@ def _contenders(candidates: dict[int, Manifest], sampling: SamplingConfig) -> li
 
 
 def _losses(
-    probing: Probing, sampling: SamplingConfig, is_rehearsal: bool
+    probing: Probing, contenders: list[Contender], is_rehearsal: bool
 ) -> tuple[list[Manifest], str]:
     """Return the held-out losses if there are any, and a sentence that says where from."""
     count = probing.num_held_out
     if count < FEWEST_HELD_OUT:
         return [], "There is no held-out loss, since too few images could be spared."
-    losses = probing.losses(_contenders(candidates_of(probing.trained), sampling))
+    losses = probing.losses(contenders)
     source = "that a rehearsal of this run left out" if is_rehearsal else "that are held out"
     return losses, f"On {count} images {source}, with the same noise for every checkpoint."
 

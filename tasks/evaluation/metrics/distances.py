@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tasks.evaluation.metrics.paired import pseudo_values
+
 _MAX_BLOCKS = 16
 _NEIGHBOURS = 3
 _ROWS_AT_ONCE = 1024
@@ -52,7 +54,7 @@ def kernel_distance_by_image(samples: np.ndarray, originals: np.ndarray) -> np.n
     among_left = among.sum() - 2 * among.sum(1)
     across_left = across.sum() - across.sum(0) - across.sum(1) + across.diagonal()
     without = among_left / max(1, num_left * (num_left - 1)) - 2 * across_left / num_left**2
-    return kernel_distance(x, y) + num_left * (without.mean() - without)
+    return pseudo_values(kernel_distance(x, y), without)
 
 
 def _kernel(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -9,6 +9,14 @@ def standard_error(values: np.ndarray) -> float:
     return float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0.0
 
 
+def pseudo_values(estimate: float, without: np.ndarray) -> np.ndarray:
+    """Return the jackknife's pseudo-values, from an estimate and those that each lack one sample.
+
+    They are centred on the estimate, and their spread is its noise.
+    """
+    return estimate + (len(without) - 1) * (without.mean() - without)
+
+
 class Losses(NamedTuple):
     """A model's image loss on each image, with its own caption and with another image's."""
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tasks.evaluation.metrics.paired import standard_error
+from tasks.evaluation.metrics.paired import pseudo_values, standard_error
 
 MARGIN = 2
 """The standard errors by which a change must show to be taken as real."""
@@ -105,16 +105,13 @@ class Scale:
         return Measures(*self.rise(readings, base), following, float(drift), copying)
 
     def merit_by_seed(self, readings: Readings) -> np.ndarray:
-        """Return a value for each seed. Their mean is the merit, and their spread its noise.
-
-        They are the jackknife's pseudo-values.
-        """
+        """Return a value for each seed. Their mean is the merit, and their spread its noise."""
         num_seeds = readings.likeness.shape[1]
         without = np.empty(num_seeds)
         for seed in range(num_seeds):
             scale = replace(self, base=self.base.without_seed(seed))
             without[seed] = scale.measures(readings.without_seed(seed), self.can_judge_scenes).merit
-        return self.measures(readings).merit + (num_seeds - 1) * (without.mean() - without)
+        return pseudo_values(self.measures(readings).merit, without)
 
     @property
     def _gap(self) -> float:
