@@ -15,7 +15,8 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one 
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="models:/NAME@champion, models:/NAME/3, a bundle or a checkpoint."
+        metavar="MODEL",
+        help="models:/NAME@champion, models:/NAME/3, hf:NAME, a bundle or a checkpoint.",
     ),
 ]
 SetOption = Annotated[
