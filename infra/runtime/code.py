@@ -7,6 +7,8 @@ from pathlib import Path
 from infra.storage.manifest import digest
 
 _JOB_PACKAGES = ("tasks", "models", "infra")
+_CONTAINERS = "infra/containers"
+"""No job needs these files. Users edit them, and keep their passwords among them."""
 
 
 def files() -> dict[str, bytes]:
@@ -16,7 +18,8 @@ def files() -> dict[str, bytes]:
     for package in _JOB_PACKAGES:
         for file in (root / package).rglob("*"):
             path = file.relative_to(root)
-            if file.is_file() and not any(p.startswith((".", "__pycache__")) for p in path.parts):
+            is_hidden = any(part.startswith((".", "__pycache__")) for part in path.parts)
+            if file.is_file() and not is_hidden and not path.is_relative_to(_CONTAINERS):
                 found[path.as_posix()] = file.read_bytes()
     return found
 
