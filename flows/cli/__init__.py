@@ -57,9 +57,3 @@ def main() -> None:
     except (UserError, ModelError, InterruptedRunError) as error:
         print(without_control_codes(f"Error: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, InterruptedRunError) else 2)
-    except SystemExit as end:
-        if not end.code and "mlflow.store.model_registry.sqlalchemy_store" in sys.modules:
-            from tasks.artifacts.versions import refresh_listing
-
-            refresh_listing()
-        raise

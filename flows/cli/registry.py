@@ -150,7 +150,14 @@ def _announce(champion: str, as_json: bool) -> None:
 
 @models.command()
 def lineage(
-    subject: Annotated[str, typer.Argument(metavar="MODEL|PNG", help="Or an image that it drew.")],
+    subject: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL|PNG",
+            help="models:/NAME@champion, models:/NAME/3, a bundle, a checkpoint, or an image "
+            "that a model drew.",
+        ),
+    ],
     as_json: JsonFlag = False,
 ) -> None:
     """Trace a model back to its parents, VAE, shards, rejects, settings and code."""
@@ -190,7 +197,7 @@ def evaluate(
 
     with prefect_api(), from_the_command_line():
         from flows.evaluation import evaluation
-        from tasks.reporting import format_metric
+        from tasks.metrics import format_metric
 
         result = evaluation(model, data, overrides or [])
     if as_json:

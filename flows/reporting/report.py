@@ -6,8 +6,8 @@ from typing import Any
 from infra.progress import clock
 from tasks.evaluation.metrics.junk import junk_warning, lesser_warnings
 from tasks.jobs.stage_tasks import status_in_words
-from tasks.reporting.markdown import code, join, section, table, text
-from tasks.reporting.metrics import metrics_heading, metrics_table
+from tasks.metrics import metrics_heading
+from tasks.reporting.markdown import code, join, metrics_table, section, table, text
 from tasks.stages.register.task import no_champion_yet
 
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from infra import markup
 from tasks.artifacts.versions import Standing
-from tasks.reporting import markdown
-from tasks.reporting.metrics import METRICS, format_metric, worth_showing
+from tasks.metrics import METRICS, format_metric, worth_showing
 
 Table = list[list[str]]
 """Rows of text, the headings first."""
@@ -33,7 +33,7 @@ def comparison_text(result: Mapping[str, Any]) -> str:
 
 
 def comparison_report(result: Mapping[str, Any]) -> str:
-    return "\n\n".join(["# Comparison", *_parts(result, _markdown, markdown.text)])
+    return "\n\n".join(["# Comparison", *_parts(result, _markdown, markup.text)])
 
 
 def _parts(
@@ -78,5 +78,5 @@ def _aligned(table: Table) -> str:
 
 
 def _markdown(table: Table) -> str:
-    headings, *rows = ("| " + " | ".join(map(markdown.text, row)) + " |" for row in table)
+    headings, *rows = ("| " + " | ".join(map(markup.text, row)) + " |" for row in table)
     return "\n".join([headings, "|" + "---|" * len(table[0]), *rows])

@@ -23,7 +23,9 @@ from infra.errors import InterruptedRunError, UserError, import_extra
 from infra.progress import console
 from infra.runtime import liveness, telemetry
 from infra.services import addresses
+from infra.storage.manifest import digest
 from infra.tracking.moved_home import follow_home
+from infra.tracking.paging import all_pages
 from infra.tracking.serving_guard import guard_old_versions
 
 if TYPE_CHECKING:
@@ -52,6 +54,15 @@ def is_database(uri: str) -> bool:
 def without_password(url: str) -> str:
     parts = urlsplit(url)
     return url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
+
+
+def registry_mark() -> str:
+    """Return a name for the registry if it lies apart from the runs, and otherwise "".
+
+    The same runs may then have versions in several registries, of which only one is in sight.
+    """
+    uri = without_password(os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
+    return "" if uri == without_password(tracking_uri()) else digest(uri)
 
 
 def check_registry() -> None:
@@ -308,9 +319,9 @@ def open_run(
 def end_lost_runs(dead_tokens: Collection[str]) -> None:
     """End the runs that were left running by the processes with these tokens."""
     mlflow = client()
-    experiments = [each.experiment_id for each in _all_pages(mlflow.search_experiments)]
+    experiments = [each.experiment_id for each in all_pages(mlflow.search_experiments)]
     search = functools.partial(mlflow.search_runs, experiments, "attributes.status = 'RUNNING'")
-    for run in list(_all_pages(search)):
+    for run in list(all_pages(search)):
         tags = run.data.tags
         if tags.get(_PROCESS_TAG) not in dead_tokens:
             continue
@@ -325,14 +336,6 @@ def _end(run_id: str, status: str) -> None:
     # The client would print links to stdout, which is for results.
     with contextlib.redirect_stdout(io.StringIO()):
         client().set_terminated(run_id, status)
-
-
-def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
-    page = search()
-    yield from page
-    while page.token:
-        page = search(page_token=page.token)
-        yield from page
 
 
 def _experiment_id(name: str, artifacts: str | None) -> str:

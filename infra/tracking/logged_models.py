@@ -28,33 +28,46 @@ def ids_of(record: Any) -> set[str]:
     return set(_MODEL_ID.findall(source))
 
 
-def unused(deleted: Collection[Version] = ()) -> list[Any]:
-    """List the logged models of Tessera's that no version has, once those `deleted` are gone."""
+def unused(deleted: Collection[Version], only_theirs: bool) -> list[Any]:
+    """List the logged models that no version has, once those `deleted` are gone.
+
+    Unless `only_theirs`, that includes what earlier deletions and killed runs have left.
+    """
     from mlflow.entities import ViewType
 
     client = tracking.client()
     with tracking.naming_an_outage():
+        theirs = {each for version in deleted for each in ids_of(registry.record_of(version))}
         experiments = all_pages(client.search_experiments, view_type=ViewType.ALL)
         names = {each.experiment_id: registry.logged_name(each.name) for each in experiments}
-        # The models are listed first, so that one which is registered meanwhile counts as used.
-        models = list(all_pages(client.search_logged_models, experiment_ids=list(names)))
+        models = [
+            model
+            for model in all_pages(client.search_logged_models, experiment_ids=list(names))
+            if (model.model_id in theirs or (not only_theirs and _is_settled_here(model)))
+            and _is_ours(model, names[model.experiment_id])
+        ]
+        # The versions are read last, so that a run which has ended meanwhile has its own listed.
         versions = (each for each in all_versions(client, None) if Version.of(each) not in deleted)
         used = set().union(*map(ids_of, versions))
-    return [
-        model
-        for model in models
-        if model.model_id not in used
-        and model.name in (names[model.experiment_id], f"{names[model.experiment_id]}-vae")
-        and model.model_id in model.artifact_location
-        and (run := model.source_run_id and tracking.find_run(model.source_run_id))
-        and tracking.KEY_TAG in run.data.tags
-    ]
+    return [model for model in models if model.model_id not in used]
 
 
-def may_be_registering(model: Any) -> bool:
-    """Tell whether a run may be about to make a version of this logged model."""
+def _is_ours(model: Any, experiment: str) -> bool:
+    """Tell whether Tessera logged it, in a folder that holds nothing else."""
+    if model.name not in (experiment, f"{experiment}-vae") or not model.source_run_id:
+        return False
+    run = tracking.find_run(model.source_run_id)
+    is_our_run = run is not None and tracking.KEY_TAG in run.data.tags
+    return is_our_run and model.model_id in model.artifact_location
+
+
+def _is_settled_here(model: Any) -> bool:
+    """Tell whether any version that it is ever to have would be in this registry by now."""
+    if model.tags.get(registry.REGISTRY_TAG, "") != tracking.registry_mark():
+        return False
     is_new = model.creation_timestamp / 1000 > time.time() - _LONGEST_REGISTRATION
-    return is_new and tracking.find_run(model.source_run_id).info.status == "RUNNING"
+    run = is_new and model.source_run_id and tracking.find_run(model.source_run_id)
+    return not run or run.info.status != "RUNNING"
 
 
 def size(model: Any) -> int:

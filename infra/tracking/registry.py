@@ -27,6 +27,8 @@ REASON_TAG = "tessera.reason"
 _EVALUATION_TAG = "tessera.evaluation"
 REPLACED_TAG = "tessera.replaced"
 """The number of the champion whose place a version took, to which a rollback returns."""
+REGISTRY_TAG = "tessera.registry"
+"""On a logged model whose version is in a registry apart from the runs."""
 _MAX_LISTED = 20
 _MAX_DESCRIPTION_LENGTH = 5000
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<number>\d+))")
@@ -145,7 +147,9 @@ def add(name: str, key: str, folder: Path, run: tracking.Run, tags: Mapping[str,
     """Register a saved MLflow model. Hold `tracking.lock()` from `find` until this returns."""
     client = tracking.client()
     experiment_id = client.get_run(run.id).info.experiment_id
-    model = client.create_logged_model(experiment_id, logged_name(name), run.id)
+    mark = tracking.registry_mark()
+    own_tags = {REGISTRY_TAG: mark} if mark else None
+    model = client.create_logged_model(experiment_id, logged_name(name), run.id, own_tags)
     client.log_model_artifacts(model.model_id, str(folder))
     client.finalize_logged_model(model.model_id, "READY")
     if or_none(lambda: client.get_registered_model(name)) is None:

@@ -64,7 +64,10 @@ KINDS = {
 """By the `kind` in their manifests, each before those that it may depend on."""
 
 CLAIM = "run-"
-"""Begins the name of an empty file in a bundle's folder, for an MLflow run that registered it."""
+"""Begins the name of an empty file in a bundle's folder, for an MLflow run that registered it.
+
+The run's ID follows, and then the registry's mark.
+"""
 
 _BY_FOLDER = {kind.folder: kind for kind in KINDS.values()}
 _KEY = "[0-9a-f]{24}"

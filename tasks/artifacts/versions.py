@@ -1,22 +1,17 @@
 """Where a registered version stands: its date, aliases, figures and the decision on it."""
 
 import contextlib
-import json
-import os
-import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
-from infra import storage, tracking
+from infra import tracking
 from infra.tracking import registry, standings
+from infra.tracking.direct_reading import embedded_versions
 from infra.tracking.paging import all_versions
 from infra.tracking.registry import DECISION_TAG, REASON_TAG, Version
 
 _OF_A_VAE = ("psnr", "ssim", "code_usage")
-_LISTING_FORMAT = 1
-_CLOCK_TICK_NS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -39,13 +34,6 @@ class Standing:
             "metrics": self.metrics,
         }
 
-    @classmethod
-    def from_json(cls, row: dict[str, Any]) -> "Standing":
-        name, _, number = row["model"].removeprefix("models:/").rpartition("/")
-        version = Version(name, int(number))
-        created = datetime.fromisoformat(row["created"])
-        return cls(version, row["aliases"], created, row["decision"], row["reason"], row["metrics"])
-
 
 def standing_of(version: Version) -> Standing:
     record = registry.record_of(version)
@@ -53,47 +41,25 @@ def standing_of(version: Version) -> Standing:
 
 
 def all_standings() -> list[Standing]:
-    """List every version, by name and then newest first.
-
-    Importing MLflow takes seconds. So the answer for the embedded registry is kept, and is used
-    for as long as the database's file has not changed at all.
-    """
+    """List every version, by name and then newest first."""
     if not tracking.exists():
         return []
-    with contextlib.suppress(OSError, ValueError, LookupError):
-        kept = json.loads(_listing_file().read_bytes())
-        if kept["stamp"] == _database_stamp():
-            return [Standing.from_json(row) for row in kept["versions"]]
+    records = embedded_versions()
+    found = [_standing(each, each.aliases) for each in records or ()]
+    if records is None or any(map(_is_behind_its_alias, found)):
+        found = _ask_mlflow()
+    return sorted(found, key=lambda each: (each.version.name, -each.version.number))
+
+
+def _ask_mlflow() -> list[Standing]:
+    """List every version, after following any alias that a person has moved."""
     for name in registry.aliases():
         with contextlib.suppress(Exception):  # The right to read is enough for a list.
             standings.follow_alias(name, seconds=0)
-    return _read_standings()
-
-
-def refresh_listing() -> None:
-    """Have the next listing be quick. This is for a process that has opened the registry anyway."""
-    with contextlib.suppress(Exception):  # The listing itself reports any trouble.
-        stamp = _database_stamp()
-        kept = json.loads(storage.read_if_there(str(_listing_file())) or "{}")
-        if stamp and kept.get("stamp") != stamp:
-            _read_standings()
-
-
-def _read_standings() -> list[Standing]:
-    client = tracking.client()
-    stamp = _database_stamp()  # Before reading, so that a change meanwhile makes it stale.
-    aliases = registry.aliases()
-    found = []
+    aliases = registry.versions()
     with tracking.naming_an_outage():
-        for record in all_versions(client, None):
-            own = aliases.get(record.name, {}).items()
-            found.append(_standing(record, [a for a, at in own if at == int(record.version)]))
-    found.sort(key=lambda each: (each.version.name, -each.version.number))
-    if stamp and not any(map(_is_behind_its_alias, found)):
-        listing = {"stamp": stamp, "versions": [each.as_json() for each in found]}
-        with contextlib.suppress(OSError):  # Not sorted, so that the metrics keep their order.
-            storage.write_bytes(str(_listing_file()), json.dumps(listing).encode())
-    return found
+        records = all_versions(tracking.client(), None)
+        return [_standing(each, aliases.get(Version.of(each), [])) for each in records]
 
 
 def _is_behind_its_alias(each: Standing) -> bool:
@@ -111,25 +77,3 @@ def _standing(record: Any, aliases: list[str]) -> Standing:
     created = datetime.fromtimestamp(record.creation_timestamp / 1000, UTC)
     reason = record.tags.get(REASON_TAG)
     return Standing(version, sorted(aliases), created, decision, reason, metrics)
-
-
-def _listing_file() -> Path:
-    return storage.home() / "cache" / "versions.json"
-
-
-def _database_stamp() -> list[Any] | None:
-    """Return what changes with every write to the embedded registry, or None for any other.
-
-    Every commit changes the database's own file, unless it has a write-ahead log.
-    """
-    database = storage.home() / "mlflow.db"
-    uris = {tracking.tracking_uri(), os.environ.get("MLFLOW_REGISTRY_URI")} - {None, ""}
-    if uris != {f"sqlite:///{database}"} or Path(f"{database}-wal").exists():
-        return None
-    # The file is not opened, since closing it would drop the locks that SQLite holds on it here.
-    stat = database.stat()
-    if stat.st_ctime_ns % 10**9 == 0:  # This file system keeps only whole seconds.
-        return None
-    if time.time_ns() - stat.st_ctime_ns < _CLOCK_TICK_NS:
-        time.sleep(_CLOCK_TICK_NS / 1e9)  # Or a write in the same tick would leave the same time.
-    return [_LISTING_FORMAT, str(database), stat.st_ino, stat.st_size, stat.st_ctime_ns]

@@ -14,8 +14,8 @@ from prefect.states import Completed, State
 
 from infra.progress import clock
 from infra.storage.manifest import Manifest
+from tasks.metrics import works_on_pixels
 from tasks.reporting import format_metrics, log, say
-from tasks.reporting.metrics import works_on_pixels
 from tasks.reporting.states import EXPLAINED, STOPS, state_for
 
 

@@ -6,12 +6,12 @@ A kill at any moment therefore leaves each version either whole or deleted.
 
 import posixpath
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from infra import storage, tracking
 from infra.errors import UserError
 from infra.storage.manifest import Manifest
-from infra.tracking import logged_models, registry, standings
+from infra.tracking import registry, standings
 from infra.tracking.paging import all_versions
 from infra.tracking.registry import BUNDLE_TAG, CHAMPION, REPLACED_TAG, Version
 from models.config import ADAPTERS
@@ -34,8 +34,6 @@ class Registered:
     created: float
     aliases: tuple[str, ...]
     is_rollback_target: bool
-    source: str = field(compare=False)
-    """Where MLflow keeps its files."""
 
     @property
     def path(self) -> str:
@@ -73,7 +71,6 @@ def registered_versions() -> list[Registered]:
             record.creation_timestamp / 1000,
             tuple(a for a, at in aliases.get(version.name, {}).items() if at == version.number),
             version in targets,
-            record.source,
         )
         for version, record in records.items()
         if BUNDLE_TAG in record.tags
@@ -168,6 +165,16 @@ def without_parent(
     return found
 
 
+def vaes_of(versions: Iterable[Registered], folders: dict[str, Folder]) -> list[str]:
+    """Return the paths of the trainings that made the VAEs among these versions."""
+    keys = {each.key for each in versions if each.is_vae}
+    return [
+        path
+        for path, folder in folders.items()
+        if folder.manifest and folder.holds("vae") and vae_digest(folder.manifest) in keys
+    ]
+
+
 def point_vaes_at(staying: Collection[Registered], folders: dict[str, Folder]) -> None:
     """Give each VAE's version whose bundle is going that of a model which stays, if one has it."""
     whole = [each for each in staying if not each.is_vae]
@@ -197,15 +204,3 @@ def delete(versions: Collection[Registered]) -> None:
         for each in sorted(versions, key=lambda each: -each.created):
             count_try(each.version)
             tracking.client().delete_model_version(each.version.name, str(each.version.number))
-
-
-def unused_models(going: Collection[Registered], only_theirs: bool) -> dict[str, int]:
-    """Return the bytes in each logged model that no version has or will have, by its ID."""
-    if not tracking.exists():
-        return {}
-    sizes = {}
-    for model in logged_models.unused({each.version for each in going}):
-        is_theirs = any(model.model_id in each.source for each in going)
-        if is_theirs or not (only_theirs or logged_models.may_be_registering(model)):
-            sizes[model.model_id] = logged_models.size(model)
-    return sizes

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infra import storage, tracking
-from infra.errors import FullDiskError, StorageError, UserError
+from infra.errors import FullDiskError, InterruptedRunError, StorageError, UserError
 from infra.storage import leases
 from infra.storage.manifest import MANIFEST
 from infra.tracking import logged_models
@@ -117,8 +117,12 @@ def delete_versions(uris: Sequence[str], force: bool = False) -> dict[str, Any]:
 def _unused_models(
     going: Collection[Registered], notes: list[str], only_theirs: bool
 ) -> dict[str, int]:
+    """Return the bytes in each logged model that no version has or will have, by its ID."""
+    if not tracking.exists():
+        return {}
     try:
-        return deletion.unused_models(going, only_theirs)
+        models = logged_models.unused({each.version for each in going}, only_theirs)
+        return {each.model_id: logged_models.size(each) for each in models}
     except StorageError as error:  # The storage may well be in reach when MLflow's bucket is not.
         notes.append(f"MLflow's files of deleted versions stay for now. {error}")
         return {}
@@ -156,6 +160,8 @@ def _remove_garbage(root: str, keep_days: float | None, going: Collection[Regist
         has_lease = has_lease or _take_lease(root, stack)
         if going and not has_lease:
             raise FullDiskError(f"{root} has no room for a lease. Try `tessera gc --remove` first.")
+        if going and keep_days is not None and _live_runs(root):  # Only the lease keeps runs out.
+            raise InterruptedRunError("A run has just begun, so no version was deleted. Try later.")
         folders = _sound_inventory(root)
         if has_lease and _prepare(root, folders, going):
             folders = _sound_inventory(root)
@@ -254,8 +260,9 @@ def _make_plan(
     if unknown:
         notes.append(f"{len(unknown)} outputs are kept since their kind is not known.")
 
-    # A VAE's version has its own files, and must not keep the first model that used it.
-    roots = [*(each.path for each in staying if not each.is_vae), *foreign, *unknown]
+    # A VAE's version keeps its own training, and not the first model that used it.
+    bundles = [each.path for each in staying if not each.is_vae]
+    roots = [*bundles, *deletion.vaes_of(staying, folders), *foreign, *unknown]
     released = deletion.without_parent(folders, staying, detached)
     needs = Needs(root, folders, released - before.of(foreign))
     cutoff = 0.0 if keep_days is None else time.time() - 86400 * keep_days
@@ -320,9 +327,14 @@ def _foreign_bundles(folders: dict[str, Folder]) -> Iterator[str]:
         if not folder.holds("bundle"):
             continue
         names = map(posixpath.basename, folder.sizes)
-        runs = [name.removeprefix(CLAIM) for name in names if name.startswith(CLAIM)]
-        if not runs or not tracking.exists() or not all(map(tracking.find_run, runs)):
+        claims = [name.removeprefix(CLAIM) for name in names if name.startswith(CLAIM)]
+        if not claims or not tracking.exists() or not all(map(_is_our_claim, claims)):
             yield folder.path
+
+
+def _is_our_claim(claim: str) -> bool:
+    mark = tracking.registry_mark()
+    return claim.endswith(mark) and bool(tracking.find_run(claim.removesuffix(mark)))
 
 
 def _recent(needs: Needs, cutoff: float) -> Iterator[str]:

@@ -2,16 +2,24 @@
 
 import contextlib
 import logging
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
+from prefect import artifacts
+from prefect.client.schemas.actions import ArtifactUpdate
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.context import FlowRunContext
+from prefect.events import emit_event
+from prefect.logging import get_run_logger
+
 from infra.progress import Progress, TimeLeft, console, listed, progress_bar, share_done
+from tasks.metrics import format_metric, format_metrics
+from tasks.reporting.inlining import cut_to_fit, data_url
 from tasks.reporting.markdown import code
-from tasks.reporting.metrics import format_metric, format_metrics
+from tasks.reporting.states import in_form_terms
 
 __all__ = ["format_metric", "format_metrics"]
 
@@ -27,34 +35,22 @@ _warned: set[UUID | None] = set()
 """The flow runs in which publishing has failed."""
 
 
-def _flow_context() -> Any:
-    """Prefect takes a second to import, and no flow is running in a process that lacks it."""
-    if "prefect" not in sys.modules:
-        return None
-    from prefect.context import FlowRunContext
-
-    return FlowRunContext.get()
-
-
 def flow_run_id() -> UUID | None:
     """Return the ID of the Prefect flow run that this code is part of, if there is one."""
-    context = _flow_context()
+    context = FlowRunContext.get()
     return context.flow_run.id if context and context.flow_run else None
 
 
 def flow_client() -> Any:
     """Return the running flow's client. It is synchronous, though Prefect types it as either."""
-    context: Any = _flow_context()
+    context: Any = FlowRunContext.get()
     return context.client
 
 
 def say(message: str, level: int = logging.INFO) -> None:
     """Print a message on the terminal, and log it on the Prefect run's page."""
     console.print(message, style="yellow" if level > logging.INFO else None)
-    if _flow_context():
-        from tasks.reporting.states import in_form_terms
-
-        log(in_form_terms(message) if level > logging.INFO else message, level)
+    log(in_form_terms(message) if level > logging.INFO else message, level)
 
 
 def warn(message: str) -> None:
@@ -63,9 +59,7 @@ def warn(message: str) -> None:
 
 def log(message: str, level: int = logging.INFO) -> None:
     """Log a message on the Prefect run's page alone."""
-    if _flow_context():
-        from prefect.logging import get_run_logger
-
+    if FlowRunContext.get():
         get_run_logger().log(level, message)
 
 
@@ -76,7 +70,7 @@ def stage_progress(label: str) -> Iterator[Progress]:
 
     def report(done: int, total: int | None, note: str = "") -> None:
         bar(done, total, note)
-        if total and _flow_context():
+        if total and FlowRunContext.get():
             page.update(done, total, note)
 
     try:
@@ -125,8 +119,6 @@ class _ProgressOnPage:
         percent = min(100.0, 100 * done / total)
         # A paragraph for each, since the card is narrow and cuts a long line off.
         description = "\n\n".join(filter(None, [self._label, *phrases]))
-        from prefect import artifacts
-
         _publish(artifacts.ProgressArtifact(progress=percent, description=description), self._label)
 
 
@@ -135,16 +127,10 @@ def publish_markdown(key: str, markdown: str) -> None:
 
     A key has lower-case letters, digits and dashes.
     """
-    from prefect import artifacts
-
-    from tasks.reporting.inlining import cut_to_fit
-
     _publish(artifacts.MarkdownArtifact(markdown=cut_to_fit(markdown), key=key), key)
 
 
 def publish_link(key: str, url: str, text: str) -> None:
-    from prefect import artifacts
-
     link = artifacts.LinkArtifact(link=url, link_text=text, key=key, description=f"[{text}]({url})")
     _publish(link, key)
 
@@ -156,10 +142,6 @@ def publish_image(key: str, png: bytes, description: str, url: str | None = None
     """
     if not flow_run_id():
         return
-    from prefect import artifacts
-
-    from tasks.reporting.inlining import data_url
-
     if url:
         description += f". The whole sheet is at {code(url)}"
     with _never_failing():
@@ -168,8 +150,6 @@ def publish_image(key: str, png: bytes, description: str, url: str | None = None
 
 
 def _publish(artifact: Any, name: str) -> None:
-    from prefect.client.schemas.actions import ArtifactUpdate
-
     run_id = flow_run_id()
     if run_id is None:
         return
@@ -196,8 +176,6 @@ def _never_failing() -> Iterator[None]:
 def clear_artifacts() -> None:
     """Remove what an earlier attempt at this flow run has left on its page."""
     if run_id := flow_run_id():
-        from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
-
         _published.pop(run_id, None)
         own = FlowRunFilter(id=FlowRunFilterId(any_=[run_id]))
         with _never_failing():
@@ -207,8 +185,6 @@ def clear_artifacts() -> None:
 
 def publish_decision(model: str, promoted: bool, reason: str) -> None:
     """Emit the event that a version was promoted or held back, for notifications."""
-    if _flow_context():
-        from prefect.events import emit_event
-
+    if FlowRunContext.get():
         resource = {"prefect.resource.id": f"tessera.model.{model}", "prefect.resource.name": model}
         emit_event(PROMOTED if promoted else HELD_BACK, resource, payload={"reason": reason})

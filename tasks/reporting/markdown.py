@@ -1,9 +1,10 @@
 """Markdown in which a caption, a path or a name stays text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from infra.markup import one_line, text
+from tasks.metrics import METRICS, format_metric, worth_showing
 
 __all__ = ["text"]
 
@@ -32,6 +33,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
         return ""
     rule = "|---" * len(header) + "|"
     return "\n".join([f"| {' | '.join(header)} |", rule, *lines])
+
+
+def metrics_table(metrics: Mapping[str, float]) -> str:
+    rows = [
+        (label, format_metric(metrics[key]), meaning)
+        for key, (label, meaning) in METRICS.items()
+        if key in worth_showing(metrics)
+    ]
+    return table(["Metric", "Value", "Meaning"], rows)
 
 
 def section(heading: str, *paragraphs: str | None) -> str:

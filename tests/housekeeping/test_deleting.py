@@ -11,13 +11,15 @@ from mlflow import MlflowClient
 from flows.deploy.deployments import declare
 from flows.housekeeping import housekeeping
 from infra import storage, tracking
+from infra.errors import InterruptedRunError
 from infra.storage import leases
 from infra.storage.manifest import Manifest
-from infra.tracking import registry
+from infra.tracking import logged_models, registry
 from infra.tracking.registry import Version
 from tasks import load_bundle
 from tasks.artifacts.lineage import describe
 from tasks.maintenance.garbage import collect, delete_versions
+from tasks.maintenance.retention import Retention
 from tasks.maintenance.verification import verify
 from tests.housekeeping.support import disk_bytes, flip, ran
 from tests.support import tessera_here, tessera_json_here
@@ -183,6 +185,71 @@ def test_gc_leaves_a_model_that_a_run_is_registering(workspace):
         model = tracking.client().create_logged_model(experiment, "kept", run.id)
         assert collect(str(workspace.root), 0, False)["mlflow_models"] == []
     assert collect(str(workspace.root), 0, False)["mlflow_models"] == [model.model_id]
+
+
+def test_gc_leaves_a_model_whose_run_registers_it_and_ends_meanwhile(workspace, monkeypatch):
+    client = tracking.client()
+    experiment = client.get_experiment_by_name("kept").experiment_id
+    run = client.create_run(experiment, tags={tracking.KEY_TAG: "another"}).info.run_id
+    model = client.create_logged_model(experiment, "kept", run)
+    all_versions = logged_models.all_versions
+
+    def then_register(*arguments):
+        found = list(all_versions(*arguments))
+        client.create_model_version("kept", model.artifact_location, run)
+        client.set_terminated(run)
+        return found
+
+    monkeypatch.setattr(logged_models, "all_versions", then_register)
+    assert collect(str(workspace.root), 0, False)["mlflow_models"] == []
+
+
+def test_gc_leaves_what_the_same_runs_have_in_another_registry(workspace, tmp_path):
+    @contextlib.contextmanager
+    def registry_apart():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("MLFLOW_REGISTRY_URI", f"sqlite:///{tmp_path}/team.db")
+            patch.setattr(tracking, "_client", tracking._connect)  # It remembers its registry.
+            yield
+
+    tracking.client()  # The database's paths now lead into this copy of the home.
+    shutil.copyfile(workspace.home / "mlflow.db", tmp_path / "team.db")  # To spare making tables.
+    with registry_apart():
+        tracking.client().delete_registered_model("kept")
+        collect(str(workspace.root), 0, True)
+        theirs = workspace.run("dalle.train.steps=3")
+    collect(str(workspace.root), 0, True)
+    assert all(draw(number) and weights_of(workspace, number) for number in (1, 2, 3))
+    assert Manifest.find(theirs["stages"]["train_dalle"]["uri"])
+    with registry_apart():
+        assert draw(1)
+        tracking.client().delete_registered_model("kept")
+        assert len(collect(str(workspace.root), 0, True)["mlflow_models"]) == 1
+    assert not Manifest.find(theirs["stages"]["train_dalle"]["uri"])
+
+
+def test_a_vae_that_is_still_registered_is_not_trained_again(workspace):
+    delete_versions([f"models:/kept/{number}" for number in (1, 2, 3)], force=True)
+    collect(str(workspace.root), 0, True)
+    assert not list(workspace.root.glob("dalle/*/*.safetensors"))
+    assert verify(str(workspace.root))["damaged"] == []
+    assert ran(workspace.run(until="train_vae")) == []
+    delete_versions(["models:/kept-vae/1"])
+    collect(str(workspace.root), 0, True)
+    assert not list(workspace.home.rglob("*.safetensors"))
+
+
+def test_the_rule_deletes_nothing_if_a_run_begins_while_it_is_looking(workspace, monkeypatch):
+    with contextlib.ExitStack() as stack:
+
+        def begin_a_run(*_):
+            stack.enter_context(leases.running(str(workspace.root), "kept", print))
+            return []
+
+        monkeypatch.setattr(logged_models, "unused", begin_a_run)
+        with pytest.raises(InterruptedRunError, match="A run has just begun"):
+            collect(str(workspace.root), 0, True, Retention(1))
+    assert numbers() == [3, 2, 1]
 
 
 class Killed(BaseException):

@@ -1,4 +1,4 @@
-"""`tessera models list` answers without MLflow while the registry is unchanged, and never stale."""
+"""`tessera models list` reads the embedded registry without MLflow, and says what MLflow would."""
 
 import json
 import subprocess
@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from infra import storage, tracking
+from infra import tracking
+from tasks.artifacts import versions
 from tests.support import tessera_here, tessera_json_here
 
 pytestmark = pytest.mark.slow
@@ -20,14 +21,21 @@ main()
 """
 
 
-def test_after_a_command_the_listing_is_the_plain_one_and_imports_nothing_slow(workspace):
+def test_the_listing_is_the_plain_one_and_imports_nothing_slow(workspace, monkeypatch):
     tessera_here("models", "rollback", "kept")
-    command = [sys.executable, "-c", _LIST, "models", "list", "kept"]
+    client = tracking.client()
+    client.delete_model_version("kept", "1")
+    client.set_registered_model_alias("kept", "paper", "2")
+    client.register_prompt("greeting", "Hello")
+    command = [sys.executable, "-c", _LIST, "models", "list", "--json"]
     quick = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    as_json = tessera_json_here("models", "list")
-    for shown, arguments in [(quick, ["kept"]), (json.dumps(as_json) + "\n[]\n", ["--json"])]:
-        (storage.home() / "cache" / "versions.json").write_text("damaged")
-        assert shown == tessera_here("models", "list", *arguments).stdout + "[]\n"
+    monkeypatch.setattr(versions, "embedded_versions", lambda: None)
+    assert quick == tessera_here("models", "list", "--json").stdout + "[]\n"
+    assert [each["aliases"] for each in json.loads(quick.splitlines()[0])["models"]] == [
+        [],
+        ["champion", "paper"],
+        [],
+    ]
 
 
 def decisions():

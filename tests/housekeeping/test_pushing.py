@@ -80,7 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _commit(self, name, repository, body):
         for line in map(json.loads, body.splitlines()):
             value = line["value"]
-            if line["key"] == "file":
+            if line["key"] == "header":
+                self.server.messages.append(value["summary"])
+            elif line["key"] == "file":
                 repository.files[value["path"]] = base64.b64decode(value["content"])
             elif line["key"] == "lfsFile":
                 repository.files[value["path"]] = self.server.blobs[value["oid"]]
@@ -107,6 +109,7 @@ def hub(original, monkeypatch, tmp_path):
         server.repositories = {}
         server.blobs = {}
         server.requests = []
+        server.messages = []
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         monkeypatch.setenv("TESSERA_HOME", str(original.home))
         monkeypatch.setenv("HF_TOKEN", TOKEN)
@@ -125,17 +128,24 @@ def push(number, *arguments, **options):
 
 
 def test_a_push_is_private_whole_and_says_nothing_of_this_machine(hub, original, tmp_path):
-    assert push(2, "birds")["url"] == f"{hub.url}/me/birds"
+    pushed = tessera_json_here(
+        "models", "export", original.output("train_dalle"), "--push", "birds"
+    )
+    assert pushed["url"] == f"{hub.url}/me/birds"
+    push(2, "me/tuned")
+    assert hub.messages == ["Upload a model", "Upload models:/kept/2"]
     repository = hub.repositories["me/birds"]
     assert repository.is_private
     for secret in (original.home.parent, tmp_path.parent, TOKEN):
-        assert not [name for name, data in repository.files.items() if str(secret).encode() in data]
+        for each in hub.repositories.values():
+            assert not [name for name, data in each.files.items() if str(secret).encode() in data]
 
-    repository.files |= {"LICENSE": b"Mine", "transformer-00007.safetensors": b"Of an older one"}
+    mine = dict.fromkeys(["LICENSE", "vae-notes.md", "transformer-fp16.safetensors"], b"Mine")
+    repository.files |= mine | {"transformer-00007.safetensors": b"Of an older one"}
     push(3, "me/birds", tmp_path / "out")
     paths = [each for each in (tmp_path / "out").rglob("*") if each.is_file()]
     exported = {str(each.relative_to(tmp_path / "out")): each.read_bytes() for each in paths}
-    assert repository.files == exported | {"LICENSE": b"Mine"}
+    assert repository.files == exported | mine
     ours, theirs = (load_bundle(each, "cpu") for each in ("models:/kept/3", tmp_path / "out"))
     assert (
         ours.generate("a red circle")[0].tobytes() == theirs.generate("a red circle")[0].tobytes()

@@ -22,8 +22,8 @@ from tasks.artifacts.published import is_published
 from tasks.artifacts.stored_models import StoredModel
 from tasks.data.check.report import counted
 from tasks.evaluation.metrics.junk import junk_warning, lesser_warnings
-from tasks.reporting.markdown import code, join, section, table
-from tasks.reporting.metrics import metrics_heading, metrics_table, works_on_pixels
+from tasks.metrics import metrics_heading, works_on_pixels
+from tasks.reporting.markdown import code, join, metrics_table, section, table
 
 SAMPLES = "samples.png"
 _MAX_PROMPT_LENGTH = 120

@@ -10,13 +10,15 @@ from huggingface_hub.utils import validate_repo_id
 
 from infra.errors import InterruptedRunError, UserError
 from infra.progress import console
+from infra.tracking import registry
 from models.io.hub_client import first_line
 
 _LOG_IN = "Run `hf auth login` or set HF_TOKEN, with a token that may write."
 # An earlier export's files would mix with this one's. Any others are somebody's own, and stay.
 _REPLACED = [
-    *("transformer.json", "transformer.pin.json", "transformer.index.json", "transformer-*"),
-    *("vae.json", "vae.pin.json", "vae.index.json", "vae-*"),
+    *("transformer.json", "transformer.pin.json", "transformer.index.json"),
+    *("vae.json", "vae.pin.json", "vae.index.json", "transformer-lora.index.json"),
+    *(f"{name}-{'[0-9]' * 5}.safetensors" for name in ("transformer", "transformer-lora", "vae")),
     *("bundle.json", "caveats.json", "MLmodel", "code/tessera_*"),
     *("samples.png", "pytorch_lora_weights.safetensors"),
 ]
@@ -47,6 +49,8 @@ class Repository:
     def push(self, folder: Path, model: str) -> str:
         """Upload the folder in place of any earlier export, and return the repository's address."""
         api = HfApi()
+        # A model that is not a version is named by a path or a bucket, which is nobody's business.
+        message = f"Upload {model if registry.is_registry_uri(model) else 'a model'}"
         with _explaining(self.name):
             url = api.create_repo(self.name, private=not self.is_public, exist_ok=True)
             files = self._check_visibility()  # Somebody may have made it in the meantime.
@@ -54,7 +58,7 @@ class Repository:
             api.upload_folder(
                 repo_id=self.name,
                 folder_path=folder,
-                commit_message=f"Upload {model}",
+                commit_message=message,
                 delete_patterns=_REPLACED if "bundle.json" in files else None,
             )
         return str(url)

@@ -91,7 +91,7 @@ def register(
     vae = select(bundle.files, "vae")
     run = context.tracking.require()
     promoted = False
-    storage.write_bytes(storage.join(bundle.uri, CLAIM + run.id), b"")
+    storage.write_bytes(storage.join(bundle.uri, CLAIM + run.id + tracking.registry_mark()), b"")
     with tracking.lock(), tracking.naming_an_outage():
         follow_alias(context.name)
         champion = registry.holder(context.name, CHAMPION)

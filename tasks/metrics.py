@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from tasks.reporting.markdown import table
-
 METRICS = {
     "psnr": ("PSNR (dB)", "How faithfully the VAE gives images back. Higher is better."),
     "ssim": ("SSIM", "The same for structure, up to 1."),
@@ -83,13 +81,3 @@ def metrics_heading(metrics: Mapping[str, float]) -> str:
     """A model that learned from every image has been measured only by what it draws."""
     has_only_samples = "copied_share" in metrics and "image_loss" not in metrics
     return "On its samples" if has_only_samples else "On held-out data"
-
-
-def metrics_table(metrics: Mapping[str, float]) -> str:
-    """In Markdown, of those that have a label."""
-    rows = [
-        (label, format_metric(metrics[key]), meaning)
-        for key, (label, meaning) in METRICS.items()
-        if key in worth_showing(metrics)
-    ]
-    return table(["Metric", "Value", "Meaning"], rows)
