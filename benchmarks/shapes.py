@@ -36,6 +36,12 @@ class Shape:
             width=self.width, num_layers=self.num_layers, num_heads=self.num_heads
         )
 
+    @property
+    def flops(self) -> float:
+        """Of training on a sample, without the half of attention that is masked."""
+        estimate = self.ours().estimate(self.caption)
+        return estimate.flops - 6 * self.num_layers * self.width * estimate.tokens**2
+
     def ours(self) -> Generator:
         vae = VaeConfig(((1, 8),), quantizer="gumbel", num_codes=self.num_codes)
         autoencoder = AutoencoderSpec(vae, {"size": 2 * self.grid, "channels": 3})
@@ -64,11 +70,11 @@ if REHEARSING:
     BILLION = Shape(4, 4, 4, 64, batch_size=2, width=32, num_layers=1, num_heads=2)
 
 
-def prepare(device: str) -> Backend:
+def prepare(device: str, precision: str = "auto") -> Backend:
     """Tune this process, for the peers as for us, and return its backend."""
     tune_for_compute()
     torch.manual_seed(0)
-    backend = Backend.on("cpu" if REHEARSING else device)
+    backend = Backend.on("cpu" if REHEARSING else device, precision)
     backend.compiles = backend.can_compile
     return backend
 

@@ -49,8 +49,8 @@ def _against_llama(
 ) -> dict[str, Any]:
     llama = shape.llama(backend.device)
     turns = {"ours": our_turn(shape, backend, steps), "llama": _llama(llama, shape, backend, steps)}
-    found = rates(turns | others | {"matmul": _matmul(backend)}, 4)
-    flops = found["ours"] * shape.ours().estimate(shape.caption).flops
+    found = rates(turns | others | {"matmul": matmul_turn(backend)}, 4)
+    flops = found["ours"] * shape.flops
     matmul = found.pop("matmul")
     result = report(found, "llama", "samples a second")
     result["parameters"] = {"ours": shapes.count(shape.ours()), "llama": shapes.count(llama)}
@@ -75,6 +75,10 @@ def _turn(step: Callable[[], object], work: float, steps: int, backend: Backend)
 
 
 def our_turn(shape: Shape, backend: Backend, steps: int) -> Turn:
+    return _turn(our_step(shape, backend), shape.batch_size, steps, backend)
+
+
+def our_step(shape: Shape, backend: Backend) -> Callable[[], None]:
     model = shape.ours()
     config = TrainConfig(batch_size=shape.batch_size)
     state = TrainState.allocate(model, config, backend)
@@ -92,7 +96,7 @@ def our_turn(shape: Shape, backend: Backend, steps: int) -> Turn:
         batch = backend.put(model.inputs(rows, None))
         train_step([batch], _LR)
 
-    return _turn(step, shape.batch_size, steps, backend)
+    return step
 
 
 def _llama(model: Any, shape: Shape, backend: Backend, steps: int) -> Turn:
@@ -114,7 +118,7 @@ def _llama(model: Any, shape: Shape, backend: Backend, steps: int) -> Turn:
     return _turn(step, shape.batch_size, steps, backend)
 
 
-def _matmul(backend: Backend) -> Turn:
+def matmul_turn(backend: Backend) -> Turn:
     side = 256 if shapes.REHEARSING else 2048 if backend.device.type == "cpu" else 8192
     a, b, c = torch.randn(3, side, side, dtype=backend.dtype, device=backend.device)
     return _turn(fastest_matmuls()(lambda: torch.mm(a, b, out=c)), 2 * side**3, 10, backend)

@@ -1,6 +1,7 @@
-"""LoRA on FLUX.2 klein with random weights: a step beside a plain loop, and a second run."""
+"""FLUX.2 klein with random weights: LoRA and drawing beside the libraries, and a second run."""
 
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -24,13 +25,18 @@ from benchmarks.published.pipelines import klein, spec_of
 from benchmarks.turns import rates, report, timed
 from flows.config import load_config
 from infra.devices.backends import Backend
+from models.config import SamplingConfig
 from models.examples import STATES, Example, Text
-from models.io.loading import trainable_generator
+from models.generators.diffusers.klein import FAMILY
+from models.io.loading import create_generator, trainable_generator
 from models.io.weights import Box, Weights
+from models.layers.onednn import fastest_matmuls
+from models.spec import ModelSpec
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep
 
-_SIZE = 256
+_ROUNDS = 2
+_EXTRAPOLATED = 0.6
 _RANK = 16
 _NUM_IMAGES, _NUM_NEW = 200, 10
 
@@ -46,30 +52,101 @@ class _InMemory(Weights):
         return self._tensors[name.replace(".base_layer", "")][box or ...]
 
 
+def _cut_klein(size: int, dtype: torch.dtype) -> tuple[Any, ModelSpec]:
+    """Make a klein of the published width, with one block of each kind, for images of this side."""
+    pipeline = klein()
+    config = {**FAMILY.published_configs["denoiser"], "num_layers": 1, "num_single_layers": 1}
+    if shapes.REHEARSING:
+        config |= {"num_attention_heads": 1, "joint_attention_dim": 48}
+    with torch.device("meta"):
+        denoiser = diffusers.Flux2Transformer2DModel(**config).type(dtype)
+    denoiser.to_empty(device="cpu").requires_grad_(False)
+    for weight in denoiser.parameters():
+        # Drawing every value would take longer than a step, so each row is a window of one draw.
+        values = torch.randn(len(weight) + weight.shape[-1]) / weight.shape[-1] ** 0.5
+        weight[:] = values.as_strided(weight.shape, (1, 1)) if weight.ndim > 1 else 1
+    pipeline.transformer = denoiser
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline, spec_of("klein", pipeline, (size, size))
+
+
+def _text_states(pipeline: Any, spec: ModelSpec, count: int) -> torch.Tensor:
+    return torch.randn(count, spec.max_text_tokens, pipeline.transformer.config.joint_attention_dim)
+
+
 def step() -> dict[str, Any]:
-    """Time steps of two images at the recipe's settings. Both sides have their inputs in memory."""
+    """Time steps of one image at 512 px, in the recipe's precision, with the inputs in memory."""
+    backend = shapes.prepare("cpu", "fast")
+    pipeline, spec = _cut_klein(512, backend.dtype)
+    spec = replace(spec, lora={"rank": _RANK, "alpha": _RANK})
+    latents = torch.randn(1, spec.latents.channels, *spec.grid)
+    states = _text_states(pipeline, spec, 1)
+    makers = {
+        "ours, keeping": functools.partial(_our_step, recomputed_share=0),
+        "ours, recomputing half": functools.partial(_our_step, recomputed_share=0.5),
+        "ours, recomputing": functools.partial(_our_step, recomputed_share=1),
+        "plain, keeping": functools.partial(_plain_step, recompute=False),
+        "plain, recomputing": functools.partial(_plain_step, recompute=True),
+    }
+    steps = {name: make(spec, pipeline, backend, latents, states) for name, make in makers.items()}
+    peaks = {}
+    for name, take in steps.items():
+        with PeakMemory() as memory:
+            take()
+        peaks[name] = round(memory.peak / 2**20)
+    found = rates({name: lambda f=take: 60 / timed(f) for name, take in steps.items()}, _ROUNDS)
+    peers = {"keeping": "keeping", "recomputing half": "recomputing", "recomputing": "recomputing"}
+    ratios = {way: found[f"ours, {way}"] / found[f"plain, {peer}"] for way, peer in peers.items()}
+    return {
+        "ratios": {way: round(ratio, 2) for way, ratio in ratios.items()},
+        "images_a_minute": {name: round(rate, 2) for name, rate in found.items()},
+        "peak_mib_above_the_weights": peaks,
+        "precision": str(backend.dtype),
+    }
+
+
+def drawing() -> dict[str, Any]:
+    """Time guided steps at 256 px, in float32 as a CPU draws, without the encoders and decoder."""
     backend = shapes.prepare("cpu")
-    pipeline = klein(width=384, depth=2)
-    spec = replace(spec_of("klein", pipeline, (_SIZE, _SIZE)), lora={"rank": _RANK, "alpha": _RANK})
-    latents = torch.randn(2, spec.latents.channels, *spec.grid)
-    states = torch.randn(2, spec.max_text_tokens, pipeline.transformer.config.joint_attention_dim)
-    results = {}
-    for recompute in (False, True):
-        makers = {
-            "ours": lambda r=recompute: _our_step(spec, pipeline, backend, latents, states, r),
-            "plain loop": lambda r=recompute: _plain_step(pipeline, latents, states, r),
-        }
-        steps, peaks = {}, {}
-        for name, make in makers.items():
-            with PeakMemory() as memory:
-                steps[name] = make()
-                for _ in range(2):  # The first makes the optimizer's state.
-                    steps[name]()
-            peaks[name] = round(memory.peak / 2**20)
-        turns = {name: lambda step=step: 2 / timed(step) for name, step in steps.items()}
-        found = report(rates(turns, 5), "plain loop", "images a second") | {"peak_mib": peaks}
-        results["recomputing" if recompute else "keeping activations"] = found
-    return results
+    pipeline, spec = _cut_klein(256, backend.dtype)
+    model = create_generator(spec).requires_grad_(False)
+    model.model.load_state_dict(pipeline.transformer.state_dict(), assign=True)
+    sampler = model.eval().sampler_for_inference()
+    wanted, unwanted = _text_states(pipeline, spec, 2)
+    text = Text((), {STATES: wanted.numpy()}, blank=Text((), {STATES: unwanted.numpy()}))
+    drawn = {}
+
+    def ours(steps: int, extrapolate: float = 0) -> None:
+        config = SamplingConfig(guidance=4, steps=steps, extrapolate=extrapolate)
+        drawn["ours", steps] = sampler.images([Example("text_to_image", text)], [(0, 0)], config)
+
+    def keep(_pipeline: Any, _step: int, _time: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        drawn["pipeline", 1] = tensors["latents"]
+        return {}
+
+    def theirs() -> None:
+        pipeline(
+            prompt_embeds=wanted[None],
+            negative_prompt_embeds=unwanted[None],
+            height=256,
+            width=256,
+            num_inference_steps=1,
+            guidance_scale=4,
+            generator=torch.Generator().manual_seed(0),
+            output_type="latent",
+            callback_on_step_end=keep,
+        )
+
+    turns = {
+        "ours": lambda: 60 / timed(lambda: ours(1)),
+        "pipeline": lambda: 60 / timed(theirs),
+        "pipeline with our matrix kernels": lambda: 60 / timed(fastest_matmuls()(theirs)),
+    }
+    found = rates(turns, _ROUNDS)
+    found[f"ours with extrapolate={_EXTRAPOLATED}"] = 600 / timed(lambda: ours(10, _EXTRAPOLATED))
+    gap = drawn["ours", 1].flatten(1, 2) - drawn["pipeline", 1]
+    error = (gap.norm() / drawn["pipeline", 1].norm()).item()
+    return report(found, "pipeline", "steps a minute") | {"relative_error": float(f"{error:.1e}")}
 
 
 def _our_step(
@@ -78,9 +155,11 @@ def _our_step(
     backend: Backend,
     latents: torch.Tensor,
     states: torch.Tensor,
-    recompute: bool,
+    recomputed_share: float,
 ) -> Callable[[], object]:
-    config = replace(load_config("lora").dalle.train, activation_checkpointing=recompute)
+    config = load_config("lora").dalle.train
+    config = replace(config, batch_size=len(latents), recomputed_share=recomputed_share)
+    config = replace(config, activation_checkpointing=recomputed_share > 0)
     model = trainable_generator(spec)
     state = TrainState.allocate(model, config, backend)
     initialise(model, 0, backend, _InMemory(pipeline.transformer))
@@ -95,7 +174,12 @@ def _our_step(
 
 
 def _plain_step(
-    pipeline: Any, latents: torch.Tensor, states: torch.Tensor, recompute: bool
+    spec: Any,
+    pipeline: Any,
+    backend: Backend,
+    latents: torch.Tensor,
+    states: torch.Tensor,
+    recompute: bool,
 ) -> Callable[[], object]:
     """The loop that anyone would write with `diffusers` and `peft`, on the same layers."""
     model = copy.deepcopy(pipeline.transformer).requires_grad_(False)
@@ -104,11 +188,17 @@ def _plain_step(
     if recompute:
         model.enable_gradient_checkpointing()
     trained = [each for each in model.parameters() if each.requires_grad]
+    for each in trained:
+        each.data = each.data.float()
     optimizer = torch.optim.AdamW(trained, 1e-4)
+
+    def predict(**inputs: Any) -> Any:
+        with backend.autocast():
+            return model(**inputs)
 
     def train() -> float:
         noise, levels = torch.randn_like(latents), torch.rand(len(latents))
-        (velocity,) = model(
+        (velocity,) = predict(
             hidden_states=pipeline._pack_latents(latents.lerp(noise, levels.view(-1, 1, 1, 1))),
             timestep=levels,
             encoder_hidden_states=states,
@@ -116,7 +206,7 @@ def _plain_step(
             img_ids=pipeline._prepare_latent_ids(latents),
             return_dict=False,
         )
-        loss = F.mse_loss(velocity, pipeline._pack_latents(noise - latents))
+        loss = F.mse_loss(velocity.float(), pipeline._pack_latents(noise - latents))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()

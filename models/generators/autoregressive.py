@@ -88,10 +88,10 @@ class AutoregressiveSampler(Sampler):
     def __init__(self, model: Any, runtime: Runtime, capture: Capture | None = None) -> None:
         super().__init__(model, runtime)
         self._capture = capture
+        self._has_fixed_shapes = runtime.text_length is not None or capture is not None
 
     def _cache(self, prompt_mask: Tensor, num_steps: int) -> KvCache:
-        fixed = self.runtime.text_length is not None or self._capture is not None
-        return KvCache(prompt_mask.to(self.device), num_steps - 1, fixed)
+        return KvCache(prompt_mask.to(self.device), num_steps - 1, self._has_fixed_shapes)
 
     def _finish(self, canvas: Canvas, draw_next: Step) -> Tensor:
         """Draw every cell after the first. `draw_next` may change only tensors, and in place."""

@@ -3,6 +3,7 @@
 Activations are [batch, length, width], or [tokens, width] when padding is packed away.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 from ..interfaces import Kernel
 from . import Linear
 from .dropout import dropout
-from .lowering import floor_divide, layer_norm
+from .lowering import floor_divide, is_training_on_cpu, layer_norm
+from .onednn import onednn_is_better
+from .tiled_attention import tiled_attention
 
 # Normalised queries and keys have length sqrt(head_dim), so scores lie within plus or minus this:
 # enough to single out one token among thousands, and too little to overflow.
@@ -42,8 +45,11 @@ def rope_table(positions: Tensor, head_dim: int) -> Tensor:
 def apply_rope(x: Tensor, rope_cos_sin: Tensor) -> Tensor:
     """Rotate each pair of neighbouring channels by the angle that `rope_table` gives it."""
     cos, sin = rope_cos_sin.unbind(-2)
-    swapped = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-    return x * cos + swapped * sin
+    pairs = x.unflatten(-1, (-1, 2))
+    if is_training_on_cpu(x):  # This is one operation in place of four, but no compiler takes it.
+        turns = torch.complex(cos[..., ::2].float(), sin[..., 1::2].float())
+        return torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(-2)
+    return x * cos + pairs.flip(-1).flatten(-2) * sin
 
 
 class Packing(NamedTuple):
@@ -91,6 +97,22 @@ def attention_inputs(
     return [each.transpose(1, 2) for each in (*query_key.unbind(-2), value)]
 
 
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, visible: Tensor | None = None
+) -> Tensor:
+    """Attend to the keys that the [batch, 1, 1, keys] mask `visible` shows, or else causally."""
+    is_causal = visible is None
+    if is_training_on_cpu(query) and onednn_is_better():
+        return tiled_attention(query, key, value, visible, is_causal, scale)
+    fused = functools.partial(
+        F.scaled_dot_product_attention, attn_mask=visible, is_causal=is_causal, scale=scale
+    )
+    if not query.is_cpu:
+        return fused(query, key, value)
+    with torch.autocast("cpu", enabled=False):  # In bfloat16, its backward pass is far slower.
+        return fused(query.float(), key.float(), value.float())
+
+
 class KvCache:
     """The keys and values of one decoding, allocated once and written by position.
 
@@ -129,6 +151,11 @@ class KvCache:
         values.index_copy_(2, self._slots, value)
         return keys[:, :, : self._visible], values[:, :, : self._visible]
 
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Write a layer's new keys and values, and attend to all that it has."""
+        keys, values = self.extend(layer, key, value)
+        return F.scaled_dot_product_attention(query, keys, values, self.mask, scale=scale)
+
 
 class Attention(nn.Module):
     def __init__(self, width: int, head_dim: int, dropout_rate: float, layer: int) -> None:
@@ -155,15 +182,14 @@ class Attention(nn.Module):
         )
         scale = MAX_SCORE / self.head_dim
         if cache is not None:
-            key, value = cache.extend(self.layer, key, value)
-            mixed = F.scaled_dot_product_attention(query, key, value, cache.mask, scale=scale)
+            mixed = cache.attend(self.layer, query, key, value, scale)
         elif self.dropout_rate and dropout_keys is not None:
             keys = packing.unpack(dropout_keys)
             mixed = _attend_with_dropout(query, key, value, scale, self.dropout_rate, keys)
         elif self.kernel:
             mixed = self.kernel(query, key, value, scale)
         else:
-            mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+            mixed = attend(query, key, value, scale)
         mixed = mixed.transpose(1, 2).flatten(2)
         return self.out(packing.pack(mixed))
 

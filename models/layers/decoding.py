@@ -29,10 +29,14 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
 
 
+def is_x86(device: torch.device) -> bool:
+    return device.type == "cpu" and platform.machine() == "x86_64"
+
+
 def prepare_for_decoding(model: nn.Module) -> None:
     """Give the linear layers the form in which this device decodes fastest, and cannot train."""
     device = next(model.parameters()).device
-    can_pack = device.type == "cpu" and platform.machine() == "x86_64" and mkldnn.is_available()
+    can_pack = is_x86(device) and mkldnn.is_available()
     for name, module in list(model.named_modules()):
         if not isinstance(module, nn.Linear):
             continue

@@ -14,6 +14,17 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def is_training_on_cpu(tensor: Tensor) -> bool:
+    """Whether each operation on a tensor is run by itself on the CPU, and is differentiated."""
+    return tensor.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+def for_products(x: Tensor) -> Tensor:
+    """Narrow the input of several layers once. A CPU's autocast would do so for each of them."""
+    is_narrowed = x.is_cpu and torch.is_autocast_enabled("cpu")
+    return x.to(torch.get_autocast_dtype("cpu")) if is_narrowed else x
+
+
 def without_autocast(tensor: Tensor) -> torch.autocast:
     """Switch autocast off on a tensor's GPU, or else on the CPU. The meta device has none."""
     kind = tensor.device.type

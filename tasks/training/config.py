@@ -50,11 +50,13 @@ class TrainConfig:
     row have not lowered it."""
     precision: Literal["auto", "fast", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on accelerators, and fp16 with loss scaling on older GPUs. On a CPU it is
-    fp32, or bf16 if the CPU has that and the model is over 384 wide. `fast` takes bf16 there at any
-    width, which suits convolutions. On CPUs, a resumed run keeps its choice."""
+    fp32, or bf16 if the CPU has that and a generator is over 80 wide, or a VAE over 384. `fast`
+    takes bf16 there at any width. On CPUs, a resumed run keeps its choice."""
     activation_checkpointing: bool | Literal["auto"] = field(default=False, metadata=UNKEYED)
     """Recompute activations in the backward pass: less memory, about a third more work. `auto`
-    does so if the model would not fit otherwise."""
+    does so if the model would not fit otherwise, and for a pipeline in as few blocks as it must."""
+    recomputed_share: float = field(default=1.0, metadata={"gt": 0, "le": 1} | UNKEYED)
+    """With `activation_checkpointing: true`, the share of the blocks that are recomputed."""
     frozen_weights: Literal["auto", "full", "fp8", "nf4"] = "auto"
     """How a pipeline's base is held under LoRA: in the precision of training, in 8 bits, or in 4.
     `auto` takes the least lossy that fits."""

@@ -67,7 +67,10 @@ class _Steps:
         self._config = config
         self._make_feed = functools.partial(Prefetcher, objective, schedule, backend=backend)
         self._make_step = functools.partial(TrainStep, state, backend=backend, seed=seed)
-        savings = config.activation_checkpointing, config.frozen_weights, config.optimizer
+        # Limits that were stored for the recomputing of all blocks are named by True.
+        is_partial = config.recomputed_share < 1
+        recomputed = config.recomputed_share if is_partial else config.activation_checkpointing
+        savings = recomputed, config.frozen_weights, config.optimizer
         self._limit = BatchLimit("training", state.model, backend, *savings)
         self._wanted = microbatch_size(config, backend)
         self._use_microbatches_of(self._limit.within(self._wanted))

@@ -6,6 +6,7 @@ They compute on each process's own part of a weight. In `step`, the gradients ar
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.optim.adamw import adamw
 
 from infra.devices.backends import Backend
 from models.interfaces import Trainable
+from models.layers.onednn import fastest_matmuls
 from tasks.training.config import TrainConfig
 
 _MOMENTUM = 0.95
@@ -156,21 +158,20 @@ class Muon(AdamW):
         pace = (1 - skip) * (1 - _MOMENTUM)
         directions = []
         for name in names:
-            fresh = self._gradient(name, divisor, skip)
-            mean = self._slot("mean", name)
-            mean.add_(pace * (fresh - mean))
-            direction = fresh.lerp(mean, _MOMENTUM)  # Nesterov's momentum.
+            # A skipped step has a pace and a rate of 0, so its gradient only has to be finite.
+            fresh = (self._own(gradient(self.parameters[name])) / divisor).nan_to_num_(0, 0, 0)
+            mean = self._slot("mean", name).lerp_(fresh, pace)
+            direction = fresh.lerp_(mean, _MOMENTUM)  # Nesterov's momentum.
             directions.append(self._backend.join_parts(direction, self.parameters[name]))
         matrices = torch.stack(directions).flatten(2)  # A convolution has a row for each output.
         if self._backend.dtype == torch.bfloat16:  # The iteration is stable in it.
             matrices = matrices.bfloat16()
         scale = _ADAMW_RMS * max(matrices.shape[1:]) ** 0.5
-        updates = self._backend.map_shared(orthogonalise, matrices).float() * scale
-        for name, update in zip(names, updates, strict=True):
+        updates = self._backend.map_shared(orthogonalise, matrices).float() * (rate * scale)
+        kept = 1 - rate * self._config.weight_decay
+        for name, update in zip(names, updates.unflatten(2, directions[0].shape[1:]), strict=True):
             weight, box = self._backend.local(self.parameters[name])
-            weight.sub_(
-                rate * (update.reshape(directions[0].shape)[box] + self._decay(name) * weight)
-            )
+            weight.mul_(kept).sub_(update[box])
 
 
 class Adafactor(Optimizer):
@@ -229,9 +230,10 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         return orthogonalise(matrices.mT).mT
     x = matrices / matrices.square().sum((1, 2), keepdim=True).sqrt().clamp(min=1e-7)
     a, b, c = _QUINTIC
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    with fastest_matmuls() if x.is_cpu else nullcontext():
+        for _ in range(5):
+            gram = torch.bmm(x, x.mT)
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 

@@ -62,7 +62,8 @@ class TrainState:
     @classmethod
     def allocate(cls, model: Trainable, config: TrainConfig, backend: Backend) -> "TrainState":
         """Make the state of a model that is on the meta device. Its weights get no values yet."""
-        place(model, backend, config.activation_checkpointing is True)
+        recomputes = config.activation_checkpointing is True
+        place(model, backend, config.recomputed_share if recomputes else 0)
         optimizer = OPTIMIZERS[config.optimizer](model, config, backend)
         average = Average(model, config.ema_decay, backend)
         return cls(model, optimizer, average, backend.put(torch.tensor(_FIRST_LOSS_SCALE)))
@@ -87,8 +88,8 @@ class TrainState:
         return self.optimizer.state | rest | {"loss_scale": self.loss_scale}
 
 
-def place(model: Trainable, backend: Backend, recompute: bool = False) -> None:
-    """Give a model that is on the meta device memory on the backend's mesh."""
+def place(model: Trainable, backend: Backend, recompute: float = 0) -> None:
+    """Give a model on the meta device memory on the mesh. `recompute` is a share of its blocks."""
     model.cast_frozen_weights(backend.dtype)
     model.attend_with(backend.attention_kernel)
     backend.prepare(model, recompute)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from infra.devices.backends import Backend
@@ -22,7 +21,7 @@ from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import Cost
 from tasks.training.state import TrainState, initialise
 from tasks.training.step import TrainStep
-from tests.models.tiny import autoencoder, flow, spec
+from tests.models.tiny import autoencoder, flow, plain_attention, spec
 
 FSQ = autoencoder((4, 4), levels=(5, 3, 2))
 CONTINUOUS = autoencoder((8, 8), type="kl")
@@ -202,7 +201,7 @@ def test_the_estimates_are_near_what_torch_counts(stages):
     inputs = model.inputs(
         [Example("text_to_image", Text([1] * 10), pixels.latents.zeros(32, 32))] * 2, None
     )
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+    with FlopCounterMode(display=False) as counter, plain_attention():
         model(*inputs)["loss"].sum().backward()
     assert model.estimate(10).flops == pytest.approx(counter.get_total_flops() / 2, rel=0.02)
 

@@ -37,8 +37,8 @@ def test_padding_is_not_computed():
         model.get_submodule(name).register_forward_hook(
             lambda _, inputs, __, name=name: rows.update({name: inputs[0].shape[:-1].numel()})
         )
-    model(build_sequences(examples([7, 1]), model.spec))
-    assert rows == {"layers.0.mlp": (7 + 11) + (1 + 11), "text_head": 8 + 2}
+    model(build_sequences(examples([8, 2]), model.spec))
+    assert rows == {"layers.0.mlp": (8 + 11) + (2 + 11), "text_head": 9 + 3}
 
 
 @pytest.mark.parametrize("split_codes", [False, True])

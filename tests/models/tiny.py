@@ -1,7 +1,11 @@
 """Small models with random weights."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from models.config import VaeConfig
 from models.examples import Example, Text
@@ -50,6 +54,16 @@ def flow(vae, **changes):
     for each in model.parameters():
         each.data.copy_(torch.randn(each.shape, generator=generator) / each[0].numel() ** 0.5)
     return model.eval()
+
+
+@contextlib.contextmanager
+def plain_attention():
+    """Attend by the bare formula, which computes nothing twice."""
+    with (
+        mock.patch("models.layers.attention.onednn_is_better", lambda: False),
+        sdpa_kernel(SDPBackend.MATH),
+    ):
+        yield
 
 
 def examples(lengths, task="text_to_image", seed=0, grid=(3, 3)):

@@ -1,6 +1,7 @@
 """Drawing and the loss of each family, beside `diffusers` itself and the plain formulas."""
 
 from dataclasses import replace
+from unittest import mock
 
 import diffusers
 import numpy as np
@@ -48,6 +49,33 @@ def test_untuned_it_draws_the_librarys_image(bundle, pipeline, guidance):
         assert theirs.std() > 10
         assert gap(ours, theirs) <= 1
     assert gap(drawn[0], np.asarray(drawn[2], int)) > 3
+
+
+def test_extrapolating_spares_passes_and_no_image_depends_on_its_batch(bundle):
+    settings = {"width": 32, "height": 32, "steps": 10, "guidance": 1}
+    model = bundle._sampler.model
+    with mock.patch.object(model, "predict", wraps=model.predict) as predict:
+        spared = bundle.generate([PROMPT, ""], extrapolate=0.6, **settings)
+    assert predict.call_count == 4
+    (alone,) = bundle.generate(PROMPT, extrapolate=0.6, **settings)
+    assert gap(spared[0], np.asarray(alone, int)) <= 1
+    with pytest.raises(ModelError, match="extrapolate must be at least 0 and below 1"):
+        bundle.generate(PROMPT, extrapolate=1, **settings)
+
+
+def test_extrapolating_is_exact_where_predictions_lie_on_a_line(bundle):
+    settings = {"width": 32, "height": 32, "steps": 12, "guidance": 1}
+
+    def predict(noisy, times, _):
+        slopes = torch.randn(noisy.shape, generator=torch.Generator().manual_seed(0))
+        return 1 + slopes * times.view(-1, 1, 1, 1) / 200
+
+    with mock.patch.object(bundle._sampler.model, "predict", predict):
+        whole, spared, fewer = (
+            np.asarray(bundle.generate(PROMPT, **settings | change)[0], int)
+            for change in ({}, {"extrapolate": 0.7}, {"steps": 4})
+        )
+    assert gap(spared, whole) <= 1 < gap(fewer, whole)
 
 
 @pytest.mark.parametrize("name", ["EulerAncestralDiscrete", "DPMSolverMultistep", "DDIM"])
@@ -144,7 +172,11 @@ def plain_loss(family, pipeline, clean, noise, time):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_the_loss_and_its_gradients_are_those_of_the_plain_formula(family, folder, recompute):
+def test_the_loss_and_its_gradients_are_those_of_the_plain_formula(
+    family, folder, recompute, monkeypatch
+):
+    # Attention is in tiles here whatever the processor, and in the formula it is torch's own.
+    monkeypatch.setattr("models.generators.diffusers.kernels.onednn_is_better", lambda: True)
     files = ModelFiles(locator(find_model(f"hf:{folder}").files))
     spec = replace(files.spec, lora={"rank": 2, "alpha": 6})
     model = trainable_generator(spec)

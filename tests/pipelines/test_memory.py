@@ -64,11 +64,13 @@ def assert_just_above_the_traces(plan, last="preview"):
         plan.run.dalle.train,
         frozen_weights=fit.frozen_weights,
         activation_checkpointing=fit.activation_checkpointing,
+        recomputed_share=fit.recomputed_share,
     )
     work = activities(plan.spec, config, plan.text_length, fit.batch_sizes, FakeBackend("bf16"))
     with fake_gpu() as gpu:
         for name in work:
             peak = gpu.take_peak()
+            print(name, peak / GIB, fit.peaks[name] / GIB)
             assert peak <= fit.peaks[name] <= 1.15 * peak, name
             assert set(gpu.products) == PRECISIONS[name], name
             gpu.products.clear()
@@ -81,13 +83,13 @@ def assert_just_above_the_traces(plan, last="preview"):
 @pytest.mark.parametrize(
     ("family", "size", "gibibytes", "choice", "last"),
     [
-        ("klein", 512, 12, ("full", True), "preview"),
-        ("klein", 1024, 80, ("full", False), "step"),
-        ("sdxl", 1024, 24, ("full", False), "preview"),
-        ("z_image", 1024, 12, ("fp8", True), "preview"),
-        ("z_image", 1024, 80, ("full", False), "step"),
-        ("qwen_image", 1024, 24, ("nf4", True), "preview"),
-        ("qwen_image", 512, 80, ("full", False), "step"),
+        ("klein", 512, 12, ("full", 0.7), "preview"),
+        ("klein", 1024, 80, ("full", 0), "step"),
+        ("sdxl", 1024, 12, ("full", 0.4), "preview"),
+        ("z_image", 1024, 12, ("fp8", 1), "preview"),
+        ("z_image", 1024, 80, ("full", 0), "step"),
+        ("qwen_image", 1024, 24, ("nf4", 0.9), "preview"),
+        ("qwen_image", 512, 80, ("full", 0), "step"),
     ],
 )
 def test_the_plan_is_just_above_a_traced_pipeline(family, size, gibibytes, choice, last):
@@ -97,7 +99,7 @@ def test_the_plan_is_just_above_a_traced_pipeline(family, size, gibibytes, choic
         count_parameters([trainable_generator(replace(plan.spec, lora=None))])
         == PUBLISHED_WEIGHTS[family]
     )
-    assert (fit.frozen_weights, fit.activation_checkpointing) == choice
+    assert (fit.frozen_weights, fit.recomputed_share) == choice
     assert_just_above_the_traces(plan, last)
 
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from infra.devices.accelerators import GIB, Accelerator
@@ -20,7 +19,7 @@ from tasks.jobs.host.work import Work
 from tasks.training import loop
 from tasks.training.config import TrainConfig
 from tasks.training.sizing.cost import Cost
-from tests.models.tiny import autoencoder, randomised, spec
+from tests.models.tiny import autoencoder, plain_attention, randomised, spec
 from tests.training.toy import train
 
 
@@ -40,7 +39,7 @@ def case(request):
 
 def test_arithmetic(case):
     cost, inputs = case
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+    with FlopCounterMode(display=False) as counter, plain_attention():
         cost.model(*inputs)["loss"].sum().backward()
     assert cost.model.estimate(cost.text_length).flops == pytest.approx(
         counter.get_total_flops() / 2, rel=0.01

@@ -27,7 +27,13 @@ def test_it_learns_and_reports(plain):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"microbatch_size": 2}, {"microbatch_size": 3}, {"activation_checkpointing": True}]
+    "changes",
+    [
+        {"microbatch_size": 2},
+        {"microbatch_size": 3},
+        {"activation_checkpointing": True},
+        {"activation_checkpointing": True, "recomputed_share": 0.5},
+    ],
 )
 def test_saving_memory_gives_the_result_of_one_large_batch(plain, tmp_path, changes):
     state = train(tmp_path, **changes)

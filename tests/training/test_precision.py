@@ -13,8 +13,9 @@ from tests.models.tiny import autoencoder, spec
     ("has_bfloat16", "width", "wanted", "best"),
     [
         (True, 512, "auto", "bf16"),
-        (True, 96, "auto", "fp32"),
-        (True, 96, "fast", "bf16"),
+        (True, 96, "auto", "bf16"),
+        (True, 64, "auto", "fp32"),
+        (True, 64, "fast", "bf16"),
         (False, 512, "auto", "fp32"),
         (False, 512, "fast", "fp32"),
     ],

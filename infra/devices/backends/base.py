@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -125,10 +126,10 @@ class Backend:
 
     # Weights and the optimizer's state
 
-    def prepare(self, model: Any, recompute: bool) -> None:
+    def prepare(self, model: Any, recompute: float) -> None:
         """Give a `Trainable` on the meta device its memory. `fill` then gives the weights values.
 
-        With `recompute`, the activations inside its blocks are recomputed in the backward pass.
+        `recompute` is the share of its blocks whose insides are recomputed in the backward pass.
         """
         if self.device.type == "mps" and any(each.dtype in _CODES for each in model.buffers()):
             raise UserError(NO_QUANTIZING_ON_MPS)
@@ -138,12 +139,11 @@ class Backend:
             lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
         )
 
-    def _wrap(self, blocks: Sequence[nn.Module], recompute: bool) -> None:
-        for block in blocks:
-            if recompute:
-                block.forward = functools.partial(_recomputed, block.forward)
-            if self.compiles:
-                block.forward = _compiled_for_training(block.forward)
+    def _wrap(self, blocks: Sequence[nn.Module], recompute: float) -> None:
+        for block in blocks[: num_recomputed(len(blocks), recompute)]:
+            block.forward = functools.partial(_recomputed, block.forward)
+        for block in blocks if self.compiles else ():
+            block.forward = _compiled_for_training(block.forward)
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
         """Return zeros that every device holds whole."""
@@ -278,6 +278,11 @@ def cpu_has_bfloat16() -> bool:
 
 def whole(tensor: Tensor) -> Box:
     return tuple(slice(0, size) for size in tensor.shape)
+
+
+def num_recomputed(num_blocks: int, share: float) -> int:
+    """Count the blocks that are recomputed, which are the first ones."""
+    return math.ceil(share * num_blocks)
 
 
 def _recomputed(forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:

@@ -45,7 +45,7 @@ class FsdpBackend(Backend):
     def _devices(self) -> DeviceMesh:
         return init_device_mesh(self.device.type, self.mesh.shape, mesh_dim_names=AXES)
 
-    def prepare(self, model: Any, recompute: bool) -> None:
+    def prepare(self, model: Any, recompute: float) -> None:
         blocks = model.blocks()
         splits = model.splits()
         if splits and self.mesh.model > 1:

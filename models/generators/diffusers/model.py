@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,7 +15,9 @@ from ...errors import ModelError
 from ...examples import STATES, Example, Shape, noise_source, stack_latents
 from ...interfaces import Estimate, Generator, Runtime
 from ...io.published import import_library, quiet
+from ...layers.onednn import fastest_matmuls
 from ...spec import ModelSpec, Reference
+from .kernels import attend_in_tiles
 from .sampling import PipelineSampler
 from .traits import PipelineTraits, Prompts
 
@@ -44,6 +47,8 @@ class Denoiser(Generator):
             self.model = library_class(family.architecture).from_config(self._base["config"])
         with torch.device("cpu"):
             family.mend_after_building(self.model)
+        for block in self.blocks():
+            attend_in_tiles(block)
 
     def blocks(self) -> list[nn.Module]:
         return list(self._named_blocks().values())
@@ -136,7 +141,8 @@ class Denoiser(Generator):
         return {"loss": loss, "image_loss": loss, "text_loss": torch.zeros_like(loss)}
 
     def predict(self, noisy: Tensor, times: Tensor, prompts: Prompts) -> Tensor:
-        return self.family.predict(self.model, noisy, times, prompts).float()
+        with fastest_matmuls() if noisy.is_cpu else nullcontext():
+            return self.family.predict(self.model, noisy, times, prompts).float()
 
     @functools.cached_property
     def _training_scheduler(self) -> Any:

@@ -12,6 +12,7 @@ from ...errors import ModelError
 from ...examples import Example, NoiseKey, contrasts
 from ...interfaces import Sampler, Start, draw_in_pieces
 from ...io import lora
+from .extrapolation import Predictions, computed_steps
 
 
 class PipelineSampler(Sampler):
@@ -62,6 +63,8 @@ class PipelineSampler(Sampler):
             kept = start.kept[:, None].to(self.device)
             x = family.add_noise(scheduler, original, noise, times[0]) if start.strength < 1 else x
 
+        computed = computed_steps(len(times), config.extrapolate)
+        predictions = Predictions()
         takes_noise = "generator" in inspect.signature(scheduler.step).parameters
         options = {"generator": generators} if takes_noise else {}
         scale_input = getattr(scheduler, "scale_model_input", lambda x, time: x)
@@ -70,10 +73,14 @@ class PipelineSampler(Sampler):
                 if start and number:  # What is kept is the original, under this step's noise.
                     x = torch.where(kept, family.add_noise(scheduler, original, noise, time), x)
                 inputs = scale_input(x, time), time.to(self.device).expand(len(x))
-                predicted = self.model.predict(*inputs, wanted)
-                if unwanted:
-                    contrast = self.model.predict(*inputs, unwanted)
-                    predicted = family.guide(predicted, contrast, config.guidance)
+                if number in computed:
+                    predicted = self.model.predict(*inputs, wanted)
+                    if unwanted:
+                        contrast = self.model.predict(*inputs, unwanted)
+                        predicted = family.guide(predicted, contrast, config.guidance)
+                    predictions.add(time.item(), predicted)
+                else:
+                    predicted = predictions.at(time.item())
                 x = scheduler.step(predicted, time, x, **options).prev_sample
                 self.runtime.end_step()
         if start:

@@ -62,7 +62,7 @@ class PipelineTraits(PublishedFamily):
     config_class = PipelineConfig
     library = "diffusers"
     loss_id = "squared error of the velocity, at uniform noise levels"
-    sampling_settings = ("guidance", "steps", "adapter_strength")
+    sampling_settings = ("guidance", "steps", "adapter_strength", "extrapolate")
     regularisers = ("noise_shift", "allow_distilled")
     denoises = True
     size_multiple = 16

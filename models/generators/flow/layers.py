@@ -1,15 +1,13 @@
 """The denoiser's layers. Activations are channels-last, and `context` is [batch, width]."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...layers import Conv2d, Linear
-from ...layers.attention import MAX_SCORE, attention_inputs
+from ...layers.attention import MAX_SCORE, attend, attention_inputs
 from ...layers.dropout import branch, dropout
-from ...layers.lowering import layer_norm, pixel_shuffle, pixel_unshuffle
+from ...layers.lowering import for_products, layer_norm, pixel_shuffle, pixel_unshuffle
 from .config import FlowConfig
 
 
@@ -96,21 +94,14 @@ class JointBlock(nn.Module):
         dropout_keys: Tensor | None,
     ) -> Tensor:
         scale, shift, mlp_scale, mlp_shift = self.modulation(context)[:, None].chunk(4, -1)
-        hidden = torch.addcmul(shift, layer_norm(x), 1 + scale)
+        hidden = for_products(torch.addcmul(shift, layer_norm(x), 1 + scale))
         mixed = self._attend(hidden, rope_cos_sin, mask)
         x = x + dropout(mixed, self.dropout_rate, branch(dropout_keys, 0))
-        hidden = torch.addcmul(mlp_shift, layer_norm(x), 1 + mlp_scale)
+        hidden = for_products(torch.addcmul(mlp_shift, layer_norm(x), 1 + mlp_scale))
         mixed = self.out(F.silu(self.gate(hidden)) * self.up(hidden))
         return x + dropout(mixed, self.dropout_rate, branch(dropout_keys, 1))
 
     def _attend(self, x: Tensor, rope_cos_sin: Tensor, mask: Tensor) -> Tensor:
-        inputs = attention_inputs(self.query_key(x), self.value(x), rope_cos_sin)
-        attend = functools.partial(
-            F.scaled_dot_product_attention, attn_mask=mask, scale=MAX_SCORE / self.head_dim
-        )
-        if x.is_cpu:  # There, the backward pass is ten times slower in bfloat16.
-            with torch.autocast("cpu", enabled=False):
-                mixed = attend(*(each.float() for each in inputs))
-        else:
-            mixed = attend(*inputs)
+        query, key, value = attention_inputs(self.query_key(x), self.value(x), rope_cos_sin)
+        mixed = attend(query, key, value, MAX_SCORE / self.head_dim, mask)
         return self.attention_out(mixed.transpose(1, 2).flatten(2))

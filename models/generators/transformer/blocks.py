@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ...layers import Conv2d, LayerNorm, Linear
 from ...layers.attention import Attention, KvCache, Packing
 from ...layers.dropout import branch, dropout
+from ...layers.lowering import for_products
 from .config import TransformerConfig
 
 
@@ -61,7 +62,7 @@ class Block(nn.Module):
 
 
 def _modulated(x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
-    return x if scale is None or shift is None else torch.addcmul(shift, x, scale)
+    return for_products(x if scale is None or shift is None else torch.addcmul(shift, x, scale))
 
 
 class ConditionStem(nn.Module):

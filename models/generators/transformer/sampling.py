@@ -10,6 +10,9 @@ from torch import Tensor
 from ...config import SamplingConfig
 from ...examples import Example, NoiseKey, Text, contrasts
 from ...interfaces import Start
+from ...layers.attention import KvCache
+from ...layers.decoding import is_x86
+from ...layers.paged_cache import PagedKvCache
 from ..autoregressive import AutoregressiveSampler, Canvas, choose, token_keys
 from ..common import Control, text_table_size
 from .sequences import build_prompts, build_sequences, cell_positions
@@ -31,6 +34,12 @@ def guide(with_text: Tensor, without: Tensor, guidance: float) -> Tensor:
 
 
 class TransformerSampler(AutoregressiveSampler):
+    def _cache(self, prompt_mask: Tensor, num_steps: int) -> KvCache:
+        # In bfloat16, pages would round the scores.
+        if is_x86(self.device) and not (self._has_fixed_shapes or torch.is_autocast_enabled("cpu")):
+            return PagedKvCache(prompt_mask, num_steps - 1)
+        return super()._cache(prompt_mask, num_steps)
+
     @torch.no_grad()
     def images(
         self,

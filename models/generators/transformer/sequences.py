@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...examples import Example, Shape, stack_latents
 from ...layers.dropout import example_keys
+from ...layers.onednn import ROW_MULTIPLE
 from ...spec import ModelSpec
 from ..common import Control, text_table_size
 
@@ -30,6 +31,7 @@ _LAYOUTS: dict[str, tuple[Control | str, ...]] = {
 }
 """The parts of each task's sequence. A condition takes no slots: see `conditions`."""
 _MOST_CONTROLS = 3
+_FULL_ENOUGH = 0.9  # With this share of real slots, packing costs more than the padding does.
 
 
 class Sequences(NamedTuple):
@@ -43,8 +45,8 @@ class Sequences(NamedTuple):
     text_targets: Tensor  # [batch, text length]
     text_mask: Tensor  # [batch, text length]: 1 where there is a target
     text_weight: Tensor  # [batch]
-    # These are flat indices of the slots that are not padding: `real` into `ids`, and `real_text`
-    # into `text_targets`. With None, every slot is computed.
+    # These are flat indices of the slots to compute, which leave out padding: `real` into `ids`,
+    # and `real_text` into `text_targets`. With None, every slot is computed.
     real: Tensor | None
     real_text: Tensor | None
     conditions: Tensor | None  # [batch, height, width, channels], if the model reads them
@@ -120,7 +122,7 @@ def build_sequences(
         text_targets=torch.from_numpy(text_targets),
         text_mask=torch.from_numpy(text_mask).float(),
         text_weight=torch.tensor([example.text_weight for example in examples]),
-        real=torch.from_numpy(np.flatnonzero(mask)) if packs and not mask.all() else None,
+        real=_slots_to_compute(mask) if packs else None,
         real_text=torch.from_numpy(np.flatnonzero(text_mask)) if packs else None,
         conditions=conditions,
         text_states=_states_in_slots(examples, ids[:, : length - num_cells], spec),
@@ -171,6 +173,14 @@ def _lay_out(example: Example, spec: ModelSpec, until: str | None = None) -> _Ro
         positions[first:after] = cells
         positions[after:, 0] = np.arange(1, len(ids) - after + 1)
     return _Row(ids, positions, starts)
+
+
+def _slots_to_compute(mask: np.ndarray) -> Tensor | None:
+    """List the real slots, with as few of the padding's as make a round number of them."""
+    if mask.mean() >= _FULL_ENOUGH:
+        return None
+    spare = np.flatnonzero(~mask)[: -mask.sum() % ROW_MULTIPLE]
+    return torch.from_numpy(np.union1d(np.flatnonzero(mask), spare))
 
 
 def _padded(rows: Sequence[_Row], mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from infra.devices.accelerators import Accelerator
+from infra.devices.backends.base import num_recomputed
 from infra.devices.compute import ComputeConfig
 from infra.devices.mesh import Mesh
 from infra.errors import UserError
@@ -25,6 +26,7 @@ USABLE = 0.85
 _MOST_FOR_COPIES = 0.5
 """Weights are sharded by default only if a whole copy would take more of the memory than this."""
 _FP32 = 4
+_SHARES = [tenths / 10 for tenths in range(1, 11)]  # Of the blocks, for recomputing.
 
 
 def usable(device_bytes: float) -> float:
@@ -115,13 +117,25 @@ class Cost:
             formats = ["full"]
         elif config.frozen_weights == "auto":
             formats = ["full", *quantized.BITS] if self._quantizable else ["full"]
-        wanted = config.activation_checkpointing
         for format in formats:
-            for recomputes in [False, True] if wanted == "auto" else [wanted]:
-                chosen = replace(config, frozen_weights=format, activation_checkpointing=recomputes)
+            for way in self._ways_to_recompute(config):
+                chosen = replace(way, frozen_weights=format)
                 if self.layout(chosen, compute, mesh, half, device_bytes).fits(device_bytes):
                     return chosen
         return chosen
+
+    def _ways_to_recompute(self, config: TrainConfig) -> list[TrainConfig]:
+        """List what `activation_checkpointing` allows, the quickest first.
+
+        One sample keeps a device busy only in a pipeline. Other models gain more from using spare
+        memory for a larger microbatch than for keeping some blocks' activations.
+        """
+        if config.activation_checkpointing != "auto":
+            return [config]
+        shares = _SHARES if self.model.CAN_BE_QUANTIZED else [1.0]
+        recomputing = replace(config, activation_checkpointing=True)
+        keeping = replace(config, activation_checkpointing=False)
+        return [keeping, *(replace(recomputing, recomputed_share=each) for each in shares)]
 
     @functools.cached_property
     def _quantizable(self) -> set[int]:
@@ -218,7 +232,10 @@ class Cost:
             working += value_bytes * (at_once if recomputed and mesh.size > 1 else num_cast)
         estimate = model.estimate(self.text_length, value_bytes, mesh.model)
         largest = max(estimate.block_insides, default=0)
-        kept = sum(estimate.block_inputs) + largest if recomputed else sum(estimate.block_insides)
+        insides = estimate.block_insides
+        count = num_recomputed(len(insides), config.recomputed_share if recomputed else 0)
+        kept = sum(estimate.block_inputs[:count]) + sum(insides[count:])
+        kept += max(insides[:count], default=0)  # One of those is whole at a time.
         loaded = None if model.CAN_BE_QUANTIZED else self.autoencoder
         return Memory(
             weights=weight_bytes,
@@ -235,4 +252,6 @@ def savings_in_words(config: TrainConfig) -> str:
     """Say what `Cost.least_lossy` chose."""
     bits = "at full precision" if config.frozen_weights == "full" else f"in {config.frozen_weights}"
     activations = "recomputed" if config.activation_checkpointing else "kept"
+    if config.activation_checkpointing and config.recomputed_share < 1:
+        activations += f" in {config.recomputed_share:.0%} of the blocks"
     return f"Frozen weights are held {bits}, and activations are {activations}."

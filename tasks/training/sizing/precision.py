@@ -5,9 +5,10 @@ from infra.devices.backends import base
 from infra.errors import UserError
 from models.interfaces import Generator, Trainable
 
-# In bfloat16, a step at width 512 takes half the time, and one at width 96 takes longer, since
-# converting each activation then costs more than its products save.
-_LEAST_WIDTH = 384
+# In bfloat16, a transformer's step takes 0.6 of the time at width 512 and 0.8 at width 96. In a
+# narrower one, converting each activation costs about what the products save.
+_LEAST_GENERATOR_WIDTH = 80
+_LEAST_AUTOENCODER_WIDTH = 384
 _FILE = "precision"
 
 
@@ -15,7 +16,8 @@ def best_on_this_cpu(model: Trainable, wanted: str) -> str:
     """Resolve `auto` or `fast`. A model's width is the mean of its matrices' shorter sides."""
     weights = [each for block in model.blocks() for each in block.parameters() if each.ndim > 1]
     widths = sum(w.numel() * min(len(w), w.numel() // len(w)) for w in weights)
-    is_wide = widths > _LEAST_WIDTH * sum(w.numel() for w in weights)
+    least = _LEAST_GENERATOR_WIDTH if isinstance(model, Generator) else _LEAST_AUTOENCODER_WIDTH
+    is_wide = widths > least * sum(w.numel() for w in weights)
     return "bf16" if base.cpu_has_bfloat16() and (wanted == "fast" or is_wide) else "fp32"
 
 

@@ -20,7 +20,7 @@ from torch_xla.utils.checkpoint import checkpoint
 from infra import storage
 from infra.devices import accelerators
 from infra.devices.accelerators import Accelerator
-from infra.devices.backends.base import Backend, Tree, mesh_for
+from infra.devices.backends.base import Backend, Tree, mesh_for, num_recomputed
 from infra.devices.backends.hosts import Group, Hosts, launched_hosts, patience
 from infra.devices.backends.xla import flash
 from infra.devices.backends.xla.compilation_cache import CompilationCache
@@ -74,7 +74,7 @@ class XlaBackend(Backend):
         known = self._named or accelerators.find(tpu.get_tpu_env()["ACCELERATOR_TYPE"])
         return known or Accelerator("tpu", 0, 0.0, self.mesh.size)
 
-    def prepare(self, model: Any, recompute: bool) -> None:
+    def prepare(self, model: Any, recompute: float) -> None:
         blocks = model.blocks()
         splits = model.splits()
         for prefix, module in model.named_modules():
@@ -92,7 +92,7 @@ class XlaBackend(Backend):
                 last = "model" if split in ("outputs", "logits") else None
                 module.register_forward_hook(functools.partial(self._split_by_rows, last))
         self._parameters = list(model.parameters())
-        for block in blocks if recompute else ():
+        for block in blocks[: num_recomputed(len(blocks), recompute)]:
             block.forward = functools.partial(_recomputed, block.forward)
 
     def _split_by_rows(self, last: str | None, module: nn.Module, _: Any, outputs: Tree) -> Tree:
