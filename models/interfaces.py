@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from .config import SamplingConfig
 from .errors import ModelError
 from .examples import Example, NoiseKey, Shape, Text
+from .generators.progress import track
 from .spec import AutoencoderSpec, ModelSpec
 
 Tree = TypeVar("Tree")
@@ -228,7 +229,7 @@ def draw_in_pieces(
 ) -> Tensor:
     """Draw a batch `size` images at a time, with a function like `Sampler.images`."""
     drawn = []
-    for first in range(0, len(examples), size):
+    for first in track(range(0, len(examples), size)):
         rows = slice(first, first + size)
         own = start and Start(start.latents[rows], start.kept[rows], start.strength)
         drawn.append(draw(examples[rows], keys[rows], config, own))

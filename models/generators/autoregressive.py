@@ -12,6 +12,7 @@ from ..examples import NoiseKey, Shape
 from ..interfaces import Generator, Runtime, Sampler, Start
 from ..layers.attention import KvCache
 from ..layers.decoding import Capture, Step, cuda_graph, prepare_for_decoding
+from .progress import track
 
 _LOW_32_BITS = 0xFFFFFFFF
 _BYTES_TO_CHOOSE = 64  # For each code: its logits, their order for top-p, and its noise.
@@ -99,7 +100,7 @@ class AutoregressiveSampler(Sampler):
         if self._capture and remaining:
             draw_next = self._capture(draw_next)  # This draws one cell as it records.
             remaining -= 1
-        for _ in range(remaining):
+        for _ in track(range(remaining)):
             draw_next()
         return self.runtime.fetch(canvas.codes).T.reshape(-1, *canvas.grid)
 

@@ -12,6 +12,7 @@ from ...errors import ModelError
 from ...examples import Example, NoiseKey, contrasts
 from ...interfaces import Sampler, Start, draw_in_pieces
 from ...io import lora
+from ..progress import track
 from .extrapolation import Predictions, computed_steps
 
 
@@ -69,7 +70,7 @@ class PipelineSampler(Sampler):
         options = {"generator": generators} if takes_noise else {}
         scale_input = getattr(scheduler, "scale_model_input", lambda x, time: x)
         with lora.at_strength(self.model, config.adapter_strength):
-            for number, time in enumerate(times):
+            for number, time in enumerate(track(times)):
                 if start and number:  # What is kept is the original, under this step's noise.
                     x = torch.where(kept, family.add_noise(scheduler, original, noise, time), x)
                 inputs = scale_input(x, time), time.to(self.device).expand(len(x))

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...config import SamplingConfig
 from ...examples import Example, NoiseKey, contrasts
 from ...interfaces import Sampler, Start
+from ..progress import track
 from .batches import build_prompts, noise_shift
 
 
@@ -51,7 +52,7 @@ class FlowSampler(Sampler):
         x = original.lerp(config.temperature * _noise(keys, original.shape[1:]), steps[0, 0])
         prompts, original, x, kept = self.to_device((prompts, original, x, start.kept[..., None]))
         previous = torch.zeros_like(x)
-        for numbers in steps:
+        for numbers in track(steps):
             sigma, left, momentum = numbers.to(self.device)  # Tensors are not compiled in.
             noisy = torch.where(kept, original, x).repeat(copies)
             clean = self.model.denoise(
