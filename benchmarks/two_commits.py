@@ -8,11 +8,9 @@ import contextlib
 import json
 import os
 import runpy
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -24,13 +22,12 @@ _MODELS = {
     "demo-vae": ("autoencoder", "demo"),
     "flow": ("generator", "flow"),
 }
-_WARM_UP_TURNS = 4  # Kernels are generated for each new shape.
 _TURNS = 8
 _STEPS = 5
 
 
 def compare(commit: str, names: list[str]) -> dict[str, dict[str, float]]:
-    """Return the median milliseconds of a step of each model, now and then."""
+    """Return the milliseconds of each model's quickest step, now and then."""
     root = _HERE.parents[1]
     results = {}
     with tempfile.TemporaryDirectory() as old:
@@ -38,8 +35,8 @@ def compare(commit: str, names: list[str]) -> dict[str, dict[str, float]]:
         subprocess.run(["tar", "x"], input=archive, cwd=old, check=True)
         with _timer(root) as now, _timer(Path(old)) as then:
             for name in names:
-                turns = [(now(name), then(name)) for _ in range(_WARM_UP_TURNS + _TURNS)]
-                ours, theirs = map(statistics.median, zip(*turns[_WARM_UP_TURNS:], strict=True))
+                turns = [(now(name), then(name)) for _ in range(_TURNS)]
+                ours, theirs = map(min, zip(*turns, strict=True))
                 found = {"ms": ours, "ms_at_commit": theirs, "ratio": theirs / ours}
                 results[name] = {key: round(value, 2) for key, value in found.items()}
     return results
@@ -66,7 +63,8 @@ def _timer(checkout: Path) -> Iterator[Callable[[str], float]]:
 
 
 def _answer() -> None:
-    """Time a few steps of each model that a line of the input names."""
+    """Time the quickest of a few steps of each model that a line of the input names."""
+    from benchmarks.turns import timed
     from infra.runtime.memory import tune_for_compute
 
     tune_for_compute()
@@ -76,10 +74,7 @@ def _answer() -> None:
         if name not in steppers:
             kind, *settings = _MODELS[name]
             steppers[name] = makers[f"{kind}_stepper"](*settings)
-        started = time.perf_counter()
-        for _ in range(_STEPS):
-            steppers[name].take()
-        print(1000 * (time.perf_counter() - started) / _STEPS, flush=True)
+        print(1000 * min(timed(steppers[name].take) for _ in range(_STEPS)), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ extrapolating, and by taking fewer steps. The sheet has a row for each way, in t
 
 import json
 import sys
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -15,18 +16,14 @@ from tasks import load_bundle
 _STEPS = 50
 _GUIDANCE = 4.0
 _SHARES = (0.5, 0.6)
-_IMAGES_OF_EACH = 2
 
 
 def main(model: str, sheet: str, *prompts: str) -> None:
     bundle = load_bundle(model)
-    ways: list[dict[str, float]] = [{"steps": _STEPS}]
+    ways: list[dict[str, Any]] = [{"steps": _STEPS}]
     for share in _SHARES:
         ways += [{"steps": _STEPS, "extrapolate": share}, {"steps": round(_STEPS * (1 - share))}]
-    rows = [
-        np.stack(bundle.generate(prompts, _IMAGES_OF_EACH, guidance=_GUIDANCE, **way))  # type: ignore[arg-type]
-        for way in ways
-    ]
+    rows = [np.stack(bundle.generate(prompts, guidance=_GUIDANCE, **way)) for way in ways]
     Image.fromarray(np.vstack([np.hstack(list(row)) for row in rows])).save(sheet)
     results = []
     for way, row in zip(ways[1:], rows[1:], strict=True):

@@ -37,8 +37,8 @@ def test_padding_is_not_computed():
         model.get_submodule(name).register_forward_hook(
             lambda _, inputs, __, name=name: rows.update({name: inputs[0].shape[:-1].numel()})
         )
-    model(build_sequences(examples([8, 2]), model.spec))
-    assert rows == {"layers.0.mlp": (8 + 11) + (2 + 11), "text_head": 9 + 3}
+    model(build_sequences(examples([8, 2] * 4), model.spec))
+    assert rows == {"layers.0.mlp": 4 * ((8 + 11) + (2 + 11)), "text_head": 4 * (9 + 3)}
 
 
 @pytest.mark.parametrize("split_codes", [False, True])

@@ -70,7 +70,6 @@ def assert_just_above_the_traces(plan, last="preview"):
     with fake_gpu() as gpu:
         for name in work:
             peak = gpu.take_peak()
-            print(name, peak / GIB, fit.peaks[name] / GIB)
             assert peak <= fit.peaks[name] <= 1.15 * peak, name
             assert set(gpu.products) == PRECISIONS[name], name
             gpu.products.clear()

@@ -1,5 +1,6 @@
 """Our own attention for training a library's blocks, on the processors where that is quicker."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +15,14 @@ from ...layers.tiled_attention import tiled_attention
 
 def attend_in_tiles(block: nn.Module) -> None:
     """Wrap a block's `forward`, so that a block which is recomputed attends in the same way."""
-    forward = block.forward
+    block.forward = functools.partial(_forward, block, block.forward)
 
-    def call(*inputs: Any, **named: Any) -> Any:
-        if not (is_training_on_cpu(next(block.parameters())) and onednn_is_better()):
-            return forward(*inputs, **named)
-        with _TiledAttention():
-            return forward(*inputs, **named)
 
-    block.forward = call
+def _forward(block: nn.Module, forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+    if not (is_training_on_cpu(next(block.parameters())) and onednn_is_better()):
+        return forward(*inputs, **named)
+    with _TiledAttention():
+        return forward(*inputs, **named)
 
 
 class _TiledAttention(TorchFunctionMode):

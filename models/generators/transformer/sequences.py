@@ -122,8 +122,8 @@ def build_sequences(
         text_targets=torch.from_numpy(text_targets),
         text_mask=torch.from_numpy(text_mask).float(),
         text_weight=torch.tensor([example.text_weight for example in examples]),
-        real=_slots_to_compute(mask) if packs else None,
-        real_text=torch.from_numpy(np.flatnonzero(text_mask)) if packs else None,
+        real=_slots_to_compute(mask) if packs and mask.mean() < _FULL_ENOUGH else None,
+        real_text=_slots_to_compute(text_mask) if packs else None,
         conditions=conditions,
         text_states=_states_in_slots(examples, ids[:, : length - num_cells], spec),
         dropout_keys=example_keys(examples) if spec.config.has_dropout else None,
@@ -175,10 +175,8 @@ def _lay_out(example: Example, spec: ModelSpec, until: str | None = None) -> _Ro
     return _Row(ids, positions, starts)
 
 
-def _slots_to_compute(mask: np.ndarray) -> Tensor | None:
+def _slots_to_compute(mask: np.ndarray) -> Tensor:
     """List the real slots, with as few of the padding's as make a round number of them."""
-    if mask.mean() >= _FULL_ENOUGH:
-        return None
     spare = np.flatnonzero(~mask)[: -mask.sum() % ROW_MULTIPLE]
     return torch.from_numpy(np.union1d(np.flatnonzero(mask), spare))
 
