@@ -25,7 +25,7 @@ def measure() -> dict[str, Any]:
     results: dict[str, Any] = {"large_product_gain": round(two / one, 2)}
     for recipe in ("flow", "small"):
         step = generator_stepper(recipe).take
-        one, two = _with_one_and_two_threads(lambda step=step: 1 / timed(step), _ROUNDS)
+        one, two = _with_one_and_two_threads(functools.partial(_rate, step), _ROUNDS)
         torch.set_num_threads(1)
         profiles = [_Profile().of(step) for _ in range(3)]
         profile = min(profiles, key=lambda each: each.large_seconds)
@@ -40,6 +40,10 @@ def measure() -> dict[str, Any]:
             "gain_if_those_halved": round(1 / (1 - divisible_share / 2), 2),
         }
     return results
+
+
+def _rate(step: Callable[[], object]) -> float:
+    return 1 / timed(step)
 
 
 def _with_one_and_two_threads(turn: Callable[[], float], rounds: int) -> list[float]:

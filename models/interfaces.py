@@ -54,6 +54,8 @@ class Trainable(nn.Module, ABC):
     """Whether its frozen weights lose nothing by being held in the precision of training."""
     CAN_BE_QUANTIZED = False
     """Whether its blocks' frozen layers may be held in 8 or 4 bits."""
+    suits_partial_recomputing = False
+    """Whether one sample keeps a device busy, and `estimate` holds for any run of its blocks."""
     inherited_tensor_names: frozenset[str] = frozenset()
     """The tensors that stay its parent's, as under LoRA, so that training need not store them."""
 

@@ -23,7 +23,7 @@ def main(model: str, sheet: str, *prompts: str) -> None:
     ways: list[dict[str, Any]] = [{"steps": _STEPS}]
     for share in _SHARES:
         ways += [{"steps": _STEPS, "extrapolate": share}, {"steps": round(_STEPS * (1 - share))}]
-    rows = [np.stack(bundle.generate(prompts, guidance=_GUIDANCE, **way)) for way in ways]
+    rows = [np.array(bundle.generate(prompts, guidance=_GUIDANCE, **way)) for way in ways]
     Image.fromarray(np.vstack([np.hstack(list(row)) for row in rows])).save(sheet)
     results = []
     for way, row in zip(ways[1:], rows[1:], strict=True):

@@ -59,8 +59,8 @@ def _cut_klein(size: int, dtype: torch.dtype) -> tuple[Any, ModelSpec]:
     if shapes.REHEARSING:
         config |= {"num_attention_heads": 1, "joint_attention_dim": 48}
     with torch.device("meta"):
-        denoiser = diffusers.Flux2Transformer2DModel(**config).type(dtype)
-    denoiser.to_empty(device="cpu").requires_grad_(False)
+        denoiser: Any = diffusers.Flux2Transformer2DModel(**config)
+    denoiser.type(dtype).to_empty(device="cpu").requires_grad_(False)
     for weight in denoiser.parameters():
         # Drawing every value would take longer than a step, so each row is a window of one draw.
         values = torch.randn(len(weight) + weight.shape[-1]) / weight.shape[-1] ** 0.5
@@ -109,11 +109,12 @@ def drawing() -> dict[str, Any]:
     """Time guided steps at 256 px, in float32 as a CPU draws, without the encoders and decoder."""
     backend = shapes.prepare("cpu")
     pipeline, spec = _cut_klein(256, backend.dtype)
-    model = create_generator(spec).requires_grad_(False)
+    model: Any = create_generator(spec).requires_grad_(False)
     model.model.load_state_dict(pipeline.transformer.state_dict(), assign=True)
     sampler = model.eval().sampler_for_inference()
     wanted, unwanted = _text_states(pipeline, spec, 2)
-    text = Text((), {STATES: wanted.numpy()}, blank=Text((), {STATES: unwanted.numpy()}))
+    # A text without ids would count as empty, and get no guidance.
+    text = Text((1,), {STATES: wanted.numpy()}, blank=Text((), {STATES: unwanted.numpy()}))
     drawn = {}
 
     def ours(steps: int, extrapolate: float = 0) -> None:

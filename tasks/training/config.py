@@ -54,7 +54,8 @@ class TrainConfig:
     takes bf16 there at any width. On CPUs, a resumed run keeps its choice."""
     activation_checkpointing: bool | Literal["auto"] = field(default=False, metadata=UNKEYED)
     """Recompute activations in the backward pass: less memory, about a third more work. `auto`
-    does so if the model would not fit otherwise, and for a pipeline in as few blocks as it must."""
+    does so if the model would not fit otherwise, and in a pipeline's transformer only in as many
+    blocks as it must."""
     recomputed_share: float = field(default=1.0, metadata={"gt": 0, "le": 1} | UNKEYED)
     """With `activation_checkpointing: true`, the share of the blocks that are recomputed."""
     frozen_weights: Literal["auto", "full", "fp8", "nf4"] = "auto"

@@ -84,7 +84,7 @@ def assert_just_above_the_traces(plan, last="preview"):
     [
         ("klein", 512, 12, ("full", 0.7), "preview"),
         ("klein", 1024, 80, ("full", 0), "step"),
-        ("sdxl", 1024, 12, ("full", 0.4), "preview"),
+        ("sdxl", 1024, 24, ("full", 0), "preview"),
         ("z_image", 1024, 12, ("fp8", 1), "preview"),
         ("z_image", 1024, 80, ("full", 0), "step"),
         ("qwen_image", 1024, 24, ("nf4", 0.9), "preview"),

@@ -42,6 +42,8 @@ class Denoiser(Generator):
     def __init__(self, spec: ModelSpec, family: PipelineTraits) -> None:
         super().__init__(spec)
         self.family = family
+        # Much of what a U-Net keeps lies between its blocks, so only their sum is estimated well.
+        self.suits_partial_recomputing = family.components["denoiser"] == "transformer"
         self._base = cast(Reference, spec.base)
         with quiet(import_library("diffusers")):
             self.model = library_class(family.architecture).from_config(self._base["config"])

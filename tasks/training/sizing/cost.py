@@ -125,14 +125,10 @@ class Cost:
         return chosen
 
     def _ways_to_recompute(self, config: TrainConfig) -> list[TrainConfig]:
-        """List what `activation_checkpointing` allows, the quickest first.
-
-        One sample keeps a device busy only in a pipeline. Other models gain more from using spare
-        memory for a larger microbatch than for keeping some blocks' activations.
-        """
+        """List what `activation_checkpointing` allows, the quickest first."""
         if config.activation_checkpointing != "auto":
             return [config]
-        shares = _SHARES if self.model.CAN_BE_QUANTIZED else [1.0]
+        shares = _SHARES if self.model.suits_partial_recomputing else [1.0]
         recomputing = replace(config, activation_checkpointing=True)
         keeping = replace(config, activation_checkpointing=False)
         return [keeping, *(replace(recomputing, recomputed_share=each) for each in shares)]
@@ -234,8 +230,8 @@ class Cost:
         largest = max(estimate.block_insides, default=0)
         insides = estimate.block_insides
         count = num_recomputed(len(insides), config.recomputed_share if recomputed else 0)
-        kept = sum(estimate.block_inputs[:count]) + sum(insides[count:])
-        kept += max(insides[:count], default=0)  # One of those is whole at a time.
+        # The later blocks have let go of theirs by the time that an earlier one is recomputed.
+        kept = sum(estimate.block_inputs[:count]) + max([sum(insides[count:]), *insides[:count]])
         loaded = None if model.CAN_BE_QUANTIZED else self.autoencoder
         return Memory(
             weights=weight_bytes,
