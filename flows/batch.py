@@ -41,6 +41,7 @@ def batch(
     width: Count | None = None,
     height: Count | None = None,
     adapter_strength: float | None = None,
+    extrapolate: float | None = None,
 ) -> dict[str, Any]:
     """Answer typed prompts or a file of them, in parallel. Finished parts are not done again.
 
@@ -70,6 +71,7 @@ def batch(
         width: In pixels. By default, as in the given image, or the commonest in training.
         height: In pixels, likewise.
         adapter_strength: How much of a pipeline's LoRA is applied. 0 is its base.
+        extrapolate: The share of a pipeline's steps that are extrapolated, and not computed.
     """
     arguments = locals()
     settings = {name: arguments[name] for name in SETTINGS}

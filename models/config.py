@@ -114,6 +114,9 @@ class SamplingConfig:
     """Flow: the steps from noise to an image. It has no use for `top_k` and `top_p`."""
     adapter_strength: float = 1.0
     """A pipeline of `diffusers`: how much of its adapter is applied. 0 is the untuned base."""
+    extrapolate: float = field(default=0.0, metadata={"ge": 0, "lt": 1})
+    """A pipeline of `diffusers`: the share of its steps that are extrapolated from earlier ones,
+    and not computed. 0.6 draws 2.5 times as fast, and changes the image a little."""
 
     def __post_init__(self) -> None:
         for name in ("guidance", "temperature", "top_k"):
@@ -123,6 +126,8 @@ class SamplingConfig:
             raise ModelError(f"top_p must be between 0 and 1, not {self.top_p}")
         if not math.isfinite(self.adapter_strength):
             raise ModelError(f"adapter_strength must be a number, not {self.adapter_strength}")
+        if not 0 <= self.extrapolate < 1:
+            raise ModelError(f"extrapolate must be at least 0 and below 1, not {self.extrapolate}")
         if not 1 <= self.steps <= MAX_STEPS:
             raise ModelError(f"steps must be between 1 and {MAX_STEPS:,}, not {self.steps}")
 

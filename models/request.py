@@ -89,13 +89,14 @@ class GenerateRequest:
     mode: UpscaleMode = _setting(
         "double", "To twice the model's size, or from half of it to its size.", tasks=("upscale",)
     )
-    # These six replace the model's own `SamplingConfig`, which checks them.
+    # These seven replace the model's own `SamplingConfig`, which checks them.
     guidance: float | None = _setting(None, "1 is none; more is stricter.")
     temperature: float | None = _setting(None, "Below 1 is less varied.")
     top_k: int | None = _setting(None, "Draw among this many tokens.")
     top_p: float | None = _setting(None, "Draw among this much probability.")
     steps: int | None = _setting(None, "A flow model's steps from noise to an image.")
     adapter_strength: float | None = _setting(None, "Of a pipeline's LoRA. 0 is its base.")
+    extrapolate: float | None = _setting(None, "Share of a pipeline's steps to spare, such as 0.6.")
     batch_size: int = _setting(BATCH_SIZE, "Images taken at once.", tasks=get_args(Task))
 
     def __post_init__(self) -> None:

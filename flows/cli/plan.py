@@ -161,9 +161,7 @@ def _table(planned: "Plan", estimate: "Estimate") -> str:
             rows[f"{name} batch"] = sizes
     if planned.spec.family.keeps_adapters:
         rows["frozen weights"] = [each.frozen_weights for each in models]
-        rows["recomputation"] = [
-            "yes" if each.activation_checkpointing else "no" for each in models
-        ]
+        rows["recomputation"] = [f"{each.recomputed_share:.0%} of blocks" for each in models]
     for part in next(iter(models)).bytes:
         rows[f"{part}, GiB"] = [f"{each.bytes[part] / GIB:.2f}" for each in models]
     for name in list(models)[-1].peaks:

@@ -54,6 +54,7 @@ class Fit:
     flops_per_sample: float
     frozen_weights: str
     activation_checkpointing: bool
+    recomputed_share: float
 
     @property
     def total(self) -> int:
@@ -176,7 +177,8 @@ class Plan:
         sizes, peaks = cost.batches(layout, self.device, *most)
         fits = max(peaks.values()) <= usable(self.device.memory_bytes)
         flops = cost.model.estimate(cost.text_length).flops
-        savings = config.frozen_weights, bool(config.activation_checkpointing)
+        recomputes = bool(config.activation_checkpointing)
+        savings = config.frozen_weights, recomputes, config.recomputed_share * recomputes
         return Fit(
             cost.num_parameters, layout.mesh, size, parts, peaks, sizes, fits, flops, *savings
         )

@@ -129,7 +129,7 @@ class Work:
         asked = config
         if cost.model.CAN_BE_QUANTIZED and self.job.kind not in TRAINED:
             # It keeps no activations, so they are no reason to hold weights in fewer bits.
-            config = dataclasses.replace(config, activation_checkpointing=True)
+            config = dataclasses.replace(config, activation_checkpointing=True, recomputed_share=1)
         config = cost.least_lossy(config, *devices)
         layout = cost.layout(config, *devices)
         backend.use_mesh(layout.mesh)
