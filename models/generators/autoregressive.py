@@ -13,6 +13,7 @@ from ..interfaces import Generator, Runtime, Sampler, Start
 from ..io.progress import track
 from ..layers.attention import KvCache
 from ..layers.decoding import Capture, Step, cuda_graph, prepare_for_decoding
+from .progress import track
 
 _LOW_32_BITS = 0xFFFFFFFF
 _BYTES_TO_CHOOSE = 64  # For each code: its logits, their order for top-p, and its noise.
@@ -89,10 +90,10 @@ class AutoregressiveSampler(Sampler):
     def __init__(self, model: Any, runtime: Runtime, capture: Capture | None = None) -> None:
         super().__init__(model, runtime)
         self._capture = capture
+        self._has_fixed_shapes = runtime.text_length is not None or capture is not None
 
     def _cache(self, prompt_mask: Tensor, num_steps: int) -> KvCache:
-        fixed = self.runtime.text_length is not None or self._capture is not None
-        return KvCache(prompt_mask.to(self.device), num_steps - 1, fixed)
+        return KvCache(prompt_mask.to(self.device), num_steps - 1, self._has_fixed_shapes)
 
     def _finish(self, canvas: Canvas, draw_next: Step) -> Tensor:
         """Draw every cell after the first. `draw_next` may change only tensors, and in place."""
