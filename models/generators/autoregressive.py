@@ -13,7 +13,6 @@ from ..interfaces import Generator, Runtime, Sampler, Start
 from ..io.progress import track
 from ..layers.attention import KvCache
 from ..layers.decoding import Capture, Step, cuda_graph, prepare_for_decoding
-from .progress import track
 
 _LOW_32_BITS = 0xFFFFFFFF
 _BYTES_TO_CHOOSE = 64  # For each code: its logits, their order for top-p, and its noise.
