@@ -14,7 +14,7 @@ ConfigArgument = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A recipe, such as small, or a config file.")
 ]
 DataOption = Annotated[
-    str | None, typer.Option(metavar="SOURCE", help="The captioned images: a folder, glob or URL.")
+    str | None, typer.Option(metavar="SOURCE", help="The images: a folder, file, glob or URL.")
 ]
 
 
@@ -101,13 +101,16 @@ def _run_pipeline(
     run = load_config(config, data, name, overrides)
 
     from flows.config.pipes import from_the_command_line
-    from flows.planning.image_settings import with_parents_images
-    from flows.planning.preflight import check
     from infra.services.embedded import prefect_api
 
-    # The flow does the same, but only after Prefect has taken seconds to start.
-    check(with_parents_images(run), until)
-    with prefect_api():
+    def checks() -> None:
+        """The flow does the same, but only after Prefect has taken seconds to start."""
+        from flows.planning.image_settings import with_parents_images
+        from flows.planning.preflight import check
+
+        check(with_parents_images(run), until)
+
+    with prefect_api(checks):
         from flows.pipeline import pipeline
 
         with from_the_command_line():

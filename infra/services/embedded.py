@@ -7,6 +7,7 @@ that lasts as long as the command.
 import atexit
 import contextlib
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import socket
@@ -14,7 +15,7 @@ import subprocess
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,17 +43,26 @@ def configure() -> None:
         os.environ.setdefault("PREFECT_HOME", str(storage.home() / "prefect"))
 
 
+def _nothing() -> None:
+    pass
+
+
 @contextlib.contextmanager
-def prefect_api() -> Iterator[None]:
-    """Record the flows that a command calls in this block. Enter it before importing Prefect."""
+def prefect_api(checks: Callable[[], object] = _nothing) -> Iterator[None]:
+    """Record the flows that a command calls in this block. Enter it before importing Prefect.
+
+    `checks` is called before any wait for a server, so that a mistake is reported at once.
+    """
     configure()
     url = os.environ.get("PREFECT_API_URL")
     shared = _server_of_up(url)
+    if url or shared:
+        checks()
     with contextlib.ExitStack() as stack:
         if url and not shared:
             _check_their_server(url)
         else:
-            address = shared or stack.enter_context(prefect_server())
+            address = shared or stack.enter_context(prefect_server(checks=checks))
             stack.enter_context(using_prefect(address, addresses.pages("prefect")))
         if shared:
             _check_our_password()
@@ -189,73 +199,87 @@ def prefect_server(
     token: str = "",
     watched: dict[Path, subprocess.Popen[bytes]] | None = None,
     host: str = "127.0.0.1",
+    checks: Callable[[], object] = _nothing,
 ) -> Iterator[str]:
     """Run a server over `TESSERA_HOME`, and yield its address.
 
     Without a port it is the API alone, for one command. `token` is that of its login link. Its
-    process is added to `watched`, under the path of its log.
+    process is added to `watched`, under the path of its log. `checks` is called while it starts,
+    or beforehand if its database may have to be migrated, which must not be cut short.
     """
     folder = storage.home() / "prefect"
-    folder.mkdir(exist_ok=True)
-    created = folder / "created"
+    created = folder / "created"  # It holds the version of Prefect that last opened the database.
+    version = importlib.metadata.version("prefect").encode()
     their_database = os.environ.get("PREFECT_SERVER_DATABASE_CONNECTION_URL")
+    may_migrate = (
+        their_database
+        or not (folder / "prefect.db").exists()
+        or storage.read_if_there(str(created)) != version
+    )
+    if may_migrate:
+        checks()
+    folder.mkdir(exist_ok=True)
     log = folder / ("up.log" if port else "server.log")
     with contextlib.ExitStack() as stack:
-        # The server inherits a socket that is already bound, so nobody can take the port between.
-        with (
-            FileLock(folder / "start.lock"),
-            socket.create_server((host, port or 0)) as listener,
-        ):
-            address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            ui = _prefect_ui(address if port else addresses.pages("prefect"))
-            variables = {
-                "PREFECT_HOME": str(folder),
-                "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",  # Its console is the log.
-                "PREFECT_SERVER_DATABASE_CONNECTION_URL": (
-                    their_database or f"sqlite+aiosqlite:///{folder}/prefect.db"
-                ),
-                "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "true" if port else "false",
-                "PREFECT_SERVER_UI_ENABLED": "true" if port else "false",
-                "PREFECT_SERVER_UI_API_URL": "/api",  # Under whatever name the browser reaches it.
-                "PREFECT_SERVER_UI_STATIC_DIRECTORY": f"{folder}/ui",
-                "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-                "PREFECT_SERVER_API_AUTH_STRING": _login(),
-                # In memory they would not outlast a restart, and their slots would stay taken.
-                "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_IN_FILES,
-                # It fails a run whose pause has expired, which `tessera up` resumes instead.
-                "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_ENABLED": "false",
-                # For the links in notifications. A user may have set it to the name of a proxy.
-                "PREFECT_UI_URL": os.environ.get("PREFECT_UI_URL") or ui,
-                secret.TOKEN_VARIABLE: token,
-            }
-            if their_database or created.exists():
-                console.print("Starting Prefect", style="dim")
-            else:
-                console.print("Starting Prefect (slow only the first time)", style="dim")
-                # A database whose creation was cut short can never be migrated.
-                for file in folder.glob("prefect.db*"):
-                    file.unlink()
-            server = processes.child(
-                "infra.services.prefect_server",
-                str(listener.fileno()),
-                "whole" if port else "api",
-                grace_seconds=_STOP_SECONDS,
-                pass_fds=[listener.fileno()],
-                env=os.environ | variables,
-                stdout=stack.enter_context(log.open("w")),
-                stderr=subprocess.STDOUT,
-            )
-            process = stack.enter_context(server)
-            listener.close()
+        with FileLock(folder / "start.lock") if may_migrate else contextlib.nullcontext():
+            is_new = not (their_database or created.exists())
+            # A database whose creation was cut short can never be migrated.
+            for file in folder.glob("prefect.db*") if is_new else ():
+                file.unlink()
+            # The server inherits a bound socket, so nobody can take the port in between.
+            with socket.create_server((host, port or 0)) as listener:
+                address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+                server = processes.child(
+                    "infra.services.prefect_server",
+                    str(listener.fileno()),
+                    "whole" if port else "api",
+                    grace_seconds=_STOP_SECONDS,
+                    pass_fds=[listener.fileno()],
+                    env=os.environ | _server_settings(folder, address if port else None, token),
+                    stdout=stack.enter_context(log.open("w")),
+                    stderr=subprocess.STDOUT,
+                )
+                process = stack.enter_context(server)
             if watched is not None:
                 watched[log] = process
+            if not may_migrate:
+                checks()
+            remark = " (slow only the first time)" if is_new else ""
+            console.print(f"Starting Prefect{remark}", style="dim")
             # The flow will need these, and has nothing else to do while the server starts.
             for module in _SLOW_IMPORTS:
                 importlib.import_module(module)
             wait_until_healthy(f"{address}/api/health", process, log)
-            if not their_database:
-                created.touch()
+            if may_migrate and not their_database:
+                created.write_bytes(version)
         yield address
+
+
+def _server_settings(folder: Path, pages: str | None, token: str) -> dict[str, str]:
+    """Return a server's variables. `pages` is its address, if it is to have a UI."""
+    is_whole = "true" if pages else "false"
+    database = os.environ.get("PREFECT_SERVER_DATABASE_CONNECTION_URL")
+    ui = _prefect_ui(pages or addresses.pages("prefect"))
+    return {
+        "PREFECT_HOME": str(folder),
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",  # Its console is the log.
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": (
+            database or f"sqlite+aiosqlite:///{folder}/prefect.db"
+        ),
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": is_whole,
+        "PREFECT_SERVER_UI_ENABLED": is_whole,
+        "PREFECT_SERVER_UI_API_URL": "/api",  # Under whatever name the browser reaches it.
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": f"{folder}/ui",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_API_AUTH_STRING": _login(),
+        # In memory they would not outlast a restart, and their slots would stay taken.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_IN_FILES,
+        # It fails a run whose pause has expired, which `tessera up` resumes instead.
+        "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_ENABLED": "false",
+        # For the links in notifications. A user may have set it to the name of a proxy.
+        "PREFECT_UI_URL": os.environ.get("PREFECT_UI_URL") or ui,
+        secret.TOKEN_VARIABLE: token,
+    }
 
 
 def wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) -> None:

@@ -87,3 +87,8 @@ def write_bundle(files: Mapping[str, File], sampling: Mapping[str, Any], folder:
     hashes = {name: {"size": file.size, "sha256": file.sha256} for name, file in files.items()}
     contents = {"format": BUNDLE_FORMAT, "files": hashes, "sampling": dict(sampling)}
     storage.write_json(str(folder / "bundle.json"), contents)
+
+
+def kept_prefix(step: int) -> str:
+    """Return what begins the names of a kept checkpoint's files, in a training's output."""
+    return f"step-{step}/"

@@ -26,7 +26,7 @@ from models.io.weights import (
     piece_name,
     write_piece,
 )
-from tasks.artifacts.bundles import locator, select
+from tasks.artifacts.bundles import kept_prefix, locator, select
 from tasks.training.state import Record, TrainState, fill_from
 
 _log = logging.getLogger(__name__)
@@ -70,11 +70,6 @@ def store_tensors(
 def store_once(folder: str, name: str, content: bytes, hosts: Hosts) -> dict[str, File]:
     """Store host 0's content. A bucket refuses many writes of one object at once."""
     return {name: File(**hosts.first(lambda: dataclasses.asdict(store(folder, name, content))))}
-
-
-def kept_prefix(step: int) -> str:
-    """Begins the names of a kept checkpoint's files, among those of a training's output."""
-    return f"step-{step}/"
 
 
 class Checkpoints:

@@ -16,6 +16,12 @@ def test_help_imports_nothing_slow():
 
 
 @pytest.mark.slow
+def test_the_flow_leaves_torch_and_ray_to_its_jobs():
+    script = "import sys, flows.pipeline; print(sorted({'torch', 'ray'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+@pytest.mark.slow
 def test_a_mistake_in_the_settings_is_found_without_a_slow_import():
     env = {"PYTHONPROFILEIMPORTTIME": 1}
     lines = tessera("run", "small", "--set", "dalle.laro=1", env=env, status=2).stderr.splitlines()

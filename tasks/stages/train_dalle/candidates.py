@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from infra import storage
 from infra.storage.manifest import Manifest, digest
+from tasks.artifacts.bundles import kept_prefix
 from tasks.artifacts.kinds import output_uri, root_of, source
-from tasks.training.checkpoints import kept_prefix
 
 
 def candidates_of(model: Manifest) -> dict[int, Manifest]:
