@@ -15,7 +15,7 @@ from tasks.data.scratch import read_rows
 from tasks.data.sources import text
 from tasks.data.sources.tables import paths
 from tests.data.formats.support import png
-from tests.data.support import jsonl, parquet, table, write, zipped
+from tests.data.support import jsonl, parquet, table, workbook, write, zipped
 from tests.data.test_changes import facts
 from tests.data.test_sharding import contents, shard
 
@@ -125,6 +125,16 @@ def test_the_first_test_row_makes_a_split_of_the_rows_that_were_passed_over(tmp_
     rows[7]["split"] = "test"
     write(folder, {"c.jsonl": jsonl(rows)})
     assert outcome(folder, tmp_path / "root")["counts"]["num_eval"] == 1
+
+
+def test_a_row_that_moves_to_the_sheet_of_test_images_is_held_out(tmp_path):
+    header = ["file", "caption"]
+    rows = [list(row.values()) for row in some_rows()]
+    folder = write(tmp_path / "data", some_images())
+    for num_test in (4, 5):
+        book = workbook(train=[header, *rows[:-num_test]], test=[header, *rows[-num_test:]])
+        write(folder, {"c.xlsx": book})
+        assert outcome(folder, tmp_path / "root")["counts"]["num_eval"] == num_test
 
 
 PLACES = st.integers(0, COUNT - 6)

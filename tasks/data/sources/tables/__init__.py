@@ -27,8 +27,7 @@ class Table:
     @classmethod
     def of(cls, rows: Iterable[TableRow | Reject]) -> "Table":
         """Make a table of rows that have been parsed already."""
-        raw_rows = ((row.where, row) if isinstance(row, Reject) else row for row in rows)
-        return cls(raw_rows, _as_parsed)
+        return cls(map(_as_raw, rows), _as_parsed)
 
     def __iter__(self) -> Iterator[TableRow | Reject]:
         """Parse the rows that have not been read yet."""
@@ -37,5 +36,14 @@ class Table:
                 yield row
 
 
-def _as_parsed(where: str, content: dict[str, Any] | Reject) -> TableRow | Reject:
-    return content if isinstance(content, Reject) else (where, content)
+def _as_raw(row: TableRow | Reject) -> RawRow:
+    """Put a sheet's name into each row's content, since it can say that the row is held out."""
+    if isinstance(row, Reject):
+        return row.where, row
+    where, fields = row
+    table_name = where.rpartition(":")[0]
+    return where, (table_name, fields)
+
+
+def _as_parsed(where: str, content: tuple[str, dict[str, Any]] | Reject) -> TableRow | Reject:
+    return content if isinstance(content, Reject) else (where, content[1])
