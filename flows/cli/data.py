@@ -61,17 +61,20 @@ def check(
     overrides: SetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Report what training would keep and reject, and copies and junk. --set takes data.* keys."""
+    """Report what training would keep and reject, and copies and junk.
+
+    --set takes data.* and storage, where the decoded images are kept for a run.
+    """
     from infra import storage
     from infra.images import encode_png
     from infra.progress import console, progress_bar
     from infra.storage import leases
     from infra.storage.manifest import digest
     from tasks.data.check.inspection import check_dataset
-    from tasks.data.check.report import copy_lines, one_line, plain_report, without_copies
+    from tasks.data.check.report import copy_lines, one_line, plain_report
 
     settings = _settings(overrides, source, eval_source=eval_source, image_size=image_size)
-    root = storage.root_or_default(settings.storage)
+    root = _writable_root(settings)
     config = settings.curate.reading(settings.data)
     given = {key.removeprefix("data.") for key in _keys(overrides)}
     if image_size:
@@ -85,7 +88,7 @@ def check(
         found = checked.inspection
         survey = checked.survey
         counts = found.summary.counts
-        details = without_copies(found.summary.details)
+        details = found.summary.details
         if image := survey.sheet():
             storage.write_bytes(storage.absolute(str(sheet)), encode_png(image))
         if as_json:
@@ -234,17 +237,23 @@ def _settings(overrides: list[str] | None, sources: list[str], **options: object
     return settings.build(dataclasses.make_dataclass("Settings", groups), values, overrides or [])
 
 
-def _curate(settings: _Settings, progress: "Progress") -> "Manifest":
-    """Curate in the storage that runs use, so that a run finds what has been computed here."""
+def _writable_root(settings: _Settings) -> str:
     from infra import storage
-    from infra.progress import console
-    from infra.storage import leases
     from infra.storage.destinations import check_destination
-    from tasks.artifacts.migrations.commit_keys import keying_for
-    from tasks.stages.curate.curation import Curation
 
     root = storage.root_or_default(settings.storage)
     check_destination(root, advice="Set another `storage`.")
+    return root
+
+
+def _curate(settings: _Settings, progress: "Progress") -> "Manifest":
+    """Curate in the storage that runs use, so that a run finds what has been computed here."""
+    from infra.progress import console
+    from infra.storage import leases
+    from tasks.artifacts.migrations.commit_keys import keying_for
+    from tasks.stages.curate.curation import Curation
+
+    root = _writable_root(settings)
     with keying_for(root), leases.running(root, "curate", console.print):
         curation = Curation.of(settings.data, settings.curate)
         return curation.run(root, allow_pipe=True, progress=progress, warn=console.print)[0]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
+from flows.config import RunConfig
 from infra.runtime.mapping import map_here
 from tasks.data.check import image_settings, survey
 from tasks.data.check.inspection import check_dataset
@@ -29,6 +30,8 @@ def check(source, root, **settings):
         return SimpleNamespace(
             decoded=found.num_decoded,
             kept=summary.counts["kept"],
+            num_eval=summary.counts["num_eval"],
+            fitted_to=summary.details["fitted_to"],
             notes=" ".join(summary.details["notes"]),
             enlarged=summary.details["fitting"]["enlarged"],
             groups=list(found.survey.duplicate_groups()),
@@ -83,6 +86,17 @@ def test_a_check_does_not_count_as_training_when_more_images_are_held_out(tmp_pa
     assert (shards.manifest.metrics["num_eval"], shards.manifest.metrics["decoded"]) == (9, 0)
 
 
+def test_a_check_holds_out_as_many_as_a_run_with_the_same_settings(tmp_path):
+    data = Dataset(tmp_path)
+    for settings in ({"image_size": 8}, {"image_size": 8, "eval_fraction": 0.02}):
+        run = RunConfig.of({"data": settings}, str(data.folder))
+        root = str(tmp_path / f"root-{len(settings)}")
+        found = check(data.folder, root, **settings)
+        shards, _ = shard_dataset(run.data, root, mapper=map_here)
+        assert found.num_eval == shards.metrics["num_eval"]
+        assert (found.num_eval == round(0.15 * COUNT)) == ("eval_fraction" not in settings)
+
+
 def test_gc_and_verify_know_what_a_check_leaves_and_damage_is_decoded_again(tmp_path):
     data = Dataset(tmp_path)
     check(data.folder, data.root, **AS_SHARDED)
@@ -120,6 +134,7 @@ def test_a_large_dataset_is_kept_small_and_still_reported_at_its_size(
     source = save(tmp_path / "data", scenes(12))
     found = check(source, tmp_path / "root")
     assert (found.enlarged, f"decoded at {size} px" in found.notes) == (12, True)
+    assert found.fitted_to == "256 by 256 px, data.fit=crop"
     assert ("misses copies that were cropped" in found.notes) == (size == 32)
     config = DataConfig(source, image_size=size, shard_size=256)
     assert shard_dataset(config, str(tmp_path / "root"), mapper=map_here)[0].metrics["decoded"] == 0

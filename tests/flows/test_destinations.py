@@ -29,6 +29,7 @@ WRITING = {
     "upscale": ["upscale", "model", "a.png", "--out", "{}"],
 }
 BY_SETTING = {
+    "check's storage": ["check", "data", "--set", "storage={}"],
     "curate": ["curate", "data", "--set", "storage={}"],
     "storage": ["run", "smoke", "--set", "storage={}"],
     "artifacts": ["run", "smoke", "--set", "artifacts={}"],

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infra import storage
 from infra.images import ImagePolicy
@@ -15,7 +15,7 @@ from infra.storage import fetch
 from infra.storage.manifest import DamagedError, Manifest
 from tasks.data.check.image_settings import choose_settings
 from tasks.data.check.survey import Survey, finds_cropped_copies
-from tasks.data.config import DataConfig
+from tasks.data.config import EVAL_IMAGES, DataConfig
 from tasks.data.formats.common import Example
 from tasks.data.ingest import samples, split
 from tasks.data.ingest.dataset_counts import Summary, too_many_rejects
@@ -98,8 +98,10 @@ def check_dataset(
     # Nothing shows when a command's output changes, so none of it is kept for a run to find.
     entries = itertools.chain.from_iterable(source_entries(config))
     keeps_parts = not any(each.startswith(fetch.PIPE) for each in entries)
-    # With the ids that a run would have, the split is that of the run too.
-    config = format1.resolve_image_ids(config, root, claim=True)
+    # With a run's kind of ids and its default for `eval_images`, as many are held out as in a run.
+    config = format1.resolve_image_ids(config, root)
+    if config.eval_images is None and "eval_fraction" not in given:
+        config = replace(config, eval_images=EVAL_IMAGES)
     settings = choose_settings(config, given, folder)
     history_uri = storage.join(folder, "sources", history_key(settings.decoded))
     with open_dataset(settings.decoded, folder if keeps_parts else None, allow_pipe=True) as reader:
@@ -117,9 +119,14 @@ def check_dataset(
 
         if settings.note:
             ledger.notes.append(settings.note)
-        inspection = _counted(ledger, policy=settings.reported.policy)
+        reported = settings.reported
+        inspection = _counted(ledger, policy=reported.policy)
+        details = inspection.summary.details
+        width = reported.image_width or reported.image_size
+        details["fitted_to"] = f"{width} by {reported.image_size} px, data.fit={reported.fit}"
+        del details["duplicates"]  # The survey counts identical images among the other copies.
         if not finds_cropped_copies(ledger):
-            inspection.summary.details["notes"].append(_UNSEEN_COPIES)
+            details["notes"].append(_UNSEEN_COPIES)
         survey = Survey(ledger, reader.temp, progress)
         bytes_kept = sum(file.size for part in parts for file in part.files.values())
         yield Check(inspection, survey, reader.num_decoded, bytes_kept)

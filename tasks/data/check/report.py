@@ -37,16 +37,6 @@ def plain_report(counts: Mapping[str, float], details: Mapping[str, Any]) -> str
     return aligned(list(_facts(counts, details)), details["notes"])
 
 
-def without_copies(details: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out what sharding says of copies, for a report that has a survey's count of them.
-
-    Sharding counts identical images apart from those that only look alike, and finds the latter
-    by a looser rule. The survey counts both together.
-    """
-    notes = [note for note in details["notes"] if "curate.near_duplicates" not in note]
-    return {name: each for name, each in details.items() if name != "duplicates"} | {"notes": notes}
-
-
 def copy_lines(groups: Iterator[list[str]]) -> Iterator[str]:
     """Name the images in the first few groups of copies, and say how many groups are left."""
     for group in itertools.islice(groups, _GROUPS_SHOWN):
@@ -112,6 +102,8 @@ def _facts(counts: Mapping[str, float], details: Mapping[str, Any]) -> Iterator[
             spread = f"{least:,} to {most:,}, median {median:,}" if least < most else f"{most:,}"
             yield label, spread
     if fitting := details.get("fitting"):
+        if "fitted_to" in details:  # Only a check, which may have chosen the size, says this.
+            yield "Fitted to", details["fitted_to"]
         for bucket, count in fitting["buckets"]:
             yield "Bucket", f"{bucket} px: {count:,}"
         yield "Cropped", f"{fitting['cropped']:.1%} of the average image"

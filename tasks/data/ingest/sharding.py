@@ -63,7 +63,7 @@ def shard_dataset(
     With `views`, the shards hold whole images for curation to look at, whatever the model's size.
     """
     root = storage.absolute(root)
-    config = format1.resolve_image_ids(config, root, claim=True)
+    config = format1.resolve_image_ids(config, root)
     if views:
         config = _config_for_views(config)
 

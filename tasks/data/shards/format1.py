@@ -24,18 +24,18 @@ from tasks.data.shards.codecs import netpbm_header
 _MARKER = "ids-of-originals"  # An empty file in storage that did not begin in format 1.
 
 
-def resolve_image_ids(config: DataConfig, root: str, *, claim: bool) -> DataConfig:
+def resolve_image_ids(config: DataConfig, root: str) -> DataConfig:
     """Replace `image_ids="auto"` with the kind of id that a storage root has.
 
     It goes by the root and not by the source, since a source that has moved or grown must not hold
-    out what the root's models were trained on. With `claim`, an empty root is marked as new.
+    out what the root's models were trained on. An empty root is marked as new.
     """
     folder = storage.join(root, "shards")
     names = storage.list_names(folder)
     if config.image_ids == "auto":
         is_format_1 = names and _MARKER not in names
         config = dataclasses.replace(config, image_ids="resized" if is_format_1 else "original")
-    if claim and not names and config.image_ids == "original":
+    if not names and config.image_ids == "original":
         storage.write_bytes(storage.join(folder, _MARKER), b"")
     return config
 
