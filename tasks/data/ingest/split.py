@@ -185,8 +185,10 @@ def add_with_given_split(
     sides_by_number = {numbers[hints]: side for hints, side in sides.items()}
     if sides:
         _place_rows(ledger, last_row, sides_by_number)
-    if ledger.known_rows and (len(passed) or any(loose[::3])):
-        read = _entries(ledger, last_row, np.asarray(loose).reshape(-1, 3))
+    noted = np.asarray(loose).reshape(-1, 3)
+    has_hashed_rows = noted[:, 0].any()
+    if ledger.known_rows and (len(passed) or has_hashed_rows):
+        read = _entries(ledger, last_row, noted)
         _hand_on_rows(known_rows, passed, read, sides_by_number)
     if not sides:
         return
@@ -232,7 +234,7 @@ def _hand_on_rows(
     read["side"] = side_of_hints[read["hints"]]
     if (passed["side"] != side_of_hints[passed["hints"]]).any():
         raise RowsNeededError
-    is_wanted = read["row"] != 0
+    is_wanted = read["row"] != 0  # A row without a hash cannot be recognised.
     if sides:
         # A rank is the hash of an image's name, and leaves room for the side in its int64.
         placings = np.unique(np.concatenate([4 * e["rank"] + e["side"] for e in (passed, read)]))

@@ -26,7 +26,7 @@ from tasks.data.sources.tables import RawRow
 
 # `row` hashes the row's content and how its table is read, and `file` is given by `hash_of_file`.
 # `key` and `rank` are the columns of its row in the ledger. `hints` is the number of what it says
-# of the source's own split, and `side` is where that put it: 0 for nowhere, or else 1 or 2.
+# of the source's own split, and `side` is where that put it: 0 nowhere, 1 training, 2 held out.
 ENTRY = np.dtype(
     [*((name, "<i8") for name in ("row", "file", "key", "rank")), ("hints", "<i4"), ("side", "i1")]
 )
