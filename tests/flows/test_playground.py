@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import shlex
+from importlib import resources
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from playwright.sync_api import expect
 
 from benchmarks.published.pipelines import random_pipeline
 from infra.services import secret
+from models.request import SETTINGS
 from tasks import load_bundle
 from tasks.inference.origins import origin_of
 from tasks.inference.playground.model_cache import short_name
@@ -380,6 +382,12 @@ def test_folders_have_names_of_their_own_and_images_stay_under_the_right_one(pag
     assert np.array_equal(kept, tuesday) and not np.array_equal(kept, monday)
 
 
+def test_the_form_has_a_field_for_every_setting_that_is_not_an_image():
+    html = (resources.files("tasks.inference.playground") / "static/index.html").read_text()
+    wanted = {name for name, setting in SETTINGS.items() if not setting.is_image}
+    assert wanted - set(re.findall(r'name="(\w+)"', html)) == {"batch_size"}
+
+
 def test_checkpoints_are_named_by_what_tells_them_apart():
     uris = ["/a/k1/checkpoints/step-9", "/a/k2/checkpoints/step-9", "/a/k2/checkpoints/step-5"]
     names = [short_name(uri, uris) for uri in uris]
@@ -458,13 +466,14 @@ def test_a_pipeline_takes_any_size_and_strength_and_stands_beside_its_base(
     page, unregistered, tmp_path
 ):
     expect(page.get_by_label("Adapter strength")).to_be_hidden()
+    page.get_by_text("More settings").click()
+    expect(page.get_by_label("Extrapolate")).to_be_hidden()
     expect(page.locator("#rival [value=base]")).to_be_disabled()
     choose(page, "Version", unregistered.tuned)
     page.get_by_label("Compare with").select_option(label="Its untuned base")
     expect(page.locator("#about-rival")).to_contain_text("adapter switched off")
     page.get_by_label("Size", exact=True).select_option(label="Another size…")
-    page.get_by_text("More settings").click()
-    settings = {"width": 80, "height": 48, "steps": 2}
+    settings = {"width": 80, "height": 48, "steps": 5, "extrapolate": 0.4}
     fill(page, prompt=PROMPT, n=1, adapter_strength=0.5, **settings)
     tuned, base = go(page)
     names = ["style.safetensors", "The base of style.safetensors"]
@@ -472,7 +481,8 @@ def test_a_pipeline_takes_any_size_and_strength_and_stands_beside_its_base(
     wanted = load_bundle(unregistered.tuned).generate(PROMPT, adapter_strength=0.5, **settings)
     assert np.array_equal(tuned, wanted) and not np.array_equal(tuned, base)
     assert np.array_equal(base, load_bundle(unregistered.base).generate(PROMPT, **settings))
-    assert assert_saved_image_repeats(page, unregistered.tuned, tmp_path)["adapter_strength"] == 0
+    origin = assert_saved_image_repeats(page, unregistered.tuned, tmp_path)
+    assert origin.items() >= (settings | {"adapter_strength": 0}).items()
 
 
 def test_long_work_shows_its_progress_and_stops_when_cancelled_or_left(page, unregistered):

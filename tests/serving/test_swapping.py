@@ -11,8 +11,9 @@ from models.io.quantizing import quantize
 from models.io.weights import PublishedFiles, StoredTensors
 from tasks import load_bundle
 from tasks.artifacts.stored_models import find_model
+from tasks.inference.origins import fields_in
 from tasks.inference.serving.versions import ServedModel
-from tests.serving.support import served, write_adapted
+from tests.serving.support import opened, served, write_adapted
 
 pytestmark = pytest.mark.slow
 
@@ -106,9 +107,17 @@ def test_a_published_model_is_served(janus):
 def test_a_pipeline_is_served_at_any_size_within_the_bound(klein, tmp_path):
     folder = write_adapted(klein, tmp_path / "tuned", 2)
     settings = {"seed": 3, "width": 80, "height": 48, "adapter_strength": 0.5}
-    expected = load_bundle(folder, "cpu").generate("a cat", **settings)
+    settings |= {"steps": 5, "extrapolate": 0.4}
+    bundle = load_bundle(folder, "cpu")
+    expected = np.stack(bundle.generate("a cat", **settings))
+    assert not np.array_equal(bundle.generate("a cat", **settings | {"extrapolate": 0}), expected)
     with served(folder) as server:
-        assert np.array_equal(server.draw("a cat", **settings), np.stack(expected))
+        assert np.array_equal(server.draw("a cat", **settings), expected)
+        row = {"prompt": "a cat", "seed": settings.pop("seed")}
+        reply = server.post("/invocations", json={"dataframe_records": [row], "params": settings})
+        image = opened(reply.json()["predictions"][0]["image"])
+        assert np.array_equal([image], expected)
+        assert fields_in(image, "the reply").items() >= settings.items()
         with pytest.raises(openai.BadRequestError, match="at most 4,194,304 pixels"):
             server.openai.images.generate(prompt="a cat", size="4096x4096")
         many = {"dataframe_records": [{"prompt": "a cat", "width": 2048, "height": 2048}] * 65}
