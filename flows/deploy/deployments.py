@@ -85,7 +85,10 @@ def declare(
     declared = [deployment(flow) for flow in _ON_DEMAND]
     runs = [(config, load_config(config)) for config in nightly]
     for name, parameters in _retrainings(runs):
-        description = f"Retrain {name} from its champion, if its data have changed."
+        description = (
+            f"Retrain {name}, if its data have changed. It starts from its champion, unless its "
+            "config or its recipe names another model in dalle.init."
+        )
         options = {"parameters": parameters, "description": description, **_every(cron, timezone)}
         declared.append(deployment(pipeline, f"nightly-{name}", **options))
     for config, run in runs:
