@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -130,12 +131,15 @@ def test_comfyui_has_a_name_for_every_key_and_the_card_runs(tuned, family, folde
     lines = re.search(r"```python\n(import torch.*?)```", card, re.DOTALL)[1]
     lines = lines.replace(f'"{folder.name}"', f'"{folder}"').replace('.to("cuda")', "")
     monkeypatch.chdir(tuned.export)
-    exec(lines.replace("bfloat16", "float32"), found := {})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=FutureWarning, message=".*dtype")
+        exec(lines.replace("bfloat16", "float32"), found := {})
     assert found["image"].size == tuned.bundle.sizes[0]
 
 
 def test_a_merged_pipeline_draws_the_same(tuned, tmp_path):
     export_model(tuned.result["model"], tmp_path, merge=True)
+    assert not [each for each in tmp_path.rglob("*.json") if "name_or_path" in each.read_text()]
     assert np.abs(by_the_library(tmp_path) - drawn(tuned.bundle)).max() <= 1
     assert np.abs(drawn(load_bundle(f"hf:{tmp_path}", "cpu")) - drawn(tuned.bundle)).max() <= 1
 

@@ -15,7 +15,7 @@ With `diffusers`, in this folder:
 import torch
 from diffusers import DiffusionPipeline
 
-pipe = DiffusionPipeline.from_pretrained({source}, torch_dtype=torch.bfloat16).to("cuda")
+pipe = DiffusionPipeline.from_pretrained({source}, dtype=torch.bfloat16).to("cuda")
 {adapter}image = pipe({arguments}).images[0]
 ```"""
 _LOAD = 'pipe.load_lora_weights(".", weight_name="pytorch_lora_weights.safetensors")\n'

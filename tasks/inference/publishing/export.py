@@ -69,7 +69,7 @@ def _refuse_local_parts(stored: StoredModel) -> None:
 
 def _drop_local_paths(folder: Path) -> None:
     """A library notes in each config where it loaded that part from, which is a path here."""
-    for file in folder.rglob("*config.json"):
+    for file in [*folder.rglob("*config.json"), *folder.glob("model_index.json")]:
         config = json.loads(file.read_bytes())
         kept = {name: value for name, value in config.items() if name.strip("_") != "name_or_path"}
         if kept != config:
