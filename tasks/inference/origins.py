@@ -129,7 +129,7 @@ def public_name(uri: str) -> str:
     if registry.is_registry_uri(uri) or _HUB_MODEL.fullmatch(uri):
         return uri
     base, plus, _ = uri.partition("+")
-    last_part = uri.rstrip("/").rpartition("/")[2].partition("?")[0]
+    last_part = uri.partition("?")[0].rstrip("/").rpartition("/")[2]  # A query may be a secret.
     return f"{base}+{last_part}" if plus and _HUB_MODEL.fullmatch(base) else last_part
 
 

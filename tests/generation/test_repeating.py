@@ -118,6 +118,7 @@ def test_what_was_painted_out_is_not_in_the_file(model, given, tmp_path):
         ("hf:org/base@1a2b+/home/ann/cat.safetensors", "hf:org/base@1a2b+cat.safetensors"),
         ("hf:/home/ann/base+/home/ann/cat.safetensors", "cat.safetensors"),
         ("s3://anns-bucket/run/step-00000100", "step-00000100"),
+        ("https://example.com/birds/?signature=half/secret", "birds"),
     ],
 )
 def test_a_png_does_not_say_where_its_model_is_kept(uri, name):
