@@ -40,8 +40,9 @@ def comparison(
         overrides: Settings to change, each as KEY=VALUE, such as evaluate.prompts=[a robin].
         out: A folder or URL for the sheet.
     """
+    _name_run_after(models)  # As they were given, in case one of them cannot be found.
     found, run = prepare(models, data, overrides)
-    _name_run_after(*found)
+    _name_run_after(list(found))
     check_destination(out)
     with leases.running(run.root, run.name, say):
         allow_pipe = may_run_pipes(run.data, run.typed_sources)
@@ -99,14 +100,19 @@ def compare_on(
     return result | {"settings": differences(list(models.values()))}
 
 
-def _name_run_after(first: str, *others: str) -> None:
+def _name_run_after(models: Sequence[str]) -> None:
     """Give the run a name such as "birds v2 compared with v5, fish v1"."""
+    if len(models) < 2:
+        return
+    first, *others = models
     own_name, _ = registry.name_and_number(first) or (None, None)
     labels = []
     for uri in others:
         name, number = registry.name_and_number(uri) or (uri.rstrip("/").rpartition("/")[2], None)
-        words = ["" if name == own_name else name, f"v{number}" if number else ""]
-        labels.append(" ".join(words).strip())
+        if number is None:
+            labels.append(name)
+        else:
+            labels.append(f"v{number}" if name == own_name else f"{name} v{number}")
     name_run_after(first, activity=f"compared with {', '.join(labels)}")
 
 

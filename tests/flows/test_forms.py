@@ -11,6 +11,8 @@ from tests.flows.up import (
     end_of,
     leave_garbage,
     logged_in,
+    logs,
+    register,
     settings,
     submit,
     submit_form,
@@ -42,6 +44,20 @@ def test_the_older_form_evaluates_a_model_and_its_random_name_is_replaced(up, fi
     assert end_of(up, run)["type"] == "COMPLETED"
     assert api(up, f"flow_runs/{run}")["name"].endswith(" evaluation done")
     assert "samples" in artifacts(up, run)
+
+
+def test_a_comparisons_name_and_a_missing_versions_error_give_versions(up, monkeypatch, tmp_path):
+    for name, value in up.env.items():
+        monkeypatch.setenv(name, value)
+    register("lone", tmp_path, is_promoted=True)
+    models = ["models:/lone/8", "models:/lone/1"]
+    with logged_in(up) as page:
+        run = submit_form(up, page, "comparison/default", models=models)
+        assert end_of(up, run)["type"] == "FAILED"
+        logs(up, run, "Finished in state")
+        page.goto(f"{up.prefect}/v2/runs/flow-run/{run}")
+        expect(page.get_by_text("lone v8 compared with v1 failed").first).to_be_visible()
+        expect(page.get_by_text("The versions of lone are: 1 @champion.").first).to_be_visible()
 
 
 def test_housekeepings_form_lists_and_removes_nothing_unless_told_to(up, tmp_path):

@@ -4,21 +4,9 @@ import re
 
 from playwright.sync_api import expect
 
-from infra import tracking
-from infra.tracking import registry
-from tasks.evaluation.promotion import decisions
 from tests.flows.support import chromium
-from tests.flows.up import aliases, follow
+from tests.flows.up import aliases, follow, register
 from tests.support import tessera_json_here
-
-
-def register(name, folder, is_promoted):
-    """Add a version with no files, and decide on it as a run does."""
-    client = tracking.client()
-    if name not in registry.aliases():
-        client.create_registered_model(name)
-    version = registry.Version.of(client.create_model_version(name, str(folder)))
-    decisions.decide(version, is_promoted, "So its run found.", "", f"# {name}")
 
 
 def test_cards_and_rollback_follow_the_alias_when_it_is_moved_on_a_page(up, monkeypatch, tmp_path):

@@ -17,6 +17,9 @@ import pytest
 import requests
 from playwright.sync_api import expect
 
+from infra import tracking
+from infra.tracking import registry
+from tasks.evaluation.promotion import decisions
 from tests.devices.support import free_port
 from tests.flows.support import SETTINGS, chromium, survivors
 from tests.support import TESSERA, tessera_here
@@ -132,6 +135,15 @@ def leave_garbage(root):
     left.mkdir(parents=True)
     (left / "half").write_bytes(b"x")
     return left
+
+
+def register(name, folder, is_promoted):
+    """Add a version with no files, and decide on it as a run does."""
+    client = tracking.client()
+    if name not in registry.aliases():
+        client.create_registered_model(name)
+    version = registry.Version.of(client.create_model_version(name, str(folder)))
+    decisions.decide(version, is_promoted, "So its run found.", "", f"# {name}")
 
 
 def aliases(up, name):
