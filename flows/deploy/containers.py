@@ -15,7 +15,7 @@ from pathlib import Path
 from infra import tracking
 from infra.errors import InterruptedRunError, UserError
 from infra.services import embedded, login_links, secret
-from infra.services.long_running_servers import Services
+from infra.services.long_running_servers import WatchedProcesses
 
 
 def _run_prefect(host: str, port: int) -> None:
@@ -37,18 +37,6 @@ def _run_mlflow(host: str, port: int) -> None:
     runpy.run_module("infra.services.mlflow_server", run_name="__main__")
 
 
-class _WorkerAlone(Services):
-    """Starts no servers, and gives its worker a health check."""
-
-    def __init__(self) -> None:
-        self._processes = {}
-
-    def _start(
-        self, stack: contextlib.ExitStack, name: str, command: list[str], variables: dict[str, str]
-    ) -> Path:
-        return super()._start(stack, name, [*command, "--with-healthcheck"], variables)
-
-
 def _run_worker(host: str, port: int) -> None:
     """Supervise it as `tessera up` does, so that a container which stops leaves no run behind."""
     os.environ["PREFECT_WORKER_WEBSERVER_HOST"] = host
@@ -56,9 +44,9 @@ def _run_worker(host: str, port: int) -> None:
     from flows.deploy.deployments import POOL
     from flows.deploy.supervision import running_worker, supervise
 
-    services = _WorkerAlone()
-    with embedded.prefect_api(), running_worker(services, POOL):
-        supervise(services)
+    processes = WatchedProcesses()
+    with embedded.prefect_api(), running_worker(processes, POOL, "--with-healthcheck"):
+        supervise(processes)
 
 
 def main() -> None:

@@ -23,13 +23,13 @@ from flows.execution.stopping import PROCESS_LABEL, STATE_LABEL
 from infra import tracking
 from infra.progress import console
 from infra.runtime import liveness
-from infra.services.long_running_servers import Services
+from infra.services.long_running_servers import WatchedProcesses
 
 _WORKER_PREFIX = "tessera-"
 _UNDER_WAY = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
 _LOST = (
-    "Its process was killed, or its machine lost power. The same run goes on from the last "
-    "checkpoint."
+    "Its process was killed, or its machine lost power. A retry, or another run with the same "
+    "settings and data, goes on from the last checkpoint."
 )
 # A job has two minutes to save, and a rented slice must then be deleted.
 _SECONDS_TO_STOP_RUNS = 180
@@ -38,13 +38,16 @@ _PAGE_SIZE = 200
 
 
 @contextlib.contextmanager
-def running_worker(services: Services, pool: str) -> Iterator[None]:
-    """Run a worker for this block. Its runs then save, and end as crashed."""
+def running_worker(processes: WatchedProcesses, pool: str, *options: str) -> Iterator[None]:
+    """Run a worker for this block. When the block ends, its runs save and are marked as crashed.
+
+    `options` are those of `prefect worker start`.
+    """
     end_lost_runs()  # Before a run that is due could find its slot taken.
     try:
         with (
             liveness.living_token() as token,
-            services.worker(pool, _WORKER_PREFIX + token) as worker,
+            processes.worker(pool, _WORKER_PREFIX + token, *options) as worker,
         ):
             try:
                 yield
@@ -56,12 +59,12 @@ def running_worker(services: Services, pool: str) -> Iterator[None]:
             end_lost_runs()
 
 
-def supervise(services: Services) -> NoReturn:
+def supervise(processes: WatchedProcesses) -> NoReturn:
     """Keep the runs' states true, until a service ends or this process is interrupted."""
     trouble = ""
     with get_client(sync_client=True) as client:
         while True:
-            services.check()
+            processes.check()
             try:
                 end_lost_runs()
                 _resume_expired_pauses(client)

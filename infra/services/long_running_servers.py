@@ -18,35 +18,17 @@ from infra.services import addresses, embedded, login_links, secret
 _STOP_SECONDS = 15
 
 
-class Services:
-    """Starts the two servers, which run until `stack` is closed."""
+class WatchedProcesses:
+    """Starts processes that are meant to keep running, and notices when one of them ends."""
 
-    def __init__(self, stack: contextlib.ExitStack, prefect_port: int, mlflow_port: int) -> None:
+    def __init__(self) -> None:
         self._processes: dict[Path, subprocess.Popen[bytes]] = {}  # By the paths of their logs.
-        token = login_links.new_token()
-
-        # Commands keep writing to MLflow's database directly, and its server shows the same one.
-        tracking.client()  # This creates it.
-        console.print("Starting MLflow", style="dim")
-        command = ["infra.services.mlflow_server", str(mlflow_port)]
-        log = self._start(stack, "mlflow-server", command, {secret.TOKEN_VARIABLE: token})
-        mlflow = f"http://127.0.0.1:{mlflow_port}"
-
-        # If it ended unnoticed, the worker would send the password to whoever took its port.
-        prefect = stack.enter_context(embedded.prefect_server(prefect_port, token, self._processes))
-        stack.enter_context(embedded.using_prefect(prefect))
-        embedded.wait_until_healthy(f"{mlflow}/health", self._processes[log], log)
-
-        storage.write_json(str(addresses.file()), {"prefect": prefect, "mlflow": mlflow})
-        stack.callback(addresses.file().unlink, missing_ok=True)
-        self.prefect_link = login_links.link(prefect, token)
-        self.mlflow_link = login_links.link(mlflow, token)
 
     @contextlib.contextmanager
-    def worker(self, pool: str, name: str) -> Iterator[subprocess.Popen[bytes]]:
+    def worker(self, pool: str, name: str, *options: str) -> Iterator[subprocess.Popen[bytes]]:
         """Run a worker for this block. Any run that it still has at the end is killed."""
         command = ["prefect", "worker", "start", "--pool", pool, "--name", name]
-        command += ["--type", "process", "--install-policy", "never"]
+        command += ["--type", "process", "--install-policy", "never", *options]
         variables = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO"}
         with contextlib.ExitStack() as stack:
             yield self._processes[self._start(stack, "prefect-worker", command, variables)]
@@ -72,6 +54,31 @@ class Services:
         )
         self._processes[log] = stack.enter_context(child)
         return log
+
+
+class Services(WatchedProcesses):
+    """Starts the two servers, which run until `stack` is closed."""
+
+    def __init__(self, stack: contextlib.ExitStack, prefect_port: int, mlflow_port: int) -> None:
+        super().__init__()
+        token = login_links.new_token()
+
+        # Commands keep writing to MLflow's database directly, and its server shows the same one.
+        tracking.client()  # This creates it.
+        console.print("Starting MLflow", style="dim")
+        command = ["infra.services.mlflow_server", str(mlflow_port)]
+        log = self._start(stack, "mlflow-server", command, {secret.TOKEN_VARIABLE: token})
+        mlflow = f"http://127.0.0.1:{mlflow_port}"
+
+        # If it ended unnoticed, the worker would send the password to whoever took its port.
+        prefect = stack.enter_context(embedded.prefect_server(prefect_port, token, self._processes))
+        stack.enter_context(embedded.using_prefect(prefect))
+        embedded.wait_until_healthy(f"{mlflow}/health", self._processes[log], log)
+
+        storage.write_json(str(addresses.file()), {"prefect": prefect, "mlflow": mlflow})
+        stack.callback(addresses.file().unlink, missing_ok=True)
+        self.prefect_link = login_links.link(prefect, token)
+        self.mlflow_link = login_links.link(mlflow, token)
 
 
 @contextlib.contextmanager
