@@ -25,6 +25,7 @@ WRITING = {
     "models compare": ["models", "compare", "a", "b", "--out", "{}"],
     "models export": ["models", "export", "model", "{}"],
     "rank": ["rank", "model", "a cat", "a.png", "--out", "{}"],
+    "repeat": ["repeat", "model", "a.png", "--out", "{}"],
     "sweep": ["sweep", "smoke", "--vary", "seed=1,2", "--out", "{}"],
     "upscale": ["upscale", "model", "a.png", "--out", "{}"],
 }
