@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from tasks import load_bundle
+from tasks.inference.publishing.export import _drop_local_paths
 from tests.support import tessera_here, tessera_json_here
 
 pytestmark = pytest.mark.slow
@@ -171,3 +172,10 @@ def test_a_token_that_is_missing_wrong_or_not_enough_is_named(hub, tmp_path):
     assert not (tmp_path / "out").exists()
     assert "forbids writing to them/x" in push(1, "them/x", status=2)
     assert hub.repositories == {}
+
+
+def test_a_merged_pipelines_index_does_not_say_where_its_base_was_loaded_from(tmp_path):
+    index = tmp_path / "model_index.json"
+    index.write_text(json.dumps({"_class_name": "Pipeline", "_name_or_path": "/home/ann/base"}))
+    _drop_local_paths(tmp_path)
+    assert json.loads(index.read_text()) == {"_class_name": "Pipeline"}
