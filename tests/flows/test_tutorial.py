@@ -4,11 +4,13 @@ Only the sizes differ: there are a few drawings in place of the photographs, and
 """
 
 import contextlib
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -20,13 +22,14 @@ from tasks.demo import shapes
 from tests.devices.support import free_port
 from tests.support import TESSERA, hub_model
 
-PAGE = (Path(__file__).parents[2] / "docs" / "tutorials" / "nightly.md").read_text()
-READY = {"mlflow models serve": "Application startup complete", "tessera up": "Ctrl-C stops it"}
-"""The commands that keep running, and what each prints once it is ready."""
+DOCS = Path(__file__).parents[2] / "docs"
+SERVERS = ("tessera serve", "tessera up")
+READY = "Ctrl-C stops it"
+"""What each of those commands prints once it is ready. They keep running."""
 
 
-def blocks(language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGE)
+def blocks(language, page="tutorials/nightly.md"):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (DOCS / page).read_text())
 
 
 def write_project(folder):
@@ -72,7 +75,7 @@ def test_the_tutorial_leads_from_uncaptioned_images_to_a_served_model_that_retra
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     env |= {"HOME": str(home), "PATH": f"{Path(TESSERA).parent}{os.pathsep}{env['PATH']}"}
     prefect, served, said = free_port(), free_port(), ""
-    ports = {"4200": prefect, "5001": served}
+    ports = {"4200": prefect, "8000": served}
     ports["tessera up"] = f"tessera up --prefect-port {prefect} --mlflow-port {free_port()}"
 
     with contextlib.ExitStack() as running:
@@ -80,8 +83,8 @@ def test_the_tutorial_leads_from_uncaptioned_images_to_a_served_model_that_retra
             script = re.sub("|".join(ports), lambda match: str(ports[match[0]]), block)
             log = tmp_path / f"{number}.log"
             process = running.enter_context(shell(script, log, cwd=project, env=env))
-            if ready := next((line for name, line in READY.items() if name in block), None):
-                while ready not in log.read_text():
+            if block.startswith(SERVERS):
+                while READY not in log.read_text():
                     assert process.poll() is None, log.read_text()
                     time.sleep(0.2)
             else:
@@ -92,8 +95,15 @@ def test_the_tutorial_leads_from_uncaptioned_images_to_a_served_model_that_retra
             shutil.rmtree(home / ".prefect", ignore_errors=True)  # Prefect's own command makes it.
             said += log.read_text()
 
+        # The guide's example of OpenAI's client gets the same server.
+        (example,) = blocks("python", "guides/serving.md")
+        command = [sys.executable, "-c", example.replace("8000", str(served))]
+        assert subprocess.check_output(command, cwd=project, env=env) == b"models:/fruit/2\n"
+
+    assert Image.open(project / "robin.png").size == (32, 32)
     assert "Set curate.captioner" in said
     assert "models:/fruit/1 (now the champion)" in said
     assert "Drew 32 into samples" in said
     assert Image.open(project / "banana.png").size == (32, 32)
+    assert json.loads((project / "answer.json").read_text())["model"] == "models:/fruit/2"
     assert "models:/fruit/2 @champion" in said and "PSNR" not in said
