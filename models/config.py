@@ -116,7 +116,7 @@ class SamplingConfig:
     """A pipeline of `diffusers`: how much of its adapter is applied. 0 is the untuned base."""
     extrapolate: float = field(default=0.0, metadata={"ge": 0, "lt": 1})
     """A pipeline of `diffusers`: the share of its steps that are extrapolated from earlier ones,
-    and not computed. 0.6 draws 2.5 times as fast, and changes the image a little."""
+    and not computed. At 0.6 the denoiser runs in two steps of five. The image changes a little."""
 
     def __post_init__(self) -> None:
         for name in ("guidance", "temperature", "top_k"):

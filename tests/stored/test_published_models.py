@@ -19,6 +19,7 @@ from tasks.artifacts.stored_models import find_model
 from tasks.training.data.datasets import TokenDataset
 from tests.in_process import InProcess
 from tests.published.hub import serving, use_cache
+from tests.serving.support import served
 from tests.stored.make_home import PROMPT, place_of
 from tests.stored.make_published import RUNS, publish, run
 
@@ -70,6 +71,13 @@ def test_it_stays_cached_even_after_a_card_is_edited(old, name, monkeypatch, tmp
 def test_its_models_draw_what_they_drew(old, name):
     drawn = np.stack(load_bundle(f"models:/{name}/1", "cpu").generate(PROMPT, 2)).astype(int)
     assert np.abs(drawn - np.load(old.place / f"{name}.npy")).max() <= 1  # Another CPU's rounding.
+
+
+@pytest.mark.parametrize("name", ["nightly", "every-kind"])
+def test_its_models_are_served(old, name):
+    with served(f"models:/{name}/1") as server:
+        drawn = server.draw(PROMPT, 2, seed=0).astype(int)
+    assert np.abs(drawn - np.load(old.place / f"{name}.npy")).max() <= 1
 
 
 @pytest.mark.parametrize("name", ["janus", "nightly", "child", "janus-codes"])

@@ -19,6 +19,7 @@ from tasks.jobs.host.work import Work, resolve
 from tasks.jobs.job import Job
 from tasks.training.data.datasets import TokenDataset
 from tasks.training.journal import Journal
+from tests.serving.support import served
 
 PROMPT = "a red circle"
 
@@ -91,3 +92,9 @@ def test_a_flow_model_stays_cached_without_the_setting_that_it_ignored(
     result = in_process.run("kept.yaml", overrides=["storage=storage"], until="train_dalle")
     assert result["stages"]["train_dalle"]["uri"] == only(tmp_path / "storage", "dalle/*")
     assert not in_process.jobs
+
+
+def test_a_champion_of_format_1_is_served(released):
+    with served("models:/kept@champion") as server:
+        drawn = server.draw(PROMPT, 4, seed=0).astype(int)
+    assert np.abs(drawn - np.load(released / "drawn.npy")).max() <= 1
