@@ -43,7 +43,7 @@ class Up:
         self.home = home
         self.mark = f"MARK_{uuid.uuid4().hex}"
         self.env = {"TESSERA_HOME": str(home), "PREFECT_HOME": str(home / "prefect")}
-        self.env |= {"PREFECT_API_URL": "", **databases}
+        self.env |= {"PREFECT_API_URL": "", "PREFECT_UI_URL": "", **databases}
         self.http = requests.Session()
         self.http.headers["Connection"] = "close"  # A server may drop one that has been idle.
         self._ports = ["--prefect-port", str(free_port()), "--mlflow-port", str(free_port())]

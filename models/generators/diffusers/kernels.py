@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch.nn.functional as F
@@ -14,15 +15,20 @@ from ...layers.tiled_attention import tiled_attention
 
 
 def attend_in_tiles(block: nn.Module) -> None:
-    """Wrap a block's `forward`, so that a block which is recomputed attends in the same way."""
-    block.forward = functools.partial(_forward, block, block.forward)
+    """Wrap a block's `forward`, so that a block which is recomputed attends in the same way.
 
+    It stays a method with the same signature, which recomputing on XLA relies on.
+    """
+    plain = type(block).forward
 
-def _forward(block: nn.Module, forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
-    if not (is_training_on_cpu(next(block.parameters())) and onednn_is_better()):
-        return forward(*inputs, **named)
-    with _TiledAttention():
-        return forward(*inputs, **named)
+    @functools.wraps(plain)
+    def forward(self: nn.Module, /, *inputs: Any, **named: Any) -> Any:
+        if not (is_training_on_cpu(next(self.parameters())) and onednn_is_better()):
+            return plain(self, *inputs, **named)
+        with _TiledAttention():
+            return plain(self, *inputs, **named)
+
+    block.forward = MethodType(forward, block)
 
 
 class _TiledAttention(TorchFunctionMode):
