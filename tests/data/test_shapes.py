@@ -128,7 +128,7 @@ def test_check_counts_what_cropping_to_the_models_shape_costs(tmp_path):
     }
     options = ["--image-size", 16, "--set", "data.image_width=32"]
     result = tessera_json_here("check", write_images(tmp_path, files), *options)
-    assert "lose half or more to cropping: 1." in result["notes"][-1]
+    assert any("lose half or more to cropping: 1." in note for note in result["notes"])
     assert Image.open(result["sheet"]).width > 3 * 96
 
 
