@@ -166,13 +166,16 @@ def without_parent(
 
 
 def vaes_of(versions: Iterable[Registered], folders: dict[str, Folder]) -> list[str]:
-    """Return the paths of the trainings that made the VAEs among these versions."""
+    """Return the paths of the trainings that made the VAEs among these versions.
+
+    A run that reuses a VAE has an output with the same weights. Keeping those would keep the
+    shards of every night.
+    """
     keys = {each.key for each in versions if each.is_vae}
-    return [
-        path
-        for path, folder in folders.items()
-        if folder.manifest and folder.holds("vae") and vae_digest(folder.manifest) in keys
+    trainings = [
+        each for each in folders.values() if each.holds("vae") and not each.source("reuse")
     ]
+    return [each.path for each in trainings if each.manifest and vae_digest(each.manifest) in keys]
 
 
 def point_vaes_at(staying: Collection[Registered], folders: dict[str, Folder]) -> None:
