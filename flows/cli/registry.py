@@ -4,7 +4,7 @@ import contextlib
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -169,7 +169,7 @@ def lineage(
 
     if subject.lower().endswith(".png"):
         image = origin_of(Path(subject))
-        result = {"picture": image}
+        result: dict[str, Any] = {"picture": image}
         if image["model"].startswith("models:/"):  # A file may not choose a path or a URL to read.
             result |= describe(image["model"])
         else:

@@ -87,7 +87,7 @@ def remove(model_id: str, run_folders: Collection[str]) -> None:
     """
     client = tracking.client()
     model = client.get_logged_model(model_id)
-    run = client.get_run(model.source_run_id).info
+    run = client.get_run(str(model.source_run_id)).info
     folder = registry.path_or_url(model.artifact_location)
     with storage.attempting("delete", folder):
         _repository(model.artifact_location).delete_artifacts()
