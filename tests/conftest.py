@@ -4,6 +4,7 @@ import contextlib
 import os
 import runpy
 import shutil
+import sqlite3
 import sys
 import tempfile
 from pathlib import Path
@@ -106,6 +107,30 @@ def exact_floats():
     yield
     if torch := sys.modules.get("torch"):
         torch.set_flush_denormal(False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_mlflow_tables():
+    """MLflow's migrations take seconds, so this process runs them once and copies the tables."""
+    from mlflow.store.db import utils
+
+    migrate = utils._initialize_tables
+    tables = sqlite3.connect(":memory:", check_same_thread=False)
+
+    def initialize(engine):
+        if engine.name != "sqlite":
+            migrate(engine)
+            return
+        with contextlib.closing(sqlite3.connect(engine.url.database)) as database:
+            if tables.execute("SELECT * FROM sqlite_master").fetchone():
+                tables.backup(database)
+            else:
+                migrate(engine)
+                database.backup(tables)
+
+    with contextlib.closing(tables), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(utils, "_initialize_tables", initialize)
+        yield
 
 
 @pytest.fixture(scope="session")
