@@ -90,7 +90,9 @@ def test_a_public_function_takes_what_it_took(public, name):
 def test_every_command_takes_what_it_took(public):
     for name, before in PUBLIC["commands"].items():
         added = set(public["commands"][name]) - set(before)
-        assert set(before) <= set(public["commands"][name]), name
+        gone = set(before) - set(public["commands"][name])
+        # What was required may have become optional.
+        assert {each.replace(" required", " optional") for each in gone} <= added, name
         assert not [each for each in added if each.endswith(" required")], name
 
 
