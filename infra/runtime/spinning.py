@@ -21,9 +21,10 @@ from pathlib import Path
 from infra.devices.compute import num_local_cores
 
 _SECONDS_BETWEEN_LOOKS = 0.25
-_CROWDED = 0.2
+_CROWDED = 0.25
 """Seconds that our threads wait for a core in each second, from which they stop spinning."""
-_FREE = 0.05
+_FREE = 0.15
+"""A run's own servers make its threads wait for up to this. One busy process makes it 0.4."""
 _LOOKS_UNTIL_FREE = 4
 _POLICY_VARIABLES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
 

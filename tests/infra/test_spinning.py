@@ -12,7 +12,7 @@ from infra.runtime import spinning
 
 
 def test_spinning_stops_at_once_and_starts_again_only_after_a_quiet_second():
-    shares = [0.0, 0.1, 0.6, 0.0, 0.0, 0.1, 0.0, 0.0, 0.0, 0.0, 0.1, 0.3]
+    shares = [0.0, 0.2, 0.6, 0.0, 0.0, 0.2, 0.04, 0.1, 0.06, 0.12, 0.2, 0.4]
     looks = []
     changes = []
 
