@@ -56,9 +56,12 @@ def _watch() -> None:
 def follow(
     shares: Iterator[float], asleep: Callable[[], contextlib.AbstractContextManager[None]]
 ) -> None:
-    """Stay in the context `asleep` from each crowded look until several free ones in a row."""
+    """Stay in the context `asleep` from two crowded looks in a row until several free ones.
+
+    A single crowded look is some program's brief task, which costs less than sleeping would.
+    """
     for share in shares:
-        if share < _CROWDED:
+        if share < _CROWDED or next(shares, 0) < _CROWDED:
             continue
         with asleep():
             num_free = 0

@@ -11,8 +11,8 @@ from infra.devices import compute
 from infra.runtime import spinning
 
 
-def test_spinning_stops_at_once_and_starts_again_only_after_a_quiet_second():
-    shares = [0.0, 0.2, 0.6, 0.0, 0.0, 0.2, 0.04, 0.1, 0.06, 0.12, 0.2, 0.4]
+def test_spinning_outlasts_a_brief_task_and_starts_again_only_after_a_quiet_second():
+    shares = [0.6, 0.2, 0.6, 0.4, 0.0, 0.0, 0.2, 0.04, 0.1, 0.06, 0.12, 0.2, 0.4, 0.4]
     looks = []
     changes = []
 
@@ -23,7 +23,7 @@ def test_spinning_stops_at_once_and_starts_again_only_after_a_quiet_second():
         changes.append(len(looks))
 
     spinning.follow((looks.append(each) or each for each in shares), asleep)
-    assert changes == [3, 10, 12, 12]
+    assert changes == [4, 11, 14, 14]
 
 
 def threads():
