@@ -1,6 +1,7 @@
 """Saving a bundle as an MLflow model that runs without Tessera."""
 
 import base64
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from importlib.metadata import version
@@ -39,6 +40,8 @@ def save_model(files: Mapping[str, File], sampling: Mapping[str, Any], scratch: 
     """Save the model inside `scratch`, and return its folder. Nothing is loaded or pickled."""
     import mlflow.pyfunc
 
+    # It would warn of an environment that has no pip, as none of uv's has. The model needs none.
+    logging.getLogger("mlflow.utils.environment").setLevel(logging.ERROR)
     bundle = scratch / Path(BUNDLE_IN_MODEL).name
     model = scratch / "model"
     write_bundle(files, sampling, bundle)
