@@ -8,6 +8,7 @@ import contextlib
 import multiprocessing
 import os
 import runpy
+import select
 import signal
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from infra.runtime.memory import collect_garbage_seldom
+
+_SECONDS_TO_DIE = 5
 
 
 @contextlib.contextmanager
@@ -84,4 +87,10 @@ if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     collect_garbage_seldom()
     del sys.argv[0]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    except (EOFError, ConnectionError):
+        # A parent's death may show on another of its pipes first, and is no error to print.
+        if select.select([0], [], [], _SECONDS_TO_DIE)[0]:
+            _exit_with_parent()
+        raise

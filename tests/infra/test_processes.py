@@ -1,6 +1,8 @@
 """Worker processes on this machine, and the server that forks jobs."""
 
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -9,7 +11,7 @@ import psutil
 import pytest
 
 from infra.errors import InterruptedRunError, UserError
-from infra.runtime import forking, mapping
+from infra.runtime import forking, mapping, processes
 from infra.runtime.mapping import map_once_it_pays, map_shards
 from infra.storage.manifest import DamagedError
 
@@ -113,3 +115,24 @@ def test_objects_are_left_uncollected_at_exit_unless_triton_would_report_them(lo
     )
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert ("frozen" in said) == (loaded != "triton")
+
+
+def test_a_child_says_nothing_if_its_parents_death_first_shows_on_its_connection(tmp_path):
+    (tmp_path / "listener.py").write_text(
+        "from infra.runtime.processes import connection_to_parent\n"
+        "try: connection_to_parent().recv()\n"
+        "finally: print('cut off', flush=True)"
+    )
+    ours, theirs = multiprocessing.Pipe()
+    number = theirs.fileno()
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "pass_fds": [number]}
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    with (
+        theirs,
+        processes.child("listener", str(number), grace_seconds=0, env=env, **options) as run,
+    ):
+        ours.close()
+        assert run.stdout.readline() == b"cut off\n"
+        time.sleep(0.2)  # Long enough to print a traceback.
+        run.stdin.close()
+        assert (run.stderr.read(), run.wait()) == (b"", -signal.SIGKILL)
